@@ -1,0 +1,154 @@
+//! Cuts a batch's attention into tasks, the same way for every back end.
+//!
+//! Keys are cut into *segments* at absolute multiples of [`SEGMENT_TOKENS`]. A row's result is the fold, oldest
+//! first, of one (max, sum, output) per segment, so who computes a segment never changes it.
+//! - A long span is cut into tiles of rows. One task walks all of a tile's segments and folds as it goes.
+//! - A short span gets a task per segment, which fills the device at long contexts. Rows of different sequences
+//!   that see the same pages share that task, so a common prefix is read once.
+//!
+//! Each task leaves one *partial* per row; folding a row's partials in order gives its result.
+
+use std::ops::Range;
+
+use super::{Address, Batch};
+use crate::model::{CacheKind, PAGE_TOKENS};
+
+pub const SEGMENT_TOKENS: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct TileLimits {
+    /// The most rows in a task.
+    pub rows: usize,
+    /// Spans of up to this many rows are short.
+    pub short_span_rows: usize,
+    /// A long span's tiles get fewer rows to stay within this many (row, key) pairs.
+    pub pairs: usize,
+}
+
+/// A row within a task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Member {
+    pub row: u32,
+    /// The row sees the keys from this position...
+    pub first_key: u32,
+    /// ...up to this one, its own.
+    pub position: u32,
+    /// The partial that it writes.
+    pub partial: u32,
+}
+
+/// Runs once per key and value head. Every key in `first_key..end_key` has been stored, and is in the pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct AttentionTask {
+    /// Index into [`AttentionPlan::members`].
+    pub first_member: u32,
+    pub members: u32,
+    pub first_key: u32,
+    pub end_key: u32,
+    /// The index in [`Batch::pages`] of the page that holds `first_key`; the later keys' pages follow it.
+    pub first_page: u32,
+}
+
+impl AttentionTask {
+    pub fn member_range(&self) -> Range<usize> {
+        self.first_member as usize..(self.first_member + self.members) as usize
+    }
+}
+
+/// One row of a short span, in one segment.
+#[derive(Clone, Copy)]
+struct Piece {
+    last_page: Address,
+    task: AttentionTask,
+    member: Member,
+}
+
+/// The tasks for one cache group. Rebuilding reuses its memory.
+#[derive(Default)]
+pub struct AttentionPlan {
+    pub tasks: Vec<AttentionTask>,
+    pub members: Vec<Member>,
+    /// Row `r` owns the partials `row_partials[r]..row_partials[r + 1]`.
+    pub row_partials: Vec<u32>,
+    pieces: Vec<Piece>,
+}
+
+impl AttentionPlan {
+    pub fn partials(&self) -> usize {
+        self.row_partials.last().map_or(0, |&count| count as usize)
+    }
+
+    pub fn build(&mut self, batch: &Batch, group: usize, kind: CacheKind, limits: TileLimits) {
+        self.tasks.clear();
+        self.members.clear();
+        self.pieces.clear();
+        self.row_partials.clear();
+        self.row_partials.push(0);
+        for (index, span) in batch.spans.iter().enumerate() {
+            let table = batch.table(index, group);
+            let task = |keys: Range<usize>| AttentionTask {
+                first_member: 0,
+                members: 0,
+                first_key: keys.start as u32,
+                end_key: keys.end as u32,
+                first_page: table.page_of(keys.start) as u32,
+            };
+            let end = span.position + span.rows.len();
+            let tile_rows = (limits.pairs / (end - kind.first_visible(end - 1))).clamp(1, limits.rows);
+            for (within, row) in span.rows.clone().enumerate() {
+                let position = span.position + within;
+                let first_key = kind.first_visible(position);
+                let mut partial = self.partials() as u32;
+                let mut next_member = || {
+                    partial += 1;
+                    let (row, first_key, position) = (row as u32, first_key as u32, position as u32);
+                    Member { row, first_key, position, partial: partial - 1 }
+                };
+                if span.rows.len() > limits.short_span_rows {
+                    if within % tile_rows == 0 {
+                        self.open(task(first_key..end.min(position + tile_rows)));
+                    }
+                    self.join(next_member());
+                } else {
+                    for segment in first_key / SEGMENT_TOKENS..=position / SEGMENT_TOKENS {
+                        let start = segment * SEGMENT_TOKENS;
+                        let keys = first_key.max(start)..(position + 1).min(start + SEGMENT_TOKENS);
+                        let last_page = batch.pages[table.page_of(keys.end - 1)];
+                        self.pieces.push(Piece { last_page, task: task(keys), member: next_member() });
+                    }
+                }
+                self.row_partials.push(partial);
+            }
+        }
+        self.gather_pieces(batch, limits.rows);
+    }
+
+    /// Puts pieces that read the same pages into one task.
+    fn gather_pieces(&mut self, batch: &Batch, most_rows: usize) {
+        let pages = |task: &AttentionTask| {
+            let count = (task.end_key as usize).div_ceil(PAGE_TOKENS) - task.first_key as usize / PAGE_TOKENS;
+            &batch.pages[task.first_page as usize..][..count]
+        };
+        let mut pieces = std::mem::take(&mut self.pieces);
+        pieces.sort_unstable_by_key(|piece| (piece.last_page, piece.task.first_key, piece.member.partial));
+        for run in pieces.chunk_by(|a, b| a.last_page == b.last_page && pages(&a.task) == pages(&b.task)) {
+            for tile in run.chunks(run.len().div_ceil(run.len().div_ceil(most_rows))) {
+                let end_key = tile.iter().fold(0, |end, piece| piece.task.end_key.max(end));
+                self.open(AttentionTask { end_key, ..tile[0].task });
+                tile.iter().for_each(|piece| self.join(piece.member));
+            }
+        }
+        self.pieces = pieces;
+    }
+
+    fn open(&mut self, task: AttentionTask) {
+        self.tasks.push(AttentionTask { first_member: self.members.len() as u32, ..task });
+    }
+
+    fn join(&mut self, member: Member) {
+        self.members.push(member);
+        self.tasks.last_mut().expect("a task is opened before its members join").members += 1;
+    }
+}

@@ -1,0 +1,102 @@
+//! A batch is plain data: prefill chunks and decode tokens packed into one list of rows.
+
+use std::ops::Range;
+
+use super::Address;
+use crate::model::PAGE_TOKENS;
+use crate::sample::Choice;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    Token(u32),
+    /// The token that this output of the last finished pass picked, which may still be on the device.
+    Picked(u32),
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// Its rows in the batch. Spans follow one another without gaps.
+    pub rows: Range<usize>,
+    /// The position of its first token.
+    pub position: usize,
+}
+
+/// A span's pages in one cache group: from the first key that its first row sees to its last row.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PageTable {
+    /// The first listed page holds positions from `first_page * PAGE_TOKENS`.
+    pub first_page: usize,
+    /// A range of [`Batch::pages`].
+    pub pages: Range<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Output {
+    pub row: usize,
+    pub choice: Choice,
+    pub wants_logprob: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pick {
+    /// `None` if any of the row's logits is not finite.
+    pub token: Option<u32>,
+    /// Before temperature and filters; 0 unless it was wanted.
+    pub logprob: f32,
+}
+
+/// Spans may share pages, but no two store to one page. Slots past a sequence's end hold arbitrary bytes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Batch {
+    /// One per row.
+    pub inputs: Vec<Input>,
+    pub spans: Vec<Span>,
+    /// `[span][cache group]`.
+    pub tables: Vec<PageTable>,
+    pub pages: Vec<Address>,
+    /// In ascending order of row.
+    pub outputs: Vec<Output>,
+}
+
+impl Batch {
+    pub fn clear(&mut self) {
+        self.inputs.clear();
+        self.spans.clear();
+        self.tables.clear();
+        self.pages.clear();
+        self.outputs.clear();
+    }
+
+    /// Starts a span; [`Batch::push_table`] follows for each cache group.
+    pub fn push_span(&mut self, position: usize, inputs: impl IntoIterator<Item = Input>) -> Range<usize> {
+        let first = self.inputs.len();
+        self.inputs.extend(inputs);
+        self.spans.push(Span { rows: first..self.inputs.len(), position });
+        first..self.inputs.len()
+    }
+
+    pub fn push_table(&mut self, first_page: usize, pages: impl IntoIterator<Item = Address>) {
+        let first = self.pages.len();
+        self.pages.extend(pages);
+        self.tables.push(PageTable { first_page, pages: first..self.pages.len() });
+    }
+
+    pub fn table(&self, span: usize, group: usize) -> &PageTable {
+        &self.tables[span * (self.tables.len() / self.spans.len()) + group]
+    }
+
+    /// The span and the position of each row.
+    pub fn rows(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.spans.iter().enumerate().flat_map(|(index, span)| {
+            (span.position..span.position + span.rows.len()).map(move |position| (index, position))
+        })
+    }
+}
+
+impl PageTable {
+    /// The index in [`Batch::pages`] of the page that holds `position`.
+    pub fn page_of(&self, position: usize) -> usize {
+        self.pages.start + position / PAGE_TOKENS - self.first_page
+    }
+}

@@ -1,0 +1,67 @@
+//! The one error type: a kind that programs branch on, and a message that names the cause.
+
+/// What went wrong, at the level of detail a host acts on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// An option, request or handle is not valid.
+    InvalidArgument,
+    /// A file could not be opened, read or written.
+    Io,
+    /// A model or saved session is truncated, damaged or not what it claims to be.
+    BadFile,
+    /// The input is valid but needs something this build does not implement.
+    Unsupported,
+    /// A budget, the device or the system has no room.
+    OutOfMemory,
+    /// The device is missing or has failed.
+    Device,
+    /// The host cancelled the work.
+    Cancelled,
+    /// The queue holds its maximum; submit again after some requests complete.
+    QueueFull,
+    /// The call overlaps another that it may not overlap.
+    Busy,
+    /// No request or session has this id.
+    NotFound,
+    /// A bug in the library.
+    Internal,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// Puts what was being worked on, such as a file name, in front of the message.
+    pub fn within(self, subject: impl std::fmt::Display) -> Self {
+        Self { kind: self.kind, message: format!("{subject}: {}", self.message) }
+    }
+}
+
+/// `error!(Kind, "format", ...)` builds an [`Error`].
+macro_rules! error {
+    ($kind:ident, $($format:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($format)+))
+    };
+}
+
+/// `ensure!(condition, Kind, "format", ...)` returns an [`Error`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($format:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!($kind, $($format)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};

@@ -1,0 +1,8 @@
+//! Weights on their way from a file to a device: their types, the packed layout, and the upload.
+
+mod kind;
+pub mod packed;
+mod source;
+
+pub use kind::{BLOCK, InputType, WeightType};
+pub use source::{FileBytes, RowOrder, Tensor, TensorData};

@@ -1,0 +1,1 @@
+//! What libengine is tested with.
