@@ -2,7 +2,9 @@
 
 pub mod backend;
 mod error;
+mod float_env;
 pub mod model;
+pub mod pool;
 pub mod sample;
 pub mod text;
 pub mod weights;

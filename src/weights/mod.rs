@@ -3,6 +3,8 @@
 mod kind;
 pub mod packed;
 mod source;
+mod upload;
 
 pub use kind::{BLOCK, InputType, WeightType};
 pub use source::{FileBytes, RowOrder, Tensor, TensorData};
+pub use upload::{Uploaded, upload};

@@ -1,1 +1,9 @@
 //! What libengine is tested with.
+
+pub mod checks;
+pub mod random;
+pub mod reference;
+mod rig;
+
+pub use reference::Reference;
+pub use rig::{Feed, Rig, Row};

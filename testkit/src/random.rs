@@ -1,0 +1,136 @@
+//! Programs with random weights, in any shape.
+
+use engine::model::{
+    Activation, CacheKind, Heads, LayerCache, Matrix, Norm, Op, Program, ProjectInput, Qkv, Rope, TensorId, Vector,
+};
+use engine::weights::{BLOCK, RowOrder, Tensor, TensorData, WeightType};
+
+#[derive(Clone, Debug)]
+pub struct Shape {
+    pub width: usize,
+    pub hidden: usize,
+    pub vocabulary: usize,
+    pub heads: Heads,
+    /// One per layer; `None` is a layer without attention.
+    pub layers: Vec<Option<CacheKind>>,
+    /// Matrices take these types in turn.
+    pub kinds: Vec<WeightType>,
+    /// Adds biases, head norms, post norms and an embedding scale, and uses GELU.
+    pub extras: bool,
+}
+
+impl Shape {
+    /// Two layers, with a partial last group in one product and two groups in another.
+    pub fn small(kind: WeightType) -> Self {
+        let heads = Heads { query: 6, kv: 2, size: 32 };
+        let layers = vec![Some(CacheKind::Full); 2];
+        Self { width: 96, hidden: 288, vocabulary: 301, heads, layers, kinds: vec![kind], extras: false }
+    }
+}
+
+#[derive(Clone)]
+pub struct RandomModel {
+    pub program: Program,
+    pub tensors: Vec<Tensor>,
+}
+
+struct Builder<'a> {
+    shape: &'a Shape,
+    rng: fastrand::Rng,
+    tensors: Vec<Tensor>,
+    matrices: usize,
+}
+
+impl Builder<'_> {
+    fn values(&mut self, count: usize, centre: f32, spread: f32) -> Vec<f32> {
+        (0..count).map(|_| centre + spread * (2.0 * self.rng.f32() - 1.0)).collect()
+    }
+
+    fn push(&mut self, tensor: Tensor) -> TensorId {
+        self.tensors.push(tensor);
+        TensorId(self.tensors.len() as u32 - 1)
+    }
+
+    fn vector(&mut self, len: usize, centre: f32) -> Vector {
+        let values = self.values(len, centre, 0.5);
+        Vector { id: self.push(Tensor::Vector(values)), len }
+    }
+
+    fn norm(&mut self, len: usize) -> Norm {
+        Norm { weight: self.vector(len, 1.0), epsilon: 1e-5 }
+    }
+
+    /// Outputs have about the inputs' variance.
+    fn matrix(&mut self, rows: usize, columns: usize) -> Matrix {
+        let kind = self.shape.kinds[self.matrices % self.shape.kinds.len()];
+        self.matrices += 1;
+        let row_bytes = kind.row_bytes(columns).expect("quantized rows hold whole blocks");
+        // Large matrices repeat a prime number of blocks, so that real shapes are quick to make.
+        let blocks = (rows * columns).div_ceil(BLOCK).min(10_007);
+        let mut pattern = vec![0; blocks * kind.block_bytes()];
+        kind.encode(&self.values(blocks * BLOCK, 0.0, (3.0 / columns as f32).sqrt()), &mut pattern);
+        let mut bytes = pattern.repeat((rows * row_bytes).div_ceil(pattern.len()));
+        bytes.truncate(rows * row_bytes);
+        let data = TensorData { bytes: bytes.into(), kind, rows, columns, order: RowOrder::Plain };
+        Matrix { id: self.push(Tensor::Matrix { data, stored: kind }), kind, rows, columns }
+    }
+
+    fn project(&mut self, input: ProjectInput, columns: usize) -> Op {
+        let Shape { width, extras, .. } = *self.shape;
+        let matrix = self.matrix(width, columns);
+        let (bias, post_norm) = extras.then(|| (self.vector(width, 0.0), self.norm(width))).unzip();
+        Op::Project { input, matrix, bias, post_norm }
+    }
+
+    fn qkv(&mut self, layer: usize, rope: usize) -> Op {
+        let Shape { width, heads, extras, .. } = *self.shape;
+        let rows = [heads.query, heads.kv, heads.kv].map(|count| count * heads.size);
+        Op::Qkv(Box::new(Qkv {
+            norm: self.norm(width),
+            matrices: rows.map(|rows| self.matrix(rows, width)),
+            biases: extras.then(|| rows.map(|rows| self.vector(rows, 0.0))),
+            head_norms: extras.then(|| [self.norm(heads.size), self.norm(heads.size)]),
+            rope,
+            // Twice the usual, so that attention is sharp enough for a wrong key to show.
+            query_scale: 2.0 / (heads.size as f32).sqrt(),
+            layer,
+        }))
+    }
+}
+
+impl RandomModel {
+    pub fn new(shape: &Shape, seed: u64) -> Self {
+        let Shape { width, hidden, vocabulary, heads, extras, .. } = *shape;
+        let mut builder = Builder { shape, rng: fastrand::Rng::with_seed(seed), tensors: Vec::new(), matrices: 0 };
+        let table = builder.matrix(vocabulary, width);
+        let mut ops = vec![Op::Embed { table, scale: if extras { (width as f32).sqrt() } else { 1.0 } }];
+        let mut layers = Vec::new();
+        for (index, &kind) in shape.layers.iter().enumerate() {
+            if let Some(kind) = kind {
+                ops.push(builder.qkv(layers.len(), usize::from(kind != CacheKind::Full)));
+                ops.push(Op::Attend { layer: layers.len() });
+                ops.push(builder.project(ProjectInput::Attended, heads.query * heads.size));
+                layers.push(LayerCache { kind, heads });
+            }
+            if index + 1 == shape.layers.len() {
+                ops.push(Op::KeepOutputRows);
+            }
+            let (norm, gate, up) = (builder.norm(width), builder.matrix(hidden, width), builder.matrix(hidden, width));
+            ops.push(Op::GateUp {
+                norm,
+                gate,
+                up,
+                activation: if extras { Activation::GeluTanh } else { Activation::Silu },
+            });
+            ops.push(builder.project(ProjectInput::Hidden, hidden));
+        }
+        ops.extend([Op::Logits { norm: builder.norm(width), head: builder.matrix(vocabulary, width) }, Op::Sample]);
+        let rope = |base: f32| Rope {
+            frequencies: (0..heads.size / 2).map(|pair| base.powf(-2.0 * pair as f32 / heads.size as f32)).collect(),
+        };
+        Self {
+            program: Program { width, vocabulary, layers, ropes: vec![rope(1e5), rope(1e3)], ops },
+            tensors: builder.tensors,
+        }
+    }
+}

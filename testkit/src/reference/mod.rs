@@ -1,0 +1,217 @@
+//! `docs/arithmetic.md` as plain scalar code: slow, and sharing no kernel with the real back ends.
+
+mod attention;
+mod math;
+mod sample;
+
+use std::ops::Range;
+use std::time::Instant;
+
+use engine::Result;
+use engine::backend::{Address, Backend, BufferId, DeviceInfo, Input, Pass, Pick, Progress};
+use engine::model::{Matrix, Norm, Op, PAGE_TOKENS, ProjectInput, Qkv, Vector};
+use math::PlainMatrix;
+pub use sample::pick;
+
+pub struct Reference {
+    info: DeviceInfo,
+    buffers: Vec<Vec<u8>>,
+    logits: Vec<Vec<f32>>,
+    picks: Vec<Pick>,
+}
+
+impl Default for Reference {
+    fn default() -> Self {
+        let info = DeviceInfo { name: "reference".into(), arithmetic: "reference".into(), best_pass_rows: 256 };
+        Self { info, buffers: Vec::new(), logits: Vec::new(), picks: Vec::new() }
+    }
+}
+
+type Rows = Vec<Vec<f32>>;
+
+impl Reference {
+    fn bytes(&self, at: Address) -> &[u8] {
+        &self.buffers[at.buffer.0 as usize][at.offset..]
+    }
+
+    fn vector(&self, pass: Pass, vector: Vector) -> Vec<f32> {
+        bytemuck::pod_collect_to_vec(&self.bytes(pass.tensors[vector.id.0 as usize])[..4 * vector.len])
+    }
+
+    fn matrix(&self, pass: Pass, matrix: Matrix) -> PlainMatrix {
+        PlainMatrix::unpack(matrix, self.bytes(pass.tensors[matrix.id.0 as usize]))
+    }
+
+    /// Normalizes each run of the weight's length: a whole row, or each of its heads.
+    fn norm(&self, pass: Pass, norm: Norm, rows: &Rows) -> Rows {
+        let weight = self.vector(pass, norm.weight);
+        let normalize = |run| math::rms_norm(run, &weight, norm.epsilon);
+        rows.iter().map(|row| row.chunks(weight.len()).flat_map(normalize).collect()).collect()
+    }
+
+    fn product(&self, pass: Pass, matrix: Matrix, bias: Option<Vector>, rows: &Rows) -> Rows {
+        let matrix = self.matrix(pass, matrix);
+        let mut out: Rows = rows.iter().map(|row| matrix.times(row)).collect();
+        if let Some(bias) = bias {
+            combine(&mut out, &vec![self.vector(pass, bias); rows.len()], |x, bias| x + bias);
+        }
+        out
+    }
+
+    /// The buffer and bytes of a token's head; value heads are numbered after key heads.
+    fn slot(pass: Pass, layer: usize, span: usize, position: usize, head: usize) -> (usize, Range<usize>) {
+        let slot = pass.cache.slots[layer];
+        let page = pass.batch.pages[pass.batch.table(span, slot.group).page_of(position)];
+        let token_bytes = pass.cache.kv_type.head_bytes(pass.program.heads(layer)) / PAGE_TOKENS;
+        let start = page.offset + slot.offset + (head * PAGE_TOKENS + position % PAGE_TOKENS) * token_bytes;
+        (page.buffer.0 as usize, start..start + token_bytes)
+    }
+
+    fn qkv(&mut self, pass: Pass, op: &Qkv, residual: &Rows) -> Rows {
+        let input = self.norm(pass, op.norm, residual);
+        let [mut queries, mut keys, values] =
+            [0, 1, 2].map(|part| self.product(pass, op.matrices[part], op.biases.map(|biases| biases[part]), &input));
+        if let Some([query_norm, key_norm]) = op.head_norms {
+            (queries, keys) = (self.norm(pass, query_norm, &queries), self.norm(pass, key_norm, &keys));
+        }
+        let size = pass.program.heads(op.layer).size;
+        let mut angles = vec![0.0; size];
+        for (row, (span, position)) in pass.batch.rows().enumerate() {
+            pass.program.ropes[op.rope].angles(position as u32, &mut angles);
+            for head in queries[row].chunks_mut(size).chain(keys[row].chunks_mut(size)) {
+                for (i, j) in (0..size / 2).zip(size / 2..) {
+                    let (a, b, cos, sin) = (head[i], head[j], angles[i], angles[j]);
+                    (head[i], head[j]) = (a * cos - b * sin, b * cos + a * sin);
+                }
+            }
+            queries[row].iter_mut().for_each(|x| *x *= op.query_scale);
+            for (index, head) in keys[row].chunks(size).chain(values[row].chunks(size)).enumerate() {
+                let (buffer, range) = Self::slot(pass, op.layer, span, position, index);
+                attention::store(pass.cache.kv_type, head, &mut self.buffers[buffer][range]);
+            }
+        }
+        queries
+    }
+
+    fn attend(&self, pass: Pass, layer: usize, queries: &Rows) -> Rows {
+        let heads = pass.program.heads(layer);
+        let kind = pass.cache.groups[pass.cache.slots[layer].group];
+        let attend_row = |(row, (span, position)): (&Vec<f32>, (usize, usize))| {
+            let first = kind.first_visible(position);
+            let load = |head| -> Vec<_> {
+                let slots = (first..=position).map(|key| Self::slot(pass, layer, span, key, head));
+                slots
+                    .map(|(at, range)| attention::load(pass.cache.kv_type, &self.buffers[at][range], heads.size))
+                    .collect()
+            };
+            let mut out = Vec::new();
+            for (head, queries) in row.chunks(heads.per_kv() * heads.size).enumerate() {
+                let (keys, values) = (load(head), load(heads.kv + head));
+                out.extend(
+                    queries.chunks(heads.size).flat_map(|query| attention::attend(query, first, &keys, &values)),
+                );
+            }
+            out
+        };
+        queries.iter().zip(pass.batch.rows()).map(attend_row).collect()
+    }
+}
+
+fn combine(rows: &mut Rows, others: &Rows, with: impl Fn(f32, f32) -> f32) {
+    rows.iter_mut().flatten().zip(others.iter().flatten()).for_each(|(x, other)| *x = with(*x, *other));
+}
+
+impl Backend for Reference {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn available_bytes(&mut self) -> Result<usize> {
+        Ok(1 << 32)
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<BufferId> {
+        self.buffers.push(vec![0xff; bytes]);
+        Ok(BufferId(self.buffers.len() as u32 - 1))
+    }
+
+    fn free(&mut self, buffer: BufferId) {
+        self.buffers[buffer.0 as usize] = Vec::new();
+    }
+
+    fn write(&mut self, to: Address, bytes: usize, fill: &mut dyn FnMut(&mut [u8])) -> Result<()> {
+        fill(&mut self.buffers[to.buffer.0 as usize][to.offset..][..bytes]);
+        Ok(())
+    }
+
+    fn read(&mut self, from: Address, out: &mut [u8]) -> Result<()> {
+        out.copy_from_slice(&self.bytes(from)[..out.len()]);
+        Ok(())
+    }
+
+    fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        let copied = self.bytes(from)[..bytes].to_vec();
+        self.write(to, bytes, &mut |out| out.copy_from_slice(&copied))
+    }
+
+    fn begin(&mut self, _: Pass) -> Result<()> {
+        Ok(())
+    }
+
+    fn advance(&mut self, pass: Pass, _: Option<Instant>) -> Result<Progress> {
+        let [mut residual, mut queries, mut attended, mut hidden] = [const { Rows::new() }; 4];
+        for op in &pass.program.ops {
+            match op {
+                &Op::Embed { table, scale } => {
+                    let plain = self.matrix(pass, table);
+                    let tokens = pass.batch.inputs.iter().map(|&input| match input {
+                        Input::Token(token) => token,
+                        Input::Picked(output) => self.picks[output as usize].token.unwrap_or(0),
+                    });
+                    let embed = |token| plain.row(token as usize).take(table.columns).map(|x| x * scale).collect();
+                    residual = tokens.map(embed).collect();
+                }
+                Op::Qkv(op) => queries = self.qkv(pass, op, &residual),
+                &Op::Attend { layer } => attended = self.attend(pass, layer, &queries),
+                &Op::GateUp { norm, gate, up, activation } => {
+                    let input = self.norm(pass, norm, &residual);
+                    hidden = self.product(pass, gate, None, &input);
+                    let up = self.product(pass, up, None, &input);
+                    combine(&mut hidden, &up, |gate, up| math::activate(activation, gate) * up);
+                }
+                &Op::Project { input, matrix, bias, post_norm } => {
+                    let input = if input == ProjectInput::Attended { &attended } else { &hidden };
+                    let mut branch = self.product(pass, matrix, bias, input);
+                    if let Some(norm) = post_norm {
+                        branch = self.norm(pass, norm, &branch);
+                    }
+                    combine(&mut residual, &branch, |x, branch| x + branch);
+                }
+                Op::KeepOutputRows => {
+                    residual = pass.batch.outputs.iter().map(|output| residual[output.row].clone()).collect();
+                }
+                &Op::Logits { norm, head } => {
+                    self.logits = self.product(pass, head, None, &self.norm(pass, norm, &residual));
+                }
+                Op::Sample => {
+                    let rows = self.logits.iter().zip(&pass.batch.outputs);
+                    self.picks = rows.map(|(logits, output)| pick(logits, output)).collect();
+                }
+            }
+        }
+        Ok(Progress::Finished)
+    }
+
+    fn picks(&self) -> &[Pick] {
+        &self.picks
+    }
+
+    fn read_logits(&mut self, output: usize, out: &mut [f32]) -> Result<()> {
+        out.copy_from_slice(&self.logits[output]);
+        Ok(())
+    }
+}

@@ -1,0 +1,163 @@
+//! Drives a back end directly, with pages handed out by hand.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use engine::Result;
+use engine::backend::{Address, Backend, Batch, BufferId, Input, Output, Pass, Pick, Progress};
+use engine::model::{CacheLayout, KvType, PAGE_TOKENS, Program};
+use engine::pool::Pool;
+use engine::sample::Choice;
+use engine::weights::{Tensor, upload};
+
+/// Tokens for one sequence in one pass.
+#[derive(Clone, Debug)]
+pub struct Feed {
+    pub sequence: usize,
+    pub position: usize,
+    pub inputs: Vec<Input>,
+    /// The last this many rows are outputs.
+    pub outputs: usize,
+    pub choice: Choice,
+}
+
+impl Feed {
+    /// Every row is a greedy output.
+    pub fn new(sequence: usize, position: usize, tokens: &[u32]) -> Self {
+        let inputs = tokens.iter().map(|&token| Input::Token(token)).collect();
+        Self { sequence, position, inputs, outputs: tokens.len(), choice: Choice::Greedy }
+    }
+
+    pub fn with_outputs(self, outputs: usize) -> Self {
+        Self { outputs, ..self }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    pub logits: Vec<f32>,
+    pub pick: Pick,
+}
+
+/// Frees what it allocated when dropped.
+pub struct Rig<'a> {
+    pub backend: &'a mut dyn Backend,
+    /// Gives each call to `advance` a deadline that has already passed.
+    pub pausing: bool,
+    program: &'a Program,
+    cache: CacheLayout,
+    tensors: Vec<Address>,
+    batch: Batch,
+    buffers: Vec<BufferId>,
+    /// By sequence, cache group and page index.
+    pages: HashMap<(usize, usize, usize), Address>,
+}
+
+impl<'a> Rig<'a> {
+    pub fn new(
+        backend: &'a mut dyn Backend,
+        program: &'a Program,
+        tensors: &[Tensor],
+        kv_type: KvType,
+    ) -> Result<Self> {
+        let uploaded = upload(backend, &mut Pool::new(2)?, tensors, &mut |_, _| Ok(()))?;
+        Ok(Self {
+            backend,
+            pausing: false,
+            program,
+            cache: CacheLayout::new(&program.layers, kv_type),
+            tensors: uploaded.addresses,
+            batch: Batch::default(),
+            buffers: vec![uploaded.buffer],
+            pages: HashMap::new(),
+        })
+    }
+
+    /// Gives `to` the very pages that hold the first `tokens` tokens of `from`, and a copy of a partial last page.
+    pub fn share(&mut self, from: usize, to: usize, tokens: usize) -> Result<()> {
+        for group in 0..self.cache.groups.len() {
+            for index in 0..tokens.div_ceil(PAGE_TOKENS) {
+                let page = self.pages[&(from, group, index)];
+                if index < tokens / PAGE_TOKENS {
+                    self.pages.insert((to, group, index), page);
+                } else {
+                    let copy = self.page(to, group, index)?;
+                    self.backend.copy(page, copy, self.cache.page_bytes)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// New pages are full of NaN, as recycled ones may be.
+    fn page(&mut self, sequence: usize, group: usize, index: usize) -> Result<Address> {
+        if let Some(&page) = self.pages.get(&(sequence, group, index)) {
+            return Ok(page);
+        }
+        let buffer = self.backend.allocate(self.cache.page_bytes)?;
+        self.buffers.push(buffer);
+        let page = Address::start_of(buffer);
+        self.backend.write(page, self.cache.page_bytes, &mut |bytes| bytes.fill(0xff))?;
+        self.pages.insert((sequence, group, index), page);
+        Ok(page)
+    }
+
+    /// Builds the batch that [`Rig::run_batch`] runs.
+    pub fn plan(&mut self, feeds: &[Feed]) -> Result<()> {
+        self.batch.clear();
+        for feed in feeds {
+            let rows = self.batch.push_span(feed.position, feed.inputs.iter().copied());
+            for group in 0..self.cache.groups.len() {
+                let first = self.cache.groups[group].first_visible(feed.position) / PAGE_TOKENS;
+                let indices = first..(feed.position + rows.len()).div_ceil(PAGE_TOKENS);
+                let pages: Result<Vec<_>> = indices.map(|index| self.page(feed.sequence, group, index)).collect();
+                self.batch.push_table(first, pages?);
+            }
+            let output = |row| Output { row, choice: feed.choice, wants_logprob: true };
+            self.batch.outputs.extend((rows.end - feed.outputs..rows.end).map(output));
+        }
+        Ok(())
+    }
+
+    /// Runs the planned batch, or only begins it and takes `most_steps` paused steps.
+    pub fn run_batch(&mut self, most_steps: Option<usize>) -> Result<()> {
+        let pass = Pass { program: self.program, cache: &self.cache, tensors: &self.tensors, batch: &self.batch };
+        self.backend.begin(pass)?;
+        for _ in 0..most_steps.unwrap_or(usize::MAX) {
+            let deadline = (self.pausing || most_steps.is_some()).then(Instant::now);
+            if self.backend.advance(pass, deadline)? == Progress::Finished {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// One pass; returns a row per output.
+    pub fn run(&mut self, feeds: &[Feed]) -> Result<Vec<Row>> {
+        self.plan(feeds)?;
+        self.run_batch(None)?;
+        let picks = self.backend.picks().to_vec();
+        assert_eq!(picks.len(), self.batch.outputs.len(), "one pick per output");
+        let read = |(output, pick)| {
+            let mut logits = vec![0.0; self.program.vocabulary];
+            self.backend.read_logits(output, &mut logits)?;
+            Ok(Row { logits, pick })
+        };
+        picks.into_iter().enumerate().map(read).collect()
+    }
+
+    /// Feeds a whole sequence from its start, `chunk` tokens a pass; returns a row per token.
+    pub fn run_sequence(&mut self, sequence: usize, tokens: &[u32], chunk: usize) -> Result<Vec<Row>> {
+        let mut rows = Vec::new();
+        for tokens in tokens.chunks(chunk) {
+            rows.extend(self.run(&[Feed::new(sequence, rows.len(), tokens)])?);
+        }
+        Ok(rows)
+    }
+}
+
+impl Drop for Rig<'_> {
+    fn drop(&mut self) {
+        self.buffers.drain(..).for_each(|buffer| self.backend.free(buffer));
+    }
+}
