@@ -1,1 +1,88 @@
-//! Text in and out: tokenizer, chat template, streaming detokenizer and stop strings.
+//! Text to tokens and back: the tokenizer, the chat template, and a reply as it streams.
+
+mod chat;
+mod merges;
+mod reply;
+mod split;
+mod strftime;
+mod template;
+mod tojson;
+mod tokenizer;
+mod vocabulary;
+
+pub use chat::Chat;
+pub(crate) use merges::Merges;
+pub use reply::ReplyText;
+pub(crate) use split::{Split, patterns};
+pub(crate) use template::Template;
+pub(crate) use tokenizer::{AddedToken, LeadingSpace, Rules, Tokenizer};
+pub(crate) use vocabulary::{Alphabet, MAX_TOKENS, TokenKind, Vocabulary};
+
+use crate::Result;
+use crate::error::error;
+
+/// The longest text that is tokenized, and the longest that a template may write.
+pub const MAX_TEXT_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Encode {
+    /// Begins with the model's start token, if its tokenizer adds one.
+    pub add_start: bool,
+    /// Reads control tokens such as `<|im_end|>` as such, instead of as plain text.
+    pub parse_special: bool,
+}
+
+/// All that a model knows about text.
+pub struct Text {
+    tokenizer: Tokenizer,
+    template: Option<Template>,
+    end_tokens: Vec<u32>,
+}
+
+impl Text {
+    pub(crate) fn new(tokenizer: Tokenizer, template: Option<Template>, mut end_tokens: Vec<u32>) -> Self {
+        end_tokens.retain(|&token| tokenizer.model_has(token));
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        Self { tokenizer, template, end_tokens }
+    }
+
+    pub fn encode(&self, text: &str, options: Encode) -> Result<Vec<u32>> {
+        self.tokenizer.encode(text, options.add_start, |_| options.parse_special)
+    }
+
+    /// The chat as its template writes it, up to where the reply begins. Only the template makes control tokens.
+    pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+        let template = self.template.as_ref();
+        let template =
+            template.ok_or_else(|| error!(Unsupported, "this model has no chat template; send raw text instead"))?;
+        let prompt = chat::Prompt::from_marked(&template.render(chat.marked_variables(&self.tokenizer)?)?);
+        self.tokenizer.encode(&prompt.text, false, |spelling| !prompt.was_typed(spelling))
+    }
+
+    /// Ids that only pad the vocabulary give nothing; bytes that are not UTF-8 give U+FFFD.
+    pub fn decode(&self, tokens: &[u32], show_special: bool) -> String {
+        let mut bytes = Vec::new();
+        for &token in tokens {
+            bytes.extend_from_slice(self.tokenizer.bytes(token, show_special));
+        }
+        String::from_utf8_lossy(self.tokenizer.without_leading_space(&bytes)).into_owned()
+    }
+
+    /// The tokens that end a reply, in ascending order.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    pub fn longest_token_bytes(&self) -> usize {
+        self.tokenizer.longest_token_bytes()
+    }
+
+    pub(crate) fn vocabulary(&self) -> &Vocabulary {
+        self.tokenizer.vocabulary()
+    }
+}

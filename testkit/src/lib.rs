@@ -4,6 +4,7 @@ pub mod checks;
 pub mod random;
 pub mod reference;
 mod rig;
+pub mod tiny;
 
 pub use reference::Reference;
 pub use rig::{Feed, Rig, Row};

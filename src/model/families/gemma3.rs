@@ -1,0 +1,86 @@
+//! Gemma 3: windowed and full layers, each kind with its own rotation, and a norm on both sides of each block.
+
+use serde_json::{Value, json};
+
+use super::Family;
+use crate::Result;
+use crate::model::config::Config;
+use crate::model::decoder::{Attention, Decoder, FeedForward};
+use crate::model::weights::{Container, Name, Weights};
+use crate::model::{CacheKind, Program};
+
+pub const FAMILY: Family = Family {
+    name: "gemma3",
+    model_types: &["gemma3", "gemma3_text"],
+    gguf_architectures: &["gemma3"],
+    defaults: || {
+        json!({
+            "vocab_size": 262_208,
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "query_pre_attn_scalar": 256,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "max_position_embeddings": 131_072,
+            "rms_norm_eps": 1e-6,
+            "tie_word_embeddings": true,
+            "rope_theta": 1e6,
+            "rope_local_base_freq": 1e4,
+            "sliding_window": 4096,
+            "sliding_window_pattern": 6,
+        })
+    },
+    program,
+};
+
+const POST_ATTENTION_NORM: Name = Name::new("post_attention_layernorm", "post_attention_norm");
+const FEED_FORWARD_NORM: Name = Name::new("pre_feedforward_layernorm", "ffn_norm");
+const POST_FEED_FORWARD_NORM: Name = Name::new("post_feedforward_layernorm", "post_ffw_norm");
+const LAYERS_OF_27B: usize = 62;
+
+fn program(config: &Config, weights: &mut Weights) -> Result<Program> {
+    let container = weights.container;
+    let mut decoder = Decoder::new(config, weights)?;
+    // GGUF has the norms' offset already added, and no key for the query scale: its readers know the one exception.
+    let query_scalar;
+    (decoder.norm_offset, query_scalar) = match container {
+        Container::Folder => (1.0, config.positive("query_pre_attn_scalar")?),
+        Container::Gguf if decoder.layer_count == LAYERS_OF_27B => {
+            (0.0, decoder.width as f32 / decoder.heads.query as f32)
+        }
+        Container::Gguf => (0.0, decoder.heads.size as f32),
+    };
+    let full = Attention {
+        kind: CacheKind::Full,
+        rope: decoder.rope(&["rope_parameters.full_attention", "rope_scaling"], "rope_theta")?,
+        query_scale: query_scalar.sqrt().recip(),
+        gguf_permutes: false,
+        has_head_norms: true,
+        post_norm: Some(POST_ATTENTION_NORM),
+    };
+    let rope = decoder.rope(&["rope_parameters.sliding_attention"], "rope_local_base_freq")?;
+    let windowed = Attention { kind: decoder.window()?, rope, ..full };
+    config.require("rope_parameters.rope_type", &Value::Null)?;
+    let activation = decoder.activation("hidden_activation")?;
+    let feed_forward = FeedForward { norm: FEED_FORWARD_NORM, activation, post_norm: Some(POST_FEED_FORWARD_NORM) };
+
+    let table = decoder.embed((decoder.width as f32).sqrt())?;
+    for layer in 0..decoder.layer_count {
+        let has_window = windowed.kind != CacheKind::Full && is_windowed(config, layer)?;
+        decoder.attention(layer, if has_window { windowed } else { full })?;
+        decoder.feed_forward(layer, feed_forward)?;
+    }
+    decoder.finish(table)
+}
+
+fn is_windowed(config: &Config, layer: usize) -> Result<bool> {
+    match config.get("layer_types").map(|types| types[layer].as_str()) {
+        None => Ok(!(layer + 1).is_multiple_of(config.count("sliding_window_pattern", u32::MAX as usize)?)),
+        Some(Some("sliding_attention")) => Ok(true),
+        Some(Some("full_attention")) => Ok(false),
+        Some(_) => Err(config.unsupported("layer_types", "sliding_attention or full_attention for each layer")),
+    }
+}

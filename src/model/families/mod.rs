@@ -1,0 +1,35 @@
+//! The model families. Each is one file that turns settings and tensors into a [`Program`].
+
+mod gemma3;
+mod llama;
+mod mistral;
+
+use super::Program;
+use super::config::Config;
+use super::weights::{Container, Weights};
+use crate::Result;
+use crate::error::error;
+
+const FAMILIES: [&Family; 3] = [&llama::FAMILY, &mistral::FAMILY, &gemma3::FAMILY];
+
+pub struct Family {
+    pub name: &'static str,
+    /// Values of `model_type` in config.json.
+    pub model_types: &'static [&'static str],
+    /// Values of `general.architecture` in GGUF.
+    pub gguf_architectures: &'static [&'static str],
+    /// What transformers assumes for settings that a file leaves out.
+    pub defaults: fn() -> serde_json::Value,
+    pub program: fn(&Config, &mut Weights) -> Result<Program>,
+}
+
+pub fn find(container: Container, architecture: &str) -> Result<&'static Family> {
+    let names = |family: &Family| match container {
+        Container::Folder => family.model_types,
+        Container::Gguf => family.gguf_architectures,
+    };
+    FAMILIES.into_iter().find(|family| names(family).contains(&architecture)).ok_or_else(|| {
+        let supported = FAMILIES.map(names).concat().join(", ");
+        error!(Unsupported, "the architecture \"{architecture:.80}\" is not supported; supported: {supported}")
+    })
+}

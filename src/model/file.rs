@@ -1,0 +1,54 @@
+//! Opens a model's files, and names what people download by mistake in their place.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::weights::FileBytes;
+
+/// For settings, indexes and tensor headers.
+pub const MAX_SETTINGS_BYTES: usize = 8 << 20;
+const BYTE_ORDER_MARK: &str = "\u{FEFF}";
+
+pub fn map(path: &Path) -> Result<FileBytes> {
+    let name = path.display();
+    // Opening a pipe would wait for ever.
+    let metadata = path.metadata().map_err(|cause| error!(Io, "cannot read {name}: {cause}"))?;
+    ensure!(metadata.is_file(), Io, "cannot read {name}: it is not a regular file");
+    let bytes = FileBytes::map(path)?;
+
+    let start = String::from_utf8_lossy(&bytes[..bytes.len().min(256)]).to_ascii_lowercase();
+    let start = start.trim_start_matches(BYTE_ORDER_MARK).trim_start();
+    ensure!(
+        !start.starts_with("version https://git-lfs"),
+        BadFile,
+        "{name} is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    );
+    ensure!(
+        !start.starts_with("<!doctype html") && !start.starts_with("<html"),
+        BadFile,
+        "{name} is an HTML page, not a model file; download the raw file"
+    );
+    Ok(bytes)
+}
+
+/// Hands a text file, without any byte order mark, to `parse`.
+pub fn read_text<T>(path: &Path, max_bytes: usize, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let (bytes, name) = (map(path)?, path.display());
+    ensure!(bytes.len() <= max_bytes, BadFile, "{name} has {} bytes; the limit is {max_bytes}", bytes.len());
+    let text = str::from_utf8(&bytes).map_err(|cause| error!(BadFile, "{name} is not UTF-8 text: {cause}"))?;
+    parse(text.trim_start_matches(BYTE_ORDER_MARK)).map_err(|error| error.within(name))
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path, max_bytes: usize) -> Result<T> {
+    read_text(path, max_bytes, |text| {
+        serde_json::from_str(text).map_err(|cause| error!(BadFile, "truncated or damaged: {:.300}", cause.to_string()))
+    })
+}
+
+/// A link to a missing file counts, so that an unfinished download is reported and not passed over.
+pub fn exists(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}

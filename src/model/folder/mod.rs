@@ -1,0 +1,59 @@
+//! A model folder as transformers saves it: config.json, safetensors and tokenizer files.
+
+mod pipeline;
+mod tensors;
+mod text;
+mod tokenizer_json;
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use super::config::Config;
+use super::weights::{Container, Weights};
+use super::{Description, Model, families, file};
+use crate::Result;
+use crate::error::ensure;
+use crate::weights::WeightType;
+
+type Settings = Map<String, Value>;
+
+pub fn load(folder: &Path, quantize: Option<WeightType>) -> Result<Model> {
+    let config_path = folder.join("config.json");
+    ensure!(
+        file::exists(&config_path),
+        Io,
+        "{} has no config.json; give a model's own folder, or the path of a GGUF file",
+        folder.display()
+    );
+    let settings: Settings = file::read_json(&config_path, file::MAX_SETTINGS_BYTES)?;
+    let config = Config::new(with_text_config(&settings));
+    let family = families::find(Container::Folder, config.string("model_type")?)?;
+    // Before the tensors, whose odd types would otherwise hide the cause.
+    config.require("quantization_config", &Value::Null)?;
+
+    let mut weights = Weights::new(Container::Folder, quantize);
+    tensors::read(folder, &mut weights)?;
+    Description { name: model_name(folder), family, config, weights }
+        .into_model(|rows| text::read(folder, &settings, rows))
+}
+
+/// A multimodal checkpoint keeps its language model's settings in `text_config`.
+fn with_text_config(settings: &Settings) -> Settings {
+    let text_config = settings.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
+    // The outer type decides: another wrapper may use the same language model in another way.
+    settings.clone().into_iter().chain(text_config.into_iter().filter(|(name, _)| name != "model_type")).collect()
+}
+
+/// The folder's name, or the model's in a hub cache's `models--OWNER--NAME/snapshots/COMMIT`.
+fn model_name(folder: &Path) -> String {
+    let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
+    let names: Vec<_> = folder.iter().map(|name| name.to_string_lossy()).collect();
+    match names.as_slice() {
+        [.., model, snapshots, _] if snapshots == "snapshots" => {
+            model.trim_start_matches("models--").replacen("--", "/", 1)
+        }
+        [.., name] => name.to_string(),
+        [] => String::new(),
+    }
+}

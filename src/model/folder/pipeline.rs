@@ -1,0 +1,105 @@
+//! Turns tokenizer.json's normalizer, pre-tokenizer and post-processor into [`Rules`], or refuses them by name.
+
+use serde_json::Value;
+
+use super::Settings;
+use crate::error::{ensure, error};
+use crate::text::{Alphabet, LeadingSpace, Rules, Split, patterns};
+use crate::{Error, Result};
+
+const MAX_STEPS: usize = 8;
+
+pub fn read(normalizer: &Value, pre_tokenizer: &Value, settings: &Settings, rules: &mut Rules) -> Result<Alphabet> {
+    let mut alphabet = None;
+    for step in steps(normalizer, "normalizers")? {
+        match step["type"].as_str() {
+            Some("Prepend") if step["prepend"] == Alphabet::SPACE => set_spaces(rules, LeadingSpace::Always, true),
+            Some("Replace") if step["pattern"]["String"] == " " && step["content"] == Alphabet::SPACE => {
+                alphabet = Some(Alphabet::SentencePiece);
+            }
+            _ => return Err(unsupported("normalizer", step)),
+        }
+    }
+    for step in steps(pre_tokenizer, "pretokenizers")? {
+        let is_first = rules.splits.is_empty();
+        let pattern = match (step["type"].as_str(), alphabet) {
+            (Some("Digits"), None) if step["individual_digits"] == true => Some(patterns::DIGIT),
+            (Some("Digits"), None) => Some(patterns::DIGITS),
+            (Some("Split"), None) if step["behavior"] == "Isolated" && step["pattern"]["Regex"].is_string() => {
+                step["pattern"]["Regex"].as_str()
+            }
+            // Gemma's: the normalizer has left no space to split at.
+            (Some("Split"), Some(Alphabet::SentencePiece))
+                if step["pattern"]["String"] == " " && step["invert"] != true =>
+            {
+                None
+            }
+            (Some("ByteLevel"), None) if is_first || step["add_prefix_space"] != true => {
+                alphabet = Some(Alphabet::ByteLevel);
+                if step["add_prefix_space"] == true {
+                    set_spaces(rules, LeadingSpace::IfMissing, true);
+                }
+                (step["use_regex"] != false).then_some(patterns::GPT2)
+            }
+            (Some("Metaspace"), None) if is_first && step["replacement"] == Alphabet::SPACE => {
+                alphabet = Some(Alphabet::SentencePiece);
+                if step["prepend_scheme"] != "never" && step["add_prefix_space"] != false {
+                    set_spaces(rules, LeadingSpace::IfMissing, step["prepend_scheme"] != "first");
+                }
+                (step["split"] != false).then_some(patterns::SENTENCEPIECE_WORD)
+            }
+            _ => return Err(unsupported("pre-tokenizer", step)),
+        };
+        rules.splits.extend(pattern.map(Split::new).transpose()?);
+    }
+    let alphabet =
+        alphabet.ok_or_else(|| error!(Unsupported, "only byte-level and SentencePiece tokenizers are supported"))?;
+
+    // transformers' Llama class sets the spaces from its own settings, whatever tokenizer.json says.
+    let class = settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+    if alphabet == Alphabet::SentencePiece && class.starts_with("LlamaTokenizer") {
+        let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
+        let space = if flag("add_prefix_space") == Some(false) { LeadingSpace::Never } else { LeadingSpace::IfMissing };
+        set_spaces(rules, space, flag("legacy") == Some(true));
+    }
+    Ok(alphabet)
+}
+
+/// The tokens that go before a text. Any that would follow it are left out: a prompt is there to be continued.
+pub fn start_tokens(post_processor: &Value) -> Result<Vec<u32>> {
+    let mut tokens = Vec::new();
+    for step in steps(post_processor, "processors")? {
+        match (step["type"].as_str(), step["single"].as_array()) {
+            (Some("ByteLevel"), _) => {}
+            (Some("TemplateProcessing"), Some(parts)) => {
+                for name in parts.iter().map_while(|part| part["SpecialToken"]["id"].as_str()) {
+                    let ids = serde_json::from_value::<Vec<u32>>(step["special_tokens"][name]["ids"].clone());
+                    tokens.extend(ids.map_err(|_| error!(BadFile, "the post-processor has no ids for {name:.40}"))?);
+                    ensure!(tokens.len() <= MAX_STEPS, Unsupported, "the post-processor adds over {MAX_STEPS} tokens");
+                }
+            }
+            _ => return Err(unsupported("post-processor", step)),
+        }
+    }
+    Ok(tokens)
+}
+
+/// The steps of a `Sequence`, or the one step of anything else.
+fn steps<'a>(stage: &'a Value, list: &str) -> Result<&'a [Value]> {
+    let steps = match stage[list].as_array() {
+        Some(steps) => steps.as_slice(),
+        None if stage.is_null() => &[],
+        None => std::slice::from_ref(stage),
+    };
+    ensure!(steps.len() <= MAX_STEPS, Unsupported, "the tokenizer has more than {MAX_STEPS} {list}");
+    Ok(steps)
+}
+
+fn set_spaces(rules: &mut Rules, space: LeadingSpace, also_after_added: bool) {
+    rules.space_at_start = space;
+    rules.space_after_added = if also_after_added { space } else { LeadingSpace::Never };
+}
+
+fn unsupported(stage: &str, step: &Value) -> Error {
+    error!(Unsupported, "the {stage} {:.200} is not supported", step.to_string())
+}

@@ -1,0 +1,85 @@
+//! Finds a folder's tensors in one safetensors file or in its shards.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
+
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::model::file::{self, MAX_SETTINGS_BYTES};
+use crate::model::weights::Weights;
+use crate::weights::WeightType;
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// Modules around the language model, whose names come first in a tensor's.
+const WRAPPERS: [&str; 2] = ["model.", "language_model."];
+const IMAGE_PARTS: [&str; 2] = ["vision_tower.", "multi_modal_projector."];
+/// Old checkpoints keep this table, which follows from the config.
+const CACHED_FREQUENCIES: &str = "rotary_emb.inv_freq";
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+pub fn read(folder: &Path, weights: &mut Weights) -> Result<()> {
+    if file::exists(&folder.join(SINGLE)) {
+        return read_file(&folder.join(SINGLE), weights);
+    }
+    ensure!(
+        file::exists(&folder.join(INDEX)),
+        Io,
+        "{} has neither {SINGLE} nor {INDEX}; weights must be in safetensors format",
+        folder.display()
+    );
+    let index: Index = file::read_json(&folder.join(INDEX), MAX_SETTINGS_BYTES)?;
+    for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
+        let is_in_folder = Path::new(shard).file_name().is_some_and(|name| name == shard.as_str());
+        ensure!(is_in_folder, BadFile, "{INDEX} names \"{shard:.200}\", which is not a file in the model's folder");
+        read_file(&folder.join(shard), weights)?;
+    }
+    Ok(())
+}
+
+fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
+    let bytes = file::map(path)?;
+    let path = path.display();
+    let header_bytes = bytes.first_chunk().map_or(0, |&len| u64::from_le_bytes(len));
+    ensure!(
+        header_bytes <= MAX_SETTINGS_BYTES as u64,
+        BadFile,
+        "{path} is not a safetensors file, or its header is past the limit of {MAX_SETTINGS_BYTES} bytes"
+    );
+    let (header_bytes, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| match cause {
+        SafeTensorError::HeaderTooSmall
+        | SafeTensorError::InvalidHeaderLength
+        | SafeTensorError::MetadataIncompleteBuffer => {
+            error!(BadFile, "{path} is truncated, or not as long as its header says; download it again")
+        }
+        _ => error!(BadFile, "{path} is damaged: {:.300}", cause.to_string()),
+    })?;
+    for (full_name, tensor) in header.tensors().into_iter().collect::<BTreeMap<_, _>>() {
+        let mut name = full_name.as_str();
+        while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
+            name = inner;
+        }
+        if IMAGE_PARTS.iter().any(|part| name.starts_with(part)) || name.ends_with(CACHED_FREQUENCIES) {
+            continue;
+        }
+        let kind = match tensor.dtype {
+            Dtype::F32 => WeightType::F32,
+            Dtype::F16 => WeightType::F16,
+            Dtype::BF16 => WeightType::Bf16,
+            other => {
+                return Err(error!(Unsupported, "{path}: tensor {name} has type {other}; supported: F32, F16, BF16"));
+            }
+        };
+        let start = size_of::<u64>() + header_bytes + tensor.data_offsets.0;
+        weights.add(name, kind, tensor.shape.clone(), &bytes, start).map_err(|error| error.within(&path))?;
+    }
+    weights.add_file(bytes);
+    Ok(())
+}

@@ -1,0 +1,71 @@
+//! Gathers the tokenizer, chat template and end tokens from the files that a folder spreads them over.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::{Settings, tokenizer_json};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::model::file::{self, MAX_SETTINGS_BYTES};
+use crate::text::{Template, Text};
+
+pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<Text> {
+    let tokenizer_path = folder.join("tokenizer.json");
+    ensure!(
+        file::exists(&tokenizer_path),
+        Io,
+        "{} has no tokenizer.json; copy it from the model's source",
+        folder.display()
+    );
+    let mut settings = optional_settings(folder, "special_tokens_map.json")?;
+    settings.extend(optional_settings(folder, "tokenizer_config.json")?);
+    let named_tokens = named_tokens(&settings);
+    let tokenizer = tokenizer_json::read(&tokenizer_path, &settings, &named_tokens, embedding_rows)?;
+
+    let generation = optional_settings(folder, "generation_config.json")?;
+    let configs = [Some(config), config.get("text_config").and_then(Value::as_object), Some(&generation)];
+    let listed = configs.into_iter().filter_map(|config| config?.get("eos_token_id"));
+    let listed = listed.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
+    let mut end_tokens: Vec<u32> = listed.filter_map(|id| id.as_u64()?.try_into().ok()).collect();
+    let named_end = named_tokens.iter().find(|(name, _)| name == "eos_token");
+    end_tokens.extend(named_end.and_then(|(_, spelling)| tokenizer.vocabulary().id(spelling)));
+
+    let template =
+        template_source(folder, &settings)?.map(|source| Template::new(&source, named_tokens)).transpose()?;
+    Ok(Text::new(tokenizer, template, end_tokens))
+}
+
+fn optional_settings(folder: &Path, name: &str) -> Result<Settings> {
+    let path = folder.join(name);
+    if file::exists(&path) { file::read_json(&path, MAX_SETTINGS_BYTES) } else { Ok(Settings::new()) }
+}
+
+/// `bos_token` and the like, each a string or an object with `content`.
+fn named_tokens(settings: &Settings) -> Vec<(String, String)> {
+    let tokens = settings.iter().filter(|(name, _)| name.ends_with("_token"));
+    tokens
+        .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.to_owned())))
+        .collect()
+}
+
+fn template_source(folder: &Path, settings: &Settings) -> Result<Option<String>> {
+    let path = folder.join("chat_template.jinja");
+    if file::exists(&path) {
+        return file::read_text(&path, MAX_SETTINGS_BYTES, |source| Ok(Some(source.to_owned())));
+    }
+    let processor = optional_settings(folder, "chat_template.json")?;
+    let source = match [settings, &processor]
+        .into_iter()
+        .find_map(|file| file.get("chat_template").filter(|value| !value.is_null()))
+    {
+        None => return Ok(None),
+        Some(Value::Array(named)) => {
+            named.iter().find(|entry| entry["name"] == "default").and_then(|entry| entry["template"].as_str())
+        }
+        Some(source) => source.as_str(),
+    };
+    let source =
+        source.ok_or_else(|| error!(BadFile, "chat_template must be a string, or a list with one named default"))?;
+    Ok(Some(source.to_owned()))
+}

@@ -1,0 +1,86 @@
+//! Translates an architecture's GGUF keys to a [`Config`]. A key that is not listed here is refused.
+
+use serde_json::{Value as Json, json};
+
+use super::reader::{Header, Value};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::model::config::Config;
+use crate::model::decoder::{EMBEDDING, QUERY};
+use crate::model::weights::Weights;
+
+/// Each key, less the architecture's name, with the setting that it is.
+const SETTINGS: [(&str, &str); 18] = [
+    ("context_length", "max_position_embeddings"),
+    ("embedding_length", "hidden_size"),
+    ("feed_forward_length", "intermediate_size"),
+    ("block_count", "num_hidden_layers"),
+    ("attention.head_count", "num_attention_heads"),
+    ("attention.head_count_kv", "num_key_value_heads"),
+    ("attention.key_length", "head_dim"),
+    ("attention.value_length", "v_head_dim"),
+    ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+    ("attention.sliding_window", "sliding_window"),
+    ("attention.sliding_window_pattern", "sliding_window_pattern"),
+    ("attention.causal", "is_causal"),
+    ("rope.dimension_count", "rotary_dim"),
+    ("rope.freq_base", "rope_theta"),
+    ("rope.freq_base_swa", "rope_local_base_freq"),
+    ("attn_logit_softcapping", "attn_logit_softcapping"),
+    ("final_logit_softcapping", "final_logit_softcapping"),
+    ("expert_count", "num_local_experts"),
+];
+const SCALING_TYPE: &str = "rope.scaling.type";
+/// The present spelling and an older one.
+const SCALING_FACTORS: [&str; 2] = ["rope.scaling.factor", "rope.scale_linear"];
+/// Keys that do not bear on the arithmetic, or only together with another.
+const INFORMATIVE: [&str; 4] =
+    ["vocab_size", "expert_used_count", "rope.scaling.original_context_length", "rope.scaling.finetuned"];
+
+pub fn read(header: &Header, architecture: &str, weights: &Weights) -> Result<Config> {
+    let full_key = |key: &str| format!("{architecture}.{key}");
+    let mut config = Config::default();
+    for (key, setting) in SETTINGS {
+        config.spell(setting, full_key(key));
+    }
+    // Unlike in config.json, a missing window means none.
+    config.set("sliding_window", Json::Null);
+    config.set("tie_word_embeddings", true);
+    config.set("attention_bias", weights.has(QUERY.in_layer(0).bias()));
+    config.set("vocab_size", weights.rows(EMBEDDING));
+    config.spell("vocab_size", "the length of tensor token_embd.weight".to_owned());
+    if let Some(scaling) = rope_scaling(header, full_key)? {
+        config.set("rope_scaling", scaling);
+    }
+
+    let prefix = full_key("");
+    for (key, &value) in header.keys.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?, value))) {
+        let Some(&(_, setting)) = SETTINGS.iter().find(|(known, _)| *known == key) else {
+            let is_known = key == SCALING_TYPE || SCALING_FACTORS.contains(&key) || INFORMATIVE.contains(&key);
+            ensure!(is_known, Unsupported, "key {prefix}{key} is not supported");
+            continue;
+        };
+        match value {
+            Value::Integer(0) if setting == "sliding_window" => {}
+            Value::Integer(number) => config.set(setting, i64::try_from(number).unwrap_or(i64::MAX)),
+            Value::Float(number) if number.is_finite() => config.set(setting, number),
+            Value::Bool(flag) => config.set(setting, flag),
+            Value::Array(_) => {
+                return Err(error!(Unsupported, "key {prefix}{key} differs by layer, which is not supported"));
+            }
+            _ => return Err(error!(BadFile, "key {prefix}{key} is not a finite number")),
+        }
+    }
+    Ok(config)
+}
+
+fn rope_scaling(header: &Header, full_key: impl Fn(&str) -> String) -> Result<Option<Json>> {
+    let [factor, old_factor] = SCALING_FACTORS.map(|key| header.optional(&full_key(key), Value::float));
+    let factor = factor?.or(old_factor?).filter(|&factor| factor != 0.0);
+    let key = full_key(SCALING_TYPE);
+    match header.optional(&key, Value::string)?.unwrap_or("linear") {
+        "none" => Ok(None),
+        "linear" => Ok(factor.map(|factor| json!({"rope_type": "linear", "factor": factor}))),
+        other => Err(error!(Unsupported, "{key} is \"{other:.40}\", which is not supported; supported: none, linear")),
+    }
+}

@@ -1,0 +1,126 @@
+//! The tokenizer, chat template and end tokens that a GGUF file carries.
+
+use super::reader::{Header, Value};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::text::{
+    AddedToken, Alphabet, LeadingSpace, Merges, Rules, Split, Template, Text, TokenKind, Tokenizer, Vocabulary,
+    patterns,
+};
+
+/// What a value of `tokenizer.ggml.pre` stands for.
+struct PreTokenizer {
+    names: &'static [&'static str],
+    patterns: &'static [&'static str],
+    /// Tokenizers that come from tiktoken prefer whole words, and add a start token unless the file says otherwise.
+    is_tiktoken: bool,
+}
+
+const PRE_TOKENIZERS: [PreTokenizer; 4] = [
+    PreTokenizer { names: &["gpt-2"], patterns: &[patterns::GPT2], is_tiktoken: false },
+    PreTokenizer { names: &["smollm"], patterns: &[patterns::DIGIT, patterns::GPT2], is_tiktoken: false },
+    PreTokenizer { names: &["llama-bpe", "llama3", "llama-v3"], patterns: &[patterns::LLAMA3], is_tiktoken: true },
+    PreTokenizer { names: &["tekken"], patterns: &[patterns::TEKKEN], is_tiktoken: true },
+];
+
+/// Converters often record one end token of several, so control tokens with these spellings end a reply too.
+const END_SPELLINGS: [&str; 6] =
+    ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<end_of_turn>", "<eos>"];
+
+pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
+    let token = |role: &str| header.optional(&format!("tokenizer.ggml.{role}_token_id"), Value::integer::<i64>);
+    let token = |role: &str| token(role).map(|id| id.and_then(|id| u32::try_from(id).ok()));
+    let flag = |name: &str| header.optional(&format!("tokenizer.ggml.{name}"), Value::flag);
+    let mut rules = Rules::default();
+    let vocabulary = read_vocabulary(header, &mut rules)?;
+
+    let (alphabet, merges, adds_start) = match header.required("tokenizer.ggml.model", Value::string)? {
+        "gpt2" => {
+            let pre_tokenizer = pre_tokenizer(header)?;
+            rules.splits = pre_tokenizer.patterns.iter().map(|pattern| Split::new(pattern)).collect::<Result<_>>()?;
+            rules.prefers_whole_words = pre_tokenizer.is_tiktoken;
+            (Alphabet::ByteLevel, listed_merges(header, &vocabulary)?, pre_tokenizer.is_tiktoken)
+        }
+        "llama" => {
+            if flag("add_space_prefix")?.unwrap_or(true) {
+                (rules.space_at_start, rules.space_after_added) = (LeadingSpace::Always, LeadingSpace::IfMissing);
+            }
+            ensure!(
+                flag("remove_extra_whitespaces")? != Some(true),
+                Unsupported,
+                "remove_extra_whitespaces is not supported"
+            );
+            rules.unknown = token("unknown")?;
+            (Alphabet::SentencePiece, scored_merges(header, &vocabulary)?, true)
+        }
+        other => {
+            return Err(error!(Unsupported, "the tokenizer \"{other:.40}\" is not supported; supported: gpt2, llama"));
+        }
+    };
+    if flag("add_bos_token")?.unwrap_or(adds_start) {
+        rules.start_tokens.extend(token("bos")?);
+    }
+
+    let mut end_tokens: Vec<u32> = [token("eos")?, token("eot")?, token("eom")?].into_iter().flatten().collect();
+    let spelled = END_SPELLINGS.iter().filter_map(|spelling| vocabulary.id(spelling));
+    end_tokens.extend(spelled.filter(|&id| vocabulary.kind(id) == TokenKind::Control));
+
+    let mut named_tokens = Vec::new();
+    for (name, role) in [("bos_token", "bos"), ("eos_token", "eos"), ("unk_token", "unknown"), ("pad_token", "padding")]
+    {
+        named_tokens.extend(token(role)?.map(|id| (name.to_owned(), vocabulary.spelling(id).to_owned())));
+    }
+    let template = header.optional("tokenizer.chat_template", Value::string)?;
+    let template = template.map(|source| Template::new(source, named_tokens)).transpose()?;
+    Ok(Text::new(Tokenizer::new(vocabulary, alphabet, merges, rules, embedding_rows)?, template, end_tokens))
+}
+
+fn read_vocabulary(header: &Header, rules: &mut Rules) -> Result<Vocabulary> {
+    let spellings = header.required("tokenizer.ggml.tokens", Value::array)?;
+    let types = header
+        .required("tokenizer.ggml.token_type", |value| value.array().filter(|types| types.len() == spellings.len()))?;
+    let mut vocabulary = Vocabulary::with_capacity(spellings.len());
+    for (id, (spelling, kind)) in (0..).zip(spellings.zip(types)) {
+        // Normal, unknown, control, user-defined, unused and byte, from 1.
+        let kind = match kind.integer::<u8>() {
+            Some(1 | 6) => TokenKind::Ordinary,
+            Some(2 | 3) => TokenKind::Control,
+            Some(4) => TokenKind::Added,
+            Some(0 | 5) => continue,
+            _ => return Err(error!(BadFile, "token {id} has an unknown type")),
+        };
+        vocabulary.insert(
+            id,
+            spelling.string().ok_or_else(|| error!(BadFile, "token {id} is not UTF-8 text"))?,
+            kind,
+        )?;
+        if kind != TokenKind::Ordinary {
+            rules.added.push(AddedToken { id, ..AddedToken::default() });
+        }
+    }
+    Ok(vocabulary)
+}
+
+fn pre_tokenizer(header: &Header) -> Result<&'static PreTokenizer> {
+    let name = header.required("tokenizer.ggml.pre", Value::string)?;
+    PRE_TOKENIZERS.iter().find(|known| known.names.contains(&name)).ok_or_else(|| {
+        let supported = PRE_TOKENIZERS.map(|known| known.names[0]).join(", ");
+        error!(Unsupported, "the pre-tokenizer \"{name:.40}\" is not supported; supported: {supported}")
+    })
+}
+
+fn listed_merges(header: &Header, vocabulary: &Vocabulary) -> Result<Merges> {
+    let pairs = header.required("tokenizer.ggml.merges", Value::array)?.map(|merge| {
+        let pair = merge.string().and_then(|merge| merge.split_once(' '));
+        pair.ok_or_else(|| error!(BadFile, "tokenizer.ggml.merges holds an entry that is not two tokens"))
+    });
+    Merges::listed(vocabulary, pairs)
+}
+
+fn scored_merges(header: &Header, vocabulary: &Vocabulary) -> Result<Merges> {
+    let tokens = vocabulary.ids().len();
+    header.required("tokenizer.ggml.scores", |value| {
+        let scores: Vec<f32> = value.array()?.take(tokens).map_while(|score| Some(score.float()? as f32)).collect();
+        (scores.len() == tokens).then(|| Merges::scored(scores.into_iter()))
+    })
+}

@@ -1,0 +1,223 @@
+//! The tensors in a model's files. A family takes each by name and shape, which lists it for the device.
+
+use std::collections::BTreeMap;
+
+use super::{Matrix, TensorId, Vector};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::weights::{BLOCK, FileBytes, RowOrder, Tensor, TensorData, WeightType};
+
+pub const MAX_TENSORS: usize = 1 << 16;
+/// How much of each end of a tensor stands for it. Neighbouring tensors' ends share pages, so few are read.
+const SAMPLE_BYTES: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Container {
+    Folder,
+    Gguf,
+}
+
+/// What each container calls a tensor.
+#[derive(Clone, Copy)]
+pub struct Name {
+    folder: &'static str,
+    gguf: &'static str,
+    layer: Option<usize>,
+    suffix: &'static str,
+}
+
+impl Name {
+    pub const fn new(folder: &'static str, gguf: &'static str) -> Self {
+        Self { folder, gguf, layer: None, suffix: "weight" }
+    }
+
+    pub fn in_layer(self, layer: usize) -> Self {
+        Self { layer: Some(layer), ..self }
+    }
+
+    pub fn bias(self) -> Self {
+        Self { suffix: "bias", ..self }
+    }
+
+    fn spelled(self, container: Container) -> String {
+        let Self { folder, gguf, layer, suffix } = self;
+        match (container, layer) {
+            (Container::Folder, Some(layer)) => format!("layers.{layer}.{folder}.{suffix}"),
+            (Container::Folder, None) => format!("{folder}.{suffix}"),
+            (Container::Gguf, Some(layer)) => format!("blk.{layer}.{gguf}.{suffix}"),
+            (Container::Gguf, None) => format!("{gguf}.{suffix}"),
+        }
+    }
+}
+
+struct FileTensor {
+    bytes: FileBytes,
+    kind: WeightType,
+    shape: Vec<usize>,
+}
+
+impl FileTensor {
+    fn samples(&self) -> [&[u8]; 2] {
+        let len = self.bytes.len().min(SAMPLE_BYTES);
+        [&self.bytes[..len], &self.bytes[self.bytes.len() - len..]]
+    }
+}
+
+pub struct Weights {
+    pub container: Container,
+    quantize: Option<WeightType>,
+    files: Vec<FileBytes>,
+    unused: BTreeMap<String, FileTensor>,
+    taken: Vec<FileTensor>,
+    listed: Vec<Tensor>,
+}
+
+impl Weights {
+    pub fn new(container: Container, quantize: Option<WeightType>) -> Self {
+        Self { container, quantize, files: Vec::new(), unused: BTreeMap::new(), taken: Vec::new(), listed: Vec::new() }
+    }
+
+    /// Names a file whose pages are to be released once the model is built.
+    pub fn add_file(&mut self, file: FileBytes) {
+        self.files.push(file);
+    }
+
+    /// Adds the tensor that starts at `start` in `file`. Its shape ends with the columns.
+    pub fn add(
+        &mut self,
+        name: &str,
+        kind: WeightType,
+        shape: Vec<usize>,
+        file: &FileBytes,
+        start: usize,
+    ) -> Result<()> {
+        ensure!(self.unused.len() < MAX_TENSORS, BadFile, "there are more than {MAX_TENSORS} tensors");
+        let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let len =
+            kind.row_bytes(columns).and_then(|row| outer.iter().try_fold(row, |len, &size| len.checked_mul(size)));
+        let end = len.and_then(|len| len.checked_add(start));
+        let end =
+            end.ok_or_else(|| error!(BadFile, "tensor {name} of type {} cannot have shape {shape:?}", kind.name()))?;
+        let bytes = file.slice(start..end).ok_or_else(|| {
+            error!(BadFile, "truncated: tensor {name} ends at byte {end} of {}; download the file again", file.len())
+        })?;
+        let is_new = self.unused.insert(name.to_owned(), FileTensor { bytes, kind, shape }).is_none();
+        ensure!(is_new, BadFile, "tensor {name} is there twice");
+        Ok(())
+    }
+
+    pub fn has(&self, name: Name) -> bool {
+        self.unused.contains_key(&name.spelled(self.container))
+    }
+
+    pub fn rows(&self, name: Name) -> Option<usize> {
+        self.unused.get(&name.spelled(self.container))?.shape.first().copied()
+    }
+
+    /// Forgets a tensor if it is a second copy of another, as some checkpoints keep of a tied head.
+    pub fn drop_copy(&mut self, copy: Name, original: Name) {
+        let [copy, original] = [copy, original].map(|name| name.spelled(self.container));
+        let identity = |name| self.unused.get(name).map(|tensor| (&tensor.shape, tensor.samples()));
+        if identity(&copy) == identity(&original) {
+            self.unused.remove(&copy);
+        }
+    }
+
+    pub fn matrix(&mut self, name: Name, rows: usize, columns: usize, order: RowOrder) -> Result<Matrix> {
+        self.list_matrix(name, [rows, columns], order, self.quantize)
+    }
+
+    /// An embedding or output head. Four bits would cost these more accuracy than any other matrix.
+    pub fn token_matrix(&mut self, name: Name, rows: usize, columns: usize) -> Result<Matrix> {
+        let quantize = self.quantize.map(|kind| if kind == WeightType::Q4_0 { WeightType::Q8_0 } else { kind });
+        self.list_matrix(name, [rows, columns], RowOrder::Plain, quantize)
+    }
+
+    /// A vector's values, without listing it.
+    pub fn values(&mut self, name: Name, len: usize, order: RowOrder) -> Result<Vec<f32>> {
+        let tensor = self.take(name, &[len])?;
+        let mut values = vec![0.0; len];
+        tensor.kind.decode(&tensor.bytes, &mut values);
+        let is_finite = values.iter().all(|value| value.is_finite());
+        ensure!(is_finite, BadFile, "tensor {} holds a value that is not finite", name.spelled(self.container));
+        if let RowOrder::PairsAdjacent { head_size } = order {
+            let halves = values.chunks(head_size).flat_map(|head| [head, &head[1..]]);
+            values = halves.flat_map(|half| half.iter().step_by(2)).copied().collect();
+        }
+        Ok(values)
+    }
+
+    pub fn list_vector(&mut self, values: Vec<f32>) -> Vector {
+        Vector { len: values.len(), id: self.list(Tensor::Vector(values)) }
+    }
+
+    /// A tensor that no op uses would mean an answer from a different model than the files hold.
+    pub fn refuse_unused(&self) -> Result<()> {
+        match self.unused.keys().next() {
+            Some(name) => Err(error!(Unsupported, "tensor {name} is not supported in this architecture and config")),
+            None => Ok(()),
+        }
+    }
+
+    pub fn hash_samples(&self, hasher: &mut blake3::Hasher) {
+        for tensor in &self.taken {
+            hasher.update(format!("{} {:?}", tensor.kind.name(), tensor.shape).as_bytes());
+            for sample in tensor.samples() {
+                hasher.update(sample);
+            }
+        }
+    }
+
+    pub fn parameters(&self) -> u64 {
+        let count = |tensor: &Tensor| match tensor {
+            Tensor::Matrix { data, .. } => data.rows as u64 * data.columns as u64,
+            Tensor::Vector(values) => values.len() as u64,
+        };
+        self.listed.iter().map(count).sum()
+    }
+
+    pub fn dominant_type(&self) -> WeightType {
+        let parameters = |kind: &WeightType| -> usize {
+            let count = |tensor: &Tensor| match tensor {
+                Tensor::Matrix { data, stored } if stored == kind => data.rows * data.columns,
+                _ => 0,
+            };
+            self.listed.iter().map(count).sum()
+        };
+        WeightType::ALL.into_iter().max_by_key(parameters).unwrap_or(WeightType::F32)
+    }
+
+    pub fn into_tensors(self) -> Vec<Tensor> {
+        self.files.iter().for_each(|file| file.release(0..file.len()));
+        self.listed
+    }
+
+    fn list_matrix(
+        &mut self,
+        name: Name,
+        shape: [usize; 2],
+        order: RowOrder,
+        quantize: Option<WeightType>,
+    ) -> Result<Matrix> {
+        let [rows, columns] = shape;
+        let tensor = self.take(name, &shape)?;
+        let data = TensorData { bytes: tensor.bytes.clone(), kind: tensor.kind, rows, columns, order };
+        let stored =
+            quantize.filter(|_| !data.kind.is_quantized() && columns.is_multiple_of(BLOCK)).unwrap_or(data.kind);
+        Ok(Matrix { id: self.list(Tensor::Matrix { data, stored }), kind: stored, rows, columns })
+    }
+
+    fn list(&mut self, tensor: Tensor) -> TensorId {
+        self.listed.push(tensor);
+        TensorId(self.listed.len() as u32 - 1)
+    }
+
+    fn take(&mut self, name: Name, shape: &[usize]) -> Result<&FileTensor> {
+        let name = name.spelled(self.container);
+        let tensor = self.unused.remove(&name).ok_or_else(|| error!(BadFile, "tensor {name} is missing"))?;
+        let found = &tensor.shape;
+        ensure!(found == shape, BadFile, "tensor {name} has shape {found:?}, but the model's settings need {shape:?}");
+        self.taken.push(tensor);
+        Ok(&self.taken[self.taken.len() - 1])
+    }
+}

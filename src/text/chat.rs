@@ -1,0 +1,157 @@
+//! Checks a chat, and keeps the control tokens typed in it apart from the template's own.
+//!
+//! A template is free to trim, join and quote what it is given, so the knowledge has to travel inside the strings:
+//! a typed control token gets a mark after its first character, and the marks are taken out after rendering.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use minijinja::Value as TemplateValue;
+use serde_json::{Map, Value};
+
+use super::{MAX_TEXT_BYTES, Tokenizer};
+use crate::Result;
+use crate::error::{ensure, error};
+
+/// Unicode sets these two aside for a program's internal use.
+pub(super) const MARK: char = '\u{FDD0}';
+/// Goes before a `MARK` or `ESCAPE` that was itself typed.
+pub(super) const ESCAPE: char = '\u{FDD1}';
+
+/// Some templates build a control token from the role, so it cannot be free text.
+const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+const MAX_DEPTH: usize = 64;
+
+#[derive(Clone, Debug, Default)]
+pub struct Chat {
+    /// In the OpenAI shape: a `role`, and `content` that is a string or a list of text parts.
+    pub messages: Vec<Value>,
+    /// More for the template, such as `tools` or `enable_thinking`.
+    pub variables: Map<String, Value>,
+}
+
+impl Chat {
+    /// The template's variables, `messages` among them, with every typed control token marked.
+    pub(super) fn marked_variables(&self, tokenizer: &Tokenizer) -> Result<BTreeMap<String, TemplateValue>> {
+        ensure!(!self.messages.is_empty(), InvalidArgument, "a chat needs at least one message");
+        ensure!(
+            !self.variables.contains_key("messages"),
+            InvalidArgument,
+            "no template variable may be named messages"
+        );
+        let mut marker = Marker { tokenizer, bytes: 0 };
+        let mut messages = Vec::new();
+        for (index, message) in self.messages.iter().enumerate() {
+            messages.push(marker.message(message).map_err(|error| error.within(format_args!("messages[{index}]")))?);
+        }
+        let mut variables = BTreeMap::from([("messages".to_owned(), messages.into())]);
+        for (name, value) in &self.variables {
+            variables.insert(name.clone(), marker.value(value, 0)?);
+        }
+        Ok(variables)
+    }
+}
+
+struct Marker<'a> {
+    tokenizer: &'a Tokenizer,
+    /// The size of the chat so far.
+    bytes: usize,
+}
+
+impl Marker<'_> {
+    fn message(&mut self, message: &Value) -> Result<TemplateValue> {
+        let fields = message.as_object();
+        let fields = fields.ok_or_else(|| error!(InvalidArgument, "a message is an object with a role and content"))?;
+        let role = message["role"].as_str().ok_or_else(|| error!(InvalidArgument, "role must be a string"))?;
+        ensure!(ROLES.contains(&role), InvalidArgument, "role \"{role:.40}\" is not one of {}", ROLES.join(", "));
+        let is_complete = !message["content"].is_null() || !message["tool_calls"].is_null();
+        ensure!(is_complete, InvalidArgument, "content is missing");
+        let mut marked = Vec::new();
+        for (name, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
+            let value = match value {
+                Value::Array(parts) if name == "content" => self.string(&joined_text(parts)?)?,
+                Value::String(text) => self.string(text)?,
+                _ if name == "content" => {
+                    return Err(error!(InvalidArgument, "content must be a string or a list of text parts"));
+                }
+                _ => self.value(value, 0)?,
+            };
+            marked.push((self.string(name)?, value));
+        }
+        Ok(TemplateValue::from_pairs(marked))
+    }
+
+    fn value(&mut self, value: &Value, depth: usize) -> Result<TemplateValue> {
+        ensure!(depth < MAX_DEPTH, InvalidArgument, "the chat nests more than {MAX_DEPTH} levels deep");
+        self.count(1)?;
+        Ok(match value {
+            Value::Null => ().into(),
+            Value::Bool(flag) => (*flag).into(),
+            Value::Number(number) => number.as_i128().map_or_else(|| number.as_f64().into(), TemplateValue::from),
+            Value::String(text) => self.string(text)?,
+            Value::Array(items) => {
+                items.iter().map(|item| self.value(item, depth + 1)).collect::<Result<Vec<_>>>()?.into()
+            }
+            Value::Object(fields) => {
+                let fields = fields.iter().map(|(name, value)| Ok((self.string(name)?, self.value(value, depth + 1)?)));
+                TemplateValue::from_pairs(fields.collect::<Result<Vec<_>>>()?)
+            }
+        })
+    }
+
+    fn string(&mut self, text: &str) -> Result<TemplateValue> {
+        self.count(text.len())?;
+        let mut starts = self.tokenizer.control_spellings(text).map(|range| range.start).peekable();
+        let mut marked = String::with_capacity(text.len());
+        for (offset, character) in text.char_indices() {
+            marked.extend(matches!(character, MARK | ESCAPE).then_some(ESCAPE));
+            marked.push(character);
+            marked.extend(starts.next_if_eq(&offset).map(|_| MARK));
+        }
+        Ok(marked.into())
+    }
+
+    fn count(&mut self, bytes: usize) -> Result<()> {
+        self.bytes += bytes;
+        ensure!(self.bytes <= MAX_TEXT_BYTES, InvalidArgument, "the chat is too long: over {MAX_TEXT_BYTES} bytes");
+        Ok(())
+    }
+}
+
+fn joined_text(parts: &[Value]) -> Result<String> {
+    let texts = parts.iter().map(|part| match (part["type"].as_str(), part["text"].as_str()) {
+        (Some("text"), Some(text)) => Ok(text),
+        (Some("text") | None, _) => {
+            Err(error!(InvalidArgument, r#"a part of content is {{"type": "text", "text": "..."}}"#))
+        }
+        (Some(kind), _) => Err(error!(Unsupported, "content of type \"{kind:.40}\" is not supported; only text is")),
+    });
+    texts.collect()
+}
+
+/// A rendered chat without its marks.
+pub(super) struct Prompt {
+    pub text: String,
+    /// Where in `text` the marks stood.
+    marks: Vec<usize>,
+}
+
+impl Prompt {
+    pub fn from_marked(marked: &str) -> Self {
+        let mut prompt = Self { text: String::with_capacity(marked.len()), marks: Vec::new() };
+        let mut characters = marked.chars();
+        while let Some(character) = characters.next() {
+            match character {
+                MARK => prompt.marks.push(prompt.text.len()),
+                ESCAPE => prompt.text.extend(characters.next()),
+                _ => prompt.text.push(character),
+            }
+        }
+        prompt
+    }
+
+    pub fn was_typed(&self, spelling: Range<usize>) -> bool {
+        let next = self.marks.partition_point(|&mark| mark <= spelling.start);
+        self.marks.get(next).is_some_and(|&mark| mark <= spelling.end)
+    }
+}

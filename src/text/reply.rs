@@ -1,0 +1,124 @@
+//! A reply's text as its tokens arrive: whole characters only, and never part of a stop string.
+
+use super::Text;
+
+/// Twice the usual mean, so that a reply seldom outgrows its first allocation.
+const RESERVED_BYTES_PER_TOKEN: usize = 8;
+const MAX_RESERVED_TOKENS: usize = 8192;
+const REPLACEMENT: &str = "\u{FFFD}";
+
+/// Follows one stop string through the reply, by Knuth, Morris and Pratt's method.
+struct Stop {
+    bytes: Vec<u8>,
+    /// For each matched length, the next shorter one that also ends there.
+    fallbacks: Vec<usize>,
+    /// How much of it the reply now ends with.
+    matched: usize,
+}
+
+impl Stop {
+    fn new(text: String) -> Self {
+        let mut stop = Self { fallbacks: vec![0; text.len() + 1], bytes: text.into_bytes(), matched: 0 };
+        for index in 1..stop.bytes.len() {
+            stop.advance(stop.bytes[index]);
+            stop.fallbacks[index + 1] = stop.matched;
+        }
+        Self { matched: 0, ..stop }
+    }
+
+    /// Whether this byte completes the stop string.
+    fn advance(&mut self, byte: u8) -> bool {
+        while self.matched > 0 && self.bytes.get(self.matched) != Some(&byte) {
+            self.matched = self.fallbacks[self.matched];
+        }
+        self.matched += usize::from(self.bytes[self.matched] == byte);
+        self.matched == self.bytes.len()
+    }
+}
+
+/// The streaming detokenizer for one reply. Control tokens add no text.
+pub struct ReplyText {
+    text: String,
+    settled_bytes: usize,
+    /// The first bytes of a character, and how many they are.
+    unfinished: ([u8; 4], usize),
+    stops: Vec<Stop>,
+    is_at_start: bool,
+    has_stopped: bool,
+}
+
+impl ReplyText {
+    /// `starts_text` is true for a chat reply, which drops SentencePiece's leading space as decoding it alone would,
+    /// and false for the continuation of raw text. Empty stop strings never match.
+    pub fn new(stops: Vec<String>, expected_tokens: usize, starts_text: bool) -> Self {
+        Self {
+            text: String::with_capacity(expected_tokens.min(MAX_RESERVED_TOKENS) * RESERVED_BYTES_PER_TOKEN),
+            settled_bytes: 0,
+            unfinished: ([0; 4], 0),
+            stops: stops.into_iter().filter(|stop| !stop.is_empty()).map(Stop::new).collect(),
+            is_at_start: starts_text,
+            has_stopped: false,
+        }
+    }
+
+    /// True once a stop string has matched; the earliest match and all after it are cut.
+    pub fn push(&mut self, text: &Text, token: u32) -> bool {
+        if self.has_stopped {
+            return true;
+        }
+        let mut bytes = text.tokenizer.bytes(token, false);
+        if !bytes.is_empty() && std::mem::take(&mut self.is_at_start) {
+            bytes = text.tokenizer.without_leading_space(bytes);
+        }
+        let searched = self.text.len();
+        bytes.iter().for_each(|&byte| self.push_byte(byte));
+        self.search_from(searched);
+        self.has_stopped
+    }
+
+    /// Releases held text; an unfinished last character becomes U+FFFD.
+    pub fn finish(&mut self) {
+        if std::mem::take(&mut self.unfinished.1) > 0 && !self.has_stopped {
+            self.text.push_str(REPLACEMENT);
+        }
+        self.settled_bytes = self.text.len();
+    }
+
+    /// The part of the reply that can no longer change. It only grows.
+    pub fn settled(&self) -> &str {
+        &self.text[..self.settled_bytes]
+    }
+
+    fn push_byte(&mut self, byte: u8) {
+        let (mut bytes, held) = std::mem::take(&mut self.unfinished);
+        bytes[held] = byte;
+        match str::from_utf8(&bytes[..=held]) {
+            Ok(character) => self.text.push_str(character),
+            Err(cause) if cause.error_len().is_none() => self.unfinished = (bytes, held + 1),
+            Err(_) => {
+                self.text.push_str(REPLACEMENT);
+                // The byte that broke one character may begin the next.
+                if held > 0 {
+                    self.push_byte(byte);
+                }
+            }
+        }
+    }
+
+    fn search_from(&mut self, searched: usize) {
+        let fresh = &self.text.as_bytes()[searched..];
+        let starts = self.stops.iter_mut().filter_map(|stop| {
+            let last = fresh.iter().position(|&byte| stop.advance(byte))?;
+            Some(searched + last + 1 - stop.bytes.len())
+        });
+        let held = match starts.min() {
+            Some(start) => {
+                self.text.truncate(start);
+                self.has_stopped = true;
+                0
+            }
+            None => self.stops.iter().map(|stop| stop.matched).max().unwrap_or(0),
+        };
+        self.settled_bytes = self.text.len() - held;
+    }
+}

@@ -1,0 +1,92 @@
+//! The `strftime_now` function of chat templates, in UTC and English whatever the host's locale.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use minijinja::{Error, ErrorKind};
+
+const MONTHS: [&str; 12] = [
+    "January",
+    "February",
+    "March",
+    "April",
+    "May",
+    "June",
+    "July",
+    "August",
+    "September",
+    "October",
+    "November",
+    "December",
+];
+/// From the weekday of 1 January 1970.
+const WEEKDAYS: [&str; 7] = ["Thursday", "Friday", "Saturday", "Sunday", "Monday", "Tuesday", "Wednesday"];
+
+pub(super) fn now(format: &str) -> Result<String, Error> {
+    strftime(format, SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs())
+}
+
+/// The year, the month from 0, and the day from 1.
+fn date(mut days: u64) -> (u64, usize, u64) {
+    let (mut year, mut month) = (1970, 0);
+    loop {
+        let is_leap = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
+        let length = [31, 28 + u64::from(is_leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month];
+        if days < length {
+            return (year, month, days + 1);
+        }
+        days -= length;
+        (year, month) = if month == 11 { (year + 1, 0) } else { (year, month + 1) };
+    }
+}
+
+fn strftime(format: &str, seconds: u64) -> Result<String, Error> {
+    let days = seconds / 86_400;
+    let (year, month, day) = date(days);
+    let (weekday, hour) = (WEEKDAYS[(days % 7) as usize], seconds / 3600 % 24);
+    let mut out = String::new();
+    let mut characters = format.chars().peekable();
+    while let Some(character) = characters.next() {
+        if character != '%' {
+            out.push(character);
+            continue;
+        }
+        let width = if characters.next_if_eq(&'-').is_some() { 1 } else { 2 };
+        let number = |value: u64| format!("{value:0width$}");
+        out += &match characters.next().unwrap_or('%') {
+            'Y' => number(year),
+            'y' => number(year % 100),
+            'm' => number(month as u64 + 1),
+            'B' => MONTHS[month].into(),
+            'b' => MONTHS[month][..3].into(),
+            'd' => number(day),
+            'e' => format!("{day:width$}"),
+            'A' => weekday.into(),
+            'a' => weekday[..3].into(),
+            'H' => number(hour),
+            'I' => number((hour + 11) % 12 + 1),
+            'p' => if hour < 12 { "AM" } else { "PM" }.into(),
+            'M' => number(seconds / 60 % 60),
+            'S' => number(seconds % 60),
+            'F' => strftime("%Y-%m-%d", seconds)?,
+            'T' => strftime("%H:%M:%S", seconds)?,
+            '%' => "%".into(),
+            other => return Err(Error::new(ErrorKind::InvalidOperation, format!("strftime_now has no %{other}"))),
+        };
+    }
+    Ok(out)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::strftime;
+
+    #[test]
+    fn dates_read_as_the_date_command_prints_them() {
+        let format = "%a %A %-d %d %e %b %B %y %F %T %I%p %%";
+        let leap_day = "Thu Thursday 29 29 29 Feb February 24 2024-02-29 12:34:56 12PM %";
+        assert_eq!(strftime(format, 1_709_210_096).unwrap(), leap_day);
+        let after_no_leap_day = "Mon Monday 1 01  1 Mar March 00 2100-03-01 00:00:00 12AM %";
+        assert_eq!(strftime(format, 4_107_542_400).unwrap(), after_no_leap_day);
+        assert!(strftime("%Q", 0).is_err());
+    }
+}

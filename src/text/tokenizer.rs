@@ -1,0 +1,250 @@
+//! The byte-pair tokenizer: added tokens are cut out, the rest is split into words, and each word is merged.
+//!
+//! It is our own because it is built straight from either container in milliseconds, and because a chat needs to
+//! decide for each occurrence of a control token whether it is one.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+
+use super::merges::Word;
+use super::{Alphabet, MAX_TEXT_BYTES, Merges, Split, TokenKind, Vocabulary};
+use crate::Result;
+use crate::error::{ensure, error};
+
+const MAX_ADDED_BYTES: usize = 1 << 20;
+
+/// Whether a stretch of text gets a space in front.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LeadingSpace {
+    #[default]
+    Never,
+    IfMissing,
+    Always,
+}
+
+/// A token that is matched whole, and may swallow the white space beside it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AddedToken {
+    pub id: u32,
+    pub strips_left: bool,
+    pub strips_right: bool,
+}
+
+/// What a tokenizer file says besides its vocabulary and merges.
+#[derive(Default)]
+pub struct Rules {
+    pub added: Vec<AddedToken>,
+    pub space_at_start: LeadingSpace,
+    pub space_after_added: LeadingSpace,
+    /// Each cuts the words of the one before.
+    pub splits: Vec<Split>,
+    /// A word that is itself a token is not merged.
+    pub prefers_whole_words: bool,
+    /// Stands for a run of characters that have no tokens; without it they are dropped.
+    pub unknown: Option<u32>,
+    pub start_tokens: Vec<u32>,
+}
+
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    alphabet: Alphabet,
+    merges: Merges,
+    rules: Rules,
+    /// Its patterns are `rules.added`.
+    added: AhoCorasick,
+    byte_tokens: [Option<u32>; 256],
+    /// Token `t` stands for `bytes[offsets[t]..offsets[t + 1]]`.
+    bytes: Vec<u8>,
+    offsets: Vec<u32>,
+    longest_token_bytes: usize,
+    embedding_rows: usize,
+}
+
+impl Tokenizer {
+    pub fn new(
+        vocabulary: Vocabulary,
+        alphabet: Alphabet,
+        merges: Merges,
+        mut rules: Rules,
+        embedding_rows: usize,
+    ) -> Result<Self> {
+        // Added tokens may lie past the embedding, as Gemma 3's image token does; only using one is an error.
+        let last_ordinary = vocabulary.ids().rfind(|&id| vocabulary.kind(id) == TokenKind::Ordinary);
+        let last_ordinary = last_ordinary.ok_or_else(|| error!(BadFile, "the tokenizer has no tokens"))?;
+        let last = rules.start_tokens.iter().copied().fold(last_ordinary, u32::max);
+        ensure!(
+            (last as usize) < embedding_rows,
+            BadFile,
+            "the tokenizer has token id {last}, but the embedding has {embedding_rows} rows; it is another model's"
+        );
+
+        rules.added.retain(|token| !vocabulary.spelling(token.id).is_empty());
+        let spellings = || rules.added.iter().map(|token| vocabulary.spelling(token.id));
+        let added_bytes: usize = spellings().map(str::len).sum();
+        ensure!(added_bytes <= MAX_ADDED_BYTES, BadFile, "the added tokens are over {MAX_ADDED_BYTES} bytes");
+        let added = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(spellings());
+        let added = added.map_err(|cause| error!(BadFile, "the added tokens cannot be searched for: {cause}"))?;
+
+        let (mut bytes, mut offsets, mut longest_token_bytes) = (Vec::new(), vec![0], 0);
+        for id in vocabulary.ids() {
+            let start = bytes.len();
+            alphabet.append_bytes(vocabulary.spelling(id), vocabulary.kind(id), &mut bytes);
+            offsets.push(bytes.len() as u32);
+            longest_token_bytes = longest_token_bytes.max(bytes.len() - start);
+        }
+        let byte_tokens = std::array::from_fn(|byte| vocabulary.id(&alphabet.spell_byte(byte as u8)));
+        Ok(Self {
+            vocabulary,
+            alphabet,
+            merges,
+            rules,
+            added,
+            byte_tokens,
+            bytes,
+            offsets,
+            longest_token_bytes,
+            embedding_rows,
+        })
+    }
+
+    pub fn vocabulary(&self) -> &Vocabulary {
+        &self.vocabulary
+    }
+
+    pub fn longest_token_bytes(&self) -> usize {
+        self.longest_token_bytes
+    }
+
+    pub fn model_has(&self, token: u32) -> bool {
+        (token as usize) < self.embedding_rows
+    }
+
+    pub fn bytes(&self, token: u32, show_control: bool) -> &[u8] {
+        match self.vocabulary.kind(token) {
+            TokenKind::Unused => &[],
+            TokenKind::Control if !show_control => &[],
+            _ => &self.bytes[self.offsets[token as usize] as usize..self.offsets[token as usize + 1] as usize],
+        }
+    }
+
+    /// Drops the space that SentencePiece puts before a text.
+    pub fn without_leading_space<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        let adds_space = self.alphabet == Alphabet::SentencePiece && self.rules.space_at_start != LeadingSpace::Never;
+        bytes.strip_prefix(b" ").filter(|_| adds_space).unwrap_or(bytes)
+    }
+
+    /// Where `text` spells a control token.
+    pub fn control_spellings(&self, text: &str) -> impl Iterator<Item = Range<usize>> {
+        self.find_added(text).filter(|(token, _)| self.is_control(token.id)).map(|(_, range)| range)
+    }
+
+    /// `means_control` says whether a range of `text` that spells a control token is one.
+    pub fn encode(
+        &self,
+        text: &str,
+        add_start: bool,
+        means_control: impl Fn(Range<usize>) -> bool,
+    ) -> Result<Vec<u32>> {
+        let len = text.len();
+        ensure!(
+            len <= MAX_TEXT_BYTES,
+            InvalidArgument,
+            "the text is too long: {len} bytes, of at most {MAX_TEXT_BYTES}"
+        );
+        let mut tokens = if add_start { self.rules.start_tokens.clone() } else { Vec::new() };
+        let mut word = Word::default();
+        let (mut done, mut space) = (0, self.rules.space_at_start);
+        for (token, range) in self.find_added(text) {
+            if range.start < done || (self.is_control(token.id) && !means_control(range.clone())) {
+                continue;
+            }
+            let before = &text[done..range.start];
+            self.encode_plain(
+                if token.strips_left { before.trim_end() } else { before },
+                space,
+                &mut word,
+                &mut tokens,
+            );
+            tokens.push(token.id);
+            done = if token.strips_right { len - text[range.end..].trim_start().len() } else { range.end };
+            space = self.rules.space_after_added;
+        }
+        self.encode_plain(&text[done..], space, &mut word, &mut tokens);
+        match tokens.iter().find(|&&token| !self.model_has(token)) {
+            Some(&token) => {
+                let spelling = self.vocabulary.spelling(token);
+                Err(error!(
+                    InvalidArgument,
+                    "the text holds {spelling:?} (id {token}), which the model has no embedding for"
+                ))
+            }
+            None => Ok(tokens),
+        }
+    }
+
+    fn is_control(&self, token: u32) -> bool {
+        self.vocabulary.kind(token) == TokenKind::Control
+    }
+
+    fn find_added(&self, text: &str) -> impl Iterator<Item = (AddedToken, Range<usize>)> {
+        self.added.find_iter(text).map(|found| (self.rules.added[found.pattern()], found.range()))
+    }
+
+    fn encode_plain(&self, text: &str, space: LeadingSpace, word: &mut Word, tokens: &mut Vec<u32>) {
+        if text.is_empty() {
+            return;
+        }
+        let (mut text, blank) = match self.alphabet {
+            Alphabet::ByteLevel => (Cow::Borrowed(text), " "),
+            Alphabet::SentencePiece => (text.replace(' ', Alphabet::SPACE).into(), Alphabet::SPACE),
+        };
+        if space == LeadingSpace::Always || (space == LeadingSpace::IfMissing && !text.starts_with(blank)) {
+            text.to_mut().insert_str(0, blank);
+        }
+        for_each_word(&self.rules.splits, &text, &mut |text| {
+            if let Some(token) = self.whole_word(text) {
+                return tokens.push(token);
+            }
+            self.push_characters(text, word);
+            word.merge_into(&self.merges, &self.vocabulary, tokens);
+        });
+    }
+
+    fn whole_word(&self, text: &str) -> Option<u32> {
+        if !self.rules.prefers_whole_words || text.len() > Alphabet::SPACE.len() * self.longest_token_bytes {
+            return None;
+        }
+        let spell = |byte: u8| Some(self.vocabulary.spelling(self.byte_tokens[usize::from(byte)]?));
+        let token = match self.alphabet {
+            Alphabet::ByteLevel => self.vocabulary.id(&text.bytes().map(spell).collect::<Option<String>>()?),
+            Alphabet::SentencePiece => self.vocabulary.id(text),
+        };
+        token.filter(|&token| self.vocabulary.kind(token) == TokenKind::Ordinary)
+    }
+
+    fn push_characters(&self, text: &str, word: &mut Word) {
+        let byte_token = |byte: u8| self.byte_tokens[usize::from(byte)];
+        if self.alphabet == Alphabet::ByteLevel {
+            let tokens = text.bytes().filter_map(|byte| byte_token(byte).or(self.rules.unknown));
+            return tokens.for_each(|token| word.push(token));
+        }
+        for character in text.split_inclusive(|_| true) {
+            if let Some(token) = self.vocabulary.id(character).filter(|&token| !self.is_control(token)) {
+                word.push(token);
+            } else if character.bytes().all(|byte| byte_token(byte).is_some()) {
+                character.bytes().filter_map(byte_token).for_each(|token| word.push(token));
+            } else if let Some(unknown) = self.rules.unknown.filter(|&unknown| word.last() != Some(unknown)) {
+                word.push(unknown);
+            }
+        }
+    }
+}
+
+fn for_each_word(splits: &[Split], text: &str, visit: &mut dyn FnMut(&str)) {
+    match splits.split_first() {
+        Some((split, finer)) => split.for_each_word(text, &mut |word| for_each_word(finer, word, visit)),
+        None => visit(text),
+    }
+}

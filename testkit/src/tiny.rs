@@ -1,0 +1,117 @@
+//! Tiny random models, written as real model folders, with the results that transformers gives for them.
+//!
+//! All have a context of 8,192 tokens and 336 ids: 320 of a byte-level tokenizer with a ChatML template, then padding.
+//! `tests/fixtures/generate_tiny.py` gives their settings, and draws the same weights.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use engine::weights::WeightType;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+/// | Name | Weights | Tests |
+/// |---|---|---|
+/// | `llama` | BF16 | a tied head, grouped queries |
+/// | `llama-biased` | F16 | biases, an explicit head size, Llama 3's rope scaling |
+/// | `llama-odd` | F32 | sizes that are no multiple of 32, linear rope scaling |
+/// | `mistral` | BF16 | a window of 16 |
+/// | `gemma3` | BF16 | five layers with a window of 40, then a full one |
+/// | `gemma3-multimodal` | F32 | the text part of a checkpoint; token 0 also ends a reply |
+pub const NAMES: [&str; 6] = ["llama", "llama-biased", "llama-odd", "mistral", "gemma3", "gemma3-multimodal"];
+/// `<|im_end|>`.
+pub const END_TOKEN: u32 = 2;
+
+static MODELS: LazyLock<HashMap<String, Tiny>> =
+    LazyLock::new(|| serde_json::from_str(include_str!("../../tests/fixtures/tiny.json")).expect("a valid fixture"));
+/// By name: each tokenizer's `files`, and its expected results.
+pub static TOKENIZERS: LazyLock<Map<String, Value>> = LazyLock::new(|| {
+    serde_json::from_str(include_str!("../../tests/fixtures/tokenizers.json")).expect("a valid fixture")
+});
+
+#[derive(Clone, Deserialize)]
+pub struct Tiny {
+    /// As safetensors names it.
+    pub dtype: String,
+    pub config: Value,
+    pub tensors: Vec<TinyTensor>,
+    /// 330 random tokens.
+    pub tokens: Vec<u32>,
+    /// The log probability of each of `tokens` from the second on.
+    pub logprobs: Vec<f32>,
+    /// All logits after the token at a few positions, the last among them.
+    pub logits: Vec<(usize, Vec<f32>)>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct TinyTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub center: f32,
+}
+
+/// One of [`NAMES`].
+pub fn get(name: &str) -> &'static Tiny {
+    &MODELS[name]
+}
+
+/// Writes one of [`NAMES`] into `folder`, which it creates if need be.
+pub fn write(name: &str, folder: &Path) {
+    get(name).write(folder);
+}
+
+/// Writes one of [`TOKENIZERS`] into `folder`.
+pub fn write_tokenizer(name: &str, folder: &Path) {
+    for (file, contents) in TOKENIZERS[name]["files"].as_object().expect("a table of files") {
+        write_json(&folder.join(file), contents);
+    }
+}
+
+pub fn write_json(path: &Path, contents: &Value) {
+    fs::write(path, format!("{contents:#}\n")).expect("a writable folder");
+}
+
+impl Tiny {
+    pub fn write(&self, folder: &Path) {
+        fs::create_dir_all(folder).expect("a writable folder");
+        write_json(&folder.join("config.json"), &self.config);
+        self.write_safetensors(&self.tensors, &folder.join("model.safetensors"));
+        write_tokenizer("byte-level", folder);
+    }
+
+    pub fn write_safetensors(&self, tensors: &[TinyTensor], path: &Path) {
+        let kind = WeightType::ALL.into_iter().find(|kind| kind.name() == self.dtype).expect("a known type");
+        let (mut header, mut data) = (json!({}), Vec::new());
+        for tensor in tensors {
+            let start = data.len();
+            data.extend(encode(kind, &tensor.values()));
+            header[&tensor.name] =
+                json!({"dtype": self.dtype, "shape": tensor.shape, "data_offsets": [start, data.len()]});
+        }
+        let header = header.to_string().into_bytes();
+        fs::write(path, [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat())
+            .expect("a writable folder");
+    }
+}
+
+impl TinyTensor {
+    /// Multiples of 1/128 within 1/4 of the center, which every float type holds exactly.
+    pub fn values(&self) -> Vec<f32> {
+        let advance = |state: u64| state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        let mut state = self.name.bytes().fold(0, |state: u64, byte| advance(state.wrapping_add(byte.into())));
+        let draw = |_| {
+            state = advance(state);
+            self.center + ((state >> 58) as f32 - 32.0) / 128.0
+        };
+        (0..self.shape.iter().product::<usize>()).map(draw).collect()
+    }
+}
+
+/// Values as a file holds them.
+pub fn encode(kind: WeightType, values: &[f32]) -> Vec<u8> {
+    let mut bytes = vec![0; kind.row_bytes(values.len()).expect("whole blocks")];
+    kind.encode(values, &mut bytes);
+    bytes
+}
