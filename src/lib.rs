@@ -6,6 +6,7 @@ mod float_env;
 pub mod model;
 pub mod pool;
 pub mod sample;
+pub mod system;
 pub mod text;
 pub mod weights;
 

@@ -2,6 +2,7 @@
 
 mod attention_plan;
 mod batch;
+pub mod cpu;
 
 use std::time::Instant;
 

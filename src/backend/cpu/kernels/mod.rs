@@ -1,0 +1,12 @@
+//! The arithmetic of `docs/arithmetic.md`, written once over [`super::simd::Simd`]. Safe code on plain slices.
+// Register tiles index several arrays with one constant-bounded counter; iterators would hide the shape.
+#![allow(clippy::needless_range_loop)]
+
+pub mod attention;
+pub mod inputs;
+pub mod kv_page;
+pub mod math;
+pub mod product;
+mod quantized;
+pub mod sample;
+mod tile;

@@ -1,0 +1,194 @@
+//! Register tiles: up to six tokens against one or both 16-row halves of a strip.
+//!
+//! Float weights, cached keys and cached values all have the shape `[cell][32 lanes]`, so one loop serves them all.
+
+use crate::backend::cpu::simd::{LANES, Simd, prefetch};
+use crate::weights::packed::STRIP;
+
+pub type Lanes = [f32; STRIP];
+
+/// Fetches memory that comes next while the tiles of the present piece run, a share in each.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    next: *const u8,
+    step: usize,
+}
+
+impl Ahead {
+    #[inline(always)]
+    pub fn new<S: Simd>(start: *const u8, tokens: usize, tile_tokens: usize) -> Self {
+        let tiles = tokens.div_ceil(tile_tokens) * if S::WIDE || tokens == 1 { 1 } else { 2 };
+        Self { next: start, step: 64usize.div_ceil(tiles) }
+    }
+
+    /// Call with the bytes that a tile has just passed over.
+    #[inline(always)]
+    pub fn keep_pace(&mut self, bytes: usize) {
+        for _ in 0..bytes.div_ceil(64) {
+            prefetch(self.next);
+            self.next = self.next.wrapping_add(self.step * bytes.min(64) / 64);
+        }
+    }
+}
+
+pub trait Tile {
+    /// The most tokens that fit in registers.
+    const TOKENS: usize;
+
+    /// Handles `TOKENS` tokens from `token`, against `HALVES` halves from `half`.
+    fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, token: usize);
+}
+
+#[inline(always)]
+pub fn run_tiles<S: Simd, T: Tile>(tokens: usize, tile: &mut T) {
+    #[inline(always)]
+    fn strip<S: Simd, T: Tile, const TOKENS: usize>(tile: &mut T, token: usize) {
+        if const { TOKENS > T::TOKENS } {
+            unreachable!("tiles are cut to the most that fit");
+        } else if const { S::WIDE || TOKENS == 1 } {
+            tile.run::<2, TOKENS>(0, token);
+        } else {
+            for half in 0..2 {
+                tile.run::<1, TOKENS>(half, token);
+            }
+        }
+    }
+    let mut token = 0;
+    while token < tokens {
+        // The last two tiles share what is left, as a tile of one or two cannot hide its latency.
+        let left = tokens - token;
+        let count = if left > T::TOKENS && left < 2 * T::TOKENS { left.div_ceil(2) } else { left.min(T::TOKENS) };
+        match count {
+            1 => strip::<S, T, 1>(tile, token),
+            2 => strip::<S, T, 2>(tile, token),
+            3 => strip::<S, T, 3>(tile, token),
+            4 => strip::<S, T, 4>(tile, token),
+            5 => strip::<S, T, 5>(tile, token),
+            _ => strip::<S, T, 6>(tile, token),
+        }
+        token += count;
+    }
+}
+
+/// How 32 lanes of one cell are stored, and how they meet a token's inputs.
+pub trait Cells {
+    /// Bytes of one half of a cell.
+    const HALF_BYTES: usize;
+    /// Input floats that a cell consumes.
+    const INPUTS: usize = 1;
+
+    fn load<S: Simd>(s: S, half: &[u8]) -> S::F;
+
+    #[inline(always)]
+    fn accumulate<S: Simd>(s: S, sums: S::F, cell: S::F, inputs: &[f32]) -> S::F {
+        s.fma(cell, s.splat(inputs[0]), sums)
+    }
+}
+
+#[inline(always)]
+pub fn first<const N: usize>(bytes: &[u8]) -> &[u8; N] {
+    bytes.first_chunk().expect("the layout has room for whole vectors")
+}
+
+pub struct F32Cells;
+impl Cells for F32Cells {
+    const HALF_BYTES: usize = 4 * LANES;
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, half: &[u8]) -> S::F {
+        s.as_float(s.load_bytes(first(half)))
+    }
+}
+
+pub struct F16Cells;
+impl Cells for F16Cells {
+    const HALF_BYTES: usize = 2 * LANES;
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, half: &[u8]) -> S::F {
+        s.load_f16(first(half))
+    }
+}
+
+pub struct I8Cells;
+impl Cells for I8Cells {
+    const HALF_BYTES: usize = LANES;
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, half: &[u8]) -> S::F {
+        s.to_float(s.load_i8(first(half)))
+    }
+}
+
+/// With `PAIRED`, inputs are bf16 pairs for the bf16 instruction; otherwise they are f32.
+pub struct Bf16Cells<const PAIRED: bool>;
+impl<const PAIRED: bool> Cells for Bf16Cells<PAIRED> {
+    const HALF_BYTES: usize = 4 * LANES;
+    const INPUTS: usize = if PAIRED { 1 } else { 2 };
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, half: &[u8]) -> S::F {
+        F32Cells::load(s, half)
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd>(s: S, sums: S::F, cell: S::F, inputs: &[f32]) -> S::F {
+        if PAIRED {
+            return s.dot_bf16(sums, s.to_bits(cell), s.to_bits(s.splat(inputs[0])));
+        }
+        let [even, odd] = s.split_bf16(s.to_bits(cell));
+        s.fma(even, s.splat(inputs[0]), s.fma(odd, s.splat(inputs[1]), sums))
+    }
+}
+
+/// Runs `sums[token][half] = fma(cell, input, sums)` over ascending cells. Token `t` reads from `inputs[t * stride..]`.
+#[inline(always)]
+pub fn accumulate_cells<S: Simd, C: Cells, const HALVES: usize, const TOKENS: usize>(
+    s: S,
+    cells: &[u8],
+    half: usize,
+    (inputs, stride): (&[f32], usize),
+    sums: &mut [[S::F; HALVES]; TOKENS],
+    ahead: &mut Ahead,
+) {
+    let count = cells.len() / (2 * C::HALF_BYTES);
+    let mut rows: [&[f32]; TOKENS] = [&[]; TOKENS];
+    for token in 0..TOKENS {
+        rows[token] = &inputs[token * stride..][..count * C::INPUTS];
+    }
+    for (index, cell) in (0..count).zip(cells.chunks_exact(2 * C::HALF_BYTES)) {
+        ahead.keep_pace(2 * C::HALF_BYTES);
+        let mut loaded = [s.splat(0.0); HALVES];
+        for h in 0..HALVES {
+            loaded[h] = C::load(s, &cell[(half + h) % 2 * C::HALF_BYTES..]);
+        }
+        for token in 0..TOKENS {
+            let inputs = &rows[token][index * C::INPUTS..][..C::INPUTS];
+            for h in 0..HALVES {
+                sums[token][h] = C::accumulate(s, sums[token][h], loaded[h], inputs);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub fn half_of(lanes: &mut Lanes, half: usize) -> &mut [f32; LANES] {
+    &mut lanes.as_chunks_mut().0[half % 2]
+}
+
+/// Adds a group's parts to the totals of the tile's tokens.
+#[inline(always)]
+pub fn add_parts<S: Simd, const HALVES: usize, const TOKENS: usize>(
+    s: S,
+    parts: &[[S::F; HALVES]; TOKENS],
+    half: usize,
+    totals: &mut [Lanes],
+) {
+    let totals = &mut totals[..TOKENS];
+    for token in 0..TOKENS {
+        for h in 0..HALVES {
+            let total = half_of(&mut totals[token], half + h);
+            *total = s.to_array(s.add(s.load(total), parts[token][h]));
+        }
+    }
+}

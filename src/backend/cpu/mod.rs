@@ -1,0 +1,163 @@
+//! The CPU back end: [`stages`] cut ops into tasks for the pool, and [`kernels`] do the arithmetic.
+
+mod kernels;
+mod memory;
+mod scratch;
+mod simd;
+mod stages;
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
+
+use memory::Buffers;
+use scratch::{Scratch, padded};
+pub use simd::InstructionSet;
+use stages::{Context, Cursor};
+
+use super::{Address, Backend, BufferId, DeviceInfo, Pass, Pick, Progress};
+use crate::Result;
+use crate::model::Op;
+use crate::pool::{Pool, is_past};
+
+pub struct Cpu {
+    info: DeviceInfo,
+    set: InstructionSet,
+    pool: Pool,
+    buffers: Buffers,
+    scratch: Scratch,
+    cursor: Cursor,
+    /// Whether the pool holds the remaining tasks of the stage at the cursor.
+    mid_stage: bool,
+    rows: usize,
+    vocabulary: usize,
+    picks: Vec<Pick>,
+    next_picks: Mutex<Vec<Pick>>,
+}
+
+impl Cpu {
+    pub fn new(set: InstructionSet, threads: usize) -> Result<Self> {
+        let pool = Pool::new(threads)?;
+        let plural = if pool.threads() == 1 { "" } else { "s" };
+        Ok(Self {
+            info: DeviceInfo {
+                name: format!("CPU ({}, {} thread{plural})", set.name(), pool.threads()),
+                arithmetic: if set.has_bf16() { "cpu 1 bf16" } else { "cpu 1" }.into(),
+                best_pass_rows: 288,
+            },
+            set,
+            buffers: Buffers::default(),
+            scratch: Scratch::new(pool.threads()),
+            pool,
+            cursor: Cursor::default(),
+            mid_stage: false,
+            rows: 0,
+            vocabulary: 0,
+            picks: Vec::new(),
+            next_picks: Mutex::default(),
+        })
+    }
+
+    /// Works on the stage at the cursor; `None` if the op has no more stages, otherwise whether the stage is done.
+    fn run_stage(&mut self, pass: Pass, deadline: Option<Instant>) -> Option<bool> {
+        let context = Context {
+            set: self.set,
+            threads: self.pool.threads(),
+            pass,
+            buffers: &self.buffers,
+            scratch: &self.scratch,
+            rows: self.rows,
+            last_picks: &self.picks,
+            picks: &self.next_picks,
+        };
+        context.run_stage(self.cursor, &mut |tasks, task| {
+            if !self.mid_stage {
+                self.pool.load(tasks);
+            }
+            let done = self.pool.run(deadline, &|thread, index| {
+                task(&mut self.scratch.workspaces[thread].lock().unwrap_or_else(PoisonError::into_inner), index);
+            });
+            self.mid_stage = !done;
+            done
+        })
+    }
+
+    fn next_picks(&mut self) -> &mut Vec<Pick> {
+        self.next_picks.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Backend for Cpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn available_bytes(&mut self) -> Result<usize> {
+        Ok(crate::system::available_ram_bytes())
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.scratch.bytes()
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<BufferId> {
+        self.buffers.allocate(bytes)
+    }
+
+    fn free(&mut self, buffer: BufferId) {
+        self.buffers.free(buffer);
+    }
+
+    fn write(&mut self, to: Address, bytes: usize, fill: &mut dyn FnMut(&mut [u8])) -> Result<()> {
+        fill(self.buffers.bytes_mut(to, bytes));
+        Ok(())
+    }
+
+    fn read(&mut self, from: Address, out: &mut [u8]) -> Result<()> {
+        out.copy_from_slice(self.buffers.bytes_mut(from, out.len()));
+        Ok(())
+    }
+
+    fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        self.buffers.copy(from, to, bytes);
+        Ok(())
+    }
+
+    fn begin(&mut self, pass: Pass) -> Result<()> {
+        (self.cursor, self.mid_stage) = (Cursor::default(), false);
+        (self.rows, self.vocabulary) = (pass.batch.inputs.len(), pass.program.vocabulary);
+        self.next_picks().resize(pass.batch.outputs.len(), Pick::default());
+        self.scratch.prepare(pass)
+    }
+
+    fn advance(&mut self, pass: Pass, deadline: Option<Instant>) -> Result<Progress> {
+        let mut out_of_time = false;
+        while self.cursor.op < pass.program.ops.len() && self.rows > 0 {
+            if out_of_time {
+                self.pool.rest();
+                return Ok(Progress::Paused);
+            }
+            let Some(done) = self.run_stage(pass, deadline) else {
+                if pass.program.ops[self.cursor.op] == Op::KeepOutputRows {
+                    self.rows = pass.batch.outputs.len();
+                }
+                self.cursor = Cursor { op: self.cursor.op + 1, stage: 0 };
+                continue;
+            };
+            self.cursor.stage += usize::from(done);
+            out_of_time = is_past(deadline);
+        }
+        let mut picks = std::mem::take(&mut self.picks);
+        std::mem::swap(&mut picks, self.next_picks());
+        self.picks = picks;
+        Ok(Progress::Finished)
+    }
+
+    fn picks(&self) -> &[Pick] {
+        &self.picks
+    }
+
+    fn read_logits(&mut self, output: usize, out: &mut [f32]) -> Result<()> {
+        out.copy_from_slice(&self.scratch.logits.all_mut()[output * padded(self.vocabulary)..][..out.len()]);
+        Ok(())
+    }
+}

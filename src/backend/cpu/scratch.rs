@@ -1,0 +1,208 @@
+//! The buffers that a pass works in. They grow to the largest pass and are then reused.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use super::kernels::attention::{SCORES, Softmax};
+use super::kernels::inputs::{FloatBlock, Inputs, Int8Block, block_index, round_to_bf16, round_to_int8};
+use super::kernels::product::Lanes;
+use super::kernels::sample;
+use super::memory::{Region, run};
+use super::simd::Simd;
+use crate::Result;
+use crate::backend::{AttentionPlan, Pass, TileLimits};
+use crate::model::{Heads, Matrix, Op, ProjectInput};
+use crate::sample::Choice;
+use crate::weights::packed::{GROUP, GROUP_BLOCKS, STRIP};
+use crate::weights::{BLOCK, InputType};
+
+/// The most tokens that one product task takes: their totals then stay in the first-level cache beside the weights.
+pub const TASK_TOKENS: usize = 96;
+/// Query heads in an attention task.
+const TASK_QUERIES: usize = 48;
+/// Multiply-adds that keep an attention task near 50 µs on one Zen 5 core.
+const ATTENTION_TASK_WORK: usize = 6 << 20;
+
+pub fn padded(len: usize) -> usize {
+    len.next_multiple_of(BLOCK)
+}
+
+/// Input rows in each form that some matrix of the program asks for.
+#[derive(Default)]
+pub struct InputBuffers {
+    int8: Region<Int8Block>,
+    f32: Region<FloatBlock>,
+    bf16: Region<FloatBlock>,
+}
+
+impl InputBuffers {
+    fn len(rows: usize, matrix: &Matrix) -> usize {
+        rows * matrix.columns.div_ceil(GROUP) * GROUP_BLOCKS
+    }
+
+    fn reserve(&mut self, rows: usize, matrix: &Matrix) -> Result<()> {
+        let len = Self::len(rows, matrix);
+        match matrix.kind.input_type() {
+            InputType::Int8 => self.int8.reserve(len),
+            InputType::F32 => self.f32.reserve(len),
+            InputType::Bf16 => self.bf16.reserve(len),
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        self.int8.bytes() + self.f32.bytes() + self.bf16.bytes()
+    }
+
+    /// # Safety
+    /// No other thread may be using this block of this row.
+    #[inline(always)]
+    pub unsafe fn store<S: Simd>(
+        &self,
+        s: S,
+        form: InputType,
+        (rows, row): (usize, usize),
+        block: usize,
+        values: &FloatBlock,
+    ) {
+        let at = run(block_index(rows, row, block), 1);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match form {
+                InputType::Int8 => round_to_int8(s, values, &mut self.int8.write(at)[0]),
+                InputType::F32 => self.f32.write(at)[0] = *values,
+                InputType::Bf16 => round_to_bf16(s, values, &mut self.bf16.write(at)[0]),
+            }
+        }
+    }
+
+    /// # Safety
+    /// No thread may be storing.
+    pub unsafe fn view(&self, rows: usize, matrix: &Matrix) -> Inputs<'_> {
+        let used = |form| 0..if matrix.kind.input_type() == form { Self::len(rows, matrix) } else { 0 };
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (f32, bf16) = (self.f32.read(used(InputType::F32)), self.bf16.read(used(InputType::Bf16)));
+            Inputs { rows, int8: self.int8.read(used(InputType::Int8)), f32, bf16 }
+        }
+    }
+}
+
+/// What one thread works in during a task.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Workspace {
+    /// `[strip][token]`.
+    pub totals: Region<Lanes>,
+    /// One row of any buffer, and one head after it.
+    pub row: Region<f32>,
+    /// `[query][padded head]`, twice: the queries, then their outputs.
+    pub heads: Region<f32>,
+    pub scores: Region<f32>,
+    pub softmax: Region<Softmax>,
+    pub visible: Vec<Range<usize>>,
+    pub masses: Region<u32>,
+}
+
+#[derive(Default)]
+pub struct Scratch {
+    /// `[row][padded width]`.
+    pub residual: Region<f32>,
+    /// A projection on its way to a post norm; shaped like `residual`.
+    pub branch: Region<f32>,
+    /// The normalized residual, or the attended rows.
+    pub inputs: InputBuffers,
+    pub hidden: InputBuffers,
+    /// `[rope][row][head size]`.
+    pub angles: Vec<Region<f32>>,
+    /// `[row][query head][padded head]`.
+    pub queries: Region<f32>,
+    /// `[partial][query head][padded head]`, and `[partial][query head]`.
+    pub partials: Region<f32>,
+    pub softmax: Region<Softmax>,
+    /// `[output][padded vocabulary]`.
+    pub logits: Region<f32>,
+    /// One per cache group.
+    pub plans: Vec<AttentionPlan>,
+    /// The span and position of each row.
+    pub places: Vec<(usize, usize)>,
+    pub workspaces: Vec<Mutex<Workspace>>,
+}
+
+impl Scratch {
+    pub fn new(threads: usize) -> Self {
+        Self { workspaces: (0..threads).map(|_| Mutex::default()).collect(), ..Self::default() }
+    }
+
+    pub fn bytes(&self) -> usize {
+        let rows = [&self.residual, &self.branch, &self.queries, &self.partials, &self.logits];
+        let own = |workspace: &Mutex<Workspace>| {
+            workspace
+                .lock()
+                .map_or(0, |own| own.totals.bytes() + own.heads.bytes() + own.scores.bytes() + own.masses.bytes())
+        };
+        rows.into_iter().chain(&self.angles).map(Region::bytes).chain(self.workspaces.iter().map(own)).sum::<usize>()
+            + self.inputs.bytes()
+            + self.hidden.bytes()
+            + self.softmax.bytes()
+    }
+
+    /// Plans the pass's attention and makes room for all that it writes.
+    pub fn prepare(&mut self, pass: Pass) -> Result<()> {
+        let Pass { program, cache, batch, .. } = pass;
+        let rows = batch.inputs.len();
+        self.places.clear();
+        self.places.extend(batch.rows());
+        self.residual.reserve(rows * padded(program.width))?;
+        self.logits.reserve(batch.outputs.len() * padded(program.vocabulary))?;
+        self.angles.resize_with(program.ropes.len(), Region::default);
+        for (angles, rope) in self.angles.iter_mut().zip(&program.ropes) {
+            angles.reserve(rows * 2 * rope.frequencies.len())?;
+        }
+        for op in &program.ops {
+            match op {
+                Op::Qkv(qkv) => qkv.matrices.iter().try_for_each(|matrix| self.inputs.reserve(rows, matrix))?,
+                Op::GateUp { gate, up, .. } => {
+                    [gate, up].iter().try_for_each(|matrix| self.inputs.reserve(rows, matrix))?
+                }
+                Op::Logits { head, .. } => self.inputs.reserve(rows, head)?,
+                Op::Project { input, matrix, post_norm, .. } => {
+                    let buffers = if *input == ProjectInput::Hidden { &mut self.hidden } else { &mut self.inputs };
+                    buffers.reserve(rows, matrix)?;
+                    self.branch.reserve(post_norm.map_or(0, |_| rows * padded(program.width)))?;
+                }
+                Op::Embed { .. } | Op::Attend { .. } | Op::KeepOutputRows | Op::Sample => {}
+            }
+        }
+
+        let most =
+            |measure: fn(Heads) -> usize| program.layers.iter().map(|layer| measure(layer.heads)).fold(1, usize::max);
+        let (per_kv, stored) = (most(Heads::per_kv), most(Heads::stored_size));
+        let query_len = most(|heads| heads.query * heads.stored_size());
+        let tile_rows = (TASK_QUERIES / per_kv).max(1);
+        let limits =
+            TileLimits { rows: tile_rows, short_span_rows: 8, pairs: ATTENTION_TASK_WORK / (2 * per_kv * stored) };
+        self.plans.resize_with(cache.groups.len(), AttentionPlan::default);
+        for (group, plan) in self.plans.iter_mut().enumerate() {
+            plan.build(batch, group, cache.groups[group], limits);
+        }
+        let partials = self.plans.iter().map(AttentionPlan::partials).fold(0, usize::max);
+        self.queries.reserve(rows * query_len)?;
+        self.partials.reserve(partials * query_len)?;
+        self.softmax.reserve(partials * most(|heads| heads.query))?;
+
+        let draws = batch.outputs.iter().any(|output| matches!(output.choice, Choice::Draw(_)));
+        let queries = tile_rows * per_kv;
+        for own in self.workspaces.iter_mut().flat_map(Mutex::get_mut) {
+            own.totals.reserve((stored.div_ceil(STRIP) + 1) * TASK_TOKENS)?;
+            own.row.reserve(padded(program.width).max(query_len) + stored)?;
+            own.heads.reserve(2 * queries * stored)?;
+            own.scores.reserve(queries * SCORES)?;
+            own.softmax.reserve(queries)?;
+            own.visible.clear();
+            own.visible.reserve(queries);
+            own.masses.reserve(if draws { sample::scratch_len(padded(program.vocabulary)) } else { 0 })?;
+        }
+        Ok(())
+    }
+}

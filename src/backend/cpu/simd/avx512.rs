@@ -1,0 +1,101 @@
+//! AVX-512 with VNNI, and BF16 where present.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::Simd;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512 {
+    bf16: bool,
+}
+
+impl Avx512 {
+    pub fn detect(bf16: bool) -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni")
+            && (!bf16 || is_x86_feature_detected!("avx512bf16"));
+        present.then_some(Self { bf16 })
+    }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+fn enter<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
+/// Assembly, so that kernels need not be compiled a second time with the BF16 feature.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn dpbf16(mut sums: __m512, a: __m512i, b: __m512i) -> __m512 {
+    // SAFETY: the caller has detected AVX-512 BF16.
+    unsafe {
+        std::arch::asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
+}
+
+impl Simd for Avx512 {
+    type F = __m512;
+    type I = __m512i;
+
+    const WIDE: bool = true;
+    const FLOAT_TOKENS: usize = 6;
+    const QUANTIZED_TOKENS: usize = 6;
+
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: `self` exists only after detection.
+        unsafe { enter(work) }
+    }
+
+    vector_methods! { self;
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load(from: &[f32; 16]) -> __m512 { cast(*from) }
+        fn to_array(a: __m512) -> [f32; 16] { cast(a) }
+        fn load_f16(from: &[u8; 32]) -> __m512 { _mm512_cvtph_ps(cast(*from)) }
+        fn to_f16(a: __m512) -> [u8; 32] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn fma(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn zero_where_less(a: __m512, b: __m512, value: __m512) -> __m512 {
+            _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b), value)
+        }
+        fn sum(a: __m512) -> f32 { super::avx2::sum_of_halves(cast(a)) }
+        fn largest(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+
+        fn round(a: __m512) -> __m512i { _mm512_cvtps_epi32(a) }
+        fn to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        fn to_bits(a: __m512) -> __m512i { _mm512_castps_si512(a) }
+        fn as_float(bits: __m512i) -> __m512 { _mm512_castsi512_ps(bits) }
+
+        fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        fn load_bytes(from: &[u8; 64]) -> __m512i { cast(*from) }
+        fn load_i8(from: &[u8; 16]) -> __m512i { _mm512_cvtepi8_epi32(cast(*from)) }
+        fn to_i8(a: __m512i) -> [u8; 16] { cast(_mm512_cvtepi32_epi8(a)) }
+        fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn max_int(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi32(a, b) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn shift_left(a: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(a, self.splat_int(bits as i32)) }
+        fn shift_right(a: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(a, self.splat_int(bits as i32)) }
+        fn sum_int(a: __m512i) -> i32 { _mm512_reduce_add_epi32(a) }
+        fn largest_int(a: __m512i) -> i32 { _mm512_reduce_max_epi32(a) }
+
+        fn dot(_bits: u32, sums: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(sums, codes, inputs)
+        }
+        fn has_bf16() -> bool { self.bf16 }
+        fn dot_bf16(sums: __m512, a: __m512i, b: __m512i) -> __m512 {
+            assert!(self.bf16, "callers ask `has_bf16` first");
+            dpbf16(sums, a, b)
+        }
+    }
+}

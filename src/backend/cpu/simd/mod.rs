@@ -1,0 +1,241 @@
+//! Sixteen-lane vectors on every instruction set, so that each kernel is written once and sums in one order.
+//!
+//! An instruction set is a value that only detection can make, which is what makes its methods safe. Kernels are
+//! generic and `#[inline(always)]`; [`with_simd`] compiles them under each set's features.
+#![allow(unsafe_code)]
+
+/// Defines methods whose bodies need only the instruction set that `self` proves present.
+macro_rules! vector_methods {
+    ($this:ident; $(fn $name:ident($($arg:ident: $type:ty),*) $(-> $out:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        fn $name($this $(, $arg: $type)*) $(-> $out)? {
+            // SAFETY: `self` exists only after detection, and each pointer comes from a reference to enough bytes.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+pub const LANES: usize = 16;
+
+pub trait Simd: Copy {
+    /// 16 floats.
+    type F: Copy;
+    /// 16 32-bit integers, or 64 bytes.
+    type I: Copy;
+
+    /// Whether both halves of a strip fit in registers beside a full tile of tokens.
+    const WIDE: bool;
+    /// Tokens in a register tile of a float product, and of a quantized one; at most 6.
+    const FLOAT_TOKENS: usize;
+    const QUANTIZED_TOKENS: usize;
+
+    /// Calls `work` in a function compiled for this instruction set.
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
+
+    fn splat(self, value: f32) -> Self::F;
+    fn load(self, from: &[f32; LANES]) -> Self::F;
+    fn to_array(self, a: Self::F) -> [f32; LANES];
+    fn load_f16(self, from: &[u8; 2 * LANES]) -> Self::F;
+    fn to_f16(self, a: Self::F) -> [u8; 2 * LANES];
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`, rounded once.
+    fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// The larger; a NaN in `b` is kept.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// The smaller; a NaN in `b` is kept.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    /// 0 where `a < b`, otherwise `value`.
+    fn zero_where_less(self, a: Self::F, b: Self::F, value: Self::F) -> Self::F;
+    /// Adds lane `l` to `l + 8`, then `l + 4`, `l + 2` and `l + 1`.
+    fn sum(self, a: Self::F) -> f32;
+    fn largest(self, a: Self::F) -> f32;
+
+    /// To nearest, ties to even.
+    fn round(self, a: Self::F) -> Self::I;
+    fn to_float(self, a: Self::I) -> Self::F;
+    fn to_bits(self, a: Self::F) -> Self::I;
+    fn as_float(self, bits: Self::I) -> Self::F;
+
+    fn splat_int(self, value: i32) -> Self::I;
+    fn load_bytes(self, from: &[u8; 4 * LANES]) -> Self::I;
+    /// One signed byte to each lane.
+    fn load_i8(self, from: &[u8; LANES]) -> Self::I;
+    /// Lanes must be within a signed byte's range.
+    fn to_i8(self, a: Self::I) -> [u8; LANES];
+    fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn max_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shift_left(self, a: Self::I, bits: u32) -> Self::I;
+    fn shift_right(self, a: Self::I, bits: u32) -> Self::I;
+    fn sum_int(self, a: Self::I) -> i32;
+    fn largest_int(self, a: Self::I) -> i32;
+
+    /// An exact dot product of codes and inputs is `dot_start`, up to eight `dot`s, then `dot_end`.
+    ///
+    /// Codes are unsigned, of `bits` bits, and stand for `code - zero`; with 8 bits, `zero` is 128. Inputs are within
+    /// ±127. `offset` is `-zero` times the inputs' sum, for the sets that multiply the codes as they are.
+    #[inline(always)]
+    fn dot_start(self, _bits: u32, offset: Self::I) -> Self::I {
+        offset
+    }
+    /// Adds to each lane the products of its four codes with its four inputs.
+    fn dot(self, bits: u32, sums: Self::I, codes: Self::I, inputs: Self::I) -> Self::I;
+    #[inline(always)]
+    fn dot_end(self, _bits: u32, sums: Self::I, _offset: Self::I) -> Self::I {
+        sums
+    }
+
+    /// Whether [`Simd::dot_bf16`] is one instruction.
+    #[inline(always)]
+    fn has_bf16(self) -> bool {
+        false
+    }
+
+    /// Adds to each lane the products of two bf16 pairs, the odd elements' first.
+    #[inline(always)]
+    fn dot_bf16(self, sums: Self::F, a: Self::I, b: Self::I) -> Self::F {
+        let ([a_even, a_odd], [b_even, b_odd]) = (self.split_bf16(a), self.split_bf16(b));
+        self.fma(a_even, b_even, self.fma(a_odd, b_odd, sums))
+    }
+
+    /// The even and the odd element of each bf16 pair.
+    #[inline(always)]
+    fn split_bf16(self, pairs: Self::I) -> [Self::F; 2] {
+        [self.as_float(self.shift_left(pairs, 16)), self.as_float(self.and(pairs, self.splat_int(-1 << 16)))]
+    }
+}
+
+/// Asks for a cache line. Any address will do, as nothing is read.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch never faults, and the instruction is in each target's baseline.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum InstructionSet {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(avx2::Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2<false>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
+    Portable(portable::Portable),
+}
+
+impl InstructionSet {
+    /// The sets that this processor has, fastest first.
+    pub fn available() -> Vec<Self> {
+        let sets = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect(true).map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect(false).map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Self::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Self::Neon),
+            Some(Self::Portable(portable::Portable)),
+        ];
+        sets.into_iter().flatten().collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(set) if set.has_bf16() => "avx512-bf16",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(_) => "avx-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
+            Self::Portable(_) => "portable",
+        }
+    }
+
+    pub fn has_bf16(self) -> bool {
+        with_simd!(self, |s| s.has_bf16())
+    }
+}
+
+/// `with_simd!(set, |s| body)` compiles `body` for every instruction set and runs it with the chosen one.
+macro_rules! with_simd {
+    ($set:expr, |$s:ident| $body:expr) => {{
+        use $crate::backend::cpu::simd::{InstructionSet as Set, Simd as _};
+        match $set {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512($s) => $s.vectorize(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Set::AvxVnni($s) => $s.vectorize(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2($s) => $s.vectorize(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon($s) => $s.vectorize(
+                #[inline(always)]
+                || $body,
+            ),
+            Set::Portable($s) => $s.vectorize(
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    }};
+}
+pub(crate) use with_simd;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dot_products_are_exact_at_the_ends_of_their_ranges() {
+        for set in InstructionSet::available() {
+            for (bits, zero) in [(2, 0), (4, 8), (5, 16), (6, 32), (8, 128)] {
+                for (code, input) in [0, (1 << bits) - 1].into_iter().flat_map(|code| [(code, 127), (code, -127)]) {
+                    let sum = with_simd!(set, |s| {
+                        let offset = s.splat_int(-zero * input * 32);
+                        let mut sums = s.dot_start(bits, offset);
+                        for _ in 0..8 {
+                            sums = s.dot(bits, sums, s.load_bytes(&[code as u8; 64]), s.load_bytes(&[input as u8; 64]));
+                        }
+                        s.sum_int(s.dot_end(bits, sums, offset))
+                    });
+                    assert_eq!(sum, 16 * 32 * (code - zero) * input, "{}, {bits} bits", set.name());
+                }
+            }
+        }
+    }
+}

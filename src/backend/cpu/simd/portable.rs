@@ -1,0 +1,85 @@
+//! Plain arrays, for processors with none of the other sets. Slow without hardware FMA, and exact.
+
+use std::array::from_fn;
+
+use bytemuck::cast;
+use half::f16;
+
+use super::Simd;
+
+type F = [f32; 16];
+type I = [i32; 16];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Portable;
+
+impl Simd for Portable {
+    type F = F;
+    type I = I;
+
+    const WIDE: bool = false;
+    const FLOAT_TOKENS: usize = 1;
+    const QUANTIZED_TOKENS: usize = 1;
+
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    vector_methods! { self;
+        fn splat(value: f32) -> F { [value; 16] }
+        fn load(from: &F) -> F { *from }
+        fn to_array(a: F) -> F { a }
+        fn load_f16(from: &[u8; 32]) -> F { widen_f16(from) }
+        fn to_f16(a: F) -> [u8; 32] { cast(a.map(f16::from_f32)) }
+        fn add(a: F, b: F) -> F { from_fn(|lane| a[lane] + b[lane]) }
+        fn sub(a: F, b: F) -> F { from_fn(|lane| a[lane] - b[lane]) }
+        fn mul(a: F, b: F) -> F { from_fn(|lane| a[lane] * b[lane]) }
+        fn div(a: F, b: F) -> F { from_fn(|lane| a[lane] / b[lane]) }
+        fn fma(a: F, b: F, c: F) -> F { fused(&a, &b, &c) }
+        fn max(a: F, b: F) -> F { from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] }) }
+        fn min(a: F, b: F) -> F { from_fn(|lane| if a[lane] < b[lane] { a[lane] } else { b[lane] }) }
+        fn zero_where_less(a: F, b: F, value: F) -> F { from_fn(|lane| if a[lane] < b[lane] { 0.0 } else { value[lane] }) }
+        fn sum(a: F) -> f32 {
+            let four: [f32; 4] = from_fn(|lane| (a[lane] + a[lane + 8]) + (a[lane + 4] + a[lane + 12]));
+            (four[0] + four[2]) + (four[1] + four[3])
+        }
+        fn largest(a: F) -> f32 { a.into_iter().fold(f32::NEG_INFINITY, f32::max) }
+
+        fn round(a: F) -> I { a.map(|value| value.round_ties_even() as i32) }
+        fn to_float(a: I) -> F { a.map(|value| value as f32) }
+        fn to_bits(a: F) -> I { cast(a) }
+        fn as_float(bits: I) -> F { cast(bits) }
+
+        fn splat_int(value: i32) -> I { [value; 16] }
+        fn load_bytes(from: &[u8; 64]) -> I { cast(*from) }
+        fn load_i8(from: &[u8; 16]) -> I { from.map(|byte| i32::from(byte as i8)) }
+        fn to_i8(a: I) -> [u8; 16] { a.map(|value| value as u8) }
+        fn add_int(a: I, b: I) -> I { from_fn(|lane| a[lane].wrapping_add(b[lane])) }
+        fn max_int(a: I, b: I) -> I { from_fn(|lane| a[lane].max(b[lane])) }
+        fn and(a: I, b: I) -> I { from_fn(|lane| a[lane] & b[lane]) }
+        fn shift_left(a: I, bits: u32) -> I { a.map(|value| value << bits) }
+        fn shift_right(a: I, bits: u32) -> I { a.map(|value| (value as u32 >> bits) as i32) }
+        fn sum_int(a: I) -> i32 { a.into_iter().fold(0, i32::wrapping_add) }
+        fn largest_int(a: I) -> i32 { a.into_iter().fold(i32::MIN, i32::max) }
+
+        fn dot(_bits: u32, sums: I, codes: I, inputs: I) -> I { dot(&sums, &codes, &inputs) }
+    }
+}
+
+// These three stay out of line: unrolled into every kernel, they would cost more to compile than all other sets.
+
+#[inline(never)]
+fn widen_f16(from: &[u8; 32]) -> F {
+    cast::<_, [f16; 16]>(*from).map(f16::to_f32)
+}
+
+#[inline(never)]
+fn fused(a: &F, b: &F, c: &F) -> F {
+    from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
+}
+
+#[inline(never)]
+fn dot(sums: &I, codes: &I, inputs: &I) -> I {
+    let product = |lane: usize, byte: u32| (codes[lane] >> (8 * byte) & 255) * (inputs[lane] << (24 - 8 * byte) >> 24);
+    from_fn(|lane| (0..4).fold(sums[lane], |sum, byte| sum.wrapping_add(product(lane, byte))))
+}

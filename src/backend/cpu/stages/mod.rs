@@ -1,0 +1,120 @@
+//! Each op as one or more *stages*: sets of small independent tasks, with a barrier after each set.
+//!
+//! A task owns whole outputs, so which thread runs it, and when, changes nothing. That is also why tasks may share
+//! buffers: within a stage, each element is written by one task, and nothing that is written is read by another.
+#![allow(unsafe_code)]
+
+mod attend;
+mod products;
+mod qkv;
+mod rows;
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use super::kernels::math::NormWeights;
+use super::memory::{Buffers, Region, run};
+use super::scratch::{Scratch, Workspace, padded};
+use super::simd::InstructionSet;
+use crate::backend::{Pass, Pick};
+use crate::model::{Matrix, Norm, Op, TensorId, Vector};
+
+/// Where a pass stands: a stage of an op.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cursor {
+    pub op: usize,
+    pub stage: usize,
+}
+
+pub type Task<'a> = dyn Fn(&mut Workspace, usize) + Sync + 'a;
+
+/// Takes a stage's number of tasks and runs them; returns whether all have run.
+pub type Runner<'a> = dyn FnMut(usize, &Task) -> bool + 'a;
+
+/// What every task can see.
+pub struct Context<'a> {
+    pub set: InstructionSet,
+    pub threads: usize,
+    pub pass: Pass<'a>,
+    pub buffers: &'a Buffers,
+    pub scratch: &'a Scratch,
+    /// Rows in the residual: the batch's, and after `KeepOutputRows` its outputs'.
+    pub rows: usize,
+    pub last_picks: &'a [Pick],
+    pub picks: &'a Mutex<Vec<Pick>>,
+}
+
+impl Context<'_> {
+    /// Gives the stage at `cursor` to `runner`, or returns `None` if the op has no such stage.
+    pub fn run_stage(&self, cursor: Cursor, runner: &mut Runner) -> Option<bool> {
+        let ops = &self.pass.program.ops[cursor.op..];
+        let consumer = || {
+            let projected =
+                ops.iter().find_map(|op| if let Op::Project { matrix, .. } = op { Some(matrix) } else { None });
+            projected.expect("a projection follows attention and gating")
+        };
+        Some(match (&ops[0], cursor.stage) {
+            (Op::Embed { table, scale }, 0) => self.embed(table, *scale, runner),
+            (Op::Qkv(qkv), 0) => self.normalize(qkv.norm, &qkv.matrices, runner),
+            (Op::Qkv(qkv), 1) => self.qkv(qkv, runner),
+            (Op::Attend { layer }, 0) => self.attend(*layer, runner),
+            (Op::Attend { layer }, 1) => self.fold_partials(*layer, consumer(), runner),
+            (Op::GateUp { norm, gate, up, .. }, 0) => self.normalize(*norm, &[*gate, *up], runner),
+            (Op::GateUp { gate, up, activation, .. }, 1) => self.gate_up([gate, up], *activation, consumer(), runner),
+            (Op::Project { input, matrix, bias, post_norm }, 0) => {
+                self.project(*input, matrix, *bias, post_norm.is_some(), runner)
+            }
+            (Op::Project { post_norm: Some(norm), .. }, 1) => self.add_normalized_branch(*norm, runner),
+            (Op::KeepOutputRows, 0) => self.keep_output_rows(runner),
+            (Op::Logits { norm, head }, 0) => self.normalize(*norm, &[*head], runner),
+            (Op::Logits { head, .. }, 1) => self.logits(head, runner),
+            (Op::Sample, 0) => self.sample(runner),
+            _ => return None,
+        })
+    }
+
+    fn tensor(&self, id: TensorId, bytes: Range<usize>) -> &[u8] {
+        let at = self.pass.tensors[id.0 as usize];
+        // SAFETY: nothing writes weights during a pass.
+        unsafe { self.buffers.get(at.buffer).read(run(at.offset + bytes.start, bytes.len())) }
+    }
+
+    fn vector(&self, vector: Vector) -> &[f32] {
+        bytemuck::cast_slice(self.tensor(vector.id, 0..padded(vector.len) * size_of::<f32>()))
+    }
+
+    fn norm(&self, norm: Norm) -> NormWeights<'_> {
+        NormWeights { weights: self.vector(norm.weight), len: norm.weight.len, epsilon: norm.epsilon }
+    }
+
+    /// Where a row lies in the residual, or in a buffer of its shape.
+    fn row(&self, row: usize) -> Range<usize> {
+        let width = padded(self.pass.program.width);
+        run(row * width, width)
+    }
+
+    /// The buffer and bytes of one head's keys (`part` 0) or values (1) in a page.
+    fn head_in_page(&self, layer: usize, page: usize, head: usize, part: usize) -> (&Region<u8>, Range<usize>) {
+        let page = self.pass.batch.pages[page];
+        let bytes = self.pass.cache.kv_type.head_bytes(self.pass.program.heads(layer));
+        let start = page.offset + self.pass.cache.slots[layer].offset + (2 * head + part) * bytes;
+        (self.buffers.get(page.buffer), run(start, bytes))
+    }
+
+    /// Runs `work` on each row. A few rows make a task, as one is less work than handing it to a thread.
+    fn each_row(&self, runner: &mut Runner, work: &Task) -> bool {
+        let per_task = self.rows.div_ceil(self.threads).clamp(2, 16);
+        runner(self.rows.div_ceil(per_task), &|own, task| {
+            (task * per_task..self.rows.min((task + 1) * per_task)).for_each(|row| work(own, row));
+        })
+    }
+}
+
+/// The forms that some matrices' inputs take, each once.
+fn input_forms(matrices: &[Matrix]) -> impl Iterator<Item = crate::weights::InputType> {
+    let form = |matrix: &Matrix| matrix.kind.input_type();
+    let is_first = move |&(index, matrix): &(usize, &Matrix)| {
+        matrices[..index].iter().all(|earlier| form(earlier) != form(matrix))
+    };
+    matrices.iter().enumerate().filter(is_first).map(move |(_, matrix)| form(matrix))
+}

@@ -1,0 +1,75 @@
+//! The query, key and value products. A task takes one head all the way to the query buffer or the cache.
+
+use super::{Context, Runner};
+use crate::backend::cpu::kernels::kv_page::{self, Part};
+use crate::backend::cpu::kernels::math;
+use crate::backend::cpu::memory::run;
+use crate::backend::cpu::simd::{Simd, with_simd};
+use crate::model::{PAGE_TOKENS, Qkv};
+use crate::weights::packed::STRIP;
+
+const QUERY: usize = 0;
+const KEY: usize = 1;
+const VALUE: usize = 2;
+
+impl Context<'_> {
+    pub(super) fn qkv(&self, op: &Qkv, runner: &mut Runner) -> bool {
+        let heads = self.pass.program.heads(op.layer);
+        let (size, stored) = (heads.size, heads.stored_size());
+        self.each_unit(&op.matrices[QUERY], (heads.query + 2 * heads.kv, stored), runner, &|own, unit, tokens| {
+            let (part, head) = match unit.checked_sub(heads.query) {
+                None => (QUERY, unit),
+                Some(unit) => (KEY + unit / heads.kv, unit % heads.kv),
+            };
+            // A head whose size is not a multiple of 32 shares its end strips with its neighbours.
+            let outputs = run(head * size, size);
+            let strips = outputs.start / STRIP..outputs.end.div_ceil(STRIP);
+            let totals = own.totals.all_mut();
+            for (strip, totals) in strips.clone().zip(totals.chunks_exact_mut(tokens.len())) {
+                self.multiply(&self.scratch.inputs, &op.matrices[part], strip, tokens.start, totals);
+            }
+            let gathered = &mut own.row.all_mut()[..stored + STRIP];
+            with_simd!(self.set, |s| for (token, row) in tokens.clone().enumerate() {
+                for (index, lanes) in gathered.as_chunks_mut().0[..strips.len()].iter_mut().enumerate() {
+                    *lanes = totals[index * tokens.len() + token];
+                }
+                let values = &mut gathered[outputs.start % STRIP..][..stored];
+                values[size..].fill(0.0);
+                if let Some(biases) = op.biases {
+                    math::add(values, &self.vector(biases[part])[outputs.clone()]);
+                }
+                self.finish_head(s, op, (part, head), row, values);
+            });
+        })
+    }
+
+    #[inline(always)]
+    fn finish_head<S: Simd>(&self, s: S, op: &Qkv, (part, head): (usize, usize), row: usize, values: &mut [f32]) {
+        let heads = self.pass.program.heads(op.layer);
+        if part != VALUE {
+            if let Some(norms) = op.head_norms {
+                math::rms_norm(s, self.norm(norms[part]), values);
+            }
+            let rotated = 2 * self.pass.program.ropes[op.rope].frequencies.len();
+            // SAFETY: the angles were written by the first stage of the pass.
+            math::rotate(values, unsafe { self.scratch.angles[op.rope].read(run(row * rotated, rotated)) });
+        }
+        if part == QUERY {
+            // SAFETY: this task owns this head of this row.
+            let out =
+                unsafe { self.scratch.queries.write(run((row * heads.query + head) * values.len(), values.len())) };
+            for (out, value) in out.iter_mut().zip(values) {
+                *out = *value * op.query_scale;
+            }
+            return;
+        }
+        let (span, position) = self.scratch.places[row];
+        let page = self.pass.batch.table(span, self.pass.cache.slots[op.layer].group).page_of(position);
+        let (buffer, bytes) = self.head_in_page(op.layer, page, head, part - KEY);
+        let form = (self.pass.cache.kv_type, if part == KEY { Part::Keys } else { Part::Values });
+        kv_page::store(s, form, values, position % PAGE_TOKENS, |offset, rounded| {
+            // SAFETY: these bytes belong to this head of this token, and no two rows of a batch store one token.
+            unsafe { buffer.write(run(bytes.start + offset, rounded.len())) }.copy_from_slice(rounded);
+        });
+    }
+}

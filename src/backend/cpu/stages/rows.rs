@@ -1,0 +1,93 @@
+//! Stages whose tasks each own whole rows.
+
+use super::{Context, Runner, input_forms};
+use crate::backend::Input;
+use crate::backend::cpu::kernels::{math, sample};
+use crate::backend::cpu::memory::run;
+use crate::backend::cpu::scratch::padded;
+use crate::backend::cpu::simd::with_simd;
+use crate::model::{Matrix, Norm};
+use crate::weights::packed::Layout;
+
+impl Context<'_> {
+    /// Also computes each row's angles, which every layer shares.
+    pub(super) fn embed(&self, table: &Matrix, scale: f32, runner: &mut Runner) -> bool {
+        let layout = Layout::new(table.kind, table.columns);
+        let bytes = self.tensor(table.id, 0..layout.matrix_bytes(table.rows));
+        self.each_row(runner, &|_, row| {
+            let token = match self.pass.batch.inputs[row] {
+                Input::Token(token) => token,
+                Input::Picked(output) => self.last_picks[output as usize].token.unwrap_or(0),
+            };
+            // SAFETY: this task owns the row.
+            let residual = unsafe { self.scratch.residual.write(self.row(row)) };
+            layout.decode_row(bytes, token as usize, residual);
+            residual.iter_mut().for_each(|x| *x *= scale);
+            for (rope, angles) in self.pass.program.ropes.iter().zip(&self.scratch.angles) {
+                let size = 2 * rope.frequencies.len();
+                // SAFETY: this task owns the row.
+                rope.angles(self.scratch.places[row].1 as u32, unsafe { angles.write(run(row * size, size)) });
+            }
+        })
+    }
+
+    /// Makes the normalized residual the input of `matrices`.
+    pub(super) fn normalize(&self, norm: Norm, matrices: &[Matrix], runner: &mut Runner) -> bool {
+        let norm = self.norm(norm);
+        self.each_row(runner, &|own, row| {
+            // SAFETY: this stage does not write the residual.
+            let residual = unsafe { self.scratch.residual.read(self.row(row)) };
+            let values = &mut own.row.all_mut()[..residual.len()];
+            values.copy_from_slice(residual);
+            with_simd!(self.set, |s| math::rms_norm(s, norm, values));
+            // SAFETY: this task owns the row.
+            unsafe { self.store_inputs(matrices, row, values) };
+        })
+    }
+
+    /// # Safety
+    /// No other thread may be using this row of the inputs.
+    pub(super) unsafe fn store_inputs(&self, matrices: &[Matrix], row: usize, values: &[f32]) {
+        for form in input_forms(matrices) {
+            with_simd!(self.set, |s| for (block, values) in values.as_chunks().0.iter().enumerate() {
+                // SAFETY: the caller's promise.
+                unsafe { self.scratch.inputs.store(s, form, (self.rows, row), block, values) };
+            });
+        }
+    }
+
+    pub(super) fn add_normalized_branch(&self, norm: Norm, runner: &mut Runner) -> bool {
+        let norm = self.norm(norm);
+        self.each_row(runner, &|_, row| {
+            // SAFETY: this task owns the row in both buffers.
+            let (branch, residual) =
+                unsafe { (self.scratch.branch.write(self.row(row)), self.scratch.residual.write(self.row(row))) };
+            with_simd!(self.set, |s| {
+                math::rms_norm(s, norm, branch);
+                math::add(residual, branch);
+            });
+        })
+    }
+
+    pub(super) fn keep_output_rows(&self, runner: &mut Runner) -> bool {
+        runner(1, &|_, _| {
+            // SAFETY: the stage has this one task.
+            let residual = unsafe { self.scratch.residual.write(0..self.row(self.rows).start) };
+            for (index, output) in self.pass.batch.outputs.iter().enumerate() {
+                residual.copy_within(self.row(output.row), self.row(index).start);
+            }
+        })
+    }
+
+    pub(super) fn sample(&self, runner: &mut Runner) -> bool {
+        let vocabulary = self.pass.program.vocabulary;
+        runner(self.rows, &|own, row| {
+            // SAFETY: this task owns the row.
+            let logits = unsafe { self.scratch.logits.write(run(row * padded(vocabulary), padded(vocabulary))) };
+            logits[vocabulary..].fill(f32::MIN);
+            let output = &self.pass.batch.outputs[row];
+            let pick = with_simd!(self.set, |s| sample::pick(s, logits, vocabulary, output, own.masses.all_mut()));
+            self.picks.lock().expect("nothing panics under this lock")[row] = pick;
+        })
+    }
+}

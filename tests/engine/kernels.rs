@@ -1,0 +1,30 @@
+use engine::backend::cpu::{Cpu, InstructionSet};
+use testkit::Reference;
+use testkit::checks::{self, Check, Pair};
+
+fn on_every_instruction_set(check: Check) {
+    for (index, set) in InstructionSet::available().into_iter().enumerate() {
+        let mut cpu = Cpu::new(set, 1 + (index + 1) % 3).unwrap();
+        let mut pair = Pair { subject: &mut cpu, trusted: &mut Reference::default(), same_floats: true };
+        check(&mut pair).unwrap_or_else(|error| panic!("{}: {error}", set.name()));
+    }
+}
+
+macro_rules! tests {
+    ($($name:ident: $check:ident),*) => {$(
+        #[test]
+        fn $name() {
+            on_every_instruction_set(checks::$check);
+        }
+    )*};
+}
+
+tests! {
+    products_equal_the_reference: products,
+    attention_equals_the_reference: attention,
+    rows_do_not_depend_on_their_batch: invariance,
+    shared_pages_change_nothing: shared_prefixes,
+    sampling_equals_a_full_sort: sampling,
+    picked_token_feeds_the_next_pass: picked_inputs,
+    nan_fails_only_its_own_row: non_finite_logits
+}

@@ -1,0 +1,3 @@
+//! The engine and its CPU back end, on tiny models.
+
+mod kernels;
