@@ -5,6 +5,7 @@ pub mod random;
 pub mod reference;
 mod rig;
 pub mod tiny;
+pub mod tiny_gguf;
 
 pub use reference::Reference;
 pub use rig::{Feed, Rig, Row};

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 const MAX_STEPS: usize = 8;
 
 pub fn read(normalizer: &Value, pre_tokenizer: &Value, settings: &Settings, rules: &mut Rules) -> Result<Alphabet> {
-    let mut alphabet = None;
+    let (mut alphabet, mut splits) = (None, Vec::new());
     for step in steps(normalizer, "normalizers")? {
         match step["type"].as_str() {
             Some("Prepend") if step["prepend"] == Alphabet::SPACE => set_spaces(rules, LeadingSpace::Always, true),
@@ -21,7 +21,7 @@ pub fn read(normalizer: &Value, pre_tokenizer: &Value, settings: &Settings, rule
         }
     }
     for step in steps(pre_tokenizer, "pretokenizers")? {
-        let is_first = rules.splits.is_empty();
+        let is_first = splits.is_empty();
         let pattern = match (step["type"].as_str(), alphabet) {
             (Some("Digits"), None) if step["individual_digits"] == true => Some(patterns::DIGIT),
             (Some("Digits"), None) => Some(patterns::DIGITS),
@@ -50,18 +50,22 @@ pub fn read(normalizer: &Value, pre_tokenizer: &Value, settings: &Settings, rule
             }
             _ => return Err(unsupported("pre-tokenizer", step)),
         };
-        rules.splits.extend(pattern.map(Split::new).transpose()?);
+        splits.extend(pattern);
     }
     let alphabet =
         alphabet.ok_or_else(|| error!(Unsupported, "only byte-level and SentencePiece tokenizers are supported"))?;
 
-    // transformers' Llama class sets the spaces from its own settings, whatever tokenizer.json says.
-    let class = settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
-    if alphabet == Alphabet::SentencePiece && class.starts_with("LlamaTokenizer") {
-        let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
+    // Two of transformers' classes overrule the file, and ids must be the same as theirs.
+    let class = settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default().trim_end_matches("Fast");
+    let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
+    if class == "LlamaTokenizer" && alphabet == Alphabet::SentencePiece {
         let space = if flag("add_prefix_space") == Some(false) { LeadingSpace::Never } else { LeadingSpace::IfMissing };
         set_spaces(rules, space, flag("legacy") == Some(true));
+        splits.clear();
+    } else if class == "GPT2Tokenizer" && splits.last() == Some(&patterns::GPT2) {
+        splits = vec![patterns::GPT2];
     }
+    rules.splits = splits.into_iter().map(Split::new).collect::<Result<_>>()?;
     Ok(alphabet)
 }
 

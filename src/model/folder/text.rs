@@ -20,6 +20,10 @@ pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<T
     );
     let mut settings = optional_settings(folder, "special_tokens_map.json")?;
     settings.extend(optional_settings(folder, "tokenizer_config.json")?);
+    // transformers takes a Mistral tokenizer as it is, whatever class the file names.
+    if config.get("model_type").is_some_and(|name| name == "mistral") {
+        settings.remove("tokenizer_class");
+    }
     let named_tokens = named_tokens(&settings);
     let tokenizer = tokenizer_json::read(&tokenizer_path, &settings, &named_tokens, embedding_rows)?;
 

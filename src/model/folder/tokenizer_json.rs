@@ -98,15 +98,12 @@ fn build(
         )?;
         rules.added.push(AddedToken { id: token.id, strips_left: token.lstrip, strips_right: token.rstrip });
     }
-    for (name, spelling) in named_tokens {
+    for (_, spelling) in named_tokens {
         let Some(id) = vocabulary.id(spelling) else { continue };
         if vocabulary.kind(id) == TokenKind::Ordinary {
             rules.added.push(AddedToken { id, ..AddedToken::default() });
         }
         vocabulary.insert(id, spelling, TokenKind::Control)?;
-        if name == "bos_token" && file.post_processor.is_null() && settings.get("add_bos_token") == Some(&true.into()) {
-            rules.start_tokens = vec![id];
-        }
     }
     let alphabet = pipeline::read(&file.normalizer, &file.pre_tokenizer, settings, &mut rules)?;
     Tokenizer::new(vocabulary, alphabet, merges, rules, embedding_rows)

@@ -1,0 +1,10 @@
+//! Model files and text, against what transformers gives for the same files.
+
+mod bad_folders;
+mod bad_gguf;
+mod chat;
+mod folders;
+mod logits;
+mod reply;
+mod support;
+mod tokenizers;
