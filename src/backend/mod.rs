@@ -3,6 +3,7 @@
 mod attention_plan;
 mod batch;
 pub mod cpu;
+pub mod cuda;
 
 use std::time::Instant;
 

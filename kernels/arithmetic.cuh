@@ -1,0 +1,78 @@
+// The functions of docs/arithmetic.md. The build turns contraction off, so only `fmaf` fuses.
+#pragma once
+#include "warp.cuh"
+
+// Columns that share a scale.
+constexpr u32 BLOCK = 32;
+// Adding this to a float rounds it to an integer, which then lies in the low bits.
+constexpr float ROUNDER = 12582912.0f;
+constexpr int ROUNDER_BITS = 0x4b400000;
+constexpr u32 INFINITY_BITS = 0x7f800000;
+
+DEVICE u32 divide_up(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
+// Rows of floats are followed by zeros up to this length.
+DEVICE u32 padded(u32 columns) { return divide_up(columns, BLOCK) * BLOCK; }
+DEVICE float minus_infinity() { return -__uint_as_float(INFINITY_BITS); }
+// Orders like the magnitude, with NaN above everything.
+DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
+
+template <class T> DEVICE T load(const void *from) { return *static_cast<const T *>(from); }
+template <class T> DEVICE void store(void *to, T value) { *static_cast<T *>(to) = value; }
+// For memory that nothing writes while the kernel runs.
+template <class T> DEVICE T load_constant(const void *from) { return __ldg(static_cast<const T *>(from)); }
+
+DEVICE float4 add(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+DEVICE float4 multiply(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+DEVICE float4 multiply(float4 a, float b) { return multiply(a, float4{b, b, b, b}); }
+
+DEVICE u32 f16_pair(float low, float high) { return to_f16(low) | u32(to_f16(high)) << 16; }
+// Keeps a NaN.
+DEVICE float clamp_to_f16(float value) { return fabsf(value) > 65504.0f ? copysignf(65504.0f, value) : value; }
+
+DEVICE u32 to_bf16(float value) {
+    u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+DEVICE float exponential(float x) {
+    x = x > 60.0f ? 60.0f : x;
+    float shifted = fmaf(x, 1.44269504088896341f, ROUNDER);
+    float n = shifted - ROUNDER;
+    float r = fmaf(n, 2.12194440e-4f, fmaf(n, -0.693359375f, x));
+    float series = fmaf(1.0f / 720, r, 1.0f / 120);
+    series = fmaf(series, r, 1.0f / 24);
+    series = fmaf(series, r, 1.0f / 6);
+    series = fmaf(series, r, 0.5f);
+    series = fmaf(series, r, 1.0f);
+    series = fmaf(series, r, 1.0f);
+    float result = series * __uint_as_float((__float_as_uint(shifted) + 127) << 23);
+    return x < -60.0f ? 0.0f : result;
+}
+
+// What RMS normalization multiplies a row by. The whole warp must call it.
+DEVICE float inverse_rms(const float *row, u32 columns, float epsilon) {
+    // The chain of sums is serial, so loads go out in batches to pay for their latency once.
+    constexpr u32 LANES = 16, BATCH = 32;
+    float sum = 0.0f;
+    for (u32 first = lane_index() % LANES; first < columns; first += LANES * BATCH) {
+        float values[BATCH];
+#pragma unroll
+        for (u32 i = 0; i < BATCH; i++) values[i] = first + i * LANES < columns ? row[first + i * LANES] : 0.0f;
+#pragma unroll
+        for (u32 i = 0; i < BATCH; i++) sum = fmaf(values[i], values[i], sum);
+    }
+    return 1.0f / sqrtf(reduce_lanes<LANES>(sum, Add()) / float(columns) + epsilon);
+}
+
+// Rounds to int8 the values of a block whose largest `magnitude_bits` is known.
+struct Quantizer {
+    float scale, inverse;
+
+    DEVICE explicit Quantizer(u32 largest_bits) {
+        float largest = __uint_as_float(largest_bits);
+        scale = largest / 127.0f;
+        inverse = largest < 1e-30f ? 0.0f : 127.0f / largest;
+    }
+
+    DEVICE u32 code(float value) const { return __float_as_uint(value * inverse + ROUNDER) & 0xff; }
+};

@@ -1,0 +1,239 @@
+// Matrix products. Each group of 256 columns is summed from zero by one warp, and the groups add in ascending order,
+// so all three shapes give the same bits:
+//
+//   narrow  8 tokens x 1 strip     warps take a group each; bound by the speed of reading weights
+//   medium  32 tokens x 1 strip    the same
+//   wide    64 tokens x 4 strips   warps take a strip each, and share the input through shared memory
+//
+// The grid is (tokens, strips), so that blocks that read the same weights run together.
+#include "decoders.cuh"
+
+enum Finish : u32 {
+    FINISH_STORE,
+    FINISH_ADD,
+    // `out` holds the gate's product, and becomes its activation times this product.
+    FINISH_SILU,
+    FINISH_GELU,
+};
+
+struct Part {
+    const u8 *weights;
+    const float *bias;
+    float *out;  // [token][strips * 32]
+    u32 strips;
+    u32 finish;
+};
+
+struct ProductArgs {
+    // Matrices of one type with one input. Spare ones have no strips.
+    Part parts[3];
+    // If it has data, the narrow kernel packs these rows itself and ignores `input.data`.
+    Rows source;
+    PackedInput input;
+    // If it has data, activations are also packed into it for the next product.
+    PackedInput next;
+    u32 tokens;
+    // Each block runs the first two parts in turn on the same strips: the gate, then the up projection.
+    u32 paired;
+};
+
+constexpr u32 SPLIT_WARPS = 8;
+constexpr u32 OWN_INPUT_BYTES = 24 * 1024;
+constexpr u32 WIDE_WARPS = 4, WIDE_TILES = 8;
+
+// The parts that this block runs, and its first strip in them.
+struct Assignment {
+    u32 first_part, end_part, strip;
+
+    DEVICE Assignment(const ProductArgs &args, u32 block_strips) {
+        u32 index = blockIdx.y;
+        for (first_part = 0; first_part < 2; first_part++) {
+            u32 blocks = divide_up(args.parts[first_part].strips, block_strips);
+            if (index < blocks) break;
+            index -= blocks;
+        }
+        end_part = first_part + 1 + args.paired;
+        strip = index * block_strips;
+    }
+};
+
+DEVICE float activate(float x, u32 finish) {
+    float power = finish == FINISH_SILU ? -x : x * fmaf(x * x, -0.07135482f, -1.5957691f);
+    return x / (1.0f + exponential(power));
+}
+
+// Takes the totals of four rows. The whole warp must call it, each eight lanes with one token's strip.
+DEVICE void finish_quad(const ProductArgs &args, const Part &part, u32 token, u32 strip, float4 total) {
+    u32 quad = strip * BLOCK_QUADS + lane_index() % BLOCK_QUADS;
+    bool live = token < args.tokens, activates = part.finish >= FINISH_SILU;
+    if (live) {
+        float *out = part.out + u64(token) * part.strips * STRIP + quad * 4;
+        if (part.bias) total = add(total, load<float4>(part.bias + quad * 4));
+        if (part.finish == FINISH_ADD) total = add(load<float4>(out), total);
+        if (activates) {
+            float4 gate = load<float4>(out);
+            u32 kind = part.finish;
+            gate = {activate(gate.x, kind), activate(gate.y, kind), activate(gate.z, kind), activate(gate.w, kind)};
+            total = multiply(gate, total);
+        }
+        store(out, total);
+    }
+    if (activates && args.next.data) pack_quad(args.next, token, quad, total, live);
+}
+
+// Writes a warp's sums as [token][quad of rows].
+template <u32 TILES> DEVICE void spread_sums(const Sums (&sums)[TILES], float4 *to) {
+#pragma unroll
+    for (u32 i = 0; i < TILES * 2; i++) {
+        const Sums &tile = sums[i / 2];
+        u32 odd = i % 2, token = i / 2 * TILE + lane_t() * 2 + odd;
+        to[token * BLOCK_QUADS + lane_g()] = {tile[0][odd], tile[0][2 + odd], tile[1][odd], tile[1][2 + odd]};
+    }
+}
+
+// Sums a group's blocks from `within` in runs of DEPTH, and returns the first that it left.
+template <class Decoder, u32 DEPTH, u32 TILES>
+DEVICE u32 sum_runs(Strip<Decoder> strip, u32 group, u32 within, Records<Decoder::FORM> input, Sums (&sums)[TILES]) {
+#pragma unroll 1
+    for (; within + DEPTH <= strip.group_blocks(group); within += DEPTH) {
+        typename Decoder::Weights weights[DEPTH];
+#pragma unroll
+        for (u32 i = 0; i < DEPTH; i++) weights[i] = Decoder::fetch(strip.block(group, within + i));
+#pragma unroll
+        for (u32 i = 0; i < DEPTH; i++)
+            Decoder::accumulate(weights[i], input.after(group * GROUP_BLOCKS + within + i), sums);
+    }
+    return within;
+}
+
+template <class Decoder, u32 TILES> DEVICE void split_product(const ProductArgs &args) {
+    constexpr u32 QUADS = TILES * TILE * BLOCK_QUADS, FORM = Decoder::FORM;
+    constexpr u32 DEPTH = Decoder::DEPTH;
+    struct Shared {
+        float4 parts[SPLIT_WARPS][QUADS];
+        uint4 own_input[TILES == 1 ? OWN_INPUT_BYTES / 16 : 1];
+    };
+    Shared &shared = block_shared<Shared>();
+    Assignment assignment(args, 1);
+    u32 blocks = args.input.blocks, groups = divide_up(blocks, GROUP_BLOCKS);
+    u32 tile_stride = blocks * record_bytes(FORM);
+    Records<FORM> input = {args.input.data + u64(blockIdx.x) * TILES * tile_stride, tile_stride, TILE};
+
+    if (TILES == 1 && args.source.data) {
+        Strip<Decoder>(args.parts[assignment.first_part].weights, assignment.strip, blocks)
+            .prefetch_group(warp_index());
+        u8 *own = reinterpret_cast<u8 *>(shared.own_input);
+#pragma unroll 1
+        for (u32 token = 0; token < args.tokens; token++)
+            pack_row(args.source, {own, FORM, blocks}, token, args.tokens);
+        input = {own, 0, args.tokens};
+        __syncthreads();  // The input is packed.
+    }
+
+#pragma unroll 1
+    for (u32 index = assignment.first_part; index < assignment.end_part; index++) {
+        const Part &part = args.parts[index];
+        Strip<Decoder> strip(part.weights, assignment.strip, blocks);
+        float4 total = {};
+        for (u32 first = 0; first < groups; first += SPLIT_WARPS) {
+            u32 group = first + warp_index();
+            if (group < groups) {
+                Sums sums[TILES] = {};
+                u32 rest = sum_runs<Decoder, DEPTH>(strip, group, 0, input, sums);
+                if (DEPTH > 1) sum_runs<Decoder, 1>(strip, group, rest, input, sums);
+                strip.prefetch_group(group + SPLIT_WARPS);
+                spread_sums(sums, shared.parts[warp_index()]);
+            }
+            __syncthreads();  // The parts are written.
+            if (threadIdx.x < QUADS) {
+#pragma unroll 4
+                for (u32 warp = 0; warp < min(groups - first, SPLIT_WARPS); warp++)
+                    total = add(total, shared.parts[warp][threadIdx.x]);
+            }
+            __syncthreads();  // The parts are read.
+        }
+        u32 token = blockIdx.x * TILES * TILE + threadIdx.x / BLOCK_QUADS;
+        if (threadIdx.x < QUADS) finish_quad(args, part, token, assignment.strip, total);
+    }
+}
+
+template <class Decoder> DEVICE void wide_product(const ProductArgs &args) {
+    // Two stages of weights must fit the registers beside two sets of sums.
+    constexpr u32 FORM = Decoder::FORM, STAGE_BLOCKS = Decoder::DEPTH >= 4 ? 2 : 1;
+    constexpr u32 RECORD_WORDS = record_bytes(FORM) / 16, STAGE_WORDS = STAGE_BLOCKS * RECORD_WORDS;
+    constexpr u32 QUADS = WIDE_TILES * TILE * BLOCK_QUADS;
+    union Shared {
+        uint4 stages[2][WIDE_TILES * STAGE_WORDS];
+        float4 totals[WIDE_WARPS][QUADS];
+    };
+    Shared &shared = block_shared<Shared>();
+    Assignment assignment(args, WIDE_WARPS);
+    u32 blocks = args.input.blocks, own_strip = assignment.strip + warp_index();
+    const uint4 *tiles =
+        reinterpret_cast<const uint4 *>(args.input.data) + u64(blockIdx.x) * WIDE_TILES * blocks * RECORD_WORDS;
+
+#pragma unroll 1
+    for (u32 index = assignment.first_part; index < assignment.end_part; index++) {
+        const Part &part = args.parts[index];
+        // A warp past the last strip repeats it, to keep in step with the others, and stores nothing.
+        Strip<Decoder> strip(part.weights, min(own_strip, part.strips - 1), blocks);
+        typename Decoder::Weights coming[STAGE_BLOCKS];
+        auto start_stage = [&](u32 first) {
+            u32 words = min(blocks - first, STAGE_BLOCKS) * RECORD_WORDS;
+            uint4 *stage = shared.stages[first / STAGE_BLOCKS % 2];
+#pragma unroll 1
+            for (u32 word = lane_index(); word < words; word += WARP) {
+#pragma unroll
+                for (u32 i = 0; i < WIDE_TILES / WIDE_WARPS; i++) {
+                    u32 tile = i * WIDE_WARPS + warp_index();
+                    start_copy(stage + tile * STAGE_WORDS + word,
+                               tiles + (tile * blocks + first) * RECORD_WORDS + word);
+                }
+            }
+#pragma unroll
+            for (u32 i = 0; i < STAGE_BLOCKS; i++) coming[i] = Decoder::fetch(strip.block(min(first + i, blocks - 1)));
+        };
+
+        Sums totals[WIDE_TILES] = {};
+        start_stage(0);
+#pragma unroll 1
+        for (u32 group = 0; group < blocks; group += GROUP_BLOCKS) {
+            Sums sums[WIDE_TILES] = {};
+#pragma unroll 1
+            for (u32 first = group; first < min(group + GROUP_BLOCKS, blocks); first += STAGE_BLOCKS) {
+                typename Decoder::Weights weights[STAGE_BLOCKS];
+#pragma unroll
+                for (u32 i = 0; i < STAGE_BLOCKS; i++) weights[i] = coming[i];
+                finish_copies();
+                __syncthreads();  // This stage has arrived, and the one before it is used up.
+                if (first + STAGE_BLOCKS < blocks) start_stage(first + STAGE_BLOCKS);
+                Records<FORM> input = {reinterpret_cast<u8 *>(shared.stages[first / STAGE_BLOCKS % 2]),
+                                       STAGE_WORDS * 16, TILE};
+#pragma unroll
+                for (u32 i = 0; i < STAGE_BLOCKS; i++) {
+                    if (i == 0 || first + i < blocks) Decoder::accumulate(weights[i], input.after(i), sums);
+                }
+            }
+#pragma unroll
+            for (u32 i = 0; i < WIDE_TILES * 8; i++) totals[i / 8][i / 4 % 2][i % 4] += sums[i / 8][i / 4 % 2][i % 4];
+        }
+
+        __syncthreads();  // The stages are used up.
+        spread_sums(totals, shared.totals[warp_index()]);
+        __syncwarp();
+        if (own_strip < part.strips) {
+#pragma unroll 1
+            for (u32 i = lane_index(); i < QUADS; i += WARP) {
+                u32 token = blockIdx.x * WIDE_TILES * TILE + i / BLOCK_QUADS;
+                finish_quad(args, part, token, own_strip, shared.totals[warp_index()][i]);
+            }
+        }
+        __syncthreads();  // The totals are read.
+    }
+}
+
+#define PRODUCT_KERNELS(Decoder, name)                                                                                 \
+    KERNEL(product_narrow_##name, ProductArgs, SPLIT_WARPS *WARP, 2) { split_product<Decoder, 1>(args); }              \
+    KERNEL(product_medium_##name, ProductArgs, SPLIT_WARPS *WARP, 1) { split_product<Decoder, 4>(args); }              \
+    KERNEL(product_wide_##name, ProductArgs, WIDE_WARPS *WARP, 2) { wide_product<Decoder>(args); }
+FOR_EACH_DECODER(PRODUCT_KERNELS)

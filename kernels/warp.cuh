@@ -1,0 +1,70 @@
+// What a warp does together, on every supported architecture.
+//
+// The products are c[16 x 8] += a[16 x K] * b[K x 8]. With g = lane / 4 and t = lane % 4, a lane holds:
+//   a  x: row g, word t of K     y: row g + 8, word t     z: row g, word t + 4     w: row g + 8, word t + 4
+//   b  x: column g, word t       y: column g, word t + 4
+//   c  0, 1: row g, columns 2t and 2t + 1                 2, 3: the same of row g + 8
+// A word is four int8 or two 16-bit floats. No output depends on another row of `a` or another column of `b`.
+#pragma once
+#include "device.cuh"
+
+DEVICE u32 lane_index() { return threadIdx.x % WARP; }
+DEVICE u32 warp_index() { return threadIdx.x / WARP; }
+DEVICE u32 lane_g() { return lane_index() / 4; }
+DEVICE u32 lane_t() { return lane_index() % 4; }
+
+DEVICE void mma_s8(int (&c)[4], uint4 a, uint2 b) {
+    if (is_turing()) {
+        mma_m8n8k16_s8(c[0], c[1], a.x, b.x);
+        mma_m8n8k16_s8(c[2], c[3], a.y, b.x);
+        mma_m8n8k16_s8(c[0], c[1], a.z, b.y);
+        mma_m8n8k16_s8(c[2], c[3], a.w, b.y);
+    } else {
+        mma_m16n8k32_s8(c, a, b);
+    }
+}
+
+DEVICE void mma_f16(float (&c)[4], uint4 a, uint2 b) {
+    if (is_turing()) {
+        mma_m16n8k8_f16(c, a.x, a.y, b.x);
+        mma_m16n8k8_f16(c, a.z, a.w, b.y);
+    } else {
+        mma_m16n8k16_f16(c, a, b);
+    }
+}
+
+// The bytes are in shared memory after this thread's `finish_copies`.
+DEVICE void start_copy(uint4 *shared, const uint4 *global) {
+    if (is_turing()) {
+        *shared = *global;
+    } else {
+        cp_async(shared, global);
+    }
+}
+
+DEVICE void finish_copies() {
+    if (!is_turing()) cp_async_wait_all();
+}
+
+// Combines each run of LANES lanes as a tree, and gives all of them the result. The whole warp must call it.
+template <u32 LANES, class T, class Combine> DEVICE T reduce_lanes(T value, Combine combine) {
+#pragma unroll
+    for (u32 distance = LANES / 2; distance > 0; distance /= 2) {
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    }
+    return value;
+}
+
+struct Add {
+    template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
+};
+
+struct Larger {
+    DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+    template <class T> DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
+};
+
+// Asks ahead for the start of a range. At 4 KB a warp, what all warps ask for fits a small card's L2 cache.
+DEVICE void prefetch_range(const u8 *start, u32 bytes) {
+    if (lane_index() * 128 < bytes) prefetch(start + lane_index() * 128);
+}

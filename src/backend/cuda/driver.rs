@@ -1,0 +1,143 @@
+//! The driver's entry points, found once.
+//!
+//! cudarc finds the library and gives the types, but its own wrappers panic on a missing symbol and read result codes
+//! into an enum that lacks those of newer drivers. So the calls go through this table, whose signatures the compiler
+//! checks against cudarc's.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{
+    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUmodule, CUresult, CUstream,
+};
+
+use crate::error::{ensure, error};
+use crate::{Error, ErrorKind, Result};
+
+/// A `CUresult`.
+pub type Status = c_uint;
+
+pub const SUCCESS: Status = CUresult::CUDA_SUCCESS as Status;
+pub const NOT_READY: Status = CUresult::CUDA_ERROR_NOT_READY as Status;
+const OUT_OF_MEMORY: Status = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status;
+const NO_DEVICE: Status = CUresult::CUDA_ERROR_NO_DEVICE as Status;
+const OLDEST_VERSION: c_int = 12_000;
+
+macro_rules! entry_points {
+    ($($name:ident($($argument:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        pub struct Driver {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+            error_name: unsafe extern "C" fn(Status, *mut *const c_char) -> Status,
+        }
+
+        $(const _: unsafe fn($($argument),*) -> CUresult = sys::$name;)*
+
+        impl Driver {
+            fn find() -> Result<Self> {
+                // SAFETY: loading the driver runs only its own initializers.
+                let present = unsafe { sys::is_culib_present() };
+                ensure!(present, Device, "no NVIDIA driver was found; install one, or use the CPU");
+                // SAFETY: the library is present, and each field has the signature of its symbol.
+                unsafe { Ok(Self { $($name: symbol(stringify!($name))?,)* error_name: symbol("cuGetErrorName")? }) }
+            }
+        }
+    };
+}
+
+entry_points! {
+    cuDriverGetVersion(*mut c_int);
+    cuInit(c_uint);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDevicePrimaryCtxRelease_v2(CUdevice);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
+    cuModuleLoadData(*mut CUmodule, *const c_void);
+    cuModuleUnload(CUmodule);
+    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFree_v2(CUdeviceptr);
+    cuMemAllocHost_v2(*mut *mut c_void, usize);
+    cuMemFreeHost(*mut c_void);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
+    cuStreamDestroy_v2(CUstream);
+    cuStreamSynchronize(CUstream);
+    cuLaunchKernel(
+        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void, *mut *mut c_void
+    );
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventDestroy_v2(CUevent);
+    cuEventRecord(CUevent, CUstream);
+    cuEventQuery(CUevent);
+    cuEventElapsedTime(*mut f32, CUevent, CUevent);
+}
+
+/// # Safety
+/// The library must be present, and `F` must be the symbol's type.
+unsafe fn symbol<F: Copy>(name: &str) -> Result<F> {
+    // SAFETY: the caller's promise. cudarc keeps the library loaded for good.
+    let found = unsafe { sys::culib().get::<F>(name.as_bytes()) };
+    found
+        .map(|function| *function)
+        .map_err(|_| error!(Device, "the NVIDIA driver lacks {name}; update it to 525 or later"))
+}
+
+/// `call!(driver.cuName(arguments))` makes a driver call, which is unsafe, and turns its status into a `Result`.
+macro_rules! call {
+    ($driver:ident.$name:ident($($argument:expr),*)) => {
+        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
+    };
+}
+
+pub(super) use call;
+
+impl Driver {
+    /// The driver, initialized, if it is recent enough and has a device.
+    pub fn start() -> Result<&'static Self> {
+        static DRIVER: OnceLock<Driver> = OnceLock::new();
+        let driver = match DRIVER.get() {
+            Some(driver) => driver,
+            None => Self::find().map(|found| DRIVER.get_or_init(|| found))?,
+        };
+        let mut version = 0;
+        // SAFETY: the pointer is to a local, and the call needs no initialization.
+        unsafe { call!(driver.cuDriverGetVersion(&mut version))? };
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        ensure!(
+            version >= OLDEST_VERSION,
+            Device,
+            "the NVIDIA driver supports CUDA {major}.{minor} and 12.0 is needed; update it to 525 or later"
+        );
+        // SAFETY: 0 is the only valid argument.
+        let status = unsafe { (driver.cuInit)(0) };
+        ensure!(
+            status != NO_DEVICE,
+            Device,
+            "the NVIDIA driver finds no GPU; check CUDA_VISIBLE_DEVICES, or use the CPU"
+        );
+        driver.check("cuInit", status)?;
+        Ok(driver)
+    }
+
+    pub fn check(&self, function: &str, status: Status) -> Result<()> {
+        if status == SUCCESS {
+            return Ok(());
+        }
+        let mut name = std::ptr::null();
+        // SAFETY: the driver stores null or a static string.
+        let name = unsafe {
+            (self.error_name)(status, &mut name);
+            if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
+        };
+        let kind = if status == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Device };
+        Err(Error::new(kind, format!("{function} failed with {} ({status})", name.to_string_lossy())))
+    }
+}
