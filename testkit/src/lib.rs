@@ -1,9 +1,12 @@
 //! What libengine is tested with.
 
 pub mod checks;
+pub mod gpu_checks;
 pub mod random;
 pub mod reference;
 mod rig;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+pub mod stand_in;
 pub mod tiny;
 pub mod tiny_gguf;
 

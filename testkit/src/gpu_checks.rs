@@ -1,0 +1,104 @@
+//! Checks at the sizes and values where a GPU's kernels change course, which those of [`crate::checks`] do not reach.
+
+use engine::backend::Output;
+use engine::model::{CacheKind, Heads, KvType, Op};
+use engine::sample::Sampling;
+use engine::weights::{Tensor, WeightType};
+
+use crate::checks::{Check, Outcome, Pair, ROUNDING, compare, rig, same, tokens};
+use crate::random::{RandomModel, Shape};
+use crate::{Feed, reference};
+
+pub const ALL: [(&str, Check); 5] = [
+    ("product shapes", product_shapes),
+    ("many heads", many_heads),
+    ("large activations", large_activations),
+    ("later NaN", later_nan),
+    ("large vocabulary", large_vocabulary),
+];
+
+/// Rows of more groups than a block has warps, and a head with enough rows to fill any card with the widest kernel.
+pub fn product_shapes(pair: &mut Pair) -> Outcome {
+    for kind in WeightType::ALL {
+        for (width, hidden, vocabulary) in [(2336, 96, 301), (96, 32, 13_001)] {
+            let shape = Shape { width, hidden, vocabulary, layers: vec![None], ..Shape::small(kind) };
+            let model = RandomModel::new(&shape, 11);
+            let tokens = tokens(67, 12);
+            let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 67)?;
+            let mut rig = rig(pair.subject, &model, KvType::F16)?;
+            let together = rig.run_sequence(0, &tokens, 67)?;
+            compare(&shape, &together, &expected, if kind.is_quantized() { 0.0 } else { ROUNDING })?;
+            for rows in [1, 2, 8, 9] {
+                same((&shape, rows), &rig.run_sequence(0, &tokens[..rows], rows)?, &together[..rows])?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// More columns than one block folds, and more query heads on one key head than one block holds.
+pub fn many_heads(pair: &mut Pair) -> Outcome {
+    for (query, kv, size, kv_type) in [(10, 5, 70, KvType::F16), (35, 1, 18, KvType::F16), (3, 1, 288, KvType::Q8)] {
+        let (heads, layers) = (Heads { query, kv, size }, vec![Some(CacheKind::Full)]);
+        let shape = Shape { width: 32, hidden: 32, heads, layers, ..Shape::small(WeightType::F16) };
+        let model = RandomModel::new(&shape, 13);
+        let tokens = tokens(35, 14);
+        let expected = rig(pair.trusted, &model, kv_type)?.run_sequence(0, &tokens, 35)?;
+        let mut rig = rig(pair.subject, &model, kv_type)?;
+        let got = rig.run_sequence(0, &tokens, 35)?;
+        compare(&shape, &got, &expected, ROUNDING)?;
+        same(&shape, &rig.run_sequence(1, &tokens, 17)?, &got)?;
+    }
+    Ok(())
+}
+
+/// F16 weights take inputs far outside f16's range, as Gemma's are.
+pub fn large_activations(pair: &mut Pair) -> Outcome {
+    let mut model = RandomModel::new(&Shape { layers: vec![None], ..Shape::small(WeightType::F16) }, 15);
+    for op in &model.program.ops {
+        if let Op::GateUp { norm, .. } = op {
+            model.tensors[norm.weight.id.0 as usize] = Tensor::Vector(vec![1e6; norm.weight.len]);
+        }
+    }
+    let tokens = tokens(3, 16);
+    let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 3)?;
+    compare("large", &rig(pair.subject, &model, KvType::F16)?.run_sequence(0, &tokens, 3)?, &expected, ROUNDING)
+}
+
+/// A token that goes NaN spoils the rows after it, and none of the earlier rows in its chunk.
+pub fn later_nan(pair: &mut Pair) -> Outcome {
+    let mut model = RandomModel::new(&Shape::small(WeightType::F32), 17);
+    let Tensor::Matrix { data, .. } = &mut model.tensors[0] else { return Err("the table comes first".into()) };
+    data.bytes = [&f32::NAN.to_le_bytes(), &data.bytes[4..]].concat().into();
+    let tokens = [1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 10];
+    for kv_type in [KvType::F16, KvType::Q8] {
+        let mut rig = rig(pair.subject, &model, kv_type)?;
+        let rows = rig.run_sequence(0, &tokens, 11)?;
+        same(kv_type, &rows[..9], &rig.run_sequence(1, &tokens[..9], 9)?)?;
+        if rows[10].pick.token.is_some() {
+            return Err(format!("{kv_type:?}: a row that sees NaN gave a token").into());
+        }
+    }
+    Ok(())
+}
+
+/// Draws from a vocabulary of today's size, whose length is no multiple of four and whose logits repeat.
+pub fn large_vocabulary(pair: &mut Pair) -> Outcome {
+    let shape =
+        Shape { width: 32, hidden: 32, vocabulary: 131_075, layers: vec![None], ..Shape::small(WeightType::Q4_0) };
+    let model = RandomModel::new(&shape, 18);
+    let settings = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.7, 40, 0.9), (1.0, 0, 0.95), (1e30, 70_000, 0.5), (0.1, 20, 1.0)];
+    let feed = |(index, (temperature, top_k, top_p))| Feed {
+        choice: Sampling { temperature, top_k, top_p, min_p: 0.0 }.choice(19, index),
+        ..Feed::new(index, 0, &[131_074 - index as u32])
+    };
+    let feeds: Vec<Feed> = settings.into_iter().enumerate().map(feed).collect();
+    for (feed, row) in feeds.iter().zip(rig(pair.subject, &model, KvType::F16)?.run(&feeds)?) {
+        let expected = reference::pick(&row.logits, &Output { row: 0, choice: feed.choice, wants_logprob: true });
+        // The two sum 131,075 terms in different orders.
+        if row.pick.token != expected.token || (row.pick.logprob - expected.logprob).abs() > 1e-4 {
+            return Err(format!("{:?} picked {:?}, expected {expected:?}", feed.choice, row.pick).into());
+        }
+    }
+    Ok(())
+}

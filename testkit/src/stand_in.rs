@@ -1,0 +1,127 @@
+//! Builds, loads and controls the stand-in CUDA driver of `tests/cuda/stand_in`.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+/// What the stand-in pretends to be.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Settings {
+    /// It may be lowered below what is in use, as when another program takes the rest.
+    pub vram_bytes: u64,
+    /// 12090 is CUDA 12.9.
+    pub driver_version: u64,
+    pub devices: u64,
+    /// 86 is 8.6. Below 80 the kernels take their Turing paths.
+    pub compute_capability: u64,
+    pub multiprocessors: u64,
+    /// The call that brings [`Counters::calls`] to this number fails.
+    pub failing_call: u64,
+    /// What events report for each launch.
+    pub launch_nanoseconds: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Counters {
+    // Totals since the process began.
+    pub calls: u64,
+    pub launches: u64,
+    /// Synchronizations, and copies of pageable memory.
+    pub waits: u64,
+    /// Of device and of pinned memory.
+    pub allocations: u64,
+    pub bytes_to_device: u64,
+    pub bytes_to_host: u64,
+    // The present state.
+    pub queued_launches: u64,
+    pub vram_used_bytes: u64,
+    /// Allocations, modules, streams and events.
+    pub live_objects: u64,
+    pub context_references: u64,
+    /// Contexts pushed on the calling thread.
+    pub context_depth: u64,
+    /// The total of objects that were still alive when their context was last released.
+    pub leaked_objects: u64,
+}
+
+/// The folder to put in a child process's `LD_LIBRARY_PATH`. `LIBENGINE_STAND_IN` names one that is already built.
+pub fn folder() -> &'static Path {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        std::env::var_os("LIBENGINE_STAND_IN").map(PathBuf::from).unwrap_or_else(|| {
+            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/build-stand-in");
+            let built = Command::new(script).output().expect("scripts/build-stand-in starts");
+            assert!(built.status.success(), "the stand-in needs g++:\n{}", String::from_utf8_lossy(&built.stderr));
+            String::from_utf8_lossy(&built.stdout).trim_end().into()
+        })
+    });
+    &FOLDER
+}
+
+struct Controls {
+    get: unsafe extern "C" fn(*mut Settings, *mut Counters),
+    set: unsafe extern "C" fn(*const Settings),
+}
+
+unsafe extern "C" {
+    fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
+    fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
+}
+
+/// Once loaded, the library answers to its soname, `libcuda.so`, ahead of any real driver.
+static CONTROLS: LazyLock<Mutex<Controls>> = LazyLock::new(|| {
+    const RTLD_NOW: c_int = 2;
+    let path = CString::new(folder().join("libcuda.so").into_os_string().into_vec()).expect("a path has no zeros");
+    // SAFETY: the strings end in zeros, and the two functions have these signatures in driver.cpp.
+    unsafe {
+        unsafe fn function<F>(library: *mut c_void, name: &CStr) -> F {
+            // SAFETY: the caller gives a loaded library and a function pointer type.
+            let found: Option<F> = unsafe { std::mem::transmute_copy(&dlsym(library, name.as_ptr())) };
+            found.expect("the stand-in exports its controls")
+        }
+        let library = dlopen(path.as_ptr(), RTLD_NOW);
+        assert!(!library.is_null(), "cannot load {path:?}");
+        Mutex::new(Controls { get: function(library, c"stand_in_get"), set: function(library, c"stand_in_set") })
+    }
+});
+
+/// Sole use of the stand-in within this process. Take it before creating a back end, and drop it afterwards.
+pub struct StandIn(MutexGuard<'static, Controls>);
+
+impl StandIn {
+    /// Waits for other tests to finish with the stand-in, and restores its default settings.
+    pub fn take() -> Self {
+        let controls = CONTROLS.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: null asks for the defaults.
+        unsafe { (controls.set)(std::ptr::null()) };
+        Self(controls)
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.state().1
+    }
+
+    pub fn change(&self, change: impl FnOnce(&mut Settings)) {
+        let mut settings = self.state().0;
+        change(&mut settings);
+        // SAFETY: the struct has the layout of its namesake in driver.cpp.
+        unsafe { (self.0.set)(&settings) };
+    }
+
+    /// Makes the `nth` driver call from now fail, once. 1 is the next.
+    pub fn fail_call(&self, nth: u64) {
+        let calls = self.counters().calls;
+        self.change(|settings| settings.failing_call = calls + nth);
+    }
+
+    fn state(&self) -> (Settings, Counters) {
+        let (mut settings, mut counters) = Default::default();
+        // SAFETY: the structs have the layouts of their namesakes in driver.cpp.
+        unsafe { (self.0.get)(&mut settings, &mut counters) };
+        (settings, counters)
+    }
+}

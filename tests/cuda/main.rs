@@ -1,0 +1,23 @@
+//! The CUDA back end and its kernels, run through the stand-in driver. See `docs/cuda.md`.
+
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod failures;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod kernels;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod passes;
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the script needs Linux")]
+fn fatbin_was_built_from_these_sources() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/build-kernels");
+    let result = std::process::Command::new(script).arg("--hashes").output().unwrap();
+    assert!(result.status.success(), "{}", String::from_utf8_lossy(&result.stderr));
+}
+
+#[test]
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+#[ignore = "the stand-in driver needs Linux on x86-64, so the CUDA back end is NOT tested here"]
+fn stand_in_is_available() {
+    panic!("the stand-in driver needs Linux on x86-64");
+}

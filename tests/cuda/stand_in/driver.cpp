@@ -1,0 +1,396 @@
+// The driver calls that the library makes. A stream's work is put off until something waits for it, so a missing wait
+// gives a wrong result every time. Misuse ends the process with a message.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "driver_api.h"
+#include "executor.h"
+#include "memory.h"
+
+using namespace stand_in;
+
+// These two match testkit/src/stand_in.rs.
+struct Settings {
+    uint64_t vram_bytes = 8ull << 30;
+    uint64_t driver_version = 12090, devices = 1, compute_capability = 86, multiprocessors = 4;
+    uint64_t failing_call = 0;
+    uint64_t launch_nanoseconds = 5000;
+};
+
+struct Counters {
+    uint64_t calls, launches, waits, allocations, bytes_to_device, bytes_to_host;
+    uint64_t queued_launches, vram_used_bytes, live_objects, context_references, context_depth, leaked_objects;
+};
+
+struct CUctx_st {};
+struct CUmod_st {};
+
+struct CUstream_st {
+    std::deque<std::function<void()>> work;
+    uint64_t finished = 0, clock_nanoseconds = 0;
+};
+
+struct CUevent_st {
+    CUstream stream = nullptr;
+    uint64_t position = 0, nanoseconds = 0;
+    unsigned polls = 0;
+
+    bool pending() const { return stream && stream->finished < position; }
+};
+
+namespace {
+
+constexpr int LEAST_PRIORITY = 0, GREATEST_PRIORITY = -5;
+
+std::mutex mutex;
+Settings settings;
+Counters counters;
+bool initialized;
+CUctx_st primary;
+thread_local uint64_t context_depth;
+Memory device_memory(true), pinned_memory(false);
+std::set<CUmodule> modules;
+std::set<CUstream> streams;
+std::set<CUevent> events;
+
+enum Needs { NOTHING, INIT, CONTEXT };
+
+// A call that is chosen to fail does nothing.
+template <class Body> CUresult call(Needs needs, Body body) {
+    std::lock_guard lock(mutex);
+    if (needs >= INIT && !initialized) violation("a call before cuInit");
+    if (needs == CONTEXT && (context_depth == 0 || counters.context_references == 0))
+        violation("a call with no current context");
+    if (++counters.calls == settings.failing_call) return CUDA_ERROR_UNKNOWN;
+    if constexpr (std::is_void_v<decltype(body())>) {
+        body();
+        return CUDA_SUCCESS;
+    } else {
+        return body();
+    }
+}
+
+// For waits and releases, which report a fault of the device but take effect all the same.
+template <class Body> CUresult call_regardless(Needs needs, Body body) {
+    CUresult result = call(needs, body);
+    if (result != CUDA_SUCCESS) {
+        std::lock_guard lock(mutex);
+        body();
+    }
+    return result;
+}
+
+template <class T> T &checked(const std::set<T *> &live, T *handle) {
+    if (!live.count(handle)) violation("a handle is null or destroyed");
+    return *handle;
+}
+
+template <class T> void create(std::set<T *> &live, T **handle) { live.insert(*handle = new T); }
+
+template <class T> void destroy(std::set<T *> &live, T *handle) {
+    delete &checked(live, handle);
+    live.erase(handle);
+}
+
+void run_until(CUstream_st &stream, uint64_t position) {
+    if (stream.finished >= position) return;
+    device_memory.set_accessible(true);
+    for (; stream.finished < position; stream.finished++) {
+        stream.work.front()();
+        stream.work.pop_front();
+    }
+    device_memory.set_accessible(false);
+}
+
+void run_all(CUstream_st &stream) { run_until(stream, stream.finished + stream.work.size()); }
+
+void require_device(CUdeviceptr address, size_t bytes) {
+    if (!device_memory.holds(address, bytes)) violation("%zu bytes at %#llx are not in one allocation", bytes, address);
+}
+
+bool is_pinned(const void *address, size_t bytes) { return pinned_memory.holds(uintptr_t(address), bytes); }
+
+uint64_t live_objects() {
+    return device_memory.count() + pinned_memory.count() + modules.size() + streams.size() + events.size();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void stand_in_get(Settings *settings_out, Counters *counters_out) {
+    std::lock_guard lock(mutex);
+    counters.vram_used_bytes = device_memory.used_bytes();
+    counters.live_objects = live_objects();
+    counters.context_depth = context_depth;
+    *settings_out = settings;
+    *counters_out = counters;
+}
+
+// Null restores the defaults.
+void stand_in_set(const Settings *changed) {
+    std::lock_guard lock(mutex);
+    settings = changed ? *changed : Settings();
+}
+
+CUresult cuGetErrorName(CUresult error, const char **name) {
+    *name = error == CUDA_ERROR_UNKNOWN         ? "CUDA_ERROR_UNKNOWN"
+            : error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY"
+                                                : nullptr;
+    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDriverGetVersion(int *version) {
+    return call(NOTHING, [&] { *version = settings.driver_version; });
+}
+
+CUresult cuInit(unsigned flags) {
+    return call(NOTHING, [&] {
+        initialized = true;
+        return flags ? CUDA_ERROR_INVALID_VALUE : settings.devices ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+    });
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    return call(INIT, [&] { *device = ordinal; });
+}
+
+CUresult cuDeviceGetName(char *name, int capacity, CUdevice) {
+    return call(INIT, [&] { snprintf(name, capacity, "Stand-in driver (no GPU)"); });
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice) {
+    return call(INIT, [&] {
+        switch (attribute) {
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = settings.multiprocessors; break;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = settings.compute_capability / 10; break;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = settings.compute_capability % 10; break;
+        default: violation("attribute %d is not modelled", attribute);
+        }
+    });
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice) {
+    return call(INIT, [&] { *context = &primary, counters.context_references++; });
+}
+
+// The last release destroys what the context still holds, which would have leaked had the host shared the context.
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice) {
+    return call_regardless(INIT, [&] {
+        if (counters.context_references == 0) violation("the primary context is released more often than retained");
+        if (--counters.context_references) return;
+        counters.leaked_objects += live_objects();
+        counters.queued_launches = 0;
+        device_memory.release_all();
+        pinned_memory.release_all();
+        while (!events.empty()) destroy(events, *events.begin());
+        while (!streams.empty()) destroy(streams, *streams.begin());
+        while (!modules.empty()) destroy(modules, *modules.begin());
+    });
+}
+
+CUresult cuCtxPushCurrent_v2(CUcontext context) {
+    return call(INIT, [&] {
+        if (context != &primary || counters.context_references == 0) violation("pushing a context that does not exist");
+        context_depth++;
+    });
+}
+
+CUresult cuCtxPopCurrent_v2(CUcontext *context) {
+    return call_regardless(CONTEXT, [&] { *context = &primary, context_depth--; });
+}
+
+CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
+    return call(CONTEXT, [&] { *least = LEAST_PRIORITY, *greatest = GREATEST_PRIORITY; });
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    constexpr uint32_t FATBIN_MAGIC = 0xba55ed50;
+    return call(CONTEXT, [&] {
+        if (uintptr_t(image) % 8 || *static_cast<const uint32_t *>(image) != FATBIN_MAGIC)
+            return CUDA_ERROR_INVALID_IMAGE;
+        create(modules, module);
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+    return call_regardless(CONTEXT, [&] { destroy(modules, module); });
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    return call(CONTEXT, [&] {
+        checked(modules, module);
+        *function = CUfunction(find_kernel(name));
+        return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+    });
+}
+
+CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
+    return call(CONTEXT, [&] {
+        *total_bytes = settings.vram_bytes;
+        *free_bytes = *total_bytes - std::min(*total_bytes, device_memory.used_bytes());
+    });
+}
+
+CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes) {
+    return call(CONTEXT, [&] {
+        if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+        if (bytes > settings.vram_bytes || device_memory.used_bytes() + bytes > settings.vram_bytes)
+            return CUDA_ERROR_OUT_OF_MEMORY;
+        counters.allocations++;
+        return (*address = device_memory.allocate(bytes)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+    });
+}
+
+// Frees do not wait, so queued work that still needs the memory faults.
+CUresult cuMemFree_v2(CUdeviceptr address) {
+    return call_regardless(CONTEXT, [&] { device_memory.release(address); });
+}
+
+CUresult cuMemAllocHost_v2(void **address, size_t bytes) {
+    return call(CONTEXT, [&] {
+        if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+        counters.allocations++;
+        return (*address = reinterpret_cast<void *>(pinned_memory.allocate(bytes))) ? CUDA_SUCCESS
+                                                                                    : CUDA_ERROR_OUT_OF_MEMORY;
+    });
+}
+
+CUresult cuMemFreeHost(void *address) {
+    return call_regardless(CONTEXT, [&] { pinned_memory.release(uintptr_t(address)); });
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) {
+    return call(CONTEXT, [&] {
+        if (flags != CU_STREAM_NON_BLOCKING || priority != LEAST_PRIORITY)
+            violation("a guest's stream must yield to the host's");
+        create(streams, stream);
+    });
+}
+
+CUresult cuStreamDestroy_v2(CUstream stream) {
+    return call_regardless(CONTEXT, [&] {
+        run_all(checked(streams, stream));
+        for (CUevent event : events) {
+            if (event->stream == stream) event->stream = nullptr;
+        }
+        destroy(streams, stream);
+    });
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    return call_regardless(CONTEXT, [&] {
+        counters.waits++;
+        run_all(checked(streams, stream));
+    });
+}
+
+// Even pageable memory is read and written late: the driver only says that such copies "might" be synchronous.
+static void enqueue_copy(CUstream stream, void *to, const void *from, size_t bytes) {
+    checked(streams, stream).work.push_back([=] { memcpy(to, from, bytes); });
+}
+
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
+    return call(CONTEXT, [&] {
+        require_device(to, bytes);
+        counters.bytes_to_device += bytes;
+        counters.waits += !is_pinned(from, bytes);
+        enqueue_copy(stream, reinterpret_cast<void *>(to), from, bytes);
+    });
+}
+
+CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    return call(CONTEXT, [&] {
+        require_device(from, bytes);
+        counters.bytes_to_host += bytes;
+        counters.waits += !is_pinned(to, bytes);
+        enqueue_copy(stream, to, reinterpret_cast<void *>(from), bytes);
+    });
+}
+
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    return call(CONTEXT, [&] {
+        require_device(to, bytes);
+        require_device(from, bytes);
+        if (to < from + bytes && from < to + bytes) violation("a copy overlaps itself");
+        enqueue_copy(stream, reinterpret_cast<void *>(to), reinterpret_cast<void *>(from), bytes);
+    });
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void **parameters,
+                        void **extra) {
+    return call(CONTEXT, [&] {
+        const Kernel &kernel = *reinterpret_cast<const Kernel *>(function);
+        if (!grid_x || !grid_y || !grid_z || grid_x >> 31 || grid_y >> 16 || grid_z >> 16)
+            return CUDA_ERROR_INVALID_VALUE;
+        if (block_x != kernel.threads || block_y != 1 || block_z != 1 || shared_bytes)
+            violation("%s got the wrong block", kernel.name);
+        if (parameters || extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE ||
+            extra[4] != CU_LAUNCH_PARAM_END || *static_cast<size_t *>(extra[3]) != kernel.argument_bytes) {
+            violation("%s takes one buffer of %zu bytes", kernel.name, kernel.argument_bytes);
+        }
+        const char *first = static_cast<const char *>(extra[1]);
+        counters.launches++;
+        counters.queued_launches++;
+        checked(streams, stream)
+            .work.push_back([=, &kernel, arguments = std::vector(first, first + kernel.argument_bytes)] {
+                if (modules.empty()) violation("%s runs after its module was unloaded", kernel.name);
+                run_grid(kernel, {grid_x, grid_y, grid_z}, arguments.data(), settings.compute_capability < 80);
+                stream->clock_nanoseconds += settings.launch_nanoseconds;
+                counters.queued_launches--;
+            });
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    return call(CONTEXT, [&] {
+        if (flags) violation("only default events are modelled");
+        create(events, event);
+    });
+}
+
+CUresult cuEventDestroy_v2(CUevent event) {
+    return call_regardless(CONTEXT, [&] { destroy(events, event); });
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    return call(CONTEXT, [&] {
+        checked(streams, stream).work.push_back([=] {
+            if (events.count(event)) event->nanoseconds = stream->clock_nanoseconds;
+        });
+        checked(events, event) = {stream, stream->finished + stream->work.size()};
+    });
+}
+
+// Two polls find the work unfinished, and the third runs it.
+CUresult cuEventQuery(CUevent event) {
+    return call(CONTEXT, [&] {
+        if (!checked(events, event).pending()) return CUDA_SUCCESS;
+        if (++event->polls > 2) run_until(*event->stream, event->position);
+        return event->pending() ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+    });
+}
+
+// Time is made up: each launch takes `launch_nanoseconds`.
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    return call(CONTEXT, [&] {
+        if (!checked(events, start).position || !checked(events, end).position)
+            violation("timing an event that was never recorded");
+        if (start->pending() || end->pending()) return CUDA_ERROR_NOT_READY;
+        *milliseconds = int64_t(end->nanoseconds - start->nanoseconds) * 1e-6f;
+        return CUDA_SUCCESS;
+    });
+}
+
+}  // extern "C"

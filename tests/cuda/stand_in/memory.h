@@ -1,0 +1,33 @@
+// Device and pinned memory. Fresh bytes are NaN in every float type, and a guard follows each allocation.
+// Device memory can be touched only while a stream's work runs.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <map>
+
+namespace stand_in {
+
+class Memory {
+  public:
+    explicit Memory(bool on_device) : on_device(on_device) {}
+
+    // Returns 0 if the host has no room.
+    uintptr_t allocate(size_t bytes);
+    void release(uintptr_t address);
+    void release_all();
+    bool holds(uintptr_t address, size_t bytes) const;
+    void set_accessible(bool accessible) const;
+    size_t count() const { return allocations.size(); }
+    size_t used_bytes() const;
+
+  private:
+    struct Allocation {
+        char *pages;
+        size_t page_bytes, bytes;
+    };
+
+    bool on_device;
+    std::map<uintptr_t, Allocation> allocations;
+};
+
+}  // namespace stand_in
