@@ -32,8 +32,8 @@ impl Merges {
     ) -> Result<Self> {
         let count = pairs.len();
         ensure!(count <= Self::MAX_PAIRS, BadFile, "{count} merges are past the limit of {}", Self::MAX_PAIRS);
-        let mut merges = HashMap::with_capacity(count);
-        let mut joined = String::new();
+        let mut merges = Vec::with_capacity(count);
+        let (mut joined, mut token) = (String::new(), 0);
         for (rank, pair) in (0..).zip(pairs) {
             let (left, right) = pair?;
             let id = |spelling: &str| {
@@ -43,9 +43,14 @@ impl Merges {
             };
             let pair = (id(left)?, id(right)?);
             join(left, right, &mut joined);
-            merges.insert(pair, Merge { rank, token: id(&joined)? });
+            // Merges mostly come in the order of their tokens, and a right guess saves several cache misses.
+            token = (token..=token + 1)
+                .find(|&guess| vocabulary.spelling(guess) == joined)
+                .map_or_else(|| id(&joined), Ok)?;
+            merges.push((pair, Merge { rank, token }));
         }
-        Ok(Self::Listed(merges))
+        // In a loop of their own, the insertions' cache misses overlap.
+        Ok(Self::Listed(merges.into_iter().collect()))
     }
 
     /// From SentencePiece's score for each token; higher scores join first.

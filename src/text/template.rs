@@ -5,7 +5,7 @@ use std::io;
 use std::sync::OnceLock;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, ErrorKind, Value, tests};
 
 use super::{MAX_TEXT_BYTES, strftime, tojson};
 use crate::error::{ensure, error};
@@ -57,6 +57,11 @@ impl Template {
         environment.set_recursion_limit(MAX_RECURSION);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson::filter);
+        // In Python, None is not iterable, and strings and dictionaries are sequences.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && tests::is_iterable(value));
+        environment.add_test("sequence", |value: &Value| {
+            tests::is_sequence(value) || tests::is_string(value) || tests::is_mapping(value)
+        });
         environment.add_function("strftime_now", strftime::now);
         environment.add_function("raise_exception", |message: String| -> Result<Value, minijinja::Error> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))

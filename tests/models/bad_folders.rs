@@ -70,6 +70,7 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
         ("llama", "head_dim", json!(15), "heads of size 15"),
         ("llama-biased", "rope_parameters.mrope_section", json!([1]), "rope_parameters.mrope_section"),
         ("llama-biased", "attention_bias", json!(false), "k_proj.bias"),
+        ("gemma3-multimodal", "text_config.rope_scaling", json!({"factor": 8.0}), "rope_scaling"),
         ("gemma3", "final_logit_softcapping", json!(30.0), "final_logit_softcapping"),
         ("gemma3-multimodal", "text_config.use_bidirectional_attention", json!(true), "use_bidirectional_attention"),
         ("gemma3-multimodal", "text_config.layer_types", json!(["chunked_attention"]), "chunked_attention"),

@@ -1,6 +1,7 @@
 //! Whole tiny models against transformers: 330 tokens, so past every window, ten pages and a segment.
 
 use engine::backend::Backend;
+use engine::backend::cpu::{Cpu, InstructionSet};
 use engine::model::{self, Activation, CacheKind, KvType, Model, Op};
 use engine::weights::{Tensor, WeightType};
 use testkit::tiny::{self, Tiny};
@@ -57,11 +58,11 @@ fn folders_match_transformers_on_the_reference() {
 }
 
 #[test]
-fn folders_match_transformers_in_their_own_type() {
+fn folders_match_transformers_on_the_cpu_in_their_own_type() {
     for name in tiny::NAMES {
         let model = Folder::new(name).load().unwrap();
         assert_eq!(model.info.weight_type.name(), tiny::get(name).dtype);
-        assert_matches(&mut fast_backend(), &model, name);
+        assert_matches(&mut cpu(), &model, name);
     }
 }
 
@@ -72,7 +73,7 @@ fn gguf_files_match_transformers() {
     for (name, kind) in in_f32.into_iter().chain(in_others) {
         let model = load_file(&Gguf::new(name, kind).to_bytes()).unwrap();
         assert_eq!(model.info.weight_type, kind);
-        assert_matches(&mut fast_backend(), &model, name);
+        assert_matches(&mut cpu(), &model, name);
     }
 }
 
@@ -87,7 +88,7 @@ fn quantizing_on_load_equals_a_file_quantized_beforehand() {
             }
         }
         let models = [model::load(folder.0.path(), Some(kind)), load_file(&gguf.to_bytes())];
-        let [on_load, beforehand] = models.map(|model| run(&mut fast_backend(), &model.unwrap(), tokens));
+        let [on_load, beforehand] = models.map(|model| run(&mut cpu(), &model.unwrap(), tokens));
         assert_eq!(on_load, beforehand);
     }
 }
@@ -100,7 +101,7 @@ fn a_fault_in_any_one_part_exceeds_the_tolerance() {
         let assert_caught = |part: &str, fault: &dyn Fn(&mut Model)| {
             let mut model = folder.load().unwrap();
             fault(&mut model);
-            let error = error(&run(&mut fast_backend(), &model, &expected.tokens[..64]), expected);
+            let error = error(&run(&mut cpu(), &model, &expected.tokens[..64]), expected);
             assert!(error > 1.5 * F32_TOLERANCE, "{name}: a fault in {part} moves the results by only {error}");
         };
         let model = folder.load().unwrap();
@@ -136,6 +137,6 @@ fn a_fault_in_any_one_part_exceeds_the_tolerance() {
     }
 }
 
-fn fast_backend() -> impl Backend {
-    Reference::default()
+fn cpu() -> impl Backend {
+    Cpu::new(InstructionSet::available()[0], 1).unwrap()
 }

@@ -48,6 +48,7 @@ fn gguf_tokenizers_match_transformers() {
         ("byte-level", Some("smollm")),
         ("gpt2-class", Some("gpt-2")),
         ("tiktoken", Some("llama-bpe")),
+        ("tekken", Some("tekken")),
         ("gemma", None),
     ] {
         let mut gguf = Gguf::new("llama", WeightType::F16);

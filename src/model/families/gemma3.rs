@@ -63,7 +63,11 @@ fn program(config: &Config, weights: &mut Weights) -> Result<Program> {
     };
     let rope = decoder.rope(&["rope_parameters.sliding_attention"], "rope_local_base_freq")?;
     let windowed = Attention { kind: decoder.window()?, rope, ..full };
-    config.require("rope_parameters.rope_type", &Value::Null)?;
+    // Scaling is given for each kind of layer, and in one spelling.
+    if config.get("rope_parameters").is_some() {
+        config.require("rope_parameters.rope_type", &Value::Null)?;
+        config.require("rope_scaling", &Value::Null)?;
+    }
     let activation = decoder.activation("hidden_activation")?;
     let feed_forward = FeedForward { norm: FEED_FORWARD_NORM, activation, post_norm: Some(POST_FEED_FORWARD_NORM) };
 
