@@ -47,6 +47,14 @@ impl Error {
     }
 }
 
+/// Turns a panic, which is a bug of ours, into an error.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::new(ErrorKind::Internal, format!("internal error: {}", text.unwrap_or("a panic"))))
+    })
+}
+
 /// `error!(Kind, "format", ...)` builds an [`Error`].
 macro_rules! error {
     ($kind:ident, $($format:tt)+) => {

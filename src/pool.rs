@@ -15,8 +15,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::Result;
-use crate::error::error;
-use crate::float_env::with_default_float_mode;
+use crate::system::spawn;
 
 /// Longer than the serial gaps inside a pass, and far shorter than a frame.
 const SPIN: Duration = Duration::from_micros(150);
@@ -84,9 +83,7 @@ impl Pool {
         let mut pool = Self { shared, workers: Vec::new() };
         for thread in 1..threads {
             let shared = pool.shared.clone();
-            let builder = std::thread::Builder::new().name(format!("engine-work-{thread}"));
-            let worker = builder.spawn(move || with_default_float_mode(|| shared.serve(thread)));
-            pool.workers.push(worker.map_err(|cause| error!(OutOfMemory, "cannot start {threads} threads: {cause}"))?);
+            pool.workers.push(spawn(&format!("engine-work-{thread}"), move || shared.serve(thread))?);
         }
         Ok(pool)
     }
@@ -132,6 +129,20 @@ impl Pool {
     /// Lets the workers sleep now, without their usual spin.
     pub fn rest(&self) {
         self.shared.resting.store(true, Relaxed);
+    }
+}
+
+/// One set of threads for passes and for packing weights, which take turns.
+#[derive(Clone)]
+pub struct SharedPool(Arc<Mutex<Pool>>);
+
+impl SharedPool {
+    pub fn new(threads: usize) -> Result<Self> {
+        Ok(Self(Arc::new(Mutex::new(Pool::new(threads)?))))
+    }
+
+    pub fn lock(&self) -> std::sync::MutexGuard<'_, Pool> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

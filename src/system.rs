@@ -1,6 +1,34 @@
-//! What this machine has to spare.
+//! What this machine has to spare, and threads.
+
+use std::thread::{Builder, JoinHandle};
 
 use sysinfo::System;
+
+use crate::Result;
+use crate::error::{catch_panic, error};
+use crate::float_env::with_default_float_mode;
+
+/// Templates and JSON recurse; only the pages that they touch become resident.
+const STACK_BYTES: usize = 16 << 20;
+
+/// Starts a thread, which does not keep the floating-point mode that it inherits from the host's.
+pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+    let builder = Builder::new().name(name.into()).stack_size(STACK_BYTES);
+    builder.spawn(|| with_default_float_mode(work)).map_err(no_thread)
+}
+
+/// Runs work that may recurse deeply, whatever the size of the caller's stack.
+pub fn on_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let work = || catch_panic(|| with_default_float_mode(work));
+        let thread = Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work).map_err(no_thread)?;
+        thread.join().expect("panics are caught on the thread")
+    })
+}
+
+fn no_thread(cause: std::io::Error) -> crate::Error {
+    error!(OutOfMemory, "cannot start a thread: {cause}")
+}
 
 /// RAM that can be taken without swapping, within any container limit.
 pub fn available_ram_bytes() -> usize {

@@ -14,6 +14,8 @@ use super::{Address, Batch};
 use crate::model::{CacheKind, PAGE_TOKENS};
 
 pub const SEGMENT_TOKENS: usize = 256;
+/// A plan has at most this many partials beyond one per row; past that, short spans run like long ones.
+pub const SPLIT_PARTIALS: usize = 2048;
 
 #[derive(Clone, Copy, Debug)]
 pub struct TileLimits {
@@ -97,6 +99,9 @@ impl AttentionPlan {
             };
             let end = span.position + span.rows.len();
             let tile_rows = (limits.pairs / (end - kind.first_visible(end - 1))).clamp(1, limits.rows);
+            let segments = end.div_ceil(SEGMENT_TOKENS) - kind.first_visible(span.position) / SEGMENT_TOKENS;
+            let splits = span.rows.len() <= limits.short_span_rows
+                && self.partials() + span.rows.len() * segments <= span.rows.end + SPLIT_PARTIALS;
             for (within, row) in span.rows.clone().enumerate() {
                 let position = span.position + within;
                 let first_key = kind.first_visible(position);
@@ -106,7 +111,7 @@ impl AttentionPlan {
                     let (row, first_key, position) = (row as u32, first_key as u32, position as u32);
                     Member { row, first_key, position, partial: partial - 1 }
                 };
-                if span.rows.len() > limits.short_span_rows {
+                if !splits {
                     if within % tile_rows == 0 {
                         self.open(task(first_key..end.min(position + tile_rows)));
                     }

@@ -5,8 +5,10 @@ mod batch;
 pub mod cpu;
 pub mod cuda;
 
+use std::ops::Range;
 use std::time::Instant;
 
+use attention_plan::SPLIT_PARTIALS;
 pub use attention_plan::{AttentionPlan, AttentionTask, Member, SEGMENT_TOKENS, TileLimits};
 pub use batch::{Batch, Input, Output, PageTable, Pick, Span};
 
@@ -33,7 +35,35 @@ impl Address {
     }
 }
 
-/// One batch through one program. It is the same, unchanged, from `begin` until the pass ends.
+/// A layer that is not resident, and the slot of the ring where [`Pass::tensors`] places it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stream {
+    /// Its packed copy in host memory, which the back end brings in once the slot's last user is done. With `None`,
+    /// the engine writes the slot itself, and holds [`Pass::ready_ops`] back until it has.
+    pub from: Option<Address>,
+    pub to: Address,
+    pub bytes: usize,
+    /// The ops that read it.
+    pub ops: Range<usize>,
+}
+
+/// The largest batch that a back end will be given.
+#[derive(Clone, Copy, Debug)]
+pub struct PassShape {
+    pub rows: usize,
+    pub outputs: usize,
+    /// The most tokens in any one sequence.
+    pub context_tokens: usize,
+}
+
+impl PassShape {
+    /// The most partials in an [`AttentionPlan`].
+    pub fn partials(self) -> usize {
+        (self.rows + SPLIT_PARTIALS).min(self.rows * self.context_tokens.div_ceil(SEGMENT_TOKENS))
+    }
+}
+
+/// One batch through one program. From `begin` until the pass ends, only `ready_ops` changes.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
     pub program: &'a Program,
@@ -41,11 +71,17 @@ pub struct Pass<'a> {
     /// Where each tensor is, by [`crate::model::TensorId`].
     pub tensors: &'a [Address],
     pub batch: &'a Batch,
+    /// In the order of their ops. Neighbours use different slots if the ring has more than one.
+    pub streams: &'a [Stream],
+    /// Only ops before this one may run, and only their streams may start.
+    pub ready_ops: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
     Paused,
+    /// Every ready op has ended, and others remain.
+    Waiting,
     Finished,
 }
 
@@ -59,8 +95,8 @@ pub struct DeviceInfo {
     pub best_pass_rows: usize,
 }
 
-/// Calls take effect in order, and may come from a different thread each time. Memory calls never come in the
-/// middle of a pass, except `allocate` and `read`. Exhausted memory is `OutOfMemory` and leaves the back end usable.
+/// Calls take effect in order, and may come from a different thread each time. While a pass is paused, the only
+/// memory calls are `allocate`, `read`, and `write` to the ring after [`Progress::Waiting`]. Exhausted memory is `OutOfMemory` and leaves the back end usable.
 pub trait Backend: Send {
     fn info(&self) -> &DeviceInfo;
 
@@ -69,6 +105,31 @@ pub trait Backend: Send {
 
     /// Bytes that the back end holds for its own intermediate results.
     fn scratch_bytes(&self) -> usize;
+
+    /// What [`Backend::reserve_scratch`] would bring [`Backend::scratch_bytes`] to.
+    fn scratch_needed(&self, _program: &Program, _cache: &CacheLayout, _shape: PassShape) -> Result<usize> {
+        Ok(0)
+    }
+
+    /// Makes room so that no pass within `shape` allocates.
+    fn reserve_scratch(&mut self, _program: &Program, _cache: &CacheLayout, _shape: PassShape) -> Result<()> {
+        Ok(())
+    }
+
+    /// What a buffer of this size really takes from the device.
+    fn allocated_size(&self, bytes: usize) -> usize {
+        bytes
+    }
+
+    /// Whether the device has memory of its own, so that RAM is a tier below it.
+    fn has_host_tier(&self) -> bool {
+        false
+    }
+
+    /// A buffer in RAM, pinned if possible. It can be written, read, copied either way, streamed from and freed.
+    fn allocate_host(&mut self, bytes: usize) -> Result<BufferId> {
+        self.allocate(bytes)
+    }
 
     /// The contents are arbitrary and may be NaN.
     fn allocate(&mut self, bytes: usize) -> Result<BufferId>;

@@ -119,6 +119,40 @@ pub enum Op {
     Sample,
 }
 
+impl Op {
+    /// The tensors that it reads.
+    pub fn tensors(&self) -> Vec<TensorId> {
+        match self {
+            Self::Embed { table, .. } => vec![table.id],
+            Self::Qkv(qkv) => {
+                let norms = qkv.head_norms.iter().flatten().chain([&qkv.norm]).map(|norm| norm.weight.id);
+                let biases = qkv.biases.iter().flatten().map(|bias| bias.id);
+                norms.chain(biases).chain(qkv.matrices.iter().map(|matrix| matrix.id)).collect()
+            }
+            Self::GateUp { norm, gate, up, .. } => vec![norm.weight.id, gate.id, up.id],
+            Self::Project { matrix, bias, post_norm, .. } => {
+                bias.iter().chain(post_norm.iter().map(|norm| &norm.weight)).map(|v| v.id).chain([matrix.id]).collect()
+            }
+            Self::Logits { norm, head } => vec![norm.weight.id, head.id],
+            Self::Attend { .. } | Self::KeepOutputRows | Self::Sample => Vec::new(),
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Embed { .. } => "embed",
+            Self::Qkv(_) => "qkv",
+            Self::Attend { .. } => "attend",
+            Self::GateUp { .. } => "gate_up",
+            Self::Project { input: ProjectInput::Attended, .. } => "attention_out",
+            Self::Project { input: ProjectInput::Hidden, .. } => "down",
+            Self::KeepOutputRows => "keep_output_rows",
+            Self::Logits { .. } => "logits",
+            Self::Sample => "sample",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Program {
     /// Length of a `residual` row.
@@ -131,6 +165,13 @@ pub struct Program {
 }
 
 impl Program {
+    /// The ops of each layer: after the embedding, each run that ends by projecting `hidden`.
+    pub fn layer_ops(&self) -> Vec<std::ops::Range<usize>> {
+        let ends_layer = |&op: &usize| matches!(self.ops[op], Op::Project { input: ProjectInput::Hidden, .. });
+        let mut start = 1;
+        (0..self.ops.len()).filter(ends_layer).map(|last| std::mem::replace(&mut start, last + 1)..last + 1).collect()
+    }
+
     pub fn heads(&self, layer: usize) -> Heads {
         self.layers[layer].heads
     }

@@ -7,4 +7,4 @@ mod upload;
 
 pub use kind::{BLOCK, InputType, WeightType};
 pub use source::{FileBytes, RowOrder, Tensor, TensorData};
-pub use upload::{Uploaded, upload};
+pub use upload::{Bundle, Written};

@@ -5,66 +5,71 @@ use std::sync::Mutex;
 use super::packed::{Layout, STRIP};
 use super::{BLOCK, Tensor, TensorData};
 use crate::Result;
-use crate::backend::{Address, Backend, BufferId};
+use crate::backend::{Address, Backend};
 use crate::pool::Pool;
 
-const PIECE_BYTES: usize = 8 << 20;
-const ALIGNMENT: usize = 256;
+/// Reading one page of a file may map this much around it.
+const MAPPED_TOGETHER: usize = 2 << 20;
 
-/// One buffer that holds a list of tensors.
-pub struct Uploaded {
-    pub buffer: BufferId,
-    pub bytes: usize,
-    pub addresses: Vec<Address>,
+/// Tensors that share one buffer, each at a multiple of 256 bytes.
+#[derive(Clone, Default)]
+pub struct Bundle {
+    tensors: Vec<(usize, Tensor)>,
+    bytes: usize,
 }
 
-/// Calls `progress` with the bytes done and the total after each piece, and stops at its error.
-pub fn upload(
-    backend: &mut dyn Backend,
-    pool: &mut Pool,
-    tensors: &[Tensor],
-    progress: &mut dyn FnMut(usize, usize) -> Result<()>,
-) -> Result<Uploaded> {
-    let padded = |tensor: &Tensor| tensor.device_bytes().next_multiple_of(ALIGNMENT);
-    let bytes = tensors.iter().map(padded).sum();
-    let buffer = backend.allocate(bytes)?;
-    let mut next = Address::start_of(buffer);
-    let addresses = tensors.iter().map(|tensor| {
-        let address = next;
-        next = next.plus(padded(tensor));
-        write_tensor(backend, pool, tensor, address, &mut |done| progress(address.offset + done, bytes))?;
-        Ok(address)
-    });
-    match addresses.collect::<Result<_>>() {
-        Ok(addresses) => Ok(Uploaded { buffer, bytes, addresses }),
-        Err(error) => {
-            backend.free(buffer);
-            Err(error)
+/// How much of a bundle has been written.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Written {
+    tensor: usize,
+    strips: usize,
+}
+
+impl Bundle {
+    pub fn new(tensors: impl IntoIterator<Item = Tensor>) -> Self {
+        let mut bundle = Self::default();
+        for tensor in tensors {
+            let bytes = tensor.device_bytes().next_multiple_of(256);
+            bundle.tensors.push((bundle.bytes, tensor));
+            bundle.bytes += bytes;
         }
+        bundle
     }
-}
 
-fn write_tensor(
-    backend: &mut dyn Backend,
-    pool: &mut Pool,
-    tensor: &Tensor,
-    to: Address,
-    progress: &mut dyn FnMut(usize) -> Result<()>,
-) -> Result<()> {
-    let (data, layout) = match tensor {
-        Tensor::Matrix { data, stored } => (data, Layout::new(*stored, data.columns)),
-        Tensor::Vector(values) => {
-            return backend.write(to, tensor.device_bytes(), &mut |out| {
-                let (used, padding) = out.split_at_mut(size_of_val(&values[..]));
-                used.copy_from_slice(bytemuck::cast_slice(values));
-                padding.fill(0);
-            });
-        }
-    };
-    let (strips, strip_bytes) = (data.rows.div_ceil(STRIP), layout.strip_bytes());
-    let piece_strips = (PIECE_BYTES / (data.row_bytes() * STRIP)).max(1);
-    for first in (0..strips).step_by(piece_strips) {
-        let count = piece_strips.min(strips - first);
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn offsets(&self) -> impl Iterator<Item = usize> {
+        self.tensors.iter().map(|&(offset, _)| offset)
+    }
+
+    /// Writes the next piece, of about `piece_bytes` of the file. Returns the bytes written, or `None` at the end.
+    pub fn write_piece(
+        &self,
+        backend: &mut dyn Backend,
+        pool: &mut Pool,
+        to: Address,
+        written: &mut Written,
+        piece_bytes: usize,
+    ) -> Result<Option<usize>> {
+        let Some((offset, tensor)) = self.tensors.get(written.tensor) else { return Ok(None) };
+        let (to, next_tensor) = (to.plus(*offset), Written { tensor: written.tensor + 1, strips: 0 });
+        let (data, layout) = match tensor {
+            Tensor::Matrix { data, stored } => (data, Layout::new(*stored, data.columns)),
+            Tensor::Vector(values) => {
+                backend.write(to, tensor.device_bytes(), &mut |out| {
+                    let (used, padding) = out.split_at_mut(size_of_val(&values[..]));
+                    used.copy_from_slice(bytemuck::cast_slice(values));
+                    padding.fill(0);
+                })?;
+                *written = next_tensor;
+                return Ok(Some(tensor.device_bytes()));
+            }
+        };
+        let (first, strips, strip_bytes) = (written.strips, data.rows.div_ceil(STRIP), layout.strip_bytes());
+        let source_bytes = data.row_bytes() * STRIP;
+        let count = (piece_bytes / source_bytes).clamp(1, strips - first);
         backend.write(to.plus(first * strip_bytes), count * strip_bytes, &mut |out| {
             let strips: Vec<_> = out.chunks_exact_mut(strip_bytes).map(Mutex::new).collect();
             pool.load(count);
@@ -73,11 +78,11 @@ fn write_tensor(
                 pack_strip(data, layout, first + index, &mut strip);
             });
         })?;
-        // From the start, as reading one page maps its neighbours too.
-        data.bytes.release(0..data.rows.min((first + count) * STRIP) * data.row_bytes());
-        progress((first + count) * strip_bytes)?;
+        let read = first * source_bytes..data.bytes.len().min((first + count) * source_bytes);
+        data.bytes.release(read.start.saturating_sub(MAPPED_TOGETHER)..read.end);
+        *written = if first + count == strips { next_tensor } else { Written { strips: first + count, ..*written } };
+        Ok(Some(count * strip_bytes))
     }
-    Ok(())
 }
 
 fn pack_strip(data: &TensorData, layout: Layout, strip: usize, out: &mut [u8]) {

@@ -11,4 +11,4 @@ pub mod tiny;
 pub mod tiny_gguf;
 
 pub use reference::Reference;
-pub use rig::{Feed, Rig, Row};
+pub use rig::{Feed, Rig, Row, Uploaded, upload};

@@ -8,7 +8,7 @@ use engine::backend::{Address, Backend, Batch, BufferId, Input, Output, Pass, Pi
 use engine::model::{CacheLayout, KvType, PAGE_TOKENS, Program};
 use engine::pool::Pool;
 use engine::sample::Choice;
-use engine::weights::{Tensor, upload};
+use engine::weights::{Bundle, Tensor, Written};
 
 /// Tokens for one sequence in one pass.
 #[derive(Clone, Debug)]
@@ -39,6 +39,22 @@ pub struct Row {
     pub pick: Pick,
 }
 
+pub struct Uploaded {
+    pub buffer: BufferId,
+    pub bytes: usize,
+    pub addresses: Vec<Address>,
+}
+
+/// Puts all tensors in one buffer.
+pub fn upload(backend: &mut dyn Backend, tensors: &[Tensor]) -> Result<Uploaded> {
+    let (bundle, mut pool, mut written) = (Bundle::new(tensors.iter().cloned()), Pool::new(2)?, Written::default());
+    let start = Address::start_of(backend.allocate(bundle.bytes())?);
+    let mut write = || bundle.write_piece(backend, &mut pool, start, &mut written, 8 << 20).transpose();
+    std::iter::from_fn(&mut write).try_for_each(|piece| piece.map(drop)).inspect_err(|_| backend.free(start.buffer))?;
+    let addresses = bundle.offsets().map(|offset| start.plus(offset)).collect();
+    Ok(Uploaded { buffer: start.buffer, bytes: bundle.bytes(), addresses })
+}
+
 /// Frees what it allocated when dropped.
 pub struct Rig<'a> {
     pub backend: &'a mut dyn Backend,
@@ -60,7 +76,7 @@ impl<'a> Rig<'a> {
         tensors: &[Tensor],
         kv_type: KvType,
     ) -> Result<Self> {
-        let uploaded = upload(backend, &mut Pool::new(2)?, tensors, &mut |_, _| Ok(()))?;
+        let uploaded = upload(backend, tensors)?;
         Ok(Self {
             backend,
             pausing: false,
@@ -121,7 +137,14 @@ impl<'a> Rig<'a> {
 
     /// Runs the planned batch, or only begins it and takes `most_steps` paused steps.
     pub fn run_batch(&mut self, most_steps: Option<usize>) -> Result<()> {
-        let pass = Pass { program: self.program, cache: &self.cache, tensors: &self.tensors, batch: &self.batch };
+        let pass = Pass {
+            program: self.program,
+            cache: &self.cache,
+            tensors: &self.tensors,
+            batch: &self.batch,
+            streams: &[],
+            ready_ops: usize::MAX,
+        };
         self.backend.begin(pass)?;
         for _ in 0..most_steps.unwrap_or(usize::MAX) {
             let deadline = (self.pausing || most_steps.is_some()).then(Instant::now);

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use engine::backend::cuda::Cuda;
 use engine::backend::{Address, Backend, Batch, Input, Output, Pass, Progress};
 use engine::model::{CacheKind, CacheLayout, KvType};
-use engine::pool::Pool;
 use engine::sample::Choice;
-use engine::weights::{Uploaded, WeightType, upload};
+use engine::weights::WeightType;
 use testkit::random::{RandomModel, Shape};
 use testkit::stand_in::StandIn;
 use testkit::{Feed, Rig};
+use testkit::{Uploaded, upload};
 
 thread_local! {
     static HOST_ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -80,7 +80,7 @@ impl OneToken {
     fn new(cuda: &mut Cuda) -> Self {
         let (model, mut batch) = (model(), Batch::default());
         let cache = CacheLayout::new(&model.program.layers, KvType::F16);
-        let weights = upload(cuda, &mut Pool::new(1).unwrap(), &model.tensors, &mut |_, _| Ok(())).unwrap();
+        let weights = upload(cuda, &model.tensors).unwrap();
         batch.push_span(0, [Input::Token(7)]);
         batch.push_table(0, [Address::start_of(cuda.allocate(cache.page_bytes).unwrap())]);
         batch.outputs.push(Output { row: 0, choice: Choice::Greedy, wants_logprob: true });
@@ -88,7 +88,14 @@ impl OneToken {
     }
 
     fn pass(&self) -> Pass<'_> {
-        Pass { program: &self.model.program, cache: &self.cache, tensors: &self.weights.addresses, batch: &self.batch }
+        Pass {
+            program: &self.model.program,
+            cache: &self.cache,
+            tensors: &self.weights.addresses,
+            batch: &self.batch,
+            streams: &[],
+            ready_ops: usize::MAX,
+        }
     }
 
     fn run(&self, cuda: &mut Cuda) -> Vec<engine::backend::Pick> {

@@ -49,7 +49,6 @@ impl<T: Pod> Region<T> {
     /// Makes room for `len` elements, losing the contents if it has to grow.
     pub fn reserve(&mut self, len: usize) -> Result<()> {
         if len > self.len {
-            let len = len.max(self.len + self.len / 2);
             *self = Self::default();
             *self = Self::new(len)?;
         }

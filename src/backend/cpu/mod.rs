@@ -14,15 +14,15 @@ use scratch::{Scratch, padded};
 pub use simd::InstructionSet;
 use stages::{Context, Cursor};
 
-use super::{Address, Backend, BufferId, DeviceInfo, Pass, Pick, Progress};
+use super::{Address, Backend, BufferId, DeviceInfo, Pass, PassShape, Pick, Progress};
 use crate::Result;
-use crate::model::Op;
-use crate::pool::{Pool, is_past};
+use crate::model::{CacheLayout, Op, Program};
+use crate::pool::{SharedPool, is_past};
 
 pub struct Cpu {
     info: DeviceInfo,
     set: InstructionSet,
-    pool: Pool,
+    pool: SharedPool,
     buffers: Buffers,
     scratch: Scratch,
     cursor: Cursor,
@@ -36,17 +36,22 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn new(set: InstructionSet, threads: usize) -> Result<Self> {
-        let pool = Pool::new(threads)?;
-        let plural = if pool.threads() == 1 { "" } else { "s" };
-        Ok(Self {
+        Ok(Self::with_pool(set, SharedPool::new(threads)?))
+    }
+
+    /// Others may use the pool whenever no pass is paused in the middle of an op.
+    pub fn with_pool(set: InstructionSet, pool: SharedPool) -> Self {
+        let threads = pool.lock().threads();
+        let plural = if threads == 1 { "" } else { "s" };
+        Self {
             info: DeviceInfo {
-                name: format!("CPU ({}, {} thread{plural})", set.name(), pool.threads()),
+                name: format!("CPU ({}, {threads} thread{plural})", set.name()),
                 arithmetic: if set.has_bf16() { "cpu 1 bf16" } else { "cpu 1" }.into(),
                 best_pass_rows: 288,
             },
             set,
             buffers: Buffers::default(),
-            scratch: Scratch::new(pool.threads()),
+            scratch: Scratch::new(threads),
             pool,
             cursor: Cursor::default(),
             mid_stage: false,
@@ -54,14 +59,15 @@ impl Cpu {
             vocabulary: 0,
             picks: Vec::new(),
             next_picks: Mutex::default(),
-        })
+        }
     }
 
     /// Works on the stage at the cursor; `None` if the op has no more stages, otherwise whether the stage is done.
     fn run_stage(&mut self, pass: Pass, deadline: Option<Instant>) -> Option<bool> {
+        let mut pool = self.pool.lock();
         let context = Context {
             set: self.set,
-            threads: self.pool.threads(),
+            threads: pool.threads(),
             pass,
             buffers: &self.buffers,
             scratch: &self.scratch,
@@ -71,9 +77,9 @@ impl Cpu {
         };
         context.run_stage(self.cursor, &mut |tasks, task| {
             if !self.mid_stage {
-                self.pool.load(tasks);
+                pool.load(tasks);
             }
-            let done = self.pool.run(deadline, &|thread, index| {
+            let done = pool.run(deadline, &|thread, index| {
                 task(&mut self.scratch.workspaces[thread].lock().unwrap_or_else(PoisonError::into_inner), index);
             });
             self.mid_stage = !done;
@@ -97,6 +103,17 @@ impl Backend for Cpu {
 
     fn scratch_bytes(&self) -> usize {
         self.scratch.bytes()
+    }
+
+    fn scratch_needed(&self, program: &Program, _: &CacheLayout, shape: PassShape) -> Result<usize> {
+        // Untouched regions cost only address space.
+        let mut scratch = Scratch::new(self.scratch.workspaces.len());
+        scratch.reserve(program, shape.rows, shape.outputs, shape.partials())?;
+        Ok(scratch.bytes())
+    }
+
+    fn reserve_scratch(&mut self, program: &Program, _: &CacheLayout, shape: PassShape) -> Result<()> {
+        self.scratch.reserve(program, shape.rows, shape.outputs, shape.partials())
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<BufferId> {
@@ -132,8 +149,11 @@ impl Backend for Cpu {
     fn advance(&mut self, pass: Pass, deadline: Option<Instant>) -> Result<Progress> {
         let mut out_of_time = false;
         while self.cursor.op < pass.program.ops.len() && self.rows > 0 {
+            if self.cursor.op >= pass.ready_ops {
+                return Ok(Progress::Waiting);
+            }
             if out_of_time {
-                self.pool.rest();
+                self.pool.lock().rest();
                 return Ok(Progress::Paused);
             }
             let Some(done) = self.run_stage(pass, deadline) else {

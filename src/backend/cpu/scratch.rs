@@ -12,8 +12,7 @@ use super::memory::{Region, run};
 use super::simd::Simd;
 use crate::Result;
 use crate::backend::{AttentionPlan, Pass, TileLimits};
-use crate::model::{Heads, Matrix, Op, ProjectInput};
-use crate::sample::Choice;
+use crate::model::{Heads, Matrix, Op, Program, ProjectInput};
 use crate::weights::packed::{GROUP, GROUP_BLOCKS, STRIP};
 use crate::weights::{BLOCK, InputType};
 
@@ -150,11 +149,20 @@ impl Scratch {
     /// Plans the pass's attention and makes room for all that it writes.
     pub fn prepare(&mut self, pass: Pass) -> Result<()> {
         let Pass { program, cache, batch, .. } = pass;
-        let rows = batch.inputs.len();
         self.places.clear();
         self.places.extend(batch.rows());
+        self.plans.resize_with(cache.groups.len(), AttentionPlan::default);
+        let limits = tile_limits(program);
+        for (group, plan) in self.plans.iter_mut().enumerate() {
+            plan.build(batch, group, cache.groups[group], limits);
+        }
+        let partials = self.plans.iter().map(AttentionPlan::partials).fold(0, usize::max);
+        self.reserve(program, batch.inputs.len(), batch.outputs.len(), partials)
+    }
+
+    pub fn reserve(&mut self, program: &Program, rows: usize, outputs: usize, partials: usize) -> Result<()> {
         self.residual.reserve(rows * padded(program.width))?;
-        self.logits.reserve(batch.outputs.len() * padded(program.vocabulary))?;
+        self.logits.reserve(outputs * padded(program.vocabulary))?;
         self.angles.resize_with(program.ropes.len(), Region::default);
         for (angles, rope) in self.angles.iter_mut().zip(&program.ropes) {
             angles.reserve(rows * 2 * rope.frequencies.len())?;
@@ -175,24 +183,13 @@ impl Scratch {
             }
         }
 
-        let most =
-            |measure: fn(Heads) -> usize| program.layers.iter().map(|layer| measure(layer.heads)).fold(1, usize::max);
-        let (per_kv, stored) = (most(Heads::per_kv), most(Heads::stored_size));
-        let query_len = most(|heads| heads.query * heads.stored_size());
-        let tile_rows = (TASK_QUERIES / per_kv).max(1);
-        let limits =
-            TileLimits { rows: tile_rows, short_span_rows: 8, pairs: ATTENTION_TASK_WORK / (2 * per_kv * stored) };
-        self.plans.resize_with(cache.groups.len(), AttentionPlan::default);
-        for (group, plan) in self.plans.iter_mut().enumerate() {
-            plan.build(batch, group, cache.groups[group], limits);
-        }
-        let partials = self.plans.iter().map(AttentionPlan::partials).fold(0, usize::max);
+        let stored = most(program, Heads::stored_size);
+        let query_len = most(program, |heads| heads.query * heads.stored_size());
         self.queries.reserve(rows * query_len)?;
         self.partials.reserve(partials * query_len)?;
-        self.softmax.reserve(partials * most(|heads| heads.query))?;
+        self.softmax.reserve(partials * most(program, |heads| heads.query))?;
 
-        let draws = batch.outputs.iter().any(|output| matches!(output.choice, Choice::Draw(_)));
-        let queries = tile_rows * per_kv;
+        let queries = tile_limits(program).rows * most(program, Heads::per_kv);
         for own in self.workspaces.iter_mut().flat_map(Mutex::get_mut) {
             own.totals.reserve((stored.div_ceil(STRIP) + 1) * TASK_TOKENS)?;
             own.row.reserve(padded(program.width).max(query_len) + stored)?;
@@ -201,8 +198,18 @@ impl Scratch {
             own.softmax.reserve(queries)?;
             own.visible.clear();
             own.visible.reserve(queries);
-            own.masses.reserve(if draws { sample::scratch_len(padded(program.vocabulary)) } else { 0 })?;
+            own.masses.reserve(sample::scratch_len(padded(program.vocabulary)))?;
         }
         Ok(())
     }
+}
+
+fn most(program: &Program, measure: fn(Heads) -> usize) -> usize {
+    program.layers.iter().map(|layer| measure(layer.heads)).fold(1, usize::max)
+}
+
+fn tile_limits(program: &Program) -> TileLimits {
+    let per_kv = most(program, Heads::per_kv);
+    let pairs = ATTENTION_TASK_WORK / (2 * per_kv * most(program, Heads::stored_size));
+    TileLimits { rows: (TASK_QUERIES / per_kv).max(1), short_span_rows: 8, pairs }
 }

@@ -194,7 +194,7 @@ impl Backend for Cuda {
             Some(deadline) => self.run_slice(&mut cursor, pass, deadline)?,
         };
         match progress {
-            Progress::Paused => self.cursor = Some(cursor),
+            Progress::Paused | Progress::Waiting => self.cursor = Some(cursor),
             Progress::Finished => self.collect_picks(pass)?,
         }
         Ok(progress)

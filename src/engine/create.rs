@@ -1,0 +1,137 @@
+//! Chooses a device and loads a model onto it.
+
+use std::hash::RandomState;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Instant;
+
+use super::mailbox::Mailbox;
+use super::memory::{Memory, Weights};
+use super::options::{Device, LoadProgress, LogLevel, Options};
+use super::sizes::{Plan, Sizes};
+use super::stepper::Stepper;
+use super::{Engine, Info, Shared};
+use crate::backend::Backend;
+use crate::backend::cpu::{Cpu, InstructionSet};
+use crate::backend::cuda::Cuda;
+use crate::error::error;
+use crate::float_env::with_default_float_mode;
+use crate::kv::{Kv, Tier};
+use crate::model::{self, Model};
+use crate::pool::SharedPool;
+use crate::sched::{Config, Ranking, Scheduler};
+use crate::system::{default_threads, on_large_stack};
+use crate::{ErrorKind, Result};
+
+/// A model and a device, before any weight is read.
+struct Setup {
+    backend: Box<dyn Backend>,
+    pool: SharedPool,
+    weights: Weights,
+    sizes: Sizes,
+    budget_bytes: [usize; 2],
+}
+
+impl Setup {
+    fn new(options: &Options, model: &Model, device: Device) -> Result<Self> {
+        let set = instruction_set(options.instruction_set.as_deref())?;
+        let pool = SharedPool::new(options.threads.unwrap_or_else(default_threads))?;
+        let mut backend: Box<dyn Backend> = match device {
+            Device::Cuda => Box::new(Cuda::new()?),
+            Device::Cpu | Device::Auto => Box::new(Cpu::with_pool(set, pool.clone())),
+        };
+        let weights = Weights::new(&model.program, &model.tensors);
+        let sizes = Sizes::new(options, model, &weights, &*backend)?;
+        let budget_bytes = sizes.initial_budget(options, &mut *backend)?;
+        Ok(Self { backend, pool, weights, sizes, budget_bytes })
+    }
+}
+
+fn instruction_set(name: Option<&str>) -> Result<InstructionSet> {
+    let sets = InstructionSet::available();
+    sets.iter().copied().find(|set| name.is_none_or(|name| name == set.name())).ok_or_else(|| {
+        let names: Vec<_> = sets.iter().map(|set| set.name()).collect();
+        error!(
+            InvalidArgument,
+            "this CPU has no instruction set named {:?}; it has {}",
+            name.unwrap_or(""),
+            names.join(", ")
+        )
+    })
+}
+
+/// Tries `attempt` on the device that the options ask for; with `Auto`, on CUDA and then on the CPU.
+fn choose_device<T>(options: &Options, mut attempt: impl FnMut(Device) -> Result<T>) -> Result<(T, Device, String)> {
+    if options.device != Device::Auto {
+        return Ok((attempt(options.device)?, options.device, "it was asked for".into()));
+    }
+    match attempt(Device::Cuda) {
+        Ok(done) => Ok((done, Device::Cuda, "CUDA works".into())),
+        Err(cause) if matches!(cause.kind, ErrorKind::Device | ErrorKind::OutOfMemory | ErrorKind::Unsupported) => {
+            Ok((attempt(Device::Cpu)?, Device::Cpu, format!("CUDA cannot be used: {cause}")))
+        }
+        Err(cause) => Err(cause),
+    }
+}
+
+fn read_model(options: &Options) -> Result<Model> {
+    options.check()?;
+    on_large_stack(|| model::load(&options.model, options.quantize))
+}
+
+/// What the model would need, without loading its weights.
+pub fn plan(options: &Options) -> Result<Plan> {
+    with_default_float_mode(|| {
+        let model = read_model(options)?;
+        let (setup, ..) = choose_device(options, |device| Setup::new(options, &model, device))?;
+        Ok(setup.sizes.plan(options, setup.budget_bytes))
+    })
+}
+
+impl Engine {
+    pub fn create(options: &Options, progress: &mut LoadProgress) -> Result<Self> {
+        with_default_float_mode(|| {
+            let model = read_model(options)?;
+            let (memory, device, device_reason) = choose_device(options, |device| {
+                let Setup { backend, pool, weights, sizes, budget_bytes } = Setup::new(options, &model, device)?;
+                sizes.check_budget(budget_bytes[Tier::Device as usize], 0)?;
+                let mut memory = Memory::new(backend, pool, sizes, weights, budget_bytes);
+                memory.load(&model.program, progress)?;
+                Ok(memory)
+            })?;
+            let device_name = memory.backend.info().name.clone();
+            options.log(LogLevel::Info, &format!("running {} on {device_name}, as {device_reason}", model.info.name));
+            let sizes = memory.sizes().clone();
+            let info = Info {
+                model: model.info,
+                device,
+                device_name,
+                device_reason,
+                context_tokens: sizes.context_tokens,
+                vocabulary: model.program.vocabulary,
+                layers: sizes.footprint.layer_bytes.len(),
+                has_chat_template: model.text.has_chat_template(),
+            };
+            let ranking =
+                Ranking { policy: options.policy, ageing_us: options.ageing_us, time_slice_us: options.time_slice_us };
+            let config =
+                Config { slots: options.slots, ranking, batching: options.batching, chunk_rows: sizes.chunk_rows };
+            let scheduler =
+                Scheduler::new(config, Kv::new(sizes.cache.groups.clone(), sizes.idle_page_allowance(options)));
+            let mut mailbox = Mailbox::default();
+            mailbox.budget_bytes = memory.budget_bytes();
+            let shared = Arc::new(Shared {
+                options: options.clone(),
+                info,
+                text: model.text,
+                sizes,
+                epoch: Instant::now(),
+                seeds: RandomState::new(),
+                mailbox: Mutex::new(mailbox),
+                submissions: Condvar::new(),
+                changed: Condvar::new(),
+                events: Condvar::new(),
+            });
+            Self::start(shared.clone(), Stepper::new(shared, model.program, memory, scheduler))
+        })
+    }
+}

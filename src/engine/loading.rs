@@ -1,0 +1,59 @@
+//! Loads an engine on a thread of its own, for hosts that poll.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::thread::JoinHandle;
+
+use super::{Engine, Options};
+use crate::Result;
+use crate::error::{catch_panic, error};
+use crate::system::spawn;
+
+#[derive(Default)]
+struct Progress {
+    loaded_bits: AtomicU32,
+    is_cancelled: AtomicBool,
+}
+
+/// Dropping it cancels the load and waits for its thread.
+pub struct Loading {
+    progress: Arc<Progress>,
+    thread: Option<JoinHandle<Result<Engine>>>,
+}
+
+impl Loading {
+    pub fn start(options: Options) -> Result<Self> {
+        options.check()?;
+        let progress = Arc::<Progress>::default();
+        let shared = progress.clone();
+        let mut report = move |loaded: f32| {
+            shared.loaded_bits.store(loaded.to_bits(), Relaxed);
+            !shared.is_cancelled.load(Relaxed)
+        };
+        let thread = spawn("engine-load", move || catch_panic(|| Engine::create(&options, &mut report)))?;
+        Ok(Self { progress, thread: Some(thread) })
+    }
+
+    /// The share that is loaded, from 0 to 1.
+    pub fn progress(&self) -> f32 {
+        f32::from_bits(self.progress.loaded_bits.load(Relaxed))
+    }
+
+    /// The engine or the load's error, once; `None` until then.
+    pub fn poll(&mut self) -> Result<Option<Engine>> {
+        if self.thread.as_ref().is_some_and(|thread| !thread.is_finished()) {
+            return Ok(None);
+        }
+        let thread =
+            self.thread.take().ok_or_else(|| error!(InvalidArgument, "this load has already given its result"))?;
+        thread.join().map_err(|_| error!(Internal, "the loading thread failed"))?.map(Some)
+    }
+}
+
+impl Drop for Loading {
+    fn drop(&mut self) {
+        self.progress.is_cancelled.store(true, Relaxed);
+        drop(self.thread.take().map(JoinHandle::join));
+    }
+}

@@ -1,0 +1,117 @@
+//! What a host chooses when it creates an engine.
+
+use std::path::PathBuf;
+
+use crate::Result;
+use crate::error::ensure;
+use crate::model::KvType;
+use crate::sched::{Batching, Policy};
+use crate::weights::WeightType;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Device {
+    /// CUDA when it works, otherwise the CPU.
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogLevel {
+    Warning,
+    Info,
+}
+
+/// `None` leaves a budget as it is or, at creation, takes it from the memory that is free.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Budget {
+    pub vram_bytes: Option<usize>,
+    pub ram_bytes: Option<usize>,
+}
+
+#[derive(Clone)]
+pub struct Options {
+    /// A GGUF file or a model folder.
+    pub model: PathBuf,
+    /// Quantizes float weights on load.
+    pub quantize: Option<WeightType>,
+    pub device: Device,
+    /// A `CUcontext` of the host's to work in, or 0.
+    pub cuda_context: usize,
+    /// Counts the thread that steps. The default is one per core that the process may use.
+    pub threads: Option<usize>,
+    /// Forces a CPU instruction set by name.
+    pub instruction_set: Option<String>,
+    pub kv_type: KvType,
+    /// The most tokens in a prompt and its reply. The default is the model's own.
+    pub context_tokens: Option<usize>,
+    /// Requests that run at once.
+    pub slots: usize,
+    /// Requests that may wait beyond those.
+    pub max_queue: usize,
+    /// The most prompt tokens in a pass. The default is the fewest at which the device reaches full speed.
+    pub chunk_tokens: Option<usize>,
+    pub policy: Policy,
+    pub ageing_us: u64,
+    pub time_slice_us: u64,
+    pub batching: Batching,
+    pub budget: Budget,
+    /// How far memory grows only to keep finished requests' KV. The default is 16,384 tokens, and at most 1 GiB.
+    pub prefix_cache_bytes: Option<usize>,
+    /// Steps on a thread of the engine's own, working this percentage of the time.
+    pub background_duty_percent: Option<u32>,
+    pub log: Option<Log>,
+}
+
+impl Options {
+    pub fn new(model: impl Into<PathBuf>) -> Self {
+        Self {
+            model: model.into(),
+            quantize: None,
+            device: Device::Auto,
+            cuda_context: 0,
+            threads: None,
+            instruction_set: None,
+            kv_type: KvType::F16,
+            context_tokens: None,
+            slots: 64,
+            max_queue: 16_384,
+            chunk_tokens: None,
+            policy: Policy::FirstCome,
+            ageing_us: 5_000_000,
+            time_slice_us: 250_000,
+            batching: Batching::IMMEDIATE,
+            budget: Budget::default(),
+            prefix_cache_bytes: None,
+            background_duty_percent: None,
+            log: None,
+        }
+    }
+
+    pub(super) fn log(&self, level: LogLevel, message: &str) {
+        self.log.iter().for_each(|log| log(level, message));
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        within("slots", self.slots, 1, 4096)?;
+        within("max_queue", self.max_queue, 0, 1 << 20)?;
+        within("threads", self.threads.unwrap_or(1), 1, 1024)?;
+        within("chunk_tokens", self.chunk_tokens.unwrap_or(1), 1, 4096)?;
+        within("ageing_us", self.ageing_us, 1, u64::MAX)?;
+        within("the maximum batch", self.batching.max, 1, usize::MAX)?;
+        within("the minimum batch", self.batching.min, 1, self.batching.max)?;
+        within("the background duty", self.background_duty_percent.unwrap_or(1), 1, 100)
+    }
+}
+
+pub(super) fn within<T: PartialOrd + std::fmt::Display>(name: &str, value: T, least: T, most: T) -> Result<()> {
+    ensure!(value >= least && value <= most, InvalidArgument, "{name} is {value}; it must be from {least} to {most}");
+    Ok(())
+}
+
+/// Gets the share that is loaded, from 0 to 1; returning false cancels the load.
+pub type LoadProgress<'a> = dyn FnMut(f32) -> bool + 'a;
+
+/// Gets each message, on any of the engine's threads, while no lock is held.
+pub type Log = std::sync::Arc<dyn Fn(LogLevel, &str) + Send + Sync>;

@@ -1,0 +1,186 @@
+//! The one request type, and what comes back for it.
+
+use crate::error::ensure;
+use crate::sample::Sampling;
+use crate::sched::{RequestId, SessionId, State};
+use crate::text::{Chat, MAX_TEXT_BYTES};
+use crate::{Error, Result};
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub enum Prompt {
+    /// Raw text to continue, after the model's start token if it has one.
+    Text(String),
+    /// Used as given.
+    Tokens(Vec<u32>),
+    Chat(Chat),
+    /// A chat as JSON, parsed off the caller's thread: a list of messages, or an object with `messages` whose other
+    /// fields are template variables.
+    ChatJson(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub prompt: Prompt,
+    /// Reads control tokens that are spelled out in [`Prompt::Text`] as control tokens.
+    pub parse_special: bool,
+    /// Makes the prompt the session's next turn.
+    pub session: Option<SessionId>,
+    /// `None` runs to an end token or a full context; 0 only computes the prompt.
+    pub max_tokens: Option<usize>,
+    pub sampling: Sampling,
+    /// `None` takes a different one for each request.
+    pub seed: Option<u64>,
+    pub stop: Vec<String>,
+    pub ignore_eos: bool,
+    /// Lower runs first.
+    pub priority: i32,
+    /// Ends the request this long after it is submitted.
+    pub deadline_us: Option<u64>,
+    /// Delivers the reply piece by piece as well.
+    pub stream: bool,
+    pub logprobs: bool,
+    pub prompt_logprobs: bool,
+    /// Lets a chat that does not fit the context lose its oldest turns.
+    pub drop_old_turns: bool,
+    /// Keeps the prompt's KV on the device until it is unpinned.
+    pub pin: bool,
+}
+
+impl Request {
+    pub fn new(prompt: Prompt) -> Self {
+        Self {
+            prompt,
+            parse_special: false,
+            session: None,
+            max_tokens: None,
+            sampling: Sampling { temperature: 1.0, ..Sampling::GREEDY },
+            seed: None,
+            stop: Vec::new(),
+            ignore_eos: false,
+            priority: 0,
+            deadline_us: None,
+            stream: false,
+            logprobs: false,
+            prompt_logprobs: false,
+            drop_old_turns: false,
+            pin: false,
+        }
+    }
+
+    /// What can be refused without tokenizing.
+    pub(super) fn check(&self, vocabulary: usize) -> Result<()> {
+        self.sampling.check()?;
+        let stops = self.stop.len();
+        ensure!(stops <= MAX_STOPS, InvalidArgument, "there are {stops} stop strings; the limit is {MAX_STOPS}");
+        for bytes in self.stop.iter().map(String::len) {
+            ensure!(bytes > 0, InvalidArgument, "a stop string is empty");
+            ensure!(
+                bytes <= MAX_STOP_BYTES,
+                InvalidArgument,
+                "a stop string has {bytes} bytes; the limit is {MAX_STOP_BYTES}"
+            );
+        }
+        let len = match &self.prompt {
+            Prompt::Text(text) | Prompt::ChatJson(text) => text.len(),
+            Prompt::Tokens(tokens) => check_tokens(tokens, vocabulary).map(|()| tokens.len())?,
+            Prompt::Chat(chat) => chat.messages.len(),
+        };
+        ensure!(len > 0, InvalidArgument, "the prompt is empty");
+        ensure!(
+            len <= MAX_TEXT_BYTES,
+            InvalidArgument,
+            "the prompt is too long: {len} bytes or tokens; the limit is {MAX_TEXT_BYTES}"
+        );
+        Ok(())
+    }
+}
+
+pub(super) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
+    let stray = tokens.iter().find(|&&token| token as usize >= vocabulary);
+    ensure!(
+        stray.is_none(),
+        InvalidArgument,
+        "token {} is out of range; ids go up to {}",
+        stray.unwrap_or(&0),
+        vocabulary - 1
+    );
+    Ok(())
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    EndToken,
+    StopString,
+    MaxTokens,
+    /// The context, or for a request without `max_tokens` the memory budget, has no room for another token.
+    ContextFull,
+    Cancelled,
+    Deadline,
+    Failed(Error),
+}
+
+impl Finish {
+    /// Whether the reply ended by itself, which is when it becomes part of its session.
+    pub fn is_complete(&self) -> bool {
+        matches!(self, Self::EndToken | Self::StopString | Self::MaxTokens | Self::ContextFull)
+    }
+}
+
+/// Times count from submission.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Timings {
+    /// Until it first had a slot.
+    pub queued_us: u64,
+    /// 0 if it made no token.
+    pub first_token_us: u64,
+    pub total_us: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Completion {
+    pub id: RequestId,
+    pub finish: Finish,
+    pub text: String,
+    /// Includes a final end token, and the tokens of a stop string.
+    pub tokens: Vec<u32>,
+    pub prompt_tokens: Vec<u32>,
+    /// One per token, if asked for.
+    pub logprobs: Vec<f32>,
+    /// One per prompt token from the second on, if asked for.
+    pub prompt_logprobs: Vec<f32>,
+    pub cached_tokens: usize,
+    /// Messages left out to fit the context: the first so many after the system prompt.
+    pub dropped_messages: usize,
+    pub preemptions: u32,
+    pub timings: Timings,
+}
+
+impl Completion {
+    pub(super) fn empty(id: RequestId, finish: Finish) -> Self {
+        Self {
+            id,
+            finish,
+            text: String::new(),
+            tokens: Vec::new(),
+            prompt_tokens: Vec::new(),
+            logprobs: Vec::new(),
+            prompt_logprobs: Vec::new(),
+            cached_tokens: 0,
+            dropped_messages: 0,
+            preemptions: 0,
+            timings: Timings::default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub state: State,
+    /// 0 until the prompt is tokenized.
+    pub prompt_tokens: usize,
+    pub prompt_tokens_done: usize,
+    pub generated_tokens: usize,
+}

@@ -1,0 +1,202 @@
+//! The step loop: read the mail, rebalance memory, plan a pass, run it, commit it.
+
+mod commit;
+mod pass;
+mod rebalance;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::memory::Memory;
+use super::reply::Reply;
+use super::request::Finish;
+use super::{Shared, Stats};
+use crate::backend::Batch;
+use crate::model::Program;
+use crate::pool::is_past;
+use crate::sched::{Chunk, RequestId, Scheduler, State};
+use crate::{Error, ErrorKind, Result};
+use pass::{PassCost, RunningPass};
+
+/// Requests taken from the mailbox at a time, so that a burst of them does not overrun a step.
+const INTAKE: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Nothing can be done until the mail changes or, if given, this time comes.
+    Idle { changes: u64, until_us: Option<u64> },
+    /// There is more to do.
+    Busy,
+}
+
+enum Work {
+    None,
+    Paused,
+    Advanced,
+    PassEnded,
+}
+
+pub struct Stepper {
+    shared: Arc<Shared>,
+    program: Program,
+    pub memory: Memory,
+    pub scheduler: Scheduler<Reply>,
+    pass: Option<RunningPass>,
+    chunks: Vec<Chunk>,
+    batch: Batch,
+    cost: PassCost,
+    /// Requests that end, and why; kept for its memory.
+    ending: Vec<(RequestId, Finish)>,
+    /// The mail's count of changes when it was last read to its end.
+    changes_seen: Option<u64>,
+    /// Whether the budget has changed since memory was last rebalanced.
+    budget_changed: bool,
+    /// Ended requests and their tokens.
+    lengths: (usize, usize),
+}
+
+impl Stepper {
+    pub fn new(shared: Arc<Shared>, program: Program, memory: Memory, scheduler: Scheduler<Reply>) -> Self {
+        let mut stepper = Self {
+            shared,
+            program,
+            memory,
+            scheduler,
+            pass: None,
+            chunks: Vec::new(),
+            batch: Batch::default(),
+            cost: PassCost::default(),
+            ending: Vec::new(),
+            changes_seen: None,
+            budget_changed: false,
+            lengths: (0, 0),
+        };
+        stepper.publish_stats();
+        stepper
+    }
+
+    /// Works until the deadline or, without one, to the end of a pass.
+    pub fn step(&mut self, deadline: Option<Instant>) -> Result<Outcome> {
+        let (start, mut worked) = (Instant::now(), false);
+        let outcome = loop {
+            self.read_mail();
+            let work = match self.work(deadline) {
+                Err(error) if error.kind == ErrorKind::OutOfMemory => {
+                    self.fail_running(&error);
+                    break Outcome::Idle {
+                        changes: self.changes_seen.unwrap_or(0),
+                        until_us: Some(self.shared.now_us() + 100_000),
+                    };
+                }
+                work => work?,
+            };
+            if let (Work::None, Some(changes)) = (&work, self.changes_seen) {
+                break Outcome::Idle { changes, until_us: self.scheduler.next_event_us() };
+            }
+            worked = true;
+            if matches!((work, deadline), (Work::Paused, _) | (Work::PassEnded, None)) || is_past(deadline) {
+                break Outcome::Busy;
+            }
+        };
+        self.publish_stats();
+        if worked {
+            self.shared.mailbox().meter.steps.record(start.elapsed().as_micros() as u64);
+            self.memory.trace.record("step", start);
+        }
+        Ok(outcome)
+    }
+
+    fn work(&mut self, deadline: Option<Instant>) -> Result<Work> {
+        if self.pass.is_some() {
+            return self.run_pass(deadline);
+        }
+        self.rebalance()?;
+        if !self.memory.is_settled() {
+            return Ok(if self.memory.settle(deadline)? { Work::Advanced } else { Work::Paused });
+        }
+        Ok(if self.plan_pass() { Work::Advanced } else { Work::None })
+    }
+
+    fn read_mail(&mut self) {
+        let (shared, now_us) = (self.shared.clone(), self.shared.now_us());
+        let mut mailbox = shared.mailbox();
+        let mut most_urgent = None;
+        if self.changes_seen != Some(mailbox.changes) {
+            for _ in 0..INTAKE {
+                let Some(prepared) = mailbox.prepared.pop_front() else { break };
+                let Some(ticket) = mailbox.tickets.get_mut(&prepared.id) else { continue };
+                ticket.is_scheduled = true;
+                most_urgent = Some(prepared.job.priority.min(most_urgent.unwrap_or(i32::MAX)));
+                self.scheduler.submit(prepared.id, prepared.job, prepared.reply);
+            }
+            let cancels = mailbox.cancels.len().saturating_sub(INTAKE)..;
+            self.ending.extend(mailbox.cancels.drain(cancels).map(|id| (id, Finish::Cancelled)));
+            mailbox.flush.take().into_iter().for_each(|through| self.scheduler.flush(through));
+            if mailbox.budget_bytes != self.memory.budget_bytes() {
+                self.change_memory(|memory| memory.set_budget(mailbox.budget_bytes));
+            }
+            self.changes_seen = (mailbox.prepared.is_empty() && mailbox.cancels.is_empty()).then_some(mailbox.changes);
+        }
+        drop(mailbox);
+        let mut any_ended = self.end_requests();
+        for _ in 0..INTAKE {
+            let Some(id) = self.scheduler.expired(now_us) else { break };
+            self.ending.push((id, Finish::Deadline));
+            any_ended |= self.end_requests();
+        }
+        if any_ended || most_urgent.is_some() {
+            self.reconsider_pass(most_urgent);
+        }
+    }
+
+    /// Applies a change to the plan for memory. A pass pins what it uses, so one that is in the way is abandoned.
+    pub fn change_memory(&mut self, change: impl FnOnce(&mut Memory)) {
+        change(&mut self.memory);
+        self.budget_changed = true;
+        if self.memory.must_give_back() || self.pass.as_ref().is_some_and(RunningPass::has_not_begun) {
+            self.pass = None;
+        }
+    }
+
+    /// Ends the requests that were to run when memory ran out. Later ones try again.
+    fn fail_running(&mut self, error: &Error) {
+        self.pass = None;
+        self.ending.extend(self.scheduler.entries().map(|(id, _)| (id, Finish::Failed(error.clone()))));
+        self.end_requests();
+    }
+
+    pub fn publish_stats(&mut self) {
+        let shared = self.shared.clone();
+        let mut mailbox = shared.mailbox();
+        mailbox.pinned_pages = self.scheduler.pinned_pages();
+        let pending =
+            self.budget_changed || !self.memory.is_settled() || mailbox.budget_bytes != self.memory.budget_bytes();
+        mailbox.meter.stats.memory_pending = pending.into();
+        self.report(&mut mailbox.meter.stats);
+    }
+
+    fn report(&self, stats: &mut Stats) {
+        self.memory.report(stats);
+        let (scheduler, sizes) = (&self.scheduler, self.memory.sizes());
+        let decoding = scheduler.running().filter(|(_, entry)| entry.state == State::Decode).count();
+        stats.slots_used = scheduler.running().len() as u64;
+        (stats.requests_decoding, stats.requests_prefilling) = (decoding as u64, stats.slots_used - decoding as u64);
+        stats.requests_preempted = scheduler.preempted() as u64;
+        let totals = scheduler.totals;
+        (stats.preemptions, stats.prefix_cached_tokens) = (totals.preemptions, totals.cached_tokens);
+        (stats.prefix_hits, stats.prefix_misses) = (totals.prefix_hits, totals.prefix_misses);
+
+        let pages = scheduler.kv.counts();
+        stats.page_bytes = sizes.cache.page_bytes as u64;
+        (stats.pages_in_use, stats.pages_cached, stats.pages_in_ram) =
+            (pages.held as u64, pages.idle as u64, pages.on_host as u64);
+        (stats.pages_swapped_out, stats.pages_swapped_in) = (pages.swapped_out, pages.swapped_in);
+        (stats.prefix_evictions, stats.prefix_bytes) =
+            (pages.evictions, (stats.pages_cached + stats.pages_in_ram) * stats.page_bytes);
+
+        let mean_tokens = self.lengths.1.checked_div(self.lengths.0).unwrap_or(512);
+        let frames = self.memory.tiers.slabs_beside(self.memory.tiers.wanted_resident()) * sizes.footprint.slab_frames;
+        stats.max_batch_size = scheduler.slots() as u64;
+        stats.recommended_batch_size = (frames / sizes.peak_pages(mean_tokens)).clamp(1, scheduler.slots()) as u64;
+    }
+}

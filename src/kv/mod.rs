@@ -1,0 +1,340 @@
+//! The paged KV cache, as a state machine: it decides which page holds what, and [`PageMemory`] moves the bytes.
+//!
+//! - A [`Sequence`] *holds* the pages that it reads. Held pages are on the device and are never evicted.
+//! - Publishing a sequence enters its pages in the prefix tree. A published page that nobody holds is *idle*: it
+//!   stays until its frame is needed, then moves to the host tier or is dropped, least recently used first.
+//! - Pages only grow at their end, and one sequence at a time may write one. Any other copies it first.
+//! - A window's pages are published only in *snapshots*, so what a sequence leaves behind does not grow with it.
+
+mod pages;
+mod tree;
+
+use std::ops::Range;
+
+pub use pages::{Need, PageCounts, PageMemory, Place, Tier};
+use pages::{PageId, Pages};
+pub use tree::common_len;
+use tree::{NodeId, PrefixTree};
+
+use crate::model::{CacheKind, PAGE_TOKENS};
+
+/// Windows keep this many tokens more than they need, so that a prompt which differs near its end still hits.
+const REWIND_TOKENS: usize = PAGE_TOKENS;
+
+#[derive(Debug, Default)]
+struct Table {
+    /// The index of the first page, in pages from the start of the sequence.
+    first: usize,
+    pages: Vec<PageId>,
+}
+
+impl Table {
+    fn end(&self) -> usize {
+        self.first + self.pages.len()
+    }
+}
+
+/// The pages of one run of tokens. Give it back with [`Kv::release`].
+#[derive(Debug)]
+pub struct Sequence {
+    serial: u64,
+    len: usize,
+    tables: Vec<Table>,
+}
+
+impl Sequence {
+    /// Tokens whose keys and values are stored.
+    pub fn computed(&self) -> usize {
+        self.len
+    }
+
+    pub fn pages(&self) -> usize {
+        self.tables.iter().map(|table| table.pages.len()).sum()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Hit {
+    /// Tokens that need not be computed.
+    pub tokens: usize,
+    /// Tokens that an earlier sequence shared; more than `tokens` where pages are gone.
+    pub shared: usize,
+}
+
+pub struct Kv {
+    groups: Vec<CacheKind>,
+    pages: Pages,
+    tree: PrefixTree,
+    serials: u64,
+    /// The tree's nodes for the whole pages of the last lookup.
+    path: Vec<NodeId>,
+    /// Per group, the first index from which the last lookup found every page.
+    unbroken_from: Vec<usize>,
+}
+
+impl Kv {
+    /// Memory grows for the sake of idle pages only while there are fewer than `idle_allowance` of them.
+    pub fn new(groups: Vec<CacheKind>, idle_allowance: usize) -> Self {
+        Self {
+            pages: Pages::new(idle_allowance),
+            tree: PrefixTree::new(groups.len()),
+            serials: 0,
+            path: Vec::new(),
+            unbroken_from: vec![0; groups.len()],
+            groups,
+        }
+    }
+
+    pub fn counts(&self) -> PageCounts {
+        self.pages.counts()
+    }
+
+    /// Whether a prefix can be reused only where a snapshot was taken.
+    pub fn needs_snapshots(&self) -> bool {
+        self.full_groups() < self.groups.len()
+    }
+
+    pub fn full_groups(&self) -> usize {
+        self.groups.iter().filter(|&&kind| kind == CacheKind::Full).count()
+    }
+
+    /// The most pages that a sequence of `tokens` holds at once, growing by up to `chunk` tokens a pass.
+    pub fn peak_pages(groups: &[CacheKind], tokens: usize, chunk: usize) -> usize {
+        let whole = tokens.div_ceil(PAGE_TOKENS);
+        let held = groups.iter().map(|kind| match *kind {
+            CacheKind::Window { tokens } => whole.min((tokens + REWIND_TOKENS + chunk).div_ceil(PAGE_TOKENS) + 1),
+            _ => whole,
+        });
+        // While a shared page is copied, both exist.
+        held.sum::<usize>() + 1
+    }
+
+    pub fn groups(&self) -> &[CacheKind] {
+        &self.groups
+    }
+
+    /// An empty sequence, with room in its tables for `tokens` tokens.
+    pub fn sequence(&mut self, tokens: usize) -> Sequence {
+        self.serials += 1;
+        let table = |kind| Table { first: 0, pages: Vec::with_capacity(Self::peak_pages(&[kind], tokens, 1)) };
+        Sequence { serial: self.serials, len: 0, tables: self.groups.iter().copied().map(table).collect() }
+    }
+
+    /// How much of `tokens` is cached.
+    pub fn lookup(&mut self, tokens: &[u32]) -> Hit {
+        self.path.clear();
+        self.unbroken_from.fill(0);
+        let mut hit = Hit::default();
+        let mut parent = NodeId::ROOT;
+        for (index, chunk) in tokens.chunks(PAGE_TOKENS).enumerate() {
+            let start = index * PAGE_TOKENS;
+            hit.shared = start + self.tree.longest_match(parent, chunk, None).map_or(0, |(_, len)| len);
+            let stored = |group| self.tree.longest_match(parent, chunk, Some(group)).map_or(0, |(_, len)| len);
+            let len = start + (0..self.groups.len()).map(stored).min().unwrap_or(0);
+            let reaches = |(kind, &from): (&CacheKind, &usize)| from <= kind.first_visible(len) / PAGE_TOKENS;
+            if len > start && self.groups.iter().zip(&self.unbroken_from).all(reaches) {
+                hit.tokens = len;
+            }
+            let Some(node) = self.tree.child(parent, chunk).filter(|_| chunk.len() == PAGE_TOKENS) else { break };
+            for (group, from) in self.unbroken_from.iter_mut().enumerate() {
+                if self.tree.page(node, group).is_none() {
+                    *from = index + 1;
+                }
+            }
+            self.path.push(node);
+            parent = node;
+        }
+        hit
+    }
+
+    /// Per group, the first index and the pages for the `len` tokens that the last lookup of `tokens` found.
+    fn found_table(&self, tokens: &[u32], len: usize, group: usize) -> Table {
+        let end = len.div_ceil(PAGE_TOKENS);
+        let page = |index: usize| {
+            let parent = index.checked_sub(1).map_or(NodeId::ROOT, |before| self.path[before]);
+            let chunk = &tokens[index * PAGE_TOKENS..len.min((index + 1) * PAGE_TOKENS)];
+            let (node, _) = self.tree.longest_match(parent, chunk, Some(group)).filter(|&(_, n)| n == chunk.len())?;
+            self.tree.page(node, group)
+        };
+        let mut pages: Vec<PageId> = (self.first_kept(group, len)..end).rev().map_while(page).collect();
+        pages.reverse();
+        Table { first: end - pages.len(), pages }
+    }
+
+    fn first_kept(&self, group: usize, len: usize) -> usize {
+        self.groups[group].first_visible(len.saturating_sub(REWIND_TOKENS)) / PAGE_TOKENS
+    }
+
+    /// The longest cached start of `tokens`: its length, and per group the index of its first page and the places.
+    pub fn locate(&mut self, tokens: &[u32]) -> (usize, Vec<(usize, Vec<Place>)>) {
+        let len = self.lookup(tokens).tokens;
+        let places = |table: Table| (table.first, table.pages.iter().map(|&page| self.pages.place(page)).collect());
+        (len, (0..self.groups.len()).map(|group| places(self.found_table(tokens, len, group))).collect())
+    }
+
+    /// Moves the sequence on to the longest cached start of `tokens`, if that is further and its pages can be
+    /// brought to the device. Without `memory`, they must be there already.
+    pub fn catch_up(
+        &mut self,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        mut memory: Option<&mut dyn PageMemory>,
+    ) -> Hit {
+        let hit = self.lookup(tokens);
+        if hit.tokens <= sequence.len {
+            return hit;
+        }
+        let mut tables: Vec<Table> =
+            (0..self.groups.len()).map(|group| self.found_table(tokens, hit.tokens, group)).collect();
+        let pages = || tables.iter().flat_map(|table| &table.pages).copied();
+        pages().for_each(|page| self.pages.hold(page));
+        let arrived = pages().all(|page| {
+            self.pages.place(page).tier == Tier::Device
+                || memory.as_deref_mut().is_some_and(|memory| self.pages.bring_to_device(page, &mut self.tree, memory))
+        });
+        if arrived {
+            for (found, own) in tables.iter_mut().zip(&mut sequence.tables) {
+                found.pages.reserve(own.pages.capacity().saturating_sub(found.pages.len()));
+                std::mem::swap(found, own);
+            }
+            sequence.len = hit.tokens;
+        }
+        self.release_tables(sequence.serial, &mut tables);
+        hit
+    }
+
+    /// A sequence that only keeps the cached start of `tokens` on the device.
+    pub fn hold(&mut self, tokens: &[u32]) -> Sequence {
+        let mut sequence = self.sequence(0);
+        self.catch_up(&mut sequence, tokens, None);
+        sequence
+    }
+
+    /// Gets the pages for storing tokens up to `end`. On failure, the pages that it did get stay for a second try.
+    pub fn reserve(&mut self, sequence: &mut Sequence, end: usize, memory: &mut dyn PageMemory) -> bool {
+        let (index, offset) = (sequence.len / PAGE_TOKENS, sequence.len % PAGE_TOKENS);
+        for (group, table) in sequence.tables.iter_mut().enumerate() {
+            if offset > 0 && !self.pages.claim(table.pages[index - table.first], sequence.serial, offset) {
+                let shared = &mut table.pages[index - table.first];
+                let Some(own) = self.pages.create(group, sequence.serial, &mut self.tree, memory) else { return false };
+                memory.copy(self.pages.place(*shared), self.pages.place(own));
+                self.pages.release(std::mem::replace(shared, own), sequence.serial);
+            }
+            while table.end() < end.div_ceil(PAGE_TOKENS) {
+                let Some(page) = self.pages.create(group, sequence.serial, &mut self.tree, memory) else {
+                    return false;
+                };
+                table.pages.push(page);
+            }
+        }
+        true
+    }
+
+    /// The index of the first page that tokens at `positions` use in a group, and the frames of those pages.
+    pub fn frames(
+        &self,
+        sequence: &Sequence,
+        group: usize,
+        positions: Range<usize>,
+    ) -> (usize, impl Iterator<Item = usize>) {
+        let (table, first) = (&sequence.tables[group], self.groups[group].first_visible(positions.start) / PAGE_TOKENS);
+        let pages = &table.pages[first - table.first..positions.end.div_ceil(PAGE_TOKENS) - table.first];
+        (first, pages.iter().map(|&page| self.pages.place(page).frame))
+    }
+
+    /// Records that tokens up to `end` are stored, and lets go of pages that have left their window.
+    pub fn commit(&mut self, sequence: &mut Sequence, end: usize) {
+        sequence.len = end;
+        for (group, table) in sequence.tables.iter_mut().enumerate() {
+            let passed = self.first_kept(group, end).saturating_sub(table.first);
+            table.pages.drain(..passed).for_each(|page| self.pages.release(page, sequence.serial));
+            table.first += passed;
+        }
+    }
+
+    /// Enters the stored start of `tokens` in the prefix tree; window pages only if `snapshot`.
+    pub fn publish(&mut self, sequence: &mut Sequence, tokens: &[u32], snapshot: bool) {
+        let mut node = NodeId::ROOT;
+        for (index, chunk) in tokens[..sequence.len].chunks(PAGE_TOKENS).enumerate() {
+            let parent = node;
+            node = self.tree.insert(parent, chunk);
+            for (group, table) in sequence.tables.iter_mut().enumerate() {
+                if index < table.first || !(snapshot || self.groups[group] == CacheKind::Full) {
+                    continue;
+                }
+                let own = &mut table.pages[index - table.first];
+                let known = self.tree.longest_match(parent, chunk, Some(group)).filter(|&(_, len)| len == chunk.len());
+                match known.and_then(|(node, _)| self.tree.page(node, group)) {
+                    None => self.pages.publish(*own, node, chunk.len(), &mut self.tree),
+                    // The contents are identical, so keeping one page saves memory and lets attention share it.
+                    Some(page)
+                        if page != *own
+                            && chunk.len() == PAGE_TOKENS
+                            && self.pages.place(page).tier == Tier::Device =>
+                    {
+                        self.pages.hold(page);
+                        self.pages.release(std::mem::replace(own, page), sequence.serial);
+                    }
+                    Some(_) => {}
+                }
+            }
+        }
+        self.tree.prune(node);
+    }
+
+    /// A sequence of `len` tokens with fresh pages from the index `firsts[group]` on, for the caller to fill.
+    pub fn import(
+        &mut self,
+        len: usize,
+        firsts: &[usize],
+        memory: &mut dyn PageMemory,
+    ) -> Option<(Sequence, Vec<Place>)> {
+        let mut sequence = self.sequence(0);
+        sequence.tables.iter_mut().zip(firsts).for_each(|(table, &first)| table.first = first);
+        if !self.reserve(&mut sequence, len, memory) {
+            self.release(&mut sequence);
+            return None;
+        }
+        sequence.len = len;
+        let places =
+            sequence.tables.iter().flat_map(|table| &table.pages).map(|&page| self.pages.place(page)).collect();
+        Some((sequence, places))
+    }
+
+    /// Lets go of every page, leaving the sequence empty.
+    pub fn release(&mut self, sequence: &mut Sequence) {
+        self.release_tables(sequence.serial, &mut sequence.tables);
+        sequence.len = 0;
+    }
+
+    /// Last pages first: they become the first to be evicted, and are of no use without the ones before them.
+    fn release_tables(&mut self, serial: u64, tables: &mut [Table]) {
+        while let Some(table) =
+            tables.iter_mut().filter(|table| !table.pages.is_empty()).max_by_key(|table| table.end())
+        {
+            table.pages.pop().into_iter().for_each(|page| self.pages.release(page, serial));
+        }
+        tables.iter_mut().for_each(|table| table.first = 0);
+    }
+
+    /// Adds device frames at the cost of weights.
+    pub fn grow_pressing(&mut self, memory: &mut dyn PageMemory) -> bool {
+        self.pages.grow(Tier::Device, Need::Pressing, memory)
+    }
+
+    /// Drops every idle page.
+    pub fn clear(&mut self) {
+        self.pages.drop_idle(&mut self.tree);
+    }
+
+    /// Evicts and moves pages until only the first `frames` frames of a tier are in use. Held pages must fit.
+    pub fn shrink(&mut self, tier: Tier, frames: usize, memory: &mut dyn PageMemory) {
+        self.pages.shrink(tier, frames, &mut self.tree, memory);
+    }
+
+    /// Panics unless every page is accounted for by the tree and by `sequences`, which must be all that exist.
+    pub fn audit<'a>(&self, sequences: impl Iterator<Item = &'a Sequence>) {
+        let held = sequences.flat_map(|sequence| &sequence.tables).flat_map(|table| &table.pages).copied();
+        self.pages.audit(held, &self.tree);
+    }
+}

@@ -1,0 +1,113 @@
+//! The prefix tree: a node per page of tokens, found by comparing the tokens themselves.
+//!
+//! Only a node with a whole page of tokens has children. Siblings are sorted, so those that share the longest start
+//! with some tokens lie next to where those tokens would go.
+
+use super::pages::PageId;
+
+/// Siblings examined on each side when the nearest lack a page.
+const NEIGHBOURS: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeId(u32);
+
+impl NodeId {
+    pub const ROOT: Self = Self(0);
+}
+
+#[derive(Default)]
+struct Node {
+    parent: Option<NodeId>,
+    tokens: Vec<u32>,
+    /// One per cache group.
+    pages: Vec<Option<PageId>>,
+    children: Vec<NodeId>,
+}
+
+impl Node {
+    fn is_useless(&self) -> bool {
+        self.children.is_empty() && self.pages.iter().all(Option::is_none)
+    }
+}
+
+pub struct PrefixTree {
+    nodes: Vec<Node>,
+    unused: Vec<NodeId>,
+    groups: usize,
+}
+
+pub fn common_len(a: &[u32], b: &[u32]) -> usize {
+    let whole = a.chunks_exact(16).zip(b.chunks_exact(16)).take_while(|(a, b)| a == b).count() * 16;
+    whole + a[whole..].iter().zip(&b[whole..]).take_while(|(a, b)| a == b).count()
+}
+
+impl PrefixTree {
+    pub fn new(groups: usize) -> Self {
+        Self { nodes: vec![Node::default()], unused: Vec::new(), groups }
+    }
+
+    fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id.0 as usize]
+    }
+
+    fn search(&self, parent: NodeId, tokens: &[u32]) -> Result<usize, usize> {
+        self.node(parent).children.binary_search_by(|&child| self.node(child).tokens[..].cmp(tokens))
+    }
+
+    pub fn child(&self, parent: NodeId, tokens: &[u32]) -> Option<NodeId> {
+        self.search(parent, tokens).ok().map(|index| self.node(parent).children[index])
+    }
+
+    /// The child that shares most of `tokens` and, if a group is given, has its page; and how many it shares.
+    pub fn longest_match(&self, parent: NodeId, tokens: &[u32], group: Option<usize>) -> Option<(NodeId, usize)> {
+        let (before, after) = self.node(parent).children.split_at(self.search(parent, tokens).unwrap_or_else(|at| at));
+        let usable = |child: &&NodeId| group.is_none_or(|group| self.page(**child, group).is_some());
+        let nearest = [before.iter().rev().take(NEIGHBOURS).find(usable), after.iter().take(NEIGHBOURS).find(usable)];
+        let matches = nearest.into_iter().flatten().map(|&child| (child, common_len(&self.node(child).tokens, tokens)));
+        matches.max_by_key(|&(_, len)| len)
+    }
+
+    pub fn page(&self, node: NodeId, group: usize) -> Option<PageId> {
+        self.node(node).pages[group]
+    }
+
+    pub fn set_page(&mut self, node: NodeId, group: usize, page: Option<PageId>) {
+        self.nodes[node.0 as usize].pages[group] = page;
+    }
+
+    /// The child with exactly these tokens, made if need be. Prune it if it gets neither pages nor children.
+    pub fn insert(&mut self, parent: NodeId, tokens: &[u32]) -> NodeId {
+        let index = match self.search(parent, tokens) {
+            Ok(index) => return self.node(parent).children[index],
+            Err(index) => index,
+        };
+        let id = self.unused.pop().unwrap_or_else(|| {
+            self.nodes.push(Node { pages: vec![None; self.groups], ..Node::default() });
+            NodeId(self.nodes.len() as u32 - 1)
+        });
+        let node = &mut self.nodes[id.0 as usize];
+        node.parent = Some(parent);
+        tokens.clone_into(&mut node.tokens);
+        self.nodes[parent.0 as usize].children.insert(index, id);
+        id
+    }
+
+    /// Removes the node, and then its ancestors, while they have neither pages nor children.
+    pub fn prune(&mut self, mut id: NodeId) {
+        while let Some(parent) = self.node(id).parent.filter(|_| self.node(id).is_useless()) {
+            let index = self.search(parent, &self.node(id).tokens).expect("a node is among its parent's children");
+            self.nodes[parent.0 as usize].children.remove(index);
+            self.nodes[id.0 as usize].parent = None;
+            self.unused.push(id);
+            id = parent;
+        }
+    }
+
+    /// Panics if a node should have been pruned; returns how many pages the tree names.
+    pub fn audit(&self) -> usize {
+        let live = || self.nodes.iter().filter(|node| node.parent.is_some());
+        assert!(live().all(|node| !node.is_useless()), "a node leaked");
+        assert_eq!(live().count() + self.unused.len() + 1, self.nodes.len());
+        live().flat_map(|node| node.pages.iter().flatten()).count()
+    }
+}

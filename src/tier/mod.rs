@@ -1,0 +1,246 @@
+//! What lives on the device, in RAM and only in the model's file, as a state machine that moves no bytes.
+//!
+//! The device's budget holds the fixed part, the KV slabs, and as many layers as then fit, with a ring for the
+//! others to stream through. A pass reads layers in a cycle, where evicting the least recently used would never hit,
+//! so the resident set is fixed by priority. Equal priorities leave in an order that spreads the missing layers
+//! evenly, which lets each copy overlap the resident layers before it.
+
+use crate::kv::Tier;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Home {
+    Device,
+    Host,
+    File,
+}
+
+/// The sizes that a model's parts take on a device.
+#[derive(Clone, Debug)]
+pub struct Footprint {
+    /// Embeddings, final norm and output head.
+    pub core_bytes: usize,
+    pub scratch_bytes: usize,
+    pub layer_bytes: Vec<usize>,
+    pub ring_bytes: usize,
+    pub slab_bytes: usize,
+    pub slab_frames: usize,
+}
+
+impl Footprint {
+    fn fixed_bytes(&self) -> usize {
+        self.core_bytes + self.scratch_bytes
+    }
+
+    pub fn all_layer_bytes(&self) -> usize {
+        self.layer_bytes.iter().sum()
+    }
+
+    fn least_bytes(&self) -> usize {
+        self.fixed_bytes() + self.ring_bytes.min(self.all_layer_bytes())
+    }
+
+    pub fn slabs_for(&self, frames: usize) -> usize {
+        frames.div_ceil(self.slab_frames)
+    }
+
+    /// The smallest device budget that has room for this many KV pages.
+    pub fn minimum_bytes(&self, frames: usize) -> usize {
+        self.least_bytes().saturating_add(self.slabs_for(frames).saturating_mul(self.slab_bytes))
+    }
+
+    /// The most KV pages under a device budget, with as few layers resident as can be.
+    pub fn frame_limit(&self, budget_bytes: usize) -> usize {
+        budget_bytes.saturating_sub(self.least_bytes()) / self.slab_bytes * self.slab_frames
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Layer {
+    home: Home,
+    priority: i32,
+    /// The fastest home that the host allows it.
+    ceiling: Home,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Move {
+    pub layer: usize,
+    pub to: Home,
+}
+
+#[derive(Clone)]
+pub struct Tiers {
+    pub footprint: Footprint,
+    /// By [`Tier`].
+    budget_bytes: [usize; 2],
+    slabs: [usize; 2],
+    layers: Vec<Layer>,
+    /// Layers, those to keep longest first.
+    order: Vec<usize>,
+    wanted: Vec<Home>,
+}
+
+impl Tiers {
+    /// Every layer starts in the file.
+    pub fn new(footprint: Footprint, budget_bytes: [usize; 2]) -> Self {
+        let count = footprint.layer_bytes.len();
+        let layers = vec![Layer { home: Home::File, priority: 0, ceiling: Home::Device }; count];
+        let mut tiers =
+            Self { footprint, budget_bytes, slabs: [0; 2], layers, order: (0..count).collect(), wanted: Vec::new() };
+        tiers.reorder();
+        tiers
+    }
+
+    pub fn home(&self, layer: usize) -> Home {
+        self.layers[layer].home
+    }
+
+    pub fn budget_bytes(&self, tier: Tier) -> usize {
+        self.budget_bytes[tier as usize]
+    }
+
+    /// Layers in a home, and their bytes.
+    pub fn layers_in(&self, home: Home) -> (usize, usize) {
+        self.sum(|layer| self.home(layer) == home)
+    }
+
+    /// Layers that belong on the device under the present budget and KV.
+    pub fn wanted_resident(&self) -> usize {
+        self.sum(|layer| self.wanted[layer] == Home::Device).0
+    }
+
+    pub fn needs_ring(&self) -> bool {
+        self.wanted_resident() < self.layers.len()
+    }
+
+    pub fn set_budget(&mut self, budget_bytes: [usize; 2]) {
+        self.budget_bytes = budget_bytes;
+        self.replan();
+    }
+
+    pub fn set_slabs(&mut self, tier: Tier, slabs: usize) {
+        self.slabs[tier as usize] = slabs;
+        self.replan();
+    }
+
+    /// As with requests, lower stays longer.
+    pub fn set_priority(&mut self, layer: usize, priority: i32) {
+        self.layers[layer].priority = priority;
+        self.reorder();
+    }
+
+    pub fn set_ceiling(&mut self, layer: usize, ceiling: Home) {
+        self.layers[layer].ceiling = ceiling;
+        self.replan();
+    }
+
+    /// The most slabs that leave room for `resident` layers on the device, or for all that are allowed there.
+    pub fn slabs_beside(&self, resident: usize) -> usize {
+        let staying = self.order.iter().filter(|&&layer| self.layers[layer].ceiling == Home::Device).take(resident);
+        let (count, bytes) =
+            staying.fold((0, 0), |(count, bytes), &layer| (count + 1, bytes + self.footprint.layer_bytes[layer]));
+        let ring = if count < self.layers.len() { self.footprint.ring_bytes } else { 0 };
+        let weights = (bytes + ring).min(self.footprint.all_layer_bytes());
+        self.budget_bytes(Tier::Device).saturating_sub(self.footprint.fixed_bytes() + weights)
+            / self.footprint.slab_bytes
+    }
+
+    /// Idle pages get only the RAM that layers leave.
+    pub fn host_slab_limit(&self) -> usize {
+        let layers = self.sum(|layer| self.wanted[layer] == Home::Host).1;
+        self.budget_bytes(Tier::Host).saturating_sub(layers) / self.footprint.slab_bytes
+    }
+
+    /// The next move towards the plan. Those that free room come first, so no budget is passed on the way.
+    pub fn next_move(&self) -> Option<Move> {
+        let misplaced = || (0..self.layers.len()).filter(|&layer| self.home(layer) != self.wanted[layer]);
+        let urgency = |&layer: &usize| match (self.home(layer), self.wanted[layer]) {
+            (_, Home::File) => 0,
+            (Home::Device, _) => 1,
+            (Home::Host, _) => 2,
+            (Home::File, _) => 3,
+        };
+        misplaced().min_by_key(urgency).map(|layer| Move { layer, to: self.wanted[layer] })
+    }
+
+    pub fn moved(&mut self, Move { layer, to }: Move) {
+        self.layers[layer].home = to;
+    }
+
+    fn sum(&self, include: impl Fn(usize) -> bool) -> (usize, usize) {
+        let included = (0..self.layers.len()).filter(|&layer| include(layer));
+        included.fold((0, 0), |(count, bytes), layer| (count + 1, bytes + self.footprint.layer_bytes[layer]))
+    }
+
+    fn reorder(&mut self) {
+        // Reversing an index's bits makes every prefix of the order an even spread.
+        self.order.sort_by_key(|&layer| (self.layers[layer].priority, layer.reverse_bits()));
+        self.replan();
+    }
+
+    fn replan(&mut self) {
+        let footprint = &self.footprint;
+        let taken = footprint.fixed_bytes() + self.slabs[Tier::Device as usize] * footprint.slab_bytes;
+        let room = self.budget_bytes(Tier::Device).saturating_sub(taken);
+        let all = footprint.all_layer_bytes();
+        self.wanted.clear();
+        self.wanted.resize(self.layers.len(), Home::Device);
+        let held_back = self.layers.iter().any(|layer| layer.ceiling != Home::Device);
+        // With so few layers that the ring is as large as they are, streaming gains nothing.
+        if all <= footprint.ring_bytes || (all <= room && !held_back) {
+            return;
+        }
+        let mut rooms = [room.saturating_sub(footprint.ring_bytes), self.budget_bytes(Tier::Host)];
+        for &layer in &self.order {
+            let bytes = footprint.layer_bytes[layer];
+            let fits = |home: &Home| *home >= self.layers[layer].ceiling && rooms[*home as usize] >= bytes;
+            let home = [Home::Device, Home::Host].into_iter().find(fits);
+            home.inspect(|&home| rooms[home as usize] -= bytes);
+            self.wanted[layer] = home.unwrap_or(Home::File);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settled(budget_bytes: [usize; 2], change: impl Fn(&mut Tiers)) -> String {
+        let footprint = Footprint {
+            core_bytes: 50,
+            scratch_bytes: 50,
+            layer_bytes: vec![10; 8],
+            ring_bytes: 20,
+            slab_bytes: 5,
+            slab_frames: 1,
+        };
+        let mut tiers = Tiers::new(footprint, budget_bytes);
+        change(&mut tiers);
+        while let Some(next) = tiers.next_move() {
+            tiers.moved(next);
+        }
+        (0..8).map(|layer| ['D', 'H', 'F'][tiers.home(layer) as usize]).collect()
+    }
+
+    #[test]
+    fn missing_layers_are_spread_and_fall_through_the_tiers() {
+        assert_eq!(settled([180, 0], |_| {}), "DDDDDDDD");
+        assert_eq!(settled([160, 20], |_| {}), "DHDFDHDF");
+        assert_eq!(settled([120, 0], |_| {}), "FFFFFFFF");
+    }
+
+    #[test]
+    fn kv_displaces_the_layers_of_least_priority() {
+        let grow = |tiers: &mut Tiers| {
+            (0..3).for_each(|layer| tiers.set_priority(layer, 1));
+            tiers.set_slabs(Tier::Device, 1);
+        };
+        assert_eq!(settled([180, 100], grow), "HHHDDDDD");
+    }
+
+    #[test]
+    fn an_evicted_layer_stays_out_though_there_is_room() {
+        assert_eq!(settled([1000, 100], |tiers| tiers.set_ceiling(2, Home::Host)), "DDHDDDDD");
+        assert_eq!(settled([1000, 100], |tiers| tiers.set_ceiling(2, Home::File)), "DDFDDDDD");
+    }
+}
