@@ -1,7 +1,7 @@
 //! Checks at the sizes and values where a GPU's kernels change course, which those of [`crate::checks`] do not reach.
 
 use engine::backend::Output;
-use engine::model::{CacheKind, Heads, KvType, Op};
+use engine::model::{CacheKind, Heads, KvType, LayerCache, Op};
 use engine::sample::Sampling;
 use engine::weights::{Tensor, WeightType};
 
@@ -9,9 +9,10 @@ use crate::checks::{Check, Outcome, Pair, ROUNDING, compare, rig, same, tokens};
 use crate::random::{RandomModel, Shape};
 use crate::{Feed, reference};
 
-pub const ALL: [(&str, Check); 5] = [
+pub const ALL: [(&str, Check); 6] = [
     ("product shapes", product_shapes),
     ("many heads", many_heads),
+    ("unusual programs", unusual_programs),
     ("large activations", large_activations),
     ("later NaN", later_nan),
     ("large vocabulary", large_vocabulary),
@@ -50,6 +51,25 @@ pub fn many_heads(pair: &mut Pair) -> Outcome {
         same(&shape, &rig.run_sequence(1, &tokens, 17)?, &got)?;
     }
     Ok(())
+}
+
+/// A layer that reads another's cache, a projection far from the op that made its input, and passes with no output.
+pub fn unusual_programs(pair: &mut Pair) -> Outcome {
+    let shape = Shape::small(WeightType::F16);
+    let mut model = RandomModel::new(&shape, 20);
+    let program = &mut model.program;
+    program.layers.push(LayerCache { kind: CacheKind::SharedWith { layer: 0 }, heads: shape.heads });
+    let projection = program.ops[3].clone();
+    program.ops.splice(6..6, [projection.clone(), Op::Attend { layer: 2 }, projection]);
+
+    let tokens = tokens(40, 21);
+    let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 40)?;
+    let mut rig = rig(pair.subject, &model, KvType::F16)?;
+    let mut got = rig.run(&[Feed::new(0, 0, &tokens[..20]).with_outputs(0)])?;
+    rig.pausing = true;
+    got.extend(rig.run(&[Feed::new(0, 20, &tokens[20..39]).with_outputs(0)])?);
+    got.extend(rig.run(&[Feed::new(0, 39, &tokens[39..])])?);
+    compare("unusual", &got, &expected[39..], ROUNDING)
 }
 
 /// F16 weights take inputs far outside f16's range, as Gemma's are.

@@ -32,6 +32,7 @@ tests! { 86:
     non_finite_logits_pick_nothing = checks::non_finite_logits,
     every_product_shape_gives_the_same_bits = gpu_checks::product_shapes,
     many_heads_match_the_reference = gpu_checks::many_heads,
+    unusual_programs_match_the_reference = gpu_checks::unusual_programs,
     f16_weights_take_large_activations = gpu_checks::large_activations,
     a_later_nan_spares_earlier_rows = gpu_checks::later_nan,
     a_large_vocabulary_samples_like_a_sort = gpu_checks::large_vocabulary,
