@@ -1,3 +1,10 @@
 //! The engine and its CPU back end, on tiny models.
 
+mod budgets;
 mod kernels;
+mod prefixes;
+mod requests;
+mod scheduling;
+mod sessions;
+mod simulator;
+mod steady;

@@ -1,0 +1,115 @@
+//! A host for tests: an engine on a tiny model, and short ways to run requests through it.
+
+use std::ops::Deref;
+use std::time::Duration;
+
+use engine::text::Chat;
+use engine::{Completion, Device, Engine, Finish, Options, Prompt, Request, RequestId, Sampling};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::tiny;
+
+pub struct Host {
+    engine: Engine,
+    pub options: Options,
+    /// What each step is given.
+    pub budget: Option<Duration>,
+    _folder: TempDir,
+}
+
+impl Deref for Host {
+    type Target = Engine;
+
+    fn deref(&self) -> &Engine {
+        &self.engine
+    }
+}
+
+impl Host {
+    /// On the CPU with one thread, unless `change` says otherwise.
+    pub fn new(model: &str, change: impl FnOnce(&mut Options)) -> Self {
+        Self::try_new(model, change).unwrap()
+    }
+
+    pub fn try_new(model: &str, change: impl FnOnce(&mut Options)) -> engine::Result<Self> {
+        let folder = TempDir::new().unwrap();
+        tiny::write(model, folder.path());
+        let mut options = Options { device: Device::Cpu, threads: Some(1), ..Options::new(folder.path()) };
+        change(&mut options);
+        Ok(Self { engine: Engine::create(&options, &mut |_| true)?, options, budget: None, _folder: folder })
+    }
+
+    pub fn steps(&self, count: usize) {
+        (0..count).for_each(|_| _ = self.step(self.budget).unwrap());
+    }
+
+    /// Steps until nothing is left; returns the completions in the order that they ended.
+    pub fn finish(&self) -> Vec<Completion> {
+        while self.step(self.budget).unwrap() > 0 {}
+        std::iter::from_fn(|| self.poll_completed()).collect()
+    }
+
+    pub fn submit_all(&self, requests: &[Request]) -> Vec<RequestId> {
+        requests.iter().map(|request| self.submit(request.clone()).unwrap()).collect()
+    }
+
+    /// Runs requests together; returns the completions in the order of the requests.
+    pub fn run_all(&self, requests: &[Request]) -> Vec<Completion> {
+        self.submit_all(requests);
+        let mut completions = self.finish();
+        completions.sort_by_key(|completion| completion.id);
+        completions
+    }
+
+    pub fn run(&self, request: &Request) -> Completion {
+        self.run_all(std::slice::from_ref(request)).pop().unwrap()
+    }
+
+    /// Each request alone, on an empty cache: the answers that nothing may change.
+    pub fn run_alone(&self, requests: &[Request]) -> Vec<Completion> {
+        let alone = |request| {
+            self.clear_cache().unwrap();
+            self.run(request)
+        };
+        requests.iter().map(alone).collect()
+    }
+}
+
+/// Tokens that are in every tiny vocabulary, and never the end token.
+pub fn tokens(count: usize, seed: u64) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| rng.u32(10..250)).collect()
+}
+
+/// A sampled reply of exactly `max_tokens` tokens, with log probabilities.
+pub fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
+    Request {
+        max_tokens: Some(max_tokens),
+        sampling: Sampling { temperature: 0.9, top_k: 60, top_p: 0.95, min_p: 0.0 },
+        seed: Some(7),
+        ignore_eos: true,
+        logprobs: true,
+        ..Request::new(Prompt::Tokens(prompt))
+    }
+}
+
+pub fn chat(messages: &[(&str, &str)], max_tokens: usize) -> Request {
+    let messages = messages.iter().map(|(role, content)| json!({"role": role, "content": content})).collect();
+    Request { prompt: Prompt::Chat(Chat { messages, ..Chat::default() }), ..request(Vec::new(), max_tokens) }
+}
+
+/// Tokens and log probabilities must match bit for bit.
+#[track_caller]
+pub fn assert_same(got: &[Completion], expected: &[Completion]) {
+    let answer = |completion: &Completion| {
+        assert!(!matches!(completion.finish, Finish::Failed(_)), "{:?}", completion.finish);
+        let bits: Vec<u32> =
+            completion.logprobs.iter().chain(&completion.prompt_logprobs).map(|x| x.to_bits()).collect();
+        (completion.finish.clone(), completion.tokens.clone(), completion.text.clone(), bits)
+    };
+    assert_eq!(got.len(), expected.len());
+    for (index, (got, expected)) in got.iter().zip(expected).enumerate() {
+        assert_eq!(answer(got), answer(expected), "request {index}");
+    }
+}

@@ -1,0 +1,132 @@
+//! Conversations that are kept, forked, rewound, saved and restored.
+
+use engine::model::KvType;
+use engine::{Completion, ErrorKind, Finish, Request, SessionId};
+use testkit::host::{Host, assert_same, chat, request, tokens};
+
+fn turn(host: &Host, session: SessionId, request: Request) -> Completion {
+    host.run(&Request { session: Some(session), ..request })
+}
+
+fn raw_turn(host: &Host, session: SessionId, seed: u64) -> Completion {
+    turn(host, session, request(tokens(70, seed), 30))
+}
+
+#[test]
+fn a_chat_session_answers_as_the_whole_conversation_would() {
+    let host = Host::new("llama", |_| ());
+    let session = host.create_session();
+    turn(&host, session, chat(&[("system", "You keep the inn at the crossroads.")], 0));
+    let first = turn(&host, session, chat(&[("user", "A room, please.")], 10));
+    let second = turn(&host, session, chat(&[("user", "How much?")], 10));
+    assert!(second.cached_tokens >= first.prompt_tokens.len());
+    let whole = [
+        ("system", "You keep the inn at the crossroads."),
+        ("user", "A room, please."),
+        ("assistant", &first.text),
+        ("user", "How much?"),
+    ];
+    assert_same(&[second], &host.run_alone(&[chat(&whole, 10)]));
+    let info = host.session_info(session).unwrap();
+    assert_eq!((info.turns, info.messages.len()), (3, 5));
+    assert!(matches!(raw_turn(&host, session, 1).finish, Finish::Failed(error) if error.message.contains("is a chat")));
+}
+
+#[test]
+fn forks_and_rewinds_continue_exactly_and_keep_their_kv() {
+    for model in ["llama", "mistral", "gemma3"] {
+        let host = Host::new(model, |_| ());
+        let session = host.create_session();
+        raw_turn(&host, session, 1);
+        let fork = host.fork_session(session).unwrap();
+        let second = raw_turn(&host, session, 2);
+        let third = raw_turn(&host, session, 3);
+        host.clear_cache().unwrap();
+        let forked = raw_turn(&host, fork, 2);
+        assert!(second.cached_tokens == 99 && third.cached_tokens == 199 && forked.cached_tokens >= 99, "{model}");
+        assert_same(&[forked], std::slice::from_ref(&second));
+
+        host.close_session(fork).unwrap();
+        host.rewind_session(session, 1).unwrap();
+        host.clear_cache().unwrap();
+        assert_same(&[raw_turn(&host, session, 2)], &[second]);
+        host.close_session(session).unwrap();
+        assert_eq!((host.stats().pages_in_use, host.stats().sessions), (0, 0));
+        assert_same(&host.run_alone(&[request(third.prompt_tokens.clone(), 30)]), &[third]);
+    }
+}
+
+#[test]
+fn a_session_takes_one_turn_at_a_time_and_a_cancelled_turn_leaves_no_trace() {
+    let host = Host::new("llama", |_| ());
+    let session = host.create_session();
+    let one = Request { session: Some(session), ..request(tokens(9, 1), 50) };
+    let id = host.submit(one.clone()).unwrap();
+    host.steps(3);
+    assert_eq!(host.submit(one.clone()).unwrap_err().kind, ErrorKind::Busy);
+    assert_eq!(host.rewind_session(session, 0).unwrap_err().kind, ErrorKind::Busy);
+    host.cancel(id).unwrap();
+    host.finish();
+    assert_eq!(host.run(&one).prompt_tokens.len(), 9);
+    assert_eq!(host.rewind_session(session, 2).unwrap_err().kind, ErrorKind::InvalidArgument);
+    host.close_session(session).unwrap();
+    assert_eq!(host.submit(one).unwrap_err().kind, ErrorKind::NotFound);
+}
+
+#[test]
+fn a_saved_session_continues_exactly_in_another_engine() {
+    for model in ["llama", "mistral", "gemma3"] {
+        let host = Host::new(model, |_| ());
+        let session = host.create_session();
+        (1..=3).for_each(|seed| drop(raw_turn(&host, session, seed)));
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("存档 é.session");
+        host.save_session_to(session, true, &path).unwrap();
+        let small = host.save_session(session, false).unwrap();
+        let expected = [raw_turn(&host, session, 4)];
+
+        let other = Host::new(model, |options| (options.threads, options.chunk_tokens) = (Some(2), Some(17)));
+        let got = [raw_turn(&other, other.restore_session_from(&path).unwrap(), 4)];
+        assert_eq!(got[0].cached_tokens, 288, "{model}");
+        assert_same(&got, &expected);
+
+        let other = Host::new(model, |_| ());
+        let got = [raw_turn(&other, other.restore_session(&small).unwrap(), 4)];
+        assert!(got[0].cached_tokens == 0 && small.len() < 4000);
+        assert_same(&got, &expected);
+
+        // Other arithmetic: the KV is recomputed, not trusted.
+        let other = Host::new(model, |options| options.kv_type = KvType::Q8);
+        let got = [raw_turn(&other, other.restore_session_from(&path).unwrap(), 4)];
+        assert_eq!((got[0].cached_tokens, &got[0].prompt_tokens), (0, &expected[0].prompt_tokens));
+        assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1, "no temporary file is left");
+    }
+}
+
+#[test]
+fn a_wrong_model_or_a_damaged_file_is_refused() {
+    let host = Host::new("llama", |_| ());
+    let session = host.create_session();
+    raw_turn(&host, session, 1);
+    let saved = host.save_session(session, true).unwrap();
+    let error = Host::new("mistral", |_| ()).restore_session(&saved).unwrap_err();
+    assert!(error.message.contains("another model"), "{error}");
+    for at in (0..saved.len()).step_by(997).chain(0..60) {
+        let mut flipped = saved.clone();
+        flipped[at] ^= 1;
+        for bytes in [&flipped[..], &saved[..at]] {
+            assert_eq!(host.restore_session(bytes).unwrap_err().kind, ErrorKind::BadFile);
+        }
+    }
+    assert_eq!(host.stats().sessions, 1);
+}
+
+#[test]
+fn a_failed_save_leaves_what_was_there() {
+    let host = Host::new("llama", |_| ());
+    let folder = tempfile::tempdir().unwrap();
+    let taken = folder.path().join("taken");
+    std::fs::create_dir_all(taken.join("inside")).unwrap();
+    assert_eq!(host.save_session_to(host.create_session(), true, &taken).unwrap_err().kind, ErrorKind::Io);
+    assert!(taken.join("inside").is_dir() && std::fs::read_dir(folder.path()).unwrap().count() == 1);
+}

@@ -1,0 +1,303 @@
+//! Drives the real scheduler and cache with random operations, on a device whose "KV" for a token is a hash of
+//! everything before it. A page that is stale, wrongly shared or copied late shows as a wrong hash.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use engine::kv::{Kv, Need, PageMemory, Place, Tier};
+use engine::model::{CacheKind, PAGE_TOKENS};
+use engine::sched::{Chunk, Config, EXTRA_OUTPUTS, Job, PassLimits, Ranking, Scheduler};
+use engine::{Batching, Policy, RequestId, SessionId};
+use fastrand::Rng;
+
+const MAX_LEN: usize = 200;
+const GARBAGE: u64 = u64::MAX;
+
+#[derive(Default)]
+struct FakeMemory {
+    frames: [Vec<[u64; PAGE_TOKENS]>; 2],
+    live: [usize; 2],
+    limit: [usize; 2],
+    /// Device frames past this many need `Pressing`.
+    spare: usize,
+    copies: VecDeque<(Place, Place)>,
+}
+
+impl PageMemory for FakeMemory {
+    fn grow(&mut self, tier: Tier, need: Need) -> usize {
+        let index = tier as usize;
+        let limit = if (tier, need) == (Tier::Device, Need::Spare) { self.spare } else { usize::MAX };
+        let added = limit.min(self.limit[index]).saturating_sub(self.live[index]).min(3);
+        self.live[index] += added;
+        let len = self.frames[index].len().max(self.live[index]);
+        self.frames[index].resize(len, [GARBAGE; PAGE_TOKENS]);
+        added
+    }
+
+    fn frame_limit(&self) -> usize {
+        self.limit[0]
+    }
+
+    fn copy(&mut self, from: Place, to: Place) {
+        self.copies.push_back((from, to));
+    }
+}
+
+impl FakeMemory {
+    fn settle(&mut self) {
+        while let Some((from, to)) = self.copies.pop_front() {
+            self.frames[to.tier as usize][to.frame] = self.frames[from.tier as usize][from.frame];
+        }
+        self.frames.iter_mut().zip(self.live).for_each(|(frames, live)| frames.truncate(live));
+    }
+}
+
+fn hashes(tokens: &[u32]) -> Vec<u64> {
+    let next = |hash: &mut u64, &token: &u32| {
+        *hash = (hash.rotate_left(23) ^ u64::from(token + 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Some(*hash)
+    };
+    tokens.iter().scan(1, next).collect()
+}
+
+#[derive(Default, Debug)]
+struct Seen {
+    cached: u64,
+    preemptions: u64,
+    swapped_in: u64,
+    evictions: u64,
+    finished: u64,
+}
+
+/// A request's data is the prompt positions that it has had scored.
+struct Simulation {
+    rng: Rng,
+    scheduler: Scheduler<Vec<usize>>,
+    memory: FakeMemory,
+    limits: PassLimits,
+    now_us: u64,
+    /// How often each request has ended.
+    ended: Vec<u32>,
+    live: Vec<RequestId>,
+    pass: Vec<Chunk>,
+    sessions: BTreeMap<u64, Vec<u32>>,
+    pins: Vec<RequestId>,
+    recent: Vec<Vec<u32>>,
+    finished: u64,
+}
+
+impl Simulation {
+    fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut window = || CacheKind::Window { tokens: [1, 5, 32, 33, 70][rng.usize(..5)] };
+        let kinds = [vec![CacheKind::Full], vec![window()], vec![window(), CacheKind::Full, window()]];
+        let policy = [Policy::FirstCome, Policy::ShortestFirst, Policy::RoundRobin][rng.usize(..3)];
+        let config = Config {
+            slots: rng.usize(1..8),
+            ranking: Ranking { policy, ageing_us: 2000, time_slice_us: 300 },
+            batching: if rng.bool() { Batching::IMMEDIATE } else { Batching { min: 3, timeout_us: 200, max: 5 } },
+            chunk_rows: [7, 40, 150][rng.usize(..3)],
+        };
+        let scheduler = Scheduler::new(config, Kv::new(kinds[seed as usize % 3].clone(), rng.usize(..40)));
+        let least = scheduler.peak_pages(MAX_LEN);
+        Self {
+            memory: FakeMemory { limit: [2 * least, rng.usize(..3) * 10], spare: least, ..FakeMemory::default() },
+            limits: PassLimits { alone: config.chunk_rows, beside_replies: config.chunk_rows / 2 },
+            rng,
+            scheduler,
+            now_us: 0,
+            ended: Vec::new(),
+            live: Vec::new(),
+            pass: Vec::new(),
+            sessions: BTreeMap::new(),
+            pins: Vec::new(),
+            recent: vec![Vec::new(); 4],
+            finished: 0,
+        }
+    }
+
+    /// Often the start of an earlier sequence, so that prefixes are shared and fork anywhere.
+    fn related_tokens(&mut self) -> Vec<u32> {
+        let mut tokens = self.recent[self.rng.usize(..4)].clone();
+        tokens.truncate(self.rng.usize(..2 * MAX_LEN).min(MAX_LEN - 60));
+        tokens
+    }
+
+    fn submit(&mut self) {
+        let mut tokens = self.related_tokens();
+        let added = self.rng.usize(usize::from(tokens.is_empty())..40);
+        tokens.extend((0..added).map(|_| self.rng.u32(..3)));
+        self.recent[self.rng.usize(..4)] = tokens.clone();
+        let job = Job {
+            prompt_len: tokens.len(),
+            max_len: tokens.len() + self.rng.usize(..20),
+            tokens,
+            priority: self.rng.i32(-1..3),
+            arrival_us: self.now_us,
+            deadline_us: (self.rng.u8(..10) == 0).then(|| self.now_us + self.rng.u64(..2000)),
+            scores_prompt: self.rng.u8(..8) == 0,
+        };
+        self.live.push(RequestId(self.ended.len() as u64));
+        self.scheduler.submit(RequestId(self.ended.len() as u64), job, Vec::new());
+        self.ended.push(0);
+    }
+
+    fn end(&mut self, id: RequestId) -> Vec<u32> {
+        self.live.retain(|&live| live != id);
+        self.ended[id.0 as usize] += 1;
+        self.scheduler.remove(id, true).expect("a live request is scheduled").job.tokens
+    }
+
+    fn plan(&mut self) {
+        self.pass = self.scheduler.plan(self.now_us, self.limits, &mut self.memory).to_vec();
+        assert!(
+            self.pass.iter().filter(|chunk| !chunk.is_decode).map(|chunk| chunk.positions.len()).sum::<usize>()
+                <= self.limits.alone
+        );
+        assert!(
+            self.pass.iter().map(|chunk| chunk.outputs.len()).sum::<usize>() <= self.scheduler.slots() + EXTRA_OUTPUTS
+        );
+        while self.scheduler.take_preempted().is_some() {}
+        if let Some(id) = self.scheduler.starved() {
+            assert!(!self.pins.is_empty(), "a request that fits the budget found no pages");
+            self.end(id);
+        }
+        // The pass stores at once, as a real one may before it is abandoned; then it reads.
+        self.memory.settle();
+        for reading in [false, true] {
+            for chunk in &self.pass {
+                let (entry, kv) = (self.scheduler.get(chunk.id).unwrap(), &self.scheduler.kv);
+                let expected = hashes(&entry.job.tokens[..chunk.positions.end]);
+                for (group, kind) in kv.groups().iter().enumerate() {
+                    let (first, frames) = kv.frames(&entry.sequence, group, chunk.positions.clone());
+                    let frames: Vec<usize> = frames.collect();
+                    let start = if reading { kind.first_visible(chunk.positions.start) } else { chunk.positions.start };
+                    for (position, hash) in expected.iter().enumerate().skip(start) {
+                        let slot =
+                            &mut self.memory.frames[0][frames[position / PAGE_TOKENS - first]][position % PAGE_TOKENS];
+                        assert!(
+                            !reading || *slot == hash ^ group as u64,
+                            "{:?} reads a wrong key at {position}",
+                            chunk.id
+                        );
+                        *slot = hash ^ group as u64;
+                    }
+                }
+            }
+        }
+    }
+
+    fn commit(&mut self) {
+        for chunk in std::mem::take(&mut self.pass) {
+            let Some(entry) = self.scheduler.get_mut(chunk.id) else { continue };
+            entry.data.extend(chunk.outputs.clone().filter(|position| position + 1 < entry.job.tokens.len()));
+            let picks = chunk.positions.end == entry.job.tokens.len();
+            assert!(!picks || !chunk.outputs.is_empty());
+            let token = (picks && entry.job.tokens.len() < entry.job.max_len)
+                .then(|| (hashes(&entry.job.tokens).pop().unwrap() >> 63) as u32);
+            let entry = self.scheduler.commit(&chunk, token).unwrap();
+            if picks && entry.job.tokens.len() == entry.job.max_len {
+                let scored = if entry.job.scores_prompt { entry.job.prompt_len - 1 } else { 0 };
+                assert!(entry.data.iter().copied().eq(0..scored), "each prompt row is scored once");
+                let tokens = self.end(chunk.id);
+                self.finished += 1;
+                match self.rng.u8(..12) {
+                    0..3 => self.park(tokens),
+                    3 if self.pins.len() < 2 => {
+                        self.scheduler.pin(chunk.id, &tokens);
+                        self.pins.push(chunk.id);
+                    }
+                    _ => self.recent[self.rng.usize(..4)] = tokens,
+                }
+            }
+        }
+    }
+
+    /// Stands for a session's turn, fork or rewind.
+    fn park(&mut self, tokens: Vec<u32>) {
+        let session = self.rng.u64(..5);
+        self.scheduler.park_session(SessionId(session), &tokens);
+        self.sessions.insert(session, tokens);
+    }
+
+    fn resize(&mut self) {
+        self.pass.clear();
+        let least = self.scheduler.peak_pages(MAX_LEN) + self.scheduler.pinned_pages();
+        self.memory.limit = [self.rng.usize(least..3 * least), self.memory.limit[1]];
+        self.memory.spare = self.rng.usize(..3 * least);
+        self.memory.live[0] = self.memory.live[0].min(self.memory.limit[0]);
+        self.scheduler.shrink(self.memory.live[0], self.now_us, &mut self.memory);
+        self.memory.limit[1] = self.rng.usize(..3) * 10;
+        self.memory.live[1] = self.memory.live[1].min(self.memory.limit[1]);
+        self.scheduler.kv.shrink(Tier::Host, self.memory.live[1], &mut self.memory);
+    }
+
+    fn advance(&mut self) {
+        self.now_us += self.rng.u64(..100);
+        while let Some(id) = self.scheduler.expired(self.now_us) {
+            self.end(id);
+        }
+        if self.pass.is_empty() { self.plan() } else { self.commit() }
+    }
+
+    fn operate(&mut self) {
+        match self.rng.u8(..100) {
+            0..10 if self.live.len() < 12 => self.submit(),
+            10..12 if !self.live.is_empty() => {
+                let id = self.live[self.rng.usize(..self.live.len())];
+                self.end(id);
+            }
+            12..15 => {
+                let mut tokens = self.sessions.get(&self.rng.u64(..5)).cloned().unwrap_or_default();
+                tokens.truncate(self.rng.usize(..2 * MAX_LEN));
+                self.park(tokens);
+            }
+            15 => self.scheduler.drop_session(SessionId(self.rng.u64(..5))),
+            16 => self.resize(),
+            17 if self.rng.u8(..4) == 0 => self.scheduler.kv.clear(),
+            18 => self.pins.pop().into_iter().for_each(|id| assert!(self.scheduler.unpin(id))),
+            19 => self.pass.clear(),
+            20 => self.scheduler.flush(RequestId(self.ended.len() as u64)),
+            _ => self.advance(),
+        }
+        self.scheduler.audit();
+        let pages = self.scheduler.kv.counts();
+        assert!(pages.frames == self.memory.live[0] && pages.frames <= self.memory.limit[0], "the budget is kept");
+        assert!(pages.on_host <= self.memory.limit[1]);
+        assert_eq!(self.scheduler.entries().len(), self.live.len());
+    }
+
+    fn drain(mut self, seen: &mut Seen) {
+        for _ in 0..20_000 {
+            if self.live.is_empty() {
+                break;
+            }
+            self.advance();
+        }
+        assert!(self.ended.iter().all(|&count| count == 1), "every request ends exactly once");
+        self.pins.iter().for_each(|&id| assert!(self.scheduler.unpin(id)));
+        (0..5).for_each(|session| self.scheduler.drop_session(SessionId(session)));
+        self.scheduler.kv.clear();
+        self.scheduler.audit();
+        let pages = self.scheduler.kv.counts();
+        assert_eq!((pages.held, pages.idle, pages.on_host), (0, 0, 0), "no page is leaked");
+        seen.cached += self.scheduler.totals.cached_tokens;
+        seen.preemptions += self.scheduler.totals.preemptions;
+        seen.swapped_in += pages.swapped_in;
+        seen.evictions += pages.evictions;
+        seen.finished += self.finished;
+    }
+}
+
+#[test]
+fn a_million_random_operations_keep_every_invariant() {
+    let mut seen = Seen::default();
+    for seed in 0..250 {
+        // Shown only if the test fails.
+        println!("seed {seed}");
+        let mut simulation = Simulation::new(seed);
+        (0..4000).for_each(|_| simulation.operate());
+        simulation.drain(&mut seen);
+    }
+    let Seen { cached, preemptions, swapped_in, evictions, finished } = seen;
+    assert!([cached, preemptions, swapped_in, evictions, finished].iter().all(|&count| count > 5000), "{seen:?}");
+}
