@@ -56,9 +56,10 @@ impl<T> Scheduler<T> {
             return Some((last, least_urgent.rank));
         }
         let fresh_rank = |entry: &Entry<T>| ranking.initial(entry.job.priority, entry.job.max_len);
+        // Recomputing is not a turn: two requests that evict each other's pages would otherwise never finish.
         let has_had_its_turn = |(_, entry): &(RequestId, &Entry<T>)| {
             ranking.slice_is_over(now_us.saturating_sub(entry.since_us))
-                && entry.served_us.is_some()
+                && entry.has_advanced
                 && rank < fresh_rank(entry)
         };
         let (victim, entry) = self.running().filter(has_had_its_turn).min_by_key(|(_, entry)| entry.since_us)?;
@@ -75,7 +76,7 @@ impl<T> Scheduler<T> {
             entry.sequence = self.kv.sequence(entry.job.max_len);
         }
         entry.state = if entry.is_decoding() { State::Decode } else { State::Prefill };
-        (entry.rank, entry.since_us, entry.served_us) = (rank, now_us, None);
+        (entry.rank, entry.since_us, entry.served_us, entry.has_advanced) = (rank, now_us, now_us, false);
         let level = |entry: &Entry<T>| self.config.ranking.level(entry.job.priority, entry.rank);
         let own = level(&self.entries[&id]);
         let at = self.running.iter().rposition(|other| level(&self.entries[other]) <= own).map_or(0, |at| at + 1);

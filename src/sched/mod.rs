@@ -70,8 +70,10 @@ pub struct Entry<T> {
     rank: i128,
     /// When it entered the queue, or its slot.
     since_us: u64,
-    /// When it was last planned into a pass, since it last got a slot.
-    served_us: Option<u64>,
+    /// When it last got a slot or rows in a pass.
+    served_us: u64,
+    /// Whether it has got further than ever since it last got a slot.
+    has_advanced: bool,
     /// The furthest that it has ever been computed.
     reached: usize,
     /// Where its tokens part from another sequence's: a place worth a snapshot.
@@ -195,7 +197,8 @@ impl<T> Scheduler<T> {
             cached_tokens: 0,
             preemptions: 0,
             started_us: None,
-            served_us: None,
+            served_us: 0,
+            has_advanced: false,
             reached: 0,
             fork: 0,
         };

@@ -62,7 +62,7 @@ impl<T> Scheduler<T> {
         let mut early_rows = rows / 2;
         self.each_running(State::Prefill, |this, id| {
             let entry = &this.entries[&id];
-            let kept_out_us = now_us.saturating_sub(entry.served_us.unwrap_or(entry.since_us));
+            let kept_out_us = now_us.saturating_sub(entry.served_us);
             if kept_out_us >= this.config.ranking.ageing_us || entry.gap() <= early_rows {
                 let taken = this.add_prompt_chunk(id, early_rows, now_us, memory);
                 (rows, early_rows) = (rows - taken, early_rows - taken);
@@ -152,7 +152,7 @@ impl<T> Scheduler<T> {
         loop {
             let entry = self.entries.get_mut(&id).expect("running requests exist");
             if self.kv.reserve(&mut entry.sequence, positions.end, memory) {
-                entry.served_us = Some(now_us);
+                entry.served_us = now_us;
                 self.chunks.push(entry.chunk(id, positions));
                 return true;
             }
@@ -180,6 +180,7 @@ impl<T> Scheduler<T> {
             self.kv.publish(&mut entry.sequence, &entry.job.tokens, snapshot);
         }
         entry.job.tokens.extend(token);
+        entry.has_advanced |= chunk.positions.end > entry.reached;
         entry.reached = entry.reached.max(chunk.positions.end);
         if entry.is_decoding() {
             entry.state = State::Decode;
