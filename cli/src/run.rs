@@ -1,0 +1,172 @@
+//! `run`: one thread reads and submits requests, while the main thread steps and prints.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, Write};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use engine::{Engine, RequestId, SessionId};
+
+use crate::flags::EngineFlags;
+use crate::lines::Lines;
+use crate::wire::{Job, Label, error_line, result_line, salvage_id};
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// Prints a last line of statistics
+    #[arg(long)]
+    stats: bool,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+struct Conversation {
+    session: SessionId,
+    has_request: bool,
+    later_turns: VecDeque<Job>,
+}
+
+/// Every line from when it is read until its answer is taken for printing.
+#[derive(Default)]
+struct Ledger {
+    unanswered: usize,
+    submitted: HashMap<RequestId, Label>,
+    conversations: HashMap<String, Conversation>,
+    answers: Vec<String>,
+    end_of_input: Option<io::Result<()>>,
+}
+
+impl Ledger {
+    fn start(&mut self, engine: &Engine, job: Job) {
+        let Some(name) = job.label.session.clone() else {
+            self.submit(engine, job);
+            return;
+        };
+        let open = || Conversation { session: engine.create_session(), has_request: false, later_turns: [].into() };
+        let conversation = self.conversations.entry(name.clone()).or_insert_with(open);
+        conversation.later_turns.push_back(job);
+        if !conversation.has_request {
+            self.start_next_turn(engine, &name);
+        }
+    }
+
+    fn start_next_turn(&mut self, engine: &Engine, name: &str) {
+        let (name, mut conversation) = self.conversations.remove_entry(name).expect("conversations stay open");
+        conversation.has_request = false;
+        while !conversation.has_request
+            && let Some(mut job) = conversation.later_turns.pop_front()
+        {
+            job.request.session = Some(conversation.session);
+            conversation.has_request = self.submit(engine, job);
+        }
+        self.conversations.insert(name, conversation);
+    }
+
+    /// Returns whether the engine took it.
+    fn submit(&mut self, engine: &Engine, Job { request, label }: Job) -> bool {
+        match engine.submit(request) {
+            Ok(id) => self.submitted.insert(id, label).is_none(),
+            Err(error) => {
+                self.answers.push(error_line(&label.id, error));
+                false
+            }
+        }
+    }
+
+    fn take_answers(&mut self, engine: &Engine) -> Vec<String> {
+        while let Some(completion) = engine.poll_completed() {
+            let label = self.submitted.remove(&completion.id).expect("submitting and recording share a lock");
+            self.answers.push(result_line(&label, &completion));
+            label.session.inspect(|name| self.start_next_turn(engine, name));
+        }
+        self.unanswered -= self.answers.len();
+        std::mem::take(&mut self.answers)
+    }
+}
+
+struct Runner {
+    engine: Engine,
+    ledger: Mutex<Ledger>,
+    changed: Condvar,
+}
+
+impl Runner {
+    fn ledger_once(&self, is_ready: impl Fn(&Ledger) -> bool) -> MutexGuard<'_, Ledger> {
+        let ledger = self.ledger.lock().expect("no thread has panicked");
+        self.changed.wait_while(ledger, |ledger| !is_ready(ledger)).expect("no thread has panicked")
+    }
+
+    /// Lines that arrive together are submitted together, so that they start in one pass. Reading pauses while the
+    /// engine's queue is full.
+    fn read_requests(&self) -> io::Result<()> {
+        let stats = self.engine.stats();
+        let capacity = (stats.slots + stats.queue_capacity) as usize;
+        let mut lines = Lines::new(io::stdin());
+        let mut arrived = VecDeque::new();
+        while let Some(line) = lines.next_line()? {
+            if !line.trim_ascii().is_empty() {
+                arrived.push_back(Job::parse(&line).map_err(|cause| error_line(&salvage_id(&line), cause)));
+            }
+            while !arrived.is_empty() && !lines.has_buffered_line() {
+                let mut ledger = self.ledger_once(|ledger| ledger.unanswered < capacity);
+                for job in arrived.drain(..arrived.len().min(capacity - ledger.unanswered)) {
+                    ledger.unanswered += 1;
+                    match job {
+                        Ok(job) => ledger.start(&self.engine, job),
+                        Err(refusal) => ledger.answers.push(refusal),
+                    }
+                }
+                self.changed.notify_all();
+            }
+        }
+        Ok(())
+    }
+
+    fn print_results(&self, budget: Option<Duration>) -> Result<()> {
+        loop {
+            let mut ledger = self.ledger_once(|ledger| ledger.unanswered > 0 || ledger.end_of_input.is_some());
+            if ledger.unanswered == 0 {
+                return ledger.end_of_input.take().unwrap_or(Ok(())).context("cannot read standard input");
+            }
+            drop(ledger);
+            let stepped = step(&self.engine, budget);
+            let answers = self.ledger_once(|_| true).take_answers(&self.engine);
+            if !answers.is_empty() {
+                self.changed.notify_all();
+                writeln!(io::stdout(), "{}", answers.join("\n"))?;
+            }
+            stepped?;
+        }
+    }
+}
+
+/// A step for a loop with nothing else to do: it rests when a budgeted step finds nothing ready, instead of spinning.
+pub fn step(engine: &Engine, budget: Option<Duration>) -> Result<usize> {
+    const BRIEF: Duration = Duration::from_micros(20);
+    let start = Instant::now();
+    let unfinished = engine.step(budget)?;
+    if unfinished > 0 && budget.is_some_and(|budget| start.elapsed() < budget.min(BRIEF)) {
+        std::thread::sleep(BRIEF);
+    }
+    Ok(unfinished)
+}
+
+impl Run {
+    pub fn execute(self) -> Result<()> {
+        let runner =
+            Arc::new(Runner { engine: self.engine.load()?, ledger: Mutex::default(), changed: Condvar::new() });
+        let reader = runner.clone();
+        // Never joined: after a closed pipe it may be waiting for input that no one needs.
+        std::thread::spawn(move || {
+            let outcome = reader.read_requests();
+            reader.ledger_once(|_| true).end_of_input = Some(outcome);
+            reader.changed.notify_all();
+        });
+        runner.print_results(self.engine.step_budget())?;
+        if self.stats {
+            writeln!(io::stdout(), "{}", serde_json::json!({"stats": runner.engine.stats()}))?;
+        }
+        self.engine.write_trace(&runner.engine)
+    }
+}
