@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Address;
+use super::{Adapted, Address};
 use crate::model::PAGE_TOKENS;
 use crate::sample::Choice;
 
@@ -14,12 +14,14 @@ pub enum Input {
 }
 
 /// Consecutive tokens of one sequence.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Span {
     /// Its rows in the batch. Spans follow one another without gaps.
     pub rows: Range<usize>,
     /// The position of its first token.
     pub position: usize,
+    /// Added to its rows' products, before any bias.
+    pub adapter: Option<Adapted>,
 }
 
 /// A span's pages in one cache group: from the first key that its first row sees to its last row.
@@ -57,6 +59,11 @@ pub struct Batch {
     pub pages: Vec<Address>,
     /// In ascending order of row.
     pub outputs: Vec<Output>,
+    /// Runs of rows whose `residual`, after the norm of [`crate::model::Op::Logits`], is summed for
+    /// [`super::Backend::read_pool`]. They get no logits. None is empty; they ascend, and follow every output's row.
+    pub pools: Vec<Range<usize>>,
+    /// `[pool][width]`: the sums so far, to which each pool adds its rows one after another.
+    pub pooled_before: Vec<f32>,
 }
 
 impl Batch {
@@ -66,13 +73,24 @@ impl Batch {
         self.tables.clear();
         self.pages.clear();
         self.outputs.clear();
+        self.pools.clear();
+        self.pooled_before.clear();
+    }
+
+    pub fn has_adapters(&self) -> bool {
+        self.spans.iter().any(|span| span.adapter.is_some())
+    }
+
+    /// The rows that [`crate::model::Op::KeepOutputRows`] keeps, ascending: the outputs', then the pools'.
+    pub fn kept_rows(&self) -> impl Iterator<Item = usize> {
+        self.outputs.iter().map(|output| output.row).chain(self.pools.iter().flat_map(Range::clone))
     }
 
     /// Starts a span; [`Batch::push_table`] follows for each cache group.
     pub fn push_span(&mut self, position: usize, inputs: impl IntoIterator<Item = Input>) -> Range<usize> {
         let first = self.inputs.len();
         self.inputs.extend(inputs);
-        self.spans.push(Span { rows: first..self.inputs.len(), position });
+        self.spans.push(Span { rows: first..self.inputs.len(), adapter: None, position });
         first..self.inputs.len()
     }
 

@@ -1,5 +1,6 @@
 //! What the engine asks of a device: memory, copies, and passes that can pause.
 
+mod adapter;
 mod attention_plan;
 mod batch;
 pub mod cpu;
@@ -8,6 +9,7 @@ pub mod cuda;
 use std::ops::Range;
 use std::time::Instant;
 
+pub use adapter::{Adapted, Adapter, LowRank};
 use attention_plan::SPLIT_PARTIALS;
 pub use attention_plan::{AttentionPlan, AttentionTask, Member, SEGMENT_TOKENS, TileLimits};
 pub use batch::{Batch, Input, Output, PageTable, Pick, Span};
@@ -155,4 +157,9 @@ pub trait Backend: Send {
 
     /// One output's logits in the pass that has just finished.
     fn read_logits(&mut self, output: usize, out: &mut [f32]) -> Result<()>;
+
+    /// The sum of one of [`Batch::pools`] in the pass that has just finished; `out` has the program's width.
+    fn read_pool(&mut self, _pool: usize, _out: &mut [f32]) -> Result<()> {
+        Err(crate::error::error!(Unsupported, "{} cannot compute embeddings", self.info().name))
+    }
 }

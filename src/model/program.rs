@@ -107,10 +107,10 @@ pub enum Op {
         bias: Option<Vector>,
         post_norm: Option<Norm>,
     },
-    /// Keeps only the `residual` rows that the batch's outputs name, in their order. No attention follows it, and
-    /// a batch without outputs ends here.
+    /// Keeps only the `residual` rows that [`crate::backend::Batch::kept_rows`] names. No attention follows it, and
+    /// a batch that keeps none ends here.
     KeepOutputRows,
-    /// `logits = head · norm(residual)`.
+    /// `logits = head · norm(residual)` for the outputs; the batch's pools sum `norm(residual)` instead.
     Logits {
         norm: Norm,
         head: Matrix,
@@ -119,7 +119,21 @@ pub enum Op {
     Sample,
 }
 
+/// The most matrices in [`Op::adaptable`].
+pub const MAX_ADAPTABLE: usize = 3;
+
 impl Op {
+    /// The matrices that an adapter may add to. They all multiply the same input.
+    pub fn adaptable(&self) -> impl Iterator<Item = &Matrix> {
+        let matrices: [_; MAX_ADAPTABLE] = match self {
+            Self::Qkv(qkv) => [0, 1, 2].map(|part| qkv.matrices.get(part)),
+            Self::GateUp { gate, up, .. } => [Some(gate), Some(up), None],
+            Self::Project { matrix, .. } => [Some(matrix), None, None],
+            _ => [None; MAX_ADAPTABLE],
+        };
+        matrices.into_iter().flatten()
+    }
+
     /// The tensors that it reads.
     pub fn tensors(&self) -> Vec<TensorId> {
         match self {

@@ -1,14 +1,15 @@
 //! Drives a back end directly, with pages handed out by hand.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use engine::Result;
-use engine::backend::{Address, Backend, Batch, BufferId, Input, Output, Pass, Pick, Progress};
+use engine::backend::{Adapted, Adapter, Address, Backend, Batch, BufferId, Input, Output, Pass, Pick, Progress};
 use engine::model::{CacheLayout, KvType, PAGE_TOKENS, Program};
 use engine::pool::Pool;
 use engine::sample::Choice;
-use engine::weights::{Bundle, Tensor, Written};
+use engine::weights::{Bundle, PackedAdapter, Tensor, Written};
 
 /// Tokens for one sequence in one pass.
 #[derive(Clone, Debug)]
@@ -19,13 +20,16 @@ pub struct Feed {
     /// The last this many rows are outputs.
     pub outputs: usize,
     pub choice: Choice,
+    pub adapter: Option<Adapted>,
+    /// How many of the last rows are pooled, and the sum that they are added to.
+    pub pool: Option<(usize, Vec<f32>)>,
 }
 
 impl Feed {
     /// Every row is a greedy output.
     pub fn new(sequence: usize, position: usize, tokens: &[u32]) -> Self {
         let inputs = tokens.iter().map(|&token| Input::Token(token)).collect();
-        Self { sequence, position, inputs, outputs: tokens.len(), choice: Choice::Greedy }
+        Self { sequence, position, inputs, outputs: tokens.len(), choice: Choice::Greedy, adapter: None, pool: None }
     }
 
     pub fn with_outputs(self, outputs: usize) -> Self {
@@ -47,7 +51,11 @@ pub struct Uploaded {
 
 /// Puts all tensors in one buffer.
 pub fn upload(backend: &mut dyn Backend, tensors: &[Tensor]) -> Result<Uploaded> {
-    let (bundle, mut pool, mut written) = (Bundle::new(tensors.iter().cloned()), Pool::new(2)?, Written::default());
+    upload_bundle(backend, &Bundle::new(tensors.iter().cloned()))
+}
+
+fn upload_bundle(backend: &mut dyn Backend, bundle: &Bundle) -> Result<Uploaded> {
+    let (mut pool, mut written) = (Pool::new(2)?, Written::default());
     let start = Address::start_of(backend.allocate(bundle.bytes())?);
     let mut write = || bundle.write_piece(backend, &mut pool, start, &mut written, 8 << 20).transpose();
     std::iter::from_fn(&mut write).try_for_each(|piece| piece.map(drop)).inspect_err(|_| backend.free(start.buffer))?;
@@ -89,6 +97,19 @@ impl<'a> Rig<'a> {
         })
     }
 
+    pub fn upload_adapter(&mut self, adapter: &PackedAdapter) -> Result<Arc<Adapter>> {
+        let buffer = upload_bundle(self.backend, &adapter.bundle)?.buffer;
+        self.buffers.push(buffer);
+        Ok(Arc::new(adapter.placed_at(Address::start_of(buffer))))
+    }
+
+    /// The sums of the last pass's pools.
+    pub fn pooled(&mut self) -> Result<Vec<Vec<f32>>> {
+        let mut sums = vec![vec![0.0; self.program.width]; self.batch.pools.len()];
+        sums.iter_mut().enumerate().try_for_each(|(pool, sum)| self.backend.read_pool(pool, sum))?;
+        Ok(sums)
+    }
+
     /// Gives `to` the very pages that hold the first `tokens` tokens of `from`, and a copy of a partial last page.
     pub fn share(&mut self, from: usize, to: usize, tokens: usize) -> Result<()> {
         for group in 0..self.cache.groups.len() {
@@ -128,6 +149,11 @@ impl<'a> Rig<'a> {
                 let indices = first..(feed.position + rows.len()).div_ceil(PAGE_TOKENS);
                 let pages: Result<Vec<_>> = indices.map(|index| self.page(feed.sequence, group, index)).collect();
                 self.batch.push_table(first, pages?);
+            }
+            self.batch.spans.last_mut().expect("a span was pushed").adapter = feed.adapter.clone();
+            if let Some((count, before)) = &feed.pool {
+                self.batch.pools.push(rows.end - count..rows.end);
+                self.batch.pooled_before.extend(before);
             }
             let output = |row| Output { row, choice: feed.choice, wants_logprob: true };
             self.batch.outputs.extend((rows.end - feed.outputs..rows.end).map(output));

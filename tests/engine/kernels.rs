@@ -28,3 +28,13 @@ tests! {
     picked_token_feeds_the_next_pass: picked_inputs,
     nan_fails_only_its_own_row: non_finite_logits
 }
+
+#[test]
+fn adapters_mix_in_one_batch() {
+    on_every_instruction_set(testkit::request_checks::adapters);
+}
+
+#[test]
+fn pools_do_not_depend_on_chunks() {
+    on_every_instruction_set(testkit::request_checks::pooling);
+}

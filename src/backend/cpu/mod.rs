@@ -65,17 +65,19 @@ impl Cpu {
     /// Works on the stage at the cursor; `None` if the op has no more stages, otherwise whether the stage is done.
     fn run_stage(&mut self, pass: Pass, deadline: Option<Instant>) -> Option<bool> {
         let mut pool = self.pool.lock();
+        let is_head = matches!(pass.program.ops[self.cursor.op], Op::Logits { .. } | Op::Sample);
         let context = Context {
             set: self.set,
             threads: pool.threads(),
             pass,
             buffers: &self.buffers,
             scratch: &self.scratch,
-            rows: self.rows,
+            cursor: self.cursor,
+            rows: if is_head { pass.batch.outputs.len() } else { self.rows },
             last_picks: &self.picks,
             picks: &self.next_picks,
         };
-        context.run_stage(self.cursor, &mut |tasks, task| {
+        context.run_stage(&mut |tasks, task| {
             if !self.mid_stage {
                 pool.load(tasks);
             }
@@ -158,7 +160,7 @@ impl Backend for Cpu {
             }
             let Some(done) = self.run_stage(pass, deadline) else {
                 if pass.program.ops[self.cursor.op] == Op::KeepOutputRows {
-                    self.rows = pass.batch.outputs.len();
+                    self.rows = self.scratch.kept_rows.len();
                 }
                 self.cursor = Cursor { op: self.cursor.op + 1, stage: 0 };
                 continue;
@@ -178,6 +180,12 @@ impl Backend for Cpu {
 
     fn read_logits(&mut self, output: usize, out: &mut [f32]) -> Result<()> {
         out.copy_from_slice(&self.scratch.logits.all_mut()[output * padded(self.vocabulary)..][..out.len()]);
+        Ok(())
+    }
+
+    fn read_pool(&mut self, pool: usize, out: &mut [f32]) -> Result<()> {
+        let start = self.scratch.pool_starts[pool] * padded(out.len());
+        out.copy_from_slice(&self.scratch.residual.all_mut()[start..][..out.len()]);
         Ok(())
     }
 }

@@ -11,8 +11,8 @@ use super::kernels::sample;
 use super::memory::{Region, run};
 use super::simd::Simd;
 use crate::Result;
-use crate::backend::{AttentionPlan, Pass, TileLimits};
-use crate::model::{Heads, Matrix, Op, Program, ProjectInput};
+use crate::backend::{AttentionPlan, LowRank, Pass, TileLimits};
+use crate::model::{Heads, MAX_ADAPTABLE, Matrix, Op, Program, ProjectInput};
 use crate::weights::packed::{GROUP, GROUP_BLOCKS, STRIP};
 use crate::weights::{BLOCK, InputType};
 
@@ -125,6 +125,12 @@ pub struct Scratch {
     pub plans: Vec<AttentionPlan>,
     /// The span and position of each row.
     pub places: Vec<(usize, usize)>,
+    /// [`crate::backend::Batch::kept_rows`], and where in it each pool starts.
+    pub kept_rows: Vec<usize>,
+    pub pool_starts: Vec<usize>,
+    pub has_adapters: bool,
+    /// `[row][adaptable matrix][rank]`: an op's input, taken down by each row's adapter.
+    pub low: Region<f32>,
     pub workspaces: Vec<Mutex<Workspace>>,
 }
 
@@ -134,7 +140,7 @@ impl Scratch {
     }
 
     pub fn bytes(&self) -> usize {
-        let rows = [&self.residual, &self.branch, &self.queries, &self.partials, &self.logits];
+        let rows = [&self.residual, &self.branch, &self.queries, &self.partials, &self.logits, &self.low];
         let own = |workspace: &Mutex<Workspace>| {
             workspace
                 .lock()
@@ -151,6 +157,11 @@ impl Scratch {
         let Pass { program, cache, batch, .. } = pass;
         self.places.clear();
         self.places.extend(batch.rows());
+        self.kept_rows.clear();
+        self.kept_rows.extend(batch.kept_rows());
+        self.pool_starts.clear();
+        self.pool_starts.extend(batch.pools.iter().map(|pool| self.kept_rows.partition_point(|&row| row < pool.start)));
+        self.has_adapters = batch.has_adapters();
         self.plans.resize_with(cache.groups.len(), AttentionPlan::default);
         let limits = tile_limits(program);
         for (group, plan) in self.plans.iter_mut().enumerate() {
@@ -162,6 +173,7 @@ impl Scratch {
 
     pub fn reserve(&mut self, program: &Program, rows: usize, outputs: usize, partials: usize) -> Result<()> {
         self.residual.reserve(rows * padded(program.width))?;
+        self.low.reserve(rows * MAX_ADAPTABLE * LowRank::MAX_RANK)?;
         self.logits.reserve(outputs * padded(program.vocabulary))?;
         self.angles.resize_with(program.ropes.len(), Region::default);
         for (angles, rope) in self.angles.iter_mut().zip(&program.ropes) {

@@ -176,6 +176,8 @@ impl Backend for Cuda {
     }
 
     fn begin(&mut self, pass: Pass) -> Result<()> {
+        let is_plain = !pass.batch.has_adapters() && pass.batch.pools.is_empty();
+        ensure!(is_plain, Unsupported, "adapters and embeddings do not run on CUDA; choose the CPU");
         let _current = self.device.make_current()?;
         (self.cursor, self.logits) = (None, (0, 0));
         self.tables.build(pass, &self.buffers, &self.picks)?;

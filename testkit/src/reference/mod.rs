@@ -1,5 +1,6 @@
 //! `docs/arithmetic.md` as plain scalar code: slow, and sharing no kernel with the real back ends.
 
+mod adapter;
 mod attention;
 mod math;
 mod sample;
@@ -18,12 +19,13 @@ pub struct Reference {
     buffers: Vec<Vec<u8>>,
     logits: Vec<Vec<f32>>,
     picks: Vec<Pick>,
+    pools: Rows,
 }
 
 impl Default for Reference {
     fn default() -> Self {
         let info = DeviceInfo { name: "reference".into(), arithmetic: "reference".into(), best_pass_rows: 256 };
-        Self { info, buffers: Vec::new(), logits: Vec::new(), picks: Vec::new() }
+        Self { info, buffers: Vec::new(), logits: Vec::new(), picks: Vec::new(), pools: Vec::new() }
     }
 }
 
@@ -50,8 +52,15 @@ impl Reference {
     }
 
     fn product(&self, pass: Pass, matrix: Matrix, bias: Option<Vector>, rows: &Rows) -> Rows {
-        let matrix = self.matrix(pass, matrix);
-        let mut out: Rows = rows.iter().map(|row| matrix.times(row)).collect();
+        let plain = self.matrix(pass, matrix);
+        let mut out: Rows = rows.iter().map(|row| plain.times(row)).collect();
+        let mut spans: Vec<usize> = pass.batch.rows().map(|(span, _)| span).collect();
+        if rows.len() < spans.len() {
+            spans = pass.batch.kept_rows().map(|row| spans[row]).collect();
+        }
+        for ((input, out), span) in rows.iter().zip(&mut out).zip(spans) {
+            pass.batch.spans[span].adapter.iter().for_each(|adapted| self.add_low_rank(adapted, matrix, input, out));
+        }
         if let Some(bias) = bias {
             combine(&mut out, &vec![self.vector(pass, bias); rows.len()], |x, bias| x + bias);
         }
@@ -192,10 +201,18 @@ impl Backend for Reference {
                     combine(&mut residual, &branch, |x, branch| x + branch);
                 }
                 Op::KeepOutputRows => {
-                    residual = pass.batch.outputs.iter().map(|output| residual[output.row].clone()).collect();
+                    residual = pass.batch.kept_rows().map(|row| residual[row].clone()).collect();
                 }
                 &Op::Logits { norm, head } => {
-                    self.logits = self.product(pass, head, None, &self.norm(pass, norm, &residual));
+                    let mut states = self.norm(pass, norm, &residual);
+                    let mut pooled = states.split_off(pass.batch.outputs.len()).into_iter();
+                    self.pools = pass.batch.pooled_before.chunks(pass.program.width).map(<[f32]>::to_vec).collect();
+                    for (sum, rows) in self.pools.iter_mut().zip(&pass.batch.pools) {
+                        for state in pooled.by_ref().take(rows.len()) {
+                            sum.iter_mut().zip(state).for_each(|(sum, x)| *sum += x);
+                        }
+                    }
+                    self.logits = self.product(pass, head, None, &states);
                 }
                 Op::Sample => {
                     let rows = self.logits.iter().zip(&pass.batch.outputs);
@@ -212,6 +229,11 @@ impl Backend for Reference {
 
     fn read_logits(&mut self, output: usize, out: &mut [f32]) -> Result<()> {
         out.copy_from_slice(&self.logits[output]);
+        Ok(())
+    }
+
+    fn read_pool(&mut self, pool: usize, out: &mut [f32]) -> Result<()> {
+        out.copy_from_slice(&self.pools[pool]);
         Ok(())
     }
 }

@@ -5,6 +5,7 @@
 pub mod attention;
 pub mod inputs;
 pub mod kv_page;
+pub mod low_rank;
 pub mod math;
 pub mod product;
 mod quantized;

@@ -4,7 +4,9 @@
 //! buffers: within a stage, each element is written by one task, and nothing that is written is read by another.
 #![allow(unsafe_code)]
 
+mod adapt;
 mod attend;
+mod pool;
 mod products;
 mod qkv;
 mod rows;
@@ -38,15 +40,36 @@ pub struct Context<'a> {
     pub pass: Pass<'a>,
     pub buffers: &'a Buffers,
     pub scratch: &'a Scratch,
-    /// Rows in the residual: the batch's, and after `KeepOutputRows` its outputs'.
+    pub cursor: Cursor,
+    /// The rows that the op works on: the batch's, after `KeepOutputRows` the kept ones, and from `Logits` the outputs.
     pub rows: usize,
     pub last_picks: &'a [Pick],
     pub picks: &'a Mutex<Vec<Pick>>,
 }
 
 impl Context<'_> {
-    /// Gives the stage at `cursor` to `runner`, or returns `None` if the op has no such stage.
-    pub fn run_stage(&self, cursor: Cursor, runner: &mut Runner) -> Option<bool> {
+    /// Gives the stage at the cursor to `runner`, or returns `None` if the op has no such stage.
+    pub fn run_stage(&self, runner: &mut Runner) -> Option<bool> {
+        let mut cursor = self.cursor;
+        match (self.op(), self.adapted_stage()) {
+            (_, Some(stage)) if cursor.stage == stage => return Some(self.lower_inputs(runner)),
+            (_, Some(stage)) if cursor.stage > stage => cursor.stage -= 1,
+            (Op::Logits { norm, .. }, _) if !self.pass.batch.pools.is_empty() => match cursor.stage {
+                0 => return Some(self.normalize_pooled_rows(*norm, runner)),
+                1 => return Some(self.add_pooled_rows(runner)),
+                _ => cursor.stage -= 2,
+            },
+            _ => {}
+        }
+        if self.rows == 0 { None } else { self.run_plain_stage(cursor, runner) }
+    }
+
+    fn op(&self) -> &Op {
+        &self.pass.program.ops[self.cursor.op]
+    }
+
+    /// `cursor` counts only the stages that every batch has.
+    fn run_plain_stage(&self, cursor: Cursor, runner: &mut Runner) -> Option<bool> {
         let ops = &self.pass.program.ops[cursor.op..];
         let consumer = || {
             let projected =

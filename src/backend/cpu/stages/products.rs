@@ -55,6 +55,9 @@ impl Context<'_> {
             first_row,
             totals,
         );
+        if self.scratch.has_adapters {
+            self.add_low_rank(matrix, strip, first_row, totals);
+        }
     }
 
     pub(super) fn gate_up(

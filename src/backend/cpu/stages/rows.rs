@@ -73,8 +73,8 @@ impl Context<'_> {
         runner(1, &|_, _| {
             // SAFETY: the stage has this one task.
             let residual = unsafe { self.scratch.residual.write(0..self.row(self.rows).start) };
-            for (index, output) in self.pass.batch.outputs.iter().enumerate() {
-                residual.copy_within(self.row(output.row), self.row(index).start);
+            for (index, &row) in self.scratch.kept_rows.iter().enumerate() {
+                residual.copy_within(self.row(row), self.row(index).start);
             }
         })
     }

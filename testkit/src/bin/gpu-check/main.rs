@@ -43,7 +43,7 @@ fn run(report: &mut Report, small: bool) -> Outcome {
     report.line(format_args!("{}, {free_mib} MiB free", cuda.info().arithmetic))?;
 
     report.line(format_args!("\nChecks against {}", cpu.info().name))?;
-    for (name, check) in checks::ALL.into_iter().chain(gpu_checks::ALL) {
+    for (name, check) in checks::ALL.into_iter().chain(testkit::request_checks::ALL).chain(gpu_checks::ALL) {
         match check(&mut Pair { subject: &mut cuda, trusted: &mut cpu, same_floats: false }) {
             Ok(()) => report.line(format_args!("  passed  {name}"))?,
             Err(error) => report.failure(name, &*error)?,
