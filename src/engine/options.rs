@@ -94,6 +94,8 @@ impl Options {
     }
 
     pub(super) fn check(&self) -> Result<()> {
+        let can_encode = matches!(self.quantize, None | Some(WeightType::Q8_0 | WeightType::Q4_0));
+        ensure!(can_encode, InvalidArgument, "weights can be quantized on load only to Q8_0 or Q4_0");
         within("slots", self.slots, 1, 4096)?;
         within("max_queue", self.max_queue, 0, 1 << 20)?;
         within("threads", self.threads.unwrap_or(1), 1, 1024)?;

@@ -3,7 +3,11 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-/// Columns that share one scale, in weights and in quantized inputs.
+use super::format::{Format, RowGroup, Scales};
+use super::ggml::read_group;
+use super::packed::GROUP;
+
+/// Columns that share one scale in quantized inputs, and in most weights.
 pub const BLOCK: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,11 +15,37 @@ pub enum WeightType {
     F32,
     F16,
     Bf16,
-    /// Per block: an f16 scale, then 32 signed bytes.
     Q8_0,
-    /// Per block: an f16 scale, then 16 bytes; byte `i` holds columns `i` (low nibble) and `i + 16`, plus 8.
     Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q2K,
+    Q3K,
+    Q4K,
+    Q5K,
+    Q6K,
+    Iq4Nl,
+    Iq4Xs,
 }
+
+/// `with_quantized!(kind, KIND => body, otherwise)` compiles `body` once for each quantized type, with `KIND` as its
+/// index in [`WeightType::ALL`].
+macro_rules! with_quantized {
+    ($kind:expr, $name:ident => $body:expr, $otherwise:expr) => {
+        $crate::weights::with_quantized!(@ $kind, $name, $body, $otherwise, 3 4 5 6 7 8 9 10 11 12 13 14)
+    };
+    (@ $kind:expr, $name:ident, $body:expr, $otherwise:expr, $($index:literal)*) => {
+        match $kind as usize {
+            $($index => {
+                const $name: usize = $index;
+                $body
+            })*
+            _ => $otherwise,
+        }
+    };
+}
+pub(crate) use with_quantized;
 
 /// The form that a matrix's input is rounded to, at every batch size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,97 +56,109 @@ pub enum InputType {
 }
 
 impl WeightType {
-    pub const ALL: [Self; 5] = [Self::F32, Self::F16, Self::Bf16, Self::Q8_0, Self::Q4_0];
+    /// In the order of the variants.
+    pub const ALL: [Self; 15] = {
+        use WeightType::*;
+        [F32, F16, Bf16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs]
+    };
 
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "F32",
-            Self::F16 => "F16",
-            Self::Bf16 => "BF16",
-            Self::Q8_0 => "Q8_0",
-            Self::Q4_0 => "Q4_0",
+    /// The name; the columns and bytes of a block in a file; and how a quantized type's weights are made.
+    const fn describe(self) -> (&'static str, (usize, usize), Option<Format>) {
+        use Scales::{Bytes, Halves, Nibbles};
+        const fn linear(bits: u32, spans: usize, scales: Scales, has_minimum: bool) -> Option<Format> {
+            Some(Format { bits, spans, scales, has_minimum, is_non_linear: false })
         }
+        const fn non_linear(scales: Scales) -> Option<Format> {
+            Some(Format { bits: 4, spans: 1, scales, has_minimum: false, is_non_linear: true })
+        }
+        match self {
+            Self::F32 => ("F32", (BLOCK, 128), None),
+            Self::F16 => ("F16", (BLOCK, 64), None),
+            Self::Bf16 => ("BF16", (BLOCK, 64), None),
+            Self::Q8_0 => ("Q8_0", (BLOCK, 34), linear(8, 1, Halves, false)),
+            Self::Q4_0 => ("Q4_0", (BLOCK, 18), linear(4, 1, Halves, false)),
+            Self::Q4_1 => ("Q4_1", (BLOCK, 20), linear(4, 1, Halves, true)),
+            Self::Q5_0 => ("Q5_0", (BLOCK, 22), linear(5, 1, Halves, false)),
+            Self::Q5_1 => ("Q5_1", (BLOCK, 24), linear(5, 1, Halves, true)),
+            Self::Q2K => ("Q2_K", (GROUP, 84), linear(2, 2, Nibbles, true)),
+            Self::Q3K => ("Q3_K", (GROUP, 110), linear(3, 2, Bytes, false)),
+            Self::Q4K => ("Q4_K", (GROUP, 144), linear(4, 1, Bytes, true)),
+            Self::Q5K => ("Q5_K", (GROUP, 176), linear(5, 1, Bytes, true)),
+            Self::Q6K => ("Q6_K", (GROUP, 210), linear(6, 2, Bytes, false)),
+            Self::Iq4Nl => ("IQ4_NL", (BLOCK, 18), non_linear(Halves)),
+            Self::Iq4Xs => ("IQ4_XS", (GROUP, 136), non_linear(Bytes)),
+        }
+    }
+
+    pub const fn name(self) -> &'static str {
+        self.describe().0
+    }
+
+    /// The columns and the bytes of a block in a file. A row of floats may end inside one.
+    pub const fn file_block(self) -> (usize, usize) {
+        self.describe().1
+    }
+
+    /// `None` for floats.
+    pub const fn format(self) -> Option<Format> {
+        self.describe().2
+    }
+
+    pub const fn is_quantized(self) -> bool {
+        self.format().is_some()
     }
 
     pub const fn input_type(self) -> InputType {
         match self {
             Self::F32 | Self::F16 => InputType::F32,
             Self::Bf16 => InputType::Bf16,
-            Self::Q8_0 | Self::Q4_0 => InputType::Int8,
+            _ => InputType::Int8,
         }
-    }
-
-    pub const fn is_quantized(self) -> bool {
-        self.scale_bytes() > 0
-    }
-
-    /// Bytes of one block's scale.
-    pub const fn scale_bytes(self) -> usize {
-        match self {
-            Self::F32 | Self::F16 | Self::Bf16 => 0,
-            Self::Q8_0 | Self::Q4_0 => 2,
-        }
-    }
-
-    /// Bytes of one block's values.
-    pub const fn code_bytes(self) -> usize {
-        match self {
-            Self::F32 => 4 * BLOCK,
-            Self::F16 | Self::Bf16 => 2 * BLOCK,
-            Self::Q8_0 => BLOCK,
-            Self::Q4_0 => BLOCK / 2,
-        }
-    }
-
-    pub const fn block_bytes(self) -> usize {
-        self.scale_bytes() + self.code_bytes()
     }
 
     /// Bytes of a row, or `None` if that overflows or a quantized row would end inside a block.
     pub fn row_bytes(self, columns: usize) -> Option<usize> {
+        let (block_columns, block_bytes) = self.file_block();
         if self.is_quantized() {
-            columns.is_multiple_of(BLOCK).then(|| (columns / BLOCK).checked_mul(self.block_bytes()))?
+            columns.is_multiple_of(block_columns).then(|| (columns / block_columns).checked_mul(block_bytes))?
         } else {
-            columns.checked_mul(self.code_bytes() / BLOCK)
+            columns.checked_mul(block_bytes / block_columns)
         }
+    }
+
+    /// Bytes of 256 columns in a file.
+    pub const fn file_group_bytes(self) -> usize {
+        GROUP / self.file_block().0 * self.file_block().1
     }
 
     /// Expands the start of a row to `out.len()` values.
     pub fn decode(self, row: &[u8], out: &mut [f32]) {
-        for (block, out) in row.chunks(self.block_bytes()).zip(out.chunks_mut(BLOCK)) {
-            let (scale, codes) = block.split_at(self.scale_bytes());
-            let scale = scale.first_chunk().map_or(1.0, |&bits| f16::from_le_bytes(bits).to_f32());
-            match self {
-                Self::F32 => fill_from(out, codes),
-                Self::F16 => {
-                    let mut halves = [f16::ZERO; BLOCK];
-                    fill_from(&mut halves[..out.len()], codes);
-                    halves[..out.len()].convert_to_f32_slice(out);
+        for (bytes, out) in row.chunks(self.file_group_bytes()).zip(out.chunks_mut(GROUP)) {
+            match (self, self.format()) {
+                (_, Some(format)) => {
+                    let mut group = RowGroup::ZERO;
+                    read_group(self, bytes, &mut group);
+                    group.decode(format, out);
                 }
-                Self::Bf16 => {
-                    for (value, &bits) in out.iter_mut().zip(codes.as_chunks().0) {
+                (Self::F16, _) => {
+                    let halves = &mut [f16::ZERO; GROUP][..out.len()];
+                    fill_from(halves, bytes);
+                    halves.convert_to_f32_slice(out);
+                }
+                (Self::Bf16, _) => {
+                    for (value, &bits) in out.iter_mut().zip(bytes.as_chunks().0) {
                         *value = f32::from_bits(u32::from(u16::from_le_bytes(bits)) << 16);
                     }
                 }
-                Self::Q8_0 => {
-                    for (value, &code) in out.iter_mut().zip(codes) {
-                        *value = f32::from(code as i8) * scale;
-                    }
-                }
-                Self::Q4_0 => {
-                    for (column, value) in out.iter_mut().enumerate() {
-                        let code = (codes[column % 16] >> (column / 16 * 4)) & 15;
-                        *value = f32::from(code as i8 - 8) * scale;
-                    }
-                }
+                _ => fill_from(out, bytes),
             }
         }
     }
 
-    /// Rounds whole blocks of values to this type. Quantized types get the values that GGUF tools would give them.
+    /// Rounds whole blocks of values to a float type, Q8_0 or Q4_0, with the results that GGUF tools give.
     pub fn encode(self, values: &[f32], row: &mut [u8]) {
-        for (values, block) in values.chunks(BLOCK).zip(row.chunks_mut(self.block_bytes())) {
-            let (scale_bits, codes) = block.split_at_mut(self.scale_bytes());
+        for (values, block) in values.chunks(BLOCK).zip(row.chunks_mut(self.file_block().1)) {
+            let (scale_bits, codes) = block.split_at_mut(if self.is_quantized() { 2 } else { 0 });
             let mut store_scale = |scale: f32| {
                 scale_bits.copy_from_slice(&f16::from_f32(scale).to_le_bytes());
                 if scale == 0.0 { 0.0 } else { 1.0 / scale }
@@ -144,6 +186,7 @@ impl WeightType {
                         *byte = code(values[column]) | code(values[column + 16]) << 4;
                     }
                 }
+                _ => unreachable!("options allow quantizing only to Q8_0 and Q4_0"),
             }
         }
     }

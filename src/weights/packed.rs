@@ -3,19 +3,21 @@
 //! ```text
 //! matrix = strip*                  32 rows each; missing rows and columns are zero
 //! strip  = group*                  256 columns each; the last has only the blocks that remain
-//! group  = scales, then codes
-//! scales = [block][row] f16        quantized types only
-//! codes  = [block][cell][row]      a cell is a few neighbouring bytes of one row:
-//!     Q8_0   8 cells of 4 bytes    columns 4c..4c+4, each plus 128
-//!     Q4_0   4 cells of 4 bytes    low nibbles: columns 4c..4c+4; high nibbles: 16 columns further; each plus 8
-//!     BF16  16 cells of 4 bytes    columns 2c and 2c+1
-//!     F16   32 cells of 2 bytes    column c
-//!     F32   32 cells of 4 bytes    column c
+//! group  = [field][row] f16        the header's f16s and bytes (`Format::header`); floats have none
+//!          [field][row] u8
+//!          [block][cell][row]      a cell is a few neighbouring bytes of one row
+//!
+//! quantized   `bits` cells of 4 bytes: the low plane's, then the high plane's. A plane of `n` bits has `n` cells,
+//!             and its field for column `4q + i` is in byte `i` of cell `q % n`, at bit `q / n * n`.
+//! BF16        16 cells of 4 bytes: columns 2c and 2c + 1
+//! F16, F32    32 cells of one value: column c
 //! ```
-//! Rows lie side by side so that vector lanes hold rows, and no float sum ever runs across lanes. Every part starts
-//! at a multiple of 64 bytes.
+//! Rows lie side by side so that vector lanes hold rows, and no float sum ever runs across lanes. Groups and their
+//! codes start at multiples of 64 bytes.
 
-use super::{BLOCK, WeightType};
+use super::format::{Format, RowGroup};
+use super::ggml::read_group;
+use super::{BLOCK, WeightType, with_quantized};
 
 /// Rows in a strip.
 pub const STRIP: usize = 32;
@@ -30,78 +32,133 @@ pub struct Layout {
     pub blocks: usize,
 }
 
+/// Bytes of a group of this many blocks.
+pub const fn group_bytes(kind: WeightType, blocks: usize) -> usize {
+    STRIP
+        * match kind.format() {
+            Some(format) => 2 * format.header(blocks).0 + format.header(blocks).1 + blocks * 4 * format.bits as usize,
+            None => blocks * kind.file_block().1,
+        }
+}
+
+/// Each plane's first cell in a block, its bits, and where they go in a code.
+pub const fn planes(format: Format) -> [(usize, u32, u32); 2] {
+    let low = format.low_bits();
+    [(0, low, 0), (low as usize, format.bits - low, low)]
+}
+
+/// Views bytes as `[field][row]`.
+fn by_row<const BYTES: usize>(bytes: &[u8]) -> &[[[u8; BYTES]; STRIP]] {
+    bytes.as_chunks().0.as_chunks().0
+}
+
+fn by_row_mut<const BYTES: usize>(bytes: &mut [u8]) -> &mut [[[u8; BYTES]; STRIP]] {
+    bytes.as_chunks_mut().0.as_chunks_mut().0
+}
+
 impl Layout {
     pub fn new(kind: WeightType, columns: usize) -> Self {
         Self { kind, blocks: columns.div_ceil(BLOCK) }
     }
 
     pub fn strip_bytes(self) -> usize {
-        self.blocks * self.kind.block_bytes() * STRIP
+        let rest = self.blocks % GROUP_BLOCKS;
+        self.blocks / GROUP_BLOCKS * group_bytes(self.kind, GROUP_BLOCKS)
+            + if rest > 0 { group_bytes(self.kind, rest) } else { 0 }
     }
 
     pub fn matrix_bytes(self, rows: usize) -> usize {
         rows.div_ceil(STRIP) * self.strip_bytes()
     }
 
-    /// Where a block's scales and its codes start within a strip.
-    fn block_offsets(self, block: usize) -> (usize, usize) {
-        let within = block % GROUP_BLOCKS;
-        let first = block - within;
-        let group = first * self.kind.block_bytes();
-        let scales = (self.blocks - first).min(GROUP_BLOCKS) * self.kind.scale_bytes();
-        ((group + within * self.kind.scale_bytes()) * STRIP, (group + scales + within * self.kind.code_bytes()) * STRIP)
-    }
-
     /// Interleaves 32 rows of whole blocks, in the file's form, into `strip`.
     pub fn pack(self, rows: &[&[u8]; STRIP], strip: &mut [u8]) {
-        match self.kind {
-            WeightType::F32 => self.pack_cells::<4, 32>(rows, strip, 0),
-            WeightType::F16 => self.pack_cells::<2, 32>(rows, strip, 0),
-            WeightType::Bf16 => self.pack_cells::<4, 16>(rows, strip, 0),
-            WeightType::Q8_0 => self.pack_cells::<4, 8>(rows, strip, 0x80),
-            WeightType::Q4_0 => self.pack_cells::<4, 4>(rows, strip, 0),
+        for (index, group) in strip.chunks_mut(group_bytes(self.kind, GROUP_BLOCKS)).enumerate() {
+            let blocks = (self.blocks - index * GROUP_BLOCKS).min(GROUP_BLOCKS);
+            let rows = rows.map(|row| &row[index * self.kind.file_group_bytes()..]);
+            with_quantized!(self.kind, KIND => pack_quantized::<KIND>(&rows, blocks, group), match self.kind {
+                WeightType::F16 => pack_floats::<2>(&rows, group),
+                _ => pack_floats::<4>(&rows, group),
+            });
         }
     }
 
-    fn pack_cells<const BYTES: usize, const CELLS: usize>(self, rows: &[&[u8]; STRIP], strip: &mut [u8], flip: u8) {
-        let (scale_bytes, block_bytes) = (self.kind.scale_bytes(), self.kind.block_bytes());
-        for block in 0..self.blocks {
-            let (scales_at, codes_at) = self.block_offsets(block);
-            let source = block * block_bytes;
-            if scale_bytes > 0 {
-                for (scale, row) in strip[scales_at..].as_chunks_mut::<2>().0.iter_mut().zip(rows) {
-                    scale.copy_from_slice(&row[source..source + 2]);
+    /// One row's part of one group of a quantized matrix.
+    pub fn unpack(self, format: Format, matrix: &[u8], row: usize, group: usize) -> RowGroup {
+        let (blocks, lane) = ((self.blocks - group * GROUP_BLOCKS).min(GROUP_BLOCKS), row % STRIP);
+        let start = row / STRIP * self.strip_bytes() + group * group_bytes(self.kind, GROUP_BLOCKS);
+        let (halves, rest) =
+            matrix[start..][..group_bytes(self.kind, blocks)].split_at(2 * STRIP * format.header(blocks).0);
+        let (bytes, cells) = rest.split_at(STRIP * format.header(blocks).1);
+        let mut out = RowGroup::ZERO;
+        out.halves.iter_mut().zip(by_row(halves)).for_each(|(half, rows)| *half = u16::from_le_bytes(rows[lane]));
+        out.bytes.iter_mut().zip(by_row::<1>(bytes)).for_each(|(byte, rows)| *byte = rows[lane][0]);
+        for (codes, cells) in out.codes.iter_mut().zip(by_row(cells).chunks_exact(format.bits as usize)) {
+            for (first, bits, to) in planes(format).into_iter().filter(|&(_, bits, _)| bits > 0) {
+                for (quad, codes) in (0..).zip(codes.as_chunks_mut::<4>().0) {
+                    let cell = u32::from_le_bytes(cells[first + (quad % bits) as usize][lane]);
+                    *codes = (u32::from_le_bytes(*codes) | (cell >> (quad / bits * bits) & field_mask(bits)) << to)
+                        .to_le_bytes();
                 }
-            }
-            let codes = &mut strip[codes_at..].as_chunks_mut::<BYTES>().0.as_chunks_mut::<STRIP>().0[..CELLS];
-            for (lane, row) in rows.iter().enumerate() {
-                let cells = &row[source + scale_bytes..].as_chunks::<BYTES>().0[..CELLS];
-                for (lanes, cell) in codes.iter_mut().zip(cells) {
-                    lanes[lane] = *cell;
-                }
-            }
-            if flip != 0 {
-                codes.as_flattened_mut().as_flattened_mut().iter_mut().for_each(|byte| *byte ^= flip);
             }
         }
+        out
     }
 
     /// Expands one row of a packed matrix to `out`, which holds whole blocks.
     pub fn decode_row(self, matrix: &[u8], row: usize, out: &mut [f32]) {
-        let (strip, lane) = (&matrix[row / STRIP * self.strip_bytes()..], row % STRIP);
+        let out = &mut out[..self.blocks * BLOCK];
+        if let Some(format) = self.kind.format() {
+            let groups = out.chunks_mut(GROUP).enumerate();
+            return groups.for_each(|(group, out)| self.unpack(format, matrix, row, group).decode(format, out));
+        }
         let cell_bytes = if self.kind == WeightType::F16 { 2 } else { 4 };
-        let flip = if self.kind == WeightType::Q8_0 { 0x80 } else { 0 };
-        let mut buffer = [0; WeightType::F32.block_bytes()];
-        for (block, out) in out.chunks_exact_mut(BLOCK).take(self.blocks).enumerate() {
-            let (scales_at, codes_at) = self.block_offsets(block);
-            let unpacked = &mut buffer[..self.kind.block_bytes()];
-            let (scale, codes) = unpacked.split_at_mut(self.kind.scale_bytes());
-            scale.copy_from_slice(&strip[scales_at + lane * scale.len()..][..scale.len()]);
-            for (index, cell) in codes.chunks_exact_mut(cell_bytes).enumerate() {
-                let packed = &strip[codes_at + (index * STRIP + lane) * cell_bytes..];
-                cell.iter_mut().zip(packed).for_each(|(byte, packed)| *byte = packed ^ flip);
+        let strip = &matrix[row / STRIP * self.strip_bytes()..][..self.strip_bytes()];
+        for (block, out) in strip.chunks_exact(group_bytes(self.kind, 1)).zip(out.chunks_exact_mut(BLOCK)) {
+            let mut bytes = [0; 4 * BLOCK];
+            for (cell, rows) in bytes.chunks_exact_mut(cell_bytes).zip(block.chunks_exact(STRIP * cell_bytes)) {
+                cell.copy_from_slice(&rows[row % STRIP * cell_bytes..][..cell_bytes]);
             }
-            self.kind.decode(unpacked, out);
+            self.kind.decode(&bytes, out);
+        }
+    }
+}
+
+/// The low `bits` bits of each of four bytes.
+pub const fn field_mask(bits: u32) -> u32 {
+    ((1 << bits) - 1) * 0x0101_0101
+}
+
+fn pack_floats<const BYTES: usize>(rows: &[&[u8]; STRIP], group: &mut [u8]) {
+    // A block at a time, so that the cells being written stay in the first-level cache.
+    for (index, cells) in by_row_mut::<BYTES>(group).as_chunks_mut::<16>().0.iter_mut().enumerate() {
+        for (lane, row) in rows.iter().enumerate() {
+            for (cell, value) in cells.iter_mut().zip(&row.as_chunks::<BYTES>().0[16 * index..][..16]) {
+                cell[lane] = *value;
+            }
+        }
+    }
+}
+
+fn pack_quantized<const KIND: usize>(rows: &[&[u8]; STRIP], blocks: usize, group: &mut [u8]) {
+    let (kind, format) = const { (WeightType::ALL[KIND], WeightType::ALL[KIND].format().unwrap()) };
+    let (halves, rest) = group.split_at_mut(2 * STRIP * format.header(blocks).0);
+    let (bytes, cells) = rest.split_at_mut(STRIP * format.header(blocks).1);
+    let (halves, bytes, cells) = (by_row_mut::<2>(halves), by_row_mut::<1>(bytes), by_row_mut::<4>(cells));
+    let mut read = RowGroup::ZERO;
+    for (lane, row) in rows.iter().enumerate() {
+        read_group(kind, &row[..row.len().min(kind.file_group_bytes())], &mut read);
+        halves.iter_mut().zip(read.halves).for_each(|(rows, half)| rows[lane] = half.to_le_bytes());
+        bytes.iter_mut().zip(read.bytes).for_each(|(rows, byte)| rows[lane] = [byte]);
+        for (cells, codes) in cells.chunks_exact_mut(format.bits as usize).zip(&read.codes) {
+            let quads: [u32; 8] = bytemuck::cast(*codes);
+            let mut words = [0; 8];
+            for (first, bits, to) in planes(format) {
+                for (quad, codes) in (0..if bits > 0 { 8 } else { 0 }).zip(quads) {
+                    words[first + (quad % bits) as usize] |= (codes >> to & field_mask(bits)) << (quad / bits * bits);
+                }
+            }
+            cells.iter_mut().zip(words).for_each(|(rows, word)| rows[lane] = word.to_le_bytes());
         }
     }
 }

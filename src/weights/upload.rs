@@ -87,7 +87,7 @@ impl Bundle {
 
 fn pack_strip(data: &TensorData, layout: Layout, strip: usize, out: &mut [u8]) {
     let rows = strip * STRIP..data.rows.min((strip + 1) * STRIP);
-    let row_bytes = layout.blocks * layout.kind.block_bytes();
+    let row_bytes = layout.kind.row_bytes(layout.blocks * BLOCK).expect("the rows hold whole blocks");
     if layout.kind == data.kind && rows.len() == STRIP && data.row_bytes() == row_bytes {
         return layout.pack(&std::array::from_fn(|lane| data.row(rows.start + lane)), out);
     }

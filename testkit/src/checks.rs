@@ -70,7 +70,8 @@ pub(crate) fn same(what: impl std::fmt::Debug, got: &[Row], expected: &[Row]) ->
 /// Programs without attention: embedding, norms, activations and every kind of product, at many row counts.
 pub fn products(pair: &mut Pair) -> Outcome {
     use WeightType::{Bf16, F16, F32, Q4_0, Q8_0};
-    let mixes = WeightType::ALL.iter().map(|&kind| vec![kind]).chain([vec![Q8_0, Q4_0, Q4_0], vec![F16, Q8_0, F32]]);
+    let mixes =
+        WeightType::ALL[..5].iter().map(|&kind| vec![kind]).chain([vec![Q8_0, Q4_0, Q4_0], vec![F16, Q8_0, F32]]);
     for (seed, kinds) in mixes.enumerate() {
         for extras in [false, true] {
             let quantized = kinds.iter().filter(|kind| kind.is_quantized()).count();
@@ -91,6 +92,21 @@ pub fn products(pair: &mut Pair) -> Outcome {
                 let got = rig.run_sequence(0, &tokens[..rows], rows)?;
                 compare((&shape, rows), &got, &expected[..rows], if exact { 0.0 } else { ROUNDING })?;
             }
+        }
+    }
+    Ok(())
+}
+
+/// Every quantized type, bit for bit, at row counts on both sides of each change of kernel.
+pub fn quantized_types(pair: &mut Pair) -> Outcome {
+    for kind in WeightType::ALL.into_iter().filter(|kind| kind.is_quantized()) {
+        let hidden = if kind.file_block().0 == 256 { 512 } else { 352 };
+        let model = RandomModel::new(&Shape { width: 256, hidden, layers: vec![None], ..Shape::small(kind) }, 2);
+        let tokens = tokens(19, 3);
+        let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 19)?;
+        let mut rig = rig(pair.subject, &model, KvType::F16)?;
+        for rows in [1, 2, 3, 5, 19] {
+            compare((kind, rows), &rig.run_sequence(0, &tokens[..rows], rows)?, &expected[..rows], 0.0)?;
         }
     }
     Ok(())
@@ -137,7 +153,7 @@ fn mixed_model(kinds: Vec<WeightType>) -> RandomModel {
 
 /// A row's bits do not depend on chunk size, batch mates, pauses or an abandoned pass.
 pub fn invariance(pair: &mut Pair) -> Outcome {
-    for (kinds, kv_type) in [(vec![WeightType::Q8_0], KvType::F16), (WeightType::ALL.to_vec(), KvType::Q8)] {
+    for (kinds, kv_type) in [(vec![WeightType::Q8_0], KvType::F16), (WeightType::ALL[..5].to_vec(), KvType::Q8)] {
         let model = mixed_model(kinds);
         let mut rig = rig(pair.subject, &model, kv_type)?;
         let (tokens, others) = (tokens(280, 4), tokens(280, 5));

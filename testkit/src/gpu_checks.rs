@@ -20,7 +20,7 @@ pub const ALL: [(&str, Check); 6] = [
 
 /// Rows of more groups than a block has warps, and a head with enough rows to fill any card with the widest kernel.
 pub fn product_shapes(pair: &mut Pair) -> Outcome {
-    for kind in WeightType::ALL {
+    for &kind in &WeightType::ALL[..5] {
         for (width, hidden, vocabulary) in [(2336, 96, 301), (96, 32, 13_001)] {
             let shape = Shape { width, hidden, vocabulary, layers: vec![None], ..Shape::small(kind) };
             let model = RandomModel::new(&shape, 11);

@@ -125,6 +125,7 @@ impl Gguf {
             WeightType::Q4_0 => 2,
             WeightType::Q8_0 => 8,
             WeightType::Bf16 => 30,
+            _ => unreachable!("tiny models are written in the types that can be encoded"),
         };
         self.tensors.push(GgufTensor {
             name: name.into(),

@@ -21,6 +21,7 @@ macro_rules! tests {
 
 tests! {
     products_equal_the_reference: products,
+    every_quantized_type_equals_the_reference: quantized_types,
     attention_equals_the_reference: attention,
     rows_do_not_depend_on_their_batch: invariance,
     shared_pages_change_nothing: shared_prefixes,

@@ -25,9 +25,9 @@ fn prompt_logprobs_match_transformers() {
 #[test]
 fn a_reply_is_the_same_alone_in_a_crowd_and_however_it_is_cut() {
     let vary = |index: usize| Request {
-        prompt_logprobs: index % 5 == 0,
+        prompt_logprobs: index.is_multiple_of(5),
         seed: Some(index as u64),
-        sampling: if index % 3 == 0 { Sampling::GREEDY } else { request(Vec::new(), 0).sampling },
+        sampling: if index.is_multiple_of(3) { Sampling::GREEDY } else { request(Vec::new(), 0).sampling },
         ..request(tokens(1 + index * index % 290, index as u64), 3 + index % 9)
     };
     let requests: Vec<Request> = (0..32).map(vary).collect();

@@ -18,7 +18,7 @@ fn tolerance(kind: WeightType) -> f32 {
         WeightType::F32 | WeightType::F16 => F32_TOLERANCE,
         // The inputs of every product are rounded to 8 significant bits.
         WeightType::Bf16 => 0.1,
-        WeightType::Q8_0 | WeightType::Q4_0 => 0.25,
+        _ => 0.25,
     }
 }
 

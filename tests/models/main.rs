@@ -8,3 +8,4 @@ mod logits;
 mod reply;
 mod support;
 mod tokenizers;
+mod types;

@@ -32,10 +32,10 @@ pub enum Form {
 impl Form {
     pub fn of(kind: WeightType) -> Self {
         match kind {
-            WeightType::Q8_0 | WeightType::Q4_0 => Self::Int8,
             WeightType::Bf16 => Self::Bf16,
             WeightType::F16 => Self::F16,
             WeightType::F32 => Self::F32,
+            _ => Self::Int8,
         }
     }
 
@@ -159,7 +159,7 @@ impl Kernels {
             })
         };
         Ok(Self {
-            weights: WeightType::ALL.into_iter().map(for_weights).collect::<Result<_>>()?,
+            weights: WeightType::ALL.into_iter().take(5).map(for_weights).collect::<Result<_>>()?,
             cache_f16: for_cache("f16")?,
             cache_q8: for_cache("q8")?,
             pack_rows: device.kernel("pack_rows", 256)?,

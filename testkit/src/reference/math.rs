@@ -1,9 +1,9 @@
 //! Sums, functions and products, one element at a time.
 
 use engine::model::{Activation, Matrix};
-use engine::weights::packed::{GROUP, STRIP};
+use engine::weights::packed::{GROUP, Layout};
 use engine::weights::{BLOCK, WeightType};
-use half::{bf16, f16};
+use half::bf16;
 
 /// Folds `values` into 16 lanes, the first into lane `first_lane`, and adds the lanes as a tree.
 pub fn lane_sum(first_lane: usize, values: &[f32], add: impl Fn(f32, f32) -> f32) -> f32 {
@@ -50,61 +50,44 @@ pub fn quantize(block: &[f32]) -> (f32, Vec<i8>) {
     (largest / 127.0, block.iter().map(|x| (x * inverse).round_ties_even() as i8).collect())
 }
 
-/// A matrix read back from the packed layout: `codes [row][column]`, and `scales [row][block]` if quantized.
+/// A matrix read back from the packed layout: `values [row][column]`, and `scales [row][span]` if quantized.
 pub struct PlainMatrix {
     kind: WeightType,
     columns: usize,
-    codes: Vec<f32>,
-    scales: Vec<f32>,
+    values: Vec<f32>,
+    /// Each with its minimum.
+    scales: Vec<(f32, f32)>,
 }
 
 impl PlainMatrix {
-    /// Reads the bytes in the order that the layout's diagram gives.
-    pub fn unpack(matrix: Matrix, mut bytes: &[u8]) -> Self {
-        let (rows, columns) = (matrix.rows.next_multiple_of(STRIP), matrix.columns.next_multiple_of(BLOCK));
-        let (mut codes, mut scales) = (vec![0.0; rows * columns], vec![1.0; rows * columns / BLOCK]);
-        let mut take = |count| bytes.split_off(..count).expect("the matrix is whole");
-        let half = |bytes: &[u8]| u16::from_le_bytes([bytes[0], bytes[1]]);
-        let cells = match matrix.kind {
-            WeightType::F32 | WeightType::F16 => 32,
-            WeightType::Bf16 => 16,
-            WeightType::Q8_0 => 8,
-            WeightType::Q4_0 => 4,
-        };
-        for strip in (0..rows).step_by(STRIP) {
-            for group in (0..columns).step_by(GROUP) {
-                let starts = |block| (strip..strip + STRIP).map(move |row| row * columns + block);
-                let blocks = (group..columns.min(group + GROUP)).step_by(BLOCK);
-                for start in blocks.clone().flat_map(starts).filter(|_| matrix.kind.is_quantized()) {
-                    scales[start / BLOCK] = f16::from_bits(half(take(2))).to_f32();
-                }
-                for (block, cell) in blocks.flat_map(|block| (0..cells).map(move |cell| (block, cell))) {
-                    for start in starts(block) {
-                        let out = &mut codes[start..][..BLOCK];
-                        match matrix.kind {
-                            WeightType::F32 => out[cell] = bytemuck::pod_read_unaligned(take(4)),
-                            WeightType::F16 => out[cell] = f16::from_bits(half(take(2))).to_f32(),
-                            WeightType::Bf16 => {
-                                (0..2).for_each(|i| out[2 * cell + i] = bf16::from_bits(half(take(2))).to_f32());
-                            }
-                            WeightType::Q8_0 => (0..4).for_each(|i| out[4 * cell + i] = f32::from(take(1)[0]) - 128.0),
-                            WeightType::Q4_0 => {
-                                for (i, byte) in take(4).iter().enumerate() {
-                                    out[4 * cell + i] = f32::from(byte & 15) - 8.0;
-                                    out[4 * cell + i + 16] = f32::from(byte >> 4) - 8.0;
-                                }
-                            }
-                        }
-                    }
-                }
+    pub fn unpack(matrix: Matrix, bytes: &[u8]) -> Self {
+        let (layout, columns) = (Layout::new(matrix.kind, matrix.columns), matrix.columns.next_multiple_of(BLOCK));
+        let (mut values, mut scales) = (vec![0.0; matrix.rows * columns], Vec::new());
+        for (row, values) in values.chunks_mut(columns).enumerate() {
+            let Some(format) = matrix.kind.format() else {
+                layout.decode_row(bytes, row, values);
+                continue;
+            };
+            for (group, values) in values.chunks_mut(GROUP).enumerate() {
+                let group = layout.unpack(format, bytes, row, group);
+                scales.extend((0..values.len() / BLOCK * format.spans).map(|span| group.scale(format, span)));
+                values
+                    .iter_mut()
+                    .zip(group.codes.as_flattened())
+                    .for_each(|(value, &code)| *value = format.value(code) as f32);
             }
         }
-        codes.truncate(matrix.rows * columns);
-        Self { kind: matrix.kind, columns, codes, scales }
+        Self { kind: matrix.kind, columns, values, scales }
     }
 
     pub fn row(&self, row: usize) -> impl Iterator<Item = f32> {
-        (row * self.columns..(row + 1) * self.columns).map(|at| self.codes[at] * self.scales[at / BLOCK])
+        (row * self.columns..(row + 1) * self.columns).map(|at| match self.kind.format() {
+            None => self.values[at],
+            Some(format) => {
+                let (scale, minimum) = self.scales[at * format.spans / BLOCK];
+                if format.has_minimum { scale * self.values[at] + minimum } else { scale * self.values[at] }
+            }
+        })
     }
 
     pub fn times(&self, input: &[f32]) -> Vec<f32> {
@@ -116,19 +99,23 @@ impl PlainMatrix {
         let blocks: Vec<_> = input.chunks(BLOCK).map(quantize).collect();
         let odd_first = usize::from(self.kind == WeightType::Bf16);
         let part = |row: usize, columns: std::ops::Range<usize>| {
-            let codes = &self.codes[row * self.columns..];
-            if !self.kind.is_quantized() {
-                return columns.fold(0.0, |part, at| codes[at ^ odd_first].mul_add(input[at ^ odd_first], part));
-            }
-            columns.step_by(BLOCK).fold(0.0, |part, start| {
-                let (scale, block) = &blocks[start / BLOCK];
-                let dot: i32 = block.iter().zip(&codes[start..]).map(|(&a, &w)| i32::from(a) * w as i32).sum();
-                (dot as f32).mul_add(self.scales[(row * self.columns + start) / BLOCK] * scale, part)
+            let values = &self.values[row * self.columns..];
+            let Some(format) = self.kind.format() else {
+                return columns.fold(0.0, |part, at| values[at ^ odd_first].mul_add(input[at ^ odd_first], part));
+            };
+            let span = BLOCK / format.spans;
+            columns.step_by(span).fold(0.0, |part, start| {
+                let (input_scale, codes) = (blocks[start / BLOCK].0, &blocks[start / BLOCK].1[start % BLOCK..][..span]);
+                let (scale, minimum) = self.scales[(row * self.columns + start) / span];
+                let dot: i32 = codes.iter().zip(&values[start..]).map(|(&x, &w)| i32::from(x) * w as i32).sum();
+                let part = (dot as f32).mul_add(scale * input_scale, part);
+                let sum = || input_scale * codes.iter().map(|&x| i32::from(x)).sum::<i32>() as f32;
+                if format.has_minimum { minimum.mul_add(sum(), part) } else { part }
             })
         };
         let groups = (0..self.columns).step_by(GROUP).map(|start| start..self.columns.min(start + GROUP));
         let total = |row| groups.clone().fold(0.0, |total, columns| total + part(row, columns));
-        (0..self.codes.len() / self.columns).map(total).collect()
+        (0..self.values.len() / self.columns).map(total).collect()
     }
 }
 

@@ -4,7 +4,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::math::quantize;
+use super::math::{quantizing_scale, vectors};
 use crate::backend::cpu::simd::Simd;
 use crate::weights::BLOCK;
 use crate::weights::packed::GROUP_BLOCKS;
@@ -14,8 +14,23 @@ use crate::weights::packed::GROUP_BLOCKS;
 pub struct Int8Block {
     pub codes: [u8; BLOCK],
     pub scale: f32,
-    /// -128 times the sum of the codes: what a bias of 128 in the weights adds to a dot product, negated.
-    pub offset: i32,
+    /// -128 times the sum of the codes, which cancels a bias of 128 in the weights: for the block, then each half.
+    offsets: [i32; 3],
+    /// The scale times the sum of the codes.
+    sum: f32,
+}
+
+impl Int8Block {
+    /// For one of `spans` equal parts of the block.
+    #[inline(always)]
+    pub fn offset(&self, spans: usize, span: usize) -> i32 {
+        self.offsets[spans - 1 + span]
+    }
+
+    #[inline(always)]
+    pub fn sum(&self, spans: usize, span: usize) -> f32 {
+        if spans == 1 { self.sum } else { self.scale * (self.offset(spans, span) / -128) as f32 }
+    }
 }
 
 /// f32 values; or, for a bf16 instruction, 16 pairs in the first half.
@@ -35,8 +50,18 @@ pub fn block_index(rows: usize, row: usize, block: usize) -> usize {
 
 #[inline(always)]
 pub fn round_to_int8<S: Simd>(s: S, values: &FloatBlock, out: &mut Int8Block) {
-    let (scale, sum) = quantize(s, values, &mut out.codes);
-    (out.scale, out.offset) = (scale, sum.wrapping_mul(-128));
+    let (scale, inverse) = quantizing_scale(s, values);
+    let mut halves = [s.splat_int(0); 2];
+    for (half, (values, codes)) in halves.iter_mut().zip(vectors(values).iter().zip(out.codes.as_chunks_mut().0)) {
+        *half = s.round(s.mul(s.load(values), inverse));
+        *codes = s.to_i8(*half);
+    }
+    // Each half's sum fits in 16 bits, so one reduction gives both.
+    let both = s.sum_int(s.add_int(halves[0], s.shift_left(halves[1], 16)));
+    let low = i32::from(both as i16);
+    let high = both.wrapping_sub(low) >> 16;
+    (out.scale, out.offsets, out.sum) =
+        (scale, [low + high, low, high].map(|sum| -128 * sum), scale * (low + high) as f32);
 }
 
 #[inline(always)]

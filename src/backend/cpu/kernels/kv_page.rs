@@ -6,7 +6,7 @@
 //! ```
 //! Elements are f16, or signed bytes followed by `[token] f32` scales.
 
-use super::math::{quantize, vectors};
+use super::math::{quantizing_scale, vectors};
 use crate::backend::cpu::simd::Simd;
 use crate::model::{Heads, KvType, PAGE_TOKENS};
 
@@ -34,7 +34,10 @@ pub fn store<S: Simd>(
             scatter::<2>(part, &rounded[..2 * head.len()], token, write);
         }
         KvType::Q8 => {
-            let (scale, _) = quantize(s, head, &mut rounded);
+            let (scale, inverse) = quantizing_scale(s, head);
+            for (x, out) in vectors(head).iter().zip(rounded.as_chunks_mut().0) {
+                *out = s.to_i8(s.round(s.mul(s.load(x), inverse)));
+            }
             write(PAGE_TOKENS * head.len() + 4 * token, &scale.to_ne_bytes());
             scatter::<1>(part, &rounded[..head.len()], token, write);
         }

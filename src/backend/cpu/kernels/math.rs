@@ -88,21 +88,14 @@ pub fn rotate(head: &mut [f32], angles: &[f32]) {
     }
 }
 
-/// Rounds `values` to signed bytes; returns their scale and the sum of the codes.
+/// The scale of `values` as signed bytes, and what to multiply them by before rounding.
 #[inline(always)]
-pub fn quantize<S: Simd>(s: S, values: &[f32], codes: &mut [u8]) -> (f32, i32) {
+pub fn quantizing_scale<S: Simd>(s: S, values: &[f32]) -> (f32, S::F) {
     // As integers, magnitudes order the same way and a NaN ranks above them all.
     let mut largest = s.splat_int(0);
     for x in vectors(values) {
         largest = s.max_int(largest, s.and(s.to_bits(s.load(x)), s.splat_int(i32::MAX)));
     }
     let largest = f32::from_bits(s.largest_int(largest) as u32);
-    let inverse = s.splat(if largest < 1e-30 { 0.0 } else { 127.0 / largest });
-    let mut sums = s.splat_int(0);
-    for (x, codes) in vectors(values).iter().zip(codes.as_chunks_mut().0) {
-        let rounded = s.round(s.mul(s.load(x), inverse));
-        sums = s.add_int(sums, rounded);
-        *codes = s.to_i8(rounded);
-    }
-    (largest / 127.0, s.sum_int(sums))
+    (largest / 127.0, s.splat(if largest < 1e-30 { 0.0 } else { 127.0 / largest }))
 }

@@ -4,13 +4,13 @@
 
 use std::marker::PhantomData;
 
-use super::inputs::{FloatBlock, Inputs};
-use super::quantized::{Decoder, Q4_0, Q8_0, QuantizedTile};
+use super::inputs::{FloatBlock, Inputs, Int8Block};
+use super::quantized::{Tokens, direct_product, expanded_product};
 pub use super::tile::Lanes;
 use super::tile::{Ahead, Bf16Cells, Cells, F16Cells, F32Cells, Tile, accumulate_cells, add_parts, run_tiles};
 use crate::backend::cpu::simd::{InstructionSet, Simd, with_simd};
-use crate::weights::packed::{GROUP_BLOCKS, STRIP};
-use crate::weights::{BLOCK, WeightType};
+use crate::weights::packed::{GROUP_BLOCKS, STRIP, group_bytes};
+use crate::weights::{BLOCK, WeightType, with_quantized};
 
 /// `totals[t] = strip · inputs[first_row + t]`.
 pub fn strip_product(
@@ -22,8 +22,6 @@ pub fn strip_product(
 ) {
     let job = Job { kind, strip, rows: inputs.rows, first_row, totals };
     match kind {
-        WeightType::Q8_0 => with_simd!(set, |s| job.quantized::<_, Q8_0>(s, inputs)),
-        WeightType::Q4_0 => with_simd!(set, |s| job.quantized::<_, Q4_0>(s, inputs)),
         WeightType::F32 => with_simd!(set, |s| job.float::<_, F32Cells>(s, inputs.f32)),
         WeightType::F16 => with_simd!(set, |s| job.float::<_, F16Cells>(s, inputs.f32)),
         WeightType::Bf16 => with_simd!(set, |s| if s.has_bf16() {
@@ -31,6 +29,9 @@ pub fn strip_product(
         } else {
             job.float::<_, Bf16Cells<false>>(s, inputs.bf16)
         }),
+        _ => {
+            with_quantized!(kind, KIND => job.quantized::<KIND>(set, inputs), unreachable!("floats are matched above"))
+        }
     }
 }
 
@@ -43,35 +44,46 @@ struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// Each group's weights, where the weights one group further on start, and the tokens' inputs for the group.
+    /// Each group's weights, and the tokens' inputs for it.
     #[inline(always)]
     fn groups<B>(
         &self,
+        kind: WeightType,
         blocks: &'a [B],
-    ) -> impl Iterator<Item = (&'a [u8], *const u8, &'a [[B; GROUP_BLOCKS]])> + use<'a, B> {
-        let group_bytes = GROUP_BLOCKS * STRIP * self.kind.block_bytes();
+    ) -> impl Iterator<Item = (&'a [u8], &'a [[B; GROUP_BLOCKS]])> + use<'a, B> {
         let tokens = self.first_row..self.first_row + self.totals.len();
-        let inputs = blocks.as_chunks().0.chunks_exact(self.rows);
-        let groups = self.strip.chunks(group_bytes).zip(inputs);
-        groups.map(move |(group, inputs)| (group, group.as_ptr().wrapping_add(group_bytes), &inputs[tokens.clone()]))
+        let inputs = blocks.as_chunks().0.chunks_exact(self.rows).map(move |inputs| &inputs[tokens.clone()]);
+        self.strip.chunks(group_bytes(kind, GROUP_BLOCKS)).zip(inputs)
     }
 
-    #[inline(always)]
-    fn quantized<S: Simd, D: Decoder>(self, s: S, inputs: Inputs<'a>) {
+    fn quantized<const KIND: usize>(self, set: InstructionSet, inputs: Inputs<'a>) {
+        let groups = self.groups(WeightType::ALL[KIND], inputs.int8);
         self.totals.fill([0.0; STRIP]);
-        for (group, next, inputs) in self.groups(inputs.int8) {
-            let ahead = Ahead::new::<S>(next, inputs.len(), S::QUANTIZED_TOKENS);
-            let mut tile = QuantizedTile { s, group, inputs, totals: self.totals, ahead, decoder: PhantomData::<D> };
-            run_tiles::<S, _>(inputs.len(), &mut tile);
+        if self.totals.len() > 2 {
+            return self.expanded::<KIND>(set, groups);
         }
+        with_simd!(set, |s| for (group, inputs) in groups {
+            direct_product::<_, KIND>(s, group, Tokens { inputs, totals: self.totals });
+        });
+    }
+
+    fn expanded<const KIND: usize>(
+        self,
+        set: InstructionSet,
+        groups: impl Iterator<Item = (&'a [u8], &'a [[Int8Block; GROUP_BLOCKS]])>,
+    ) {
+        let mut room = bytemuck::Zeroable::zeroed();
+        with_simd!(set, |s| for (group, inputs) in groups {
+            expanded_product::<_, KIND>(s, group, &mut room, Tokens { inputs, totals: self.totals });
+        });
     }
 
     #[inline(always)]
     fn float<S: Simd, C: Cells>(self, s: S, blocks: &'a [FloatBlock]) {
         self.totals.fill([0.0; STRIP]);
-        for (group, next, inputs) in self.groups(blocks) {
-            let ahead = Ahead::new::<S>(next, inputs.len(), S::FLOAT_TOKENS);
-            let block_bytes = STRIP * self.kind.block_bytes();
+        for (group, inputs) in self.groups(self.kind, blocks) {
+            let ahead = Ahead::new::<S>(group.as_ptr_range().end, inputs.len(), S::FLOAT_TOKENS);
+            let block_bytes = group_bytes(self.kind, 1);
             let mut tile =
                 FloatTile { s, group, block_bytes, inputs, totals: self.totals, ahead, cells: PhantomData::<C> };
             run_tiles::<S, _>(inputs.len(), &mut tile);

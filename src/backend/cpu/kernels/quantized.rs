@@ -1,97 +1,332 @@
-//! The integer product of one group of quantized weights. A weight type is a small decoder; the tile is shared.
-
-use std::marker::PhantomData;
+//! The integer product of one group of quantized weights, for every type: one tile, fed from its [`Format`].
+//!
+//! One or two tokens read the packed group directly. More share one expansion of it to a byte per code, which costs
+//! less than unpacking for each tile and loses nothing, so both ways give the same bits.
 
 use super::inputs::Int8Block;
-use super::tile::{Ahead, Lanes, Tile, add_parts, first};
+use super::tile::{Ahead, Lanes, Tile, add_parts, first, half_of, run_tiles};
 use crate::backend::cpu::simd::Simd;
-use crate::weights::WeightType;
-use crate::weights::packed::{GROUP_BLOCKS, STRIP};
+use crate::weights::packed::{GROUP_BLOCKS, STRIP, field_mask, group_bytes, planes};
+use crate::weights::{Format, NON_LINEAR, Scales, WeightType};
 
-pub trait Decoder {
-    const KIND: WeightType;
-    /// A code has this many bits, and stands for `code - 2^(BITS - 1)`.
+const CELL_BYTES: usize = 4 * STRIP;
+const BLOCK_BYTES: usize = 8 * CELL_BYTES;
+
+type InputGroup = [Int8Block; GROUP_BLOCKS];
+
+/// A group of weights as the tile reads it.
+trait Weights {
+    /// Codes have this many bits, and count from the middle unless there is a minimum.
     const BITS: u32;
+    const SPANS: usize;
+    const HAS_MINIMUM: bool;
 
-    /// The codes of columns `4 * cell..4 * cell + 4`, for one half of a block.
-    fn codes<S: Simd>(s: S, block: &[u8], cell: usize, half: usize) -> S::I;
+    fn blocks(&self) -> usize;
+    /// The bytes that hold a block's codes.
+    fn block(&self, block: usize) -> &[u8];
+    /// The codes of columns `4 * quad..4 * quad + 4`.
+    fn codes<S: Simd>(s: S, block: &[u8], quad: usize, half: usize) -> S::I;
+    /// The scale (`field` 0) or the minimum (1) of a span, counted through the group.
+    fn scale<S: Simd>(&self, s: S, span: usize, field: usize, half: usize) -> S::F;
 }
 
 #[inline(always)]
-fn stored_cell<S: Simd>(s: S, block: &[u8], cell: usize, half: usize) -> S::I {
-    s.load_bytes(first(&block[cell * 128 + half % 2 * 64..]))
+fn cell<S: Simd>(s: S, block: &[u8], cell: usize, half: usize) -> S::I {
+    s.load_bytes(first(&block[cell * CELL_BYTES + half % 2 * 64..]))
 }
 
-pub struct Q8_0;
-impl Decoder for Q8_0 {
-    const KIND: WeightType = WeightType::Q8_0;
-    const BITS: u32 = 8;
+struct Packed<'a, const KIND: usize> {
+    blocks: usize,
+    halves: &'a [[u8; 32]],
+    bytes: &'a [[u8; 16]],
+    codes: &'a [u8],
+}
+
+impl<'a, const KIND: usize> Packed<'a, KIND> {
+    const FORMAT: Format = WeightType::ALL[KIND].format().unwrap();
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: &[u8], cell: usize, half: usize) -> S::I {
-        stored_cell(s, block, cell, half)
+    fn new(group: &'a [u8]) -> Self {
+        let partial = matches!(Self::FORMAT.scales, Scales::Halves);
+        let blocks = if partial {
+            (group.len() / group_bytes(WeightType::ALL[KIND], 1)).min(GROUP_BLOCKS)
+        } else {
+            GROUP_BLOCKS
+        };
+        let (halves, rest) = group.split_at(2 * STRIP * Self::FORMAT.header(blocks).0);
+        let (bytes, codes) = rest.split_at(STRIP * Self::FORMAT.header(blocks).1);
+        Self { blocks, halves: halves.as_chunks().0, bytes: bytes.as_chunks().0, codes }
     }
 }
 
-pub struct Q4_0;
-impl Decoder for Q4_0 {
-    const KIND: WeightType = WeightType::Q4_0;
-    const BITS: u32 = 4;
+impl<const KIND: usize> Weights for Packed<'_, KIND> {
+    const BITS: u32 = if Self::FORMAT.is_non_linear { 8 } else { Self::FORMAT.bits };
+    const SPANS: usize = Self::FORMAT.spans;
+    const HAS_MINIMUM: bool = Self::FORMAT.has_minimum;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: &[u8], cell: usize, half: usize) -> S::I {
-        s.and(s.shift_right(stored_cell(s, block, cell % 4, half), cell as u32 / 4 * 4), s.splat_int(0x0f0f_0f0f))
+    fn blocks(&self) -> usize {
+        self.blocks
+    }
+
+    #[inline(always)]
+    fn block(&self, block: usize) -> &[u8] {
+        let bytes = Self::FORMAT.bits as usize * CELL_BYTES;
+        &self.codes[block * bytes..][..bytes]
+    }
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: &[u8], quad: usize, half: usize) -> S::I {
+        #[inline(always)]
+        fn plane<S: Simd>(s: S, block: &[u8], (first, bits, to): (usize, u32, u32), quad: u32, half: usize) -> S::I {
+            let (stored, from) = (cell(s, block, first + (quad % bits) as usize, half), quad / bits * bits);
+            let moved = if from >= to { s.shift_right(stored, from - to) } else { s.shift_left(stored, to - from) };
+            s.and(moved, s.splat_int((field_mask(bits) << to) as i32))
+        }
+        let [low, high] = const { planes(Self::FORMAT) };
+        let codes = plane(s, block, low, quad as u32, half);
+        if const { Self::FORMAT.is_non_linear } {
+            s.look_up(&const { biased(NON_LINEAR) }, codes)
+        } else if const { Self::FORMAT.bits.is_power_of_two() } {
+            codes
+        } else {
+            s.or(codes, plane(s, block, high, quad as u32, half))
+        }
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(&self, s: S, span: usize, field: usize, half: usize) -> S::F {
+        let (index, half) = (span * Self::FORMAT.fields() + field, half % 2);
+        let multiplier = match const { Self::FORMAT.scales } {
+            Scales::Halves => return s.load_f16(&self.halves[2 * index + half]),
+            Scales::Bytes => s.load_i8(&self.bytes[2 * index + half]),
+            Scales::Nibbles => {
+                s.and(s.shift_right(s.load_i8(&self.bytes[2 * span + half]), 4 * field as u32), s.splat_int(15))
+            }
+        };
+        s.mul(s.load_f16(&self.halves[2 * field + half]), s.to_float(multiplier))
     }
 }
 
-pub struct QuantizedTile<'a, S, D> {
-    pub s: S,
-    pub group: &'a [u8],
-    pub inputs: &'a [[Int8Block; GROUP_BLOCKS]],
+const fn biased(values: [i8; 16]) -> [u8; 16] {
+    (u128::from_le_bytes(bytemuck::must_cast(values)) ^ u128::from_le_bytes([0x80; 16])).to_le_bytes()
+}
+
+/// Room for one expanded group.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub struct Expansion {
+    codes: [[u8; BLOCK_BYTES]; GROUP_BLOCKS],
+    /// `[span][field]`.
+    scales: [[Lanes; 2]; 2 * GROUP_BLOCKS],
+}
+
+struct Expanded<'a, const BITS: u32, const SPANS: usize, const HAS_MINIMUM: bool> {
+    codes: &'a [[u8; BLOCK_BYTES]],
+    scales: &'a [[Lanes; 2]; 2 * GROUP_BLOCKS],
+}
+
+impl<const BITS: u32, const SPANS: usize, const HAS_MINIMUM: bool> Weights for Expanded<'_, BITS, SPANS, HAS_MINIMUM> {
+    const BITS: u32 = BITS;
+    const SPANS: usize = SPANS;
+    const HAS_MINIMUM: bool = HAS_MINIMUM;
+
+    #[inline(always)]
+    fn blocks(&self) -> usize {
+        self.codes.len()
+    }
+
+    #[inline(always)]
+    fn block(&self, block: usize) -> &[u8] {
+        &self.codes[block]
+    }
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: &[u8], quad: usize, half: usize) -> S::I {
+        cell(s, block, quad, half)
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(&self, s: S, span: usize, field: usize, half: usize) -> S::F {
+        s.load(&self.scales[span][field].as_chunks().0[half % 2])
+    }
+}
+
+/// What a group is multiplied by, and where the results are added.
+pub struct Tokens<'a> {
+    pub inputs: &'a [InputGroup],
     pub totals: &'a mut [Lanes],
-    pub ahead: Ahead,
-    pub decoder: PhantomData<D>,
 }
 
-impl<S: Simd, D: Decoder> Tile for QuantizedTile<'_, S, D> {
-    const TOKENS: usize = S::QUANTIZED_TOKENS;
+/// `totals += group · inputs` for one or two tokens.
+#[inline(always)]
+pub fn direct_product<S: Simd, const KIND: usize>(s: S, group: &[u8], tokens: Tokens) {
+    let count = tokens.inputs.len();
+    let mut tile =
+        QuantizedTile::new(s, Packed::<KIND>::new(group), group, tokens, if S::WIDE || count == 1 { 1 } else { 2 });
+    if count == 1 {
+        tile.run::<2, 1>(0, 0);
+    } else if const { S::WIDE } {
+        tile.run::<2, 2>(0, 0);
+    } else {
+        for half in 0..2 {
+            tile.run::<1, 2>(half, 0);
+        }
+    }
+}
 
-    #[inline(always)]
-    fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, token: usize) {
-        let s = self.s;
-        let blocks = (self.group.len() / (STRIP * D::KIND.block_bytes())).min(GROUP_BLOCKS);
-        let (scales, codes) = self.group.split_at(blocks * STRIP * D::KIND.scale_bytes());
-        let inputs = &self.inputs[token..][..TOKENS];
-        let mut parts = [[s.splat(0.0); HALVES]; TOKENS];
-        let stored = scales.as_chunks::<64>().0.iter().zip(codes.chunks_exact(STRIP * D::KIND.code_bytes()));
-        for (block, (scales, codes)) in (0..blocks).zip(stored) {
-            self.ahead.keep_pace(STRIP * D::KIND.block_bytes());
-            let mut offsets = [s.splat_int(0); TOKENS];
-            let mut sums = [[s.splat_int(0); HALVES]; TOKENS];
-            for t in 0..TOKENS {
-                offsets[t] = s.splat_int(inputs[t][block].offset >> (8 - D::BITS));
-                sums[t] = [s.dot_start(D::BITS, offsets[t]); HALVES];
+/// The bits of expanded codes: 8 where that costs nothing and spares each tile a shift, otherwise the fewest.
+const fn expanded_bits<S: Simd, W: Weights>() -> u32 {
+    match (S::DOTS_WHOLE_BYTES, W::HAS_MINIMUM) {
+        (true, false) => 8,
+        (true, true) => 5,
+        (false, _) if W::BITS < 4 => 4,
+        (false, _) => W::BITS,
+    }
+}
+
+/// `totals += group · inputs` for any number of tokens.
+#[inline(always)]
+pub fn expanded_product<S: Simd, const KIND: usize>(s: S, group: &[u8], room: &mut Expansion, tokens: Tokens) {
+    type P<'a, const KIND: usize> = Packed<'a, KIND>;
+    let (packed, format) = (P::<KIND>::new(group), P::<KIND>::FORMAT);
+    for span in 0..packed.blocks * format.spans {
+        for field in 0..format.fields() {
+            for half in 0..2 {
+                *half_of(&mut room.scales[span][field], half) = s.to_array(packed.scale(s, span, field, half));
             }
-            for cell in 0..8 {
-                let mut weights = [s.splat_int(0); HALVES];
-                for h in 0..HALVES {
-                    weights[h] = D::codes(s, codes, cell, half + h);
-                }
-                for t in 0..TOKENS {
-                    let four = s.splat_int(i32::from_ne_bytes(*first(&inputs[t][block].codes[4 * cell..])));
-                    for h in 0..HALVES {
-                        sums[t][h] = s.dot(D::BITS, sums[t][h], weights[h], four);
-                    }
-                }
-            }
-            for h in 0..HALVES {
-                let scale = s.load_f16(first(&scales[(half + h) % 2 * 32..]));
-                for t in 0..TOKENS {
-                    let dot = s.to_float(s.dot_end(D::BITS, sums[t][h], offsets[t]));
-                    parts[t][h] = s.fma(dot, s.mul(scale, s.splat(inputs[t][block].scale)), parts[t][h]);
+        }
+    }
+    let codes = if const { P::<KIND>::FORMAT.bits == 8 } {
+        packed.codes.as_chunks().0
+    } else {
+        let middles = const { (1 << (expanded_bits::<S, P<KIND>>() - 1)) - (1 << (P::<KIND>::BITS - 1)) };
+        let bias = s.splat_int(if format.has_minimum { 0 } else { middles * 0x0101_0101 });
+        for block in 0..packed.blocks {
+            for half in 0..2 {
+                for quad in 0..8 {
+                    let codes = s.add_int(P::<KIND>::codes(s, packed.block(block), quad, half), bias);
+                    room.codes[block].as_chunks_mut::<64>().0[2 * quad + half] =
+                        bytemuck::cast(s.to_array(s.as_float(codes)));
                 }
             }
         }
+        &room.codes[..packed.blocks]
+    };
+    // Types that expand alike share their tiles.
+    macro_rules! classes {
+        ($(($bits:literal, $spans:literal, $minimum:literal))*) => {$(
+            if const { expanded_bits::<S, P<KIND>>() == $bits && P::<KIND>::SPANS == $spans && P::<KIND>::HAS_MINIMUM == $minimum } {
+                return expanded_tiles(s, Expanded::<$bits, $spans, $minimum> { codes, scales: &room.scales }, group, tokens);
+            }
+        )*};
+    }
+    classes!((4, 1, false)(4, 1, true)(4, 2, false)(4, 2, true)(5, 1, false)(5, 1, true)(5, 2, true)(6, 2, false));
+    classes!((8, 1, false)(8, 2, false));
+    unreachable!("every type expands to one of these");
+}
+
+#[inline(never)]
+fn expanded_tiles<S: Simd, W: Weights>(s: S, weights: W, group: &[u8], tokens: Tokens) {
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let count = tokens.inputs.len();
+            let tiles = count.div_ceil(S::QUANTIZED_TOKENS) * if S::WIDE { 1 } else { 2 };
+            run_tiles::<S, _>(count, &mut QuantizedTile::new(s, weights, group, tokens, tiles));
+        },
+    );
+}
+
+struct QuantizedTile<'a, S, W> {
+    s: S,
+    weights: W,
+    inputs: &'a [InputGroup],
+    totals: &'a mut [Lanes],
+    ahead: Ahead,
+    /// Cache lines to fetch with each block, so that all tiles together fetch the next group.
+    lines: usize,
+}
+
+impl<'a, S: Simd, W: Weights> QuantizedTile<'a, S, W> {
+    #[inline(always)]
+    fn new(s: S, weights: W, group: &[u8], Tokens { inputs, totals }: Tokens<'a>, tiles: usize) -> Self {
+        let lines = group.len().div_ceil(64 * tiles * weights.blocks());
+        Self { s, weights, inputs, totals, ahead: Ahead::line_by_line(group.as_ptr_range().end), lines }
+    }
+}
+
+impl<S: Simd, W: Weights> Tile for QuantizedTile<'_, S, W> {
+    const TOKENS: usize = S::QUANTIZED_TOKENS;
+    const LEAST_TOKENS: usize = if S::QUANTIZED_TOKENS > 4 {
+        3
+    } else if S::QUANTIZED_TOKENS > 2 {
+        2
+    } else {
+        1
+    };
+
+    #[inline(always)]
+    fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, token: usize) {
+        let (s, weights) = (self.s, &self.weights);
+        let inputs = &self.inputs[token..][..TOKENS];
+        let mut ahead = self.ahead;
+        let mut parts = [[s.splat(0.0); HALVES]; TOKENS];
+        for block in 0..weights.blocks().min(GROUP_BLOCKS) {
+            ahead.keep_pace(64 * self.lines);
+            let codes = weights.block(block);
+            for span in 0..W::SPANS {
+                let mut dots = [[s.splat_int(0); HALVES]; TOKENS];
+                if !W::HAS_MINIMUM {
+                    for t in 0..TOKENS {
+                        dots[t] = [s.splat_int(inputs[t][block].offset(W::SPANS, span) >> (8 - W::BITS)); HALVES];
+                    }
+                }
+                let quads = 8 / W::SPANS;
+                let run = S::dot_run(W::BITS).min(quads);
+                for first_quad in (0..quads / run).map(|index| span * quads + index * run) {
+                    let mut sums = dots;
+                    for t in 0..TOKENS {
+                        for h in 0..HALVES {
+                            sums[t][h] = s.dot_start(W::BITS, dots[t][h]);
+                        }
+                    }
+                    for quad in first_quad..first_quad + run {
+                        let mut loaded = [s.splat_int(0); HALVES];
+                        for h in 0..HALVES {
+                            loaded[h] = W::codes(s, codes, quad, half + h);
+                        }
+                        for t in 0..TOKENS {
+                            let four = s.splat_int(i32::from_ne_bytes(*first(&inputs[t][block].codes[4 * quad..])));
+                            for h in 0..HALVES {
+                                sums[t][h] = s.dot(W::BITS, sums[t][h], loaded[h], four);
+                            }
+                        }
+                    }
+                    for t in 0..TOKENS {
+                        for h in 0..HALVES {
+                            dots[t][h] = s.dot_end(W::BITS, sums[t][h], dots[t][h]);
+                        }
+                    }
+                }
+                for h in 0..HALVES {
+                    let scale = weights.scale(s, block * W::SPANS + span, 0, half + h);
+                    for t in 0..TOKENS {
+                        let scale = s.mul(scale, s.splat(inputs[t][block].scale));
+                        parts[t][h] = s.fma(s.to_float(dots[t][h]), scale, parts[t][h]);
+                    }
+                }
+                if W::HAS_MINIMUM {
+                    for h in 0..HALVES {
+                        let minimum = weights.scale(s, block * W::SPANS + span, 1, half + h);
+                        for t in 0..TOKENS {
+                            parts[t][h] = s.fma(minimum, s.splat(inputs[t][block].sum(W::SPANS, span)), parts[t][h]);
+                        }
+                    }
+                }
+            }
+        }
+        self.ahead = ahead;
         add_parts(s, &parts, half, &mut self.totals[token..]);
     }
 }

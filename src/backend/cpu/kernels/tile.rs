@@ -21,6 +21,11 @@ impl Ahead {
         Self { next: start, step: 64usize.div_ceil(tiles) }
     }
 
+    #[inline(always)]
+    pub fn line_by_line(start: *const u8) -> Self {
+        Self { next: start, step: 64 }
+    }
+
     /// Call with the bytes that a tile has just passed over.
     #[inline(always)]
     pub fn keep_pace(&mut self, bytes: usize) {
@@ -34,6 +39,8 @@ impl Ahead {
 pub trait Tile {
     /// The most tokens that fit in registers.
     const TOKENS: usize;
+    /// Smaller tiles never occur, and are not compiled.
+    const LEAST_TOKENS: usize = 1;
 
     /// Handles `TOKENS` tokens from `token`, against `HALVES` halves from `half`.
     fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, token: usize);
@@ -43,8 +50,8 @@ pub trait Tile {
 pub fn run_tiles<S: Simd, T: Tile>(tokens: usize, tile: &mut T) {
     #[inline(always)]
     fn strip<S: Simd, T: Tile, const TOKENS: usize>(tile: &mut T, token: usize) {
-        if const { TOKENS > T::TOKENS } {
-            unreachable!("tiles are cut to the most that fit");
+        if const { TOKENS > T::TOKENS || TOKENS < T::LEAST_TOKENS } {
+            unreachable!("tiles keep to their limits");
         } else if const { S::WIDE || TOKENS == 1 } {
             tile.run::<2, TOKENS>(0, token);
         } else {

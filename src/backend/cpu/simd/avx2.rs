@@ -53,9 +53,6 @@ pub(super) fn sum_of_halves(a: F) -> f32 {
     _mm_cvtss_f32(fold_lanes!(_mm_add_ps, _mm256_add_ps(a[0], a[1])))
 }
 
-/// Eight sums of two products fit in 16 bits when codes have no more bits than this.
-const NARROW_BITS: u32 = 4;
-
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = F;
     type I = I;
@@ -63,10 +60,17 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const WIDE: bool = false;
     const FLOAT_TOKENS: usize = 6;
     const QUANTIZED_TOKENS: usize = if VNNI { 6 } else { 4 };
+    const DOTS_WHOLE_BYTES: bool = VNNI;
 
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
         // SAFETY: `self` exists only after detection.
         unsafe { if VNNI { enter_vnni(work) } else { enter(work) } }
+    }
+
+    /// Without VNNI, narrow codes add up in 16 bits for as long as they cannot overflow.
+    #[inline(always)]
+    fn dot_run(bits: u32) -> usize {
+        if VNNI || bits == 8 { 8 } else { 8 >> bits.saturating_sub(4) }
     }
 
     vector_methods! { self;
@@ -107,30 +111,29 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn add_int(a: I, b: I) -> I { both!(_mm256_add_epi32, a, b) }
         fn max_int(a: I, b: I) -> I { both!(_mm256_max_epi32, a, b) }
         fn and(a: I, b: I) -> I { both!(_mm256_and_si256, a, b) }
+        fn or(a: I, b: I) -> I { both!(_mm256_or_si256, a, b) }
+        fn look_up(table: &[u8; 16], bytes: I) -> I { both!(_mm256_shuffle_epi8, cast::<_, I>([*table; 4]), bytes) }
         fn shift_left(a: I, bits: u32) -> I { both!(_mm256_sllv_epi32, a, self.splat_int(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { both!(_mm256_srlv_epi32, a, self.splat_int(bits as i32)) }
         fn sum_int(a: I) -> i32 { _mm_cvtsi128_si32(fold_lanes!(_mm_add_epi32, _mm256_add_epi32(a[0], a[1]))) }
         fn largest_int(a: I) -> i32 { _mm_cvtsi128_si32(fold_lanes!(_mm_max_epi32, _mm256_max_epi32(a[0], a[1]))) }
 
-        fn dot_start(bits: u32, offset: I) -> I {
-            if !VNNI && (bits == 8 || bits <= NARROW_BITS) { self.splat_int(0) } else { offset }
-        }
+        fn dot_start(_bits: u32, offset: I) -> I { if VNNI { offset } else { self.splat_int(0) } }
         fn dot(bits: u32, sums: I, codes: I, inputs: I) -> I {
             if VNNI {
-                return both!(_mm256_dpbusd_avx_epi32, sums, codes, inputs);
-            }
-            let pairs = if bits == 8 {
+                both!(_mm256_dpbusd_avx_epi32, sums, codes, inputs)
+            } else if bits == 8 {
                 // Biased 8-bit codes would saturate, so the weight's sign moves onto the input.
                 let signed = both!(_mm256_xor_si256, codes, [_mm256_set1_epi8(-128); 2]);
                 let (magnitudes, inputs) = (both!(_mm256_abs_epi8, signed), both!(_mm256_sign_epi8, inputs, signed));
-                both!(_mm256_maddubs_epi16, magnitudes, inputs)
+                self.add_int(sums, widen(both!(_mm256_maddubs_epi16, magnitudes, inputs)))
             } else {
-                both!(_mm256_maddubs_epi16, codes, inputs)
-            };
-            if bits <= NARROW_BITS { both!(_mm256_add_epi16, sums, pairs) } else { self.add_int(sums, widen(pairs)) }
+                let pairs = both!(_mm256_maddubs_epi16, codes, inputs);
+                both!(_mm256_add_epi16, sums, pairs)
+            }
         }
         fn dot_end(bits: u32, sums: I, offset: I) -> I {
-            if !VNNI && bits <= NARROW_BITS { self.add_int(widen(sums), offset) } else { sums }
+            if VNNI || bits == 8 { sums } else { self.add_int(widen(sums), offset) }
         }
     }
 }

@@ -47,6 +47,7 @@ impl Simd for Avx512 {
     const WIDE: bool = true;
     const FLOAT_TOKENS: usize = 6;
     const QUANTIZED_TOKENS: usize = 6;
+    const DOTS_WHOLE_BYTES: bool = true;
 
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
         // SAFETY: `self` exists only after detection.
@@ -84,6 +85,8 @@ impl Simd for Avx512 {
         fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn max_int(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi32(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn look_up(table: &[u8; 16], bytes: __m512i) -> __m512i { _mm512_shuffle_epi8(cast([*table; 4]), bytes) }
         fn shift_left(a: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(a, self.splat_int(bits as i32)) }
         fn shift_right(a: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(a, self.splat_int(bits as i32)) }
         fn sum_int(a: __m512i) -> i32 { _mm512_reduce_add_epi32(a) }

@@ -37,6 +37,8 @@ pub trait Simd: Copy {
     /// Tokens in a register tile of a float product, and of a quantized one; at most 6.
     const FLOAT_TOKENS: usize;
     const QUANTIZED_TOKENS: usize;
+    /// Whether a dot product of 8-bit codes is as fast as one of fewer bits.
+    const DOTS_WHOLE_BYTES: bool;
 
     /// Calls `work` in a function compiled for this instruction set.
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
@@ -77,12 +79,22 @@ pub trait Simd: Copy {
     fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn max_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    /// Replaces each byte, which is below 16, by that entry.
+    fn look_up(self, table: &[u8; 16], bytes: Self::I) -> Self::I;
     fn shift_left(self, a: Self::I, bits: u32) -> Self::I;
     fn shift_right(self, a: Self::I, bits: u32) -> Self::I;
     fn sum_int(self, a: Self::I) -> i32;
     fn largest_int(self, a: Self::I) -> i32;
 
-    /// An exact dot product of codes and inputs is `dot_start`, up to eight `dot`s, then `dot_end`.
+    /// The most `dot`s in a run; 8 for 8-bit codes.
+    #[inline(always)]
+    fn dot_run(_bits: u32) -> usize {
+        8
+    }
+
+    /// An exact dot product of codes and inputs is `dot_start`, a run of `dot`s, then `dot_end`. One run's result
+    /// may be the next one's `offset`.
     ///
     /// Codes are unsigned, of `bits` bits, and stand for `code - zero`; with 8 bits, `zero` is 128. Inputs are within
     /// ±127. `offset` is `-zero` times the inputs' sum, for the sets that multiply the codes as they are.
@@ -220,18 +232,31 @@ pub(crate) use with_simd;
 mod tests {
     use super::*;
 
+    fn run_of<S: Simd>(_: S, bits: u32) -> usize {
+        S::dot_run(bits)
+    }
+
     #[test]
     fn dot_products_are_exact_at_the_ends_of_their_ranges() {
         for set in InstructionSet::available() {
             for (bits, zero) in [(2, 0), (4, 8), (5, 16), (6, 32), (8, 128)] {
                 for (code, input) in [0, (1 << bits) - 1].into_iter().flat_map(|code| [(code, 127), (code, -127)]) {
                     let sum = with_simd!(set, |s| {
-                        let offset = s.splat_int(-zero * input * 32);
-                        let mut sums = s.dot_start(bits, offset);
-                        for _ in 0..8 {
-                            sums = s.dot(bits, sums, s.load_bytes(&[code as u8; 64]), s.load_bytes(&[input as u8; 64]));
+                        let mut dots = s.splat_int(-zero * input * 32);
+                        let run = run_of(s, bits);
+                        for _ in 0..8 / run {
+                            let mut sums = s.dot_start(bits, dots);
+                            for _ in 0..run {
+                                sums = s.dot(
+                                    bits,
+                                    sums,
+                                    s.load_bytes(&[code as u8; 64]),
+                                    s.load_bytes(&[input as u8; 64]),
+                                );
+                            }
+                            dots = s.dot_end(bits, sums, dots);
                         }
-                        s.sum_int(s.dot_end(bits, sums, offset))
+                        s.sum_int(dots)
                     });
                     assert_eq!(sum, 16 * 32 * (code - zero) * input, "{}, {bits} bits", set.name());
                 }

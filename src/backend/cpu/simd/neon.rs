@@ -65,6 +65,7 @@ impl Simd for Neon {
     const WIDE: bool = false;
     const FLOAT_TOKENS: usize = 6;
     const QUANTIZED_TOKENS: usize = 4;
+    const DOTS_WHOLE_BYTES: bool = false;
 
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
         // SAFETY: `self` exists only after detection.
@@ -113,6 +114,11 @@ impl Simd for Neon {
         fn add_int(a: I, b: I) -> I { each!(vaddq_s32, a, b) }
         fn max_int(a: I, b: I) -> I { each!(vmaxq_s32, a, b) }
         fn and(a: I, b: I) -> I { each!(vandq_s32, a, b) }
+        fn or(a: I, b: I) -> I { each!(vorrq_s32, a, b) }
+        fn look_up(table: &[u8; 16], bytes: I) -> I {
+            let (tables, bytes): ([uint8x16_t; 4], [uint8x16_t; 4]) = (cast([*table; 4]), cast(bytes));
+            cast(each!(vqtbl1q_u8, tables, bytes))
+        }
         fn shift_left(a: I, bits: u32) -> I { each!(vshlq_s32, a, self.splat_int(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I {
             let unsigned = each!(vreinterpretq_u32_s32, a);

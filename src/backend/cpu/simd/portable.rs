@@ -20,6 +20,7 @@ impl Simd for Portable {
     const WIDE: bool = false;
     const FLOAT_TOKENS: usize = 1;
     const QUANTIZED_TOKENS: usize = 1;
+    const DOTS_WHOLE_BYTES: bool = true;
 
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
         work()
@@ -57,6 +58,8 @@ impl Simd for Portable {
         fn add_int(a: I, b: I) -> I { from_fn(|lane| a[lane].wrapping_add(b[lane])) }
         fn max_int(a: I, b: I) -> I { from_fn(|lane| a[lane].max(b[lane])) }
         fn and(a: I, b: I) -> I { from_fn(|lane| a[lane] & b[lane]) }
+        fn or(a: I, b: I) -> I { from_fn(|lane| a[lane] | b[lane]) }
+        fn look_up(table: &[u8; 16], bytes: I) -> I { look_up(table, &bytes) }
         fn shift_left(a: I, bits: u32) -> I { a.map(|value| value << bits) }
         fn shift_right(a: I, bits: u32) -> I { a.map(|value| (value as u32 >> bits) as i32) }
         fn sum_int(a: I) -> i32 { a.into_iter().fold(0, i32::wrapping_add) }
@@ -66,7 +69,7 @@ impl Simd for Portable {
     }
 }
 
-// These three stay out of line: unrolled into every kernel, they would cost more to compile than all other sets.
+// These stay out of line: unrolled into every kernel, they would cost more to compile than all other sets.
 
 #[inline(never)]
 fn widen_f16(from: &[u8; 32]) -> F {
@@ -82,4 +85,9 @@ fn fused(a: &F, b: &F, c: &F) -> F {
 fn dot(sums: &I, codes: &I, inputs: &I) -> I {
     let product = |lane: usize, byte: u32| (codes[lane] >> (8 * byte) & 255) * (inputs[lane] << (24 - 8 * byte) >> 24);
     from_fn(|lane| (0..4).fold(sums[lane], |sum, byte| sum.wrapping_add(product(lane, byte))))
+}
+
+#[inline(never)]
+fn look_up(table: &[u8; 16], bytes: &I) -> I {
+    cast(cast::<_, [u8; 64]>(*bytes).map(|byte| table[usize::from(byte & 15)]))
 }
