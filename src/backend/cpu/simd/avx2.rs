@@ -37,15 +37,9 @@ impl<const VNNI: bool> Avx2<VNNI> {
     }
 }
 
-#[target_feature(enable = "avx2,fma,f16c")]
-fn enter<T>(work: impl FnOnce() -> T) -> T {
-    work()
-}
+entry_point!(Entry, "avx2,fma,f16c");
 
-#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-fn enter_vnni<T>(work: impl FnOnce() -> T) -> T {
-    work()
-}
+entry_point!(VnniEntry, "avx2,fma,f16c,avxvnni");
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -64,7 +58,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
         // SAFETY: `self` exists only after detection.
-        unsafe { if VNNI { enter_vnni(work) } else { enter(work) } }
+        unsafe { if VNNI { VnniEntry::enter(work) } else { Entry::enter(work) } }
     }
 
     /// Without VNNI, narrow codes add up in 16 bits for as long as they cannot overflow.

@@ -23,10 +23,7 @@ impl Avx512 {
     }
 }
 
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-fn enter<T>(work: impl FnOnce() -> T) -> T {
-    work()
-}
+entry_point!(Entry, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni");
 
 /// Assembly, so that kernels need not be compiled a second time with the BF16 feature.
 #[inline]
@@ -51,7 +48,7 @@ impl Simd for Avx512 {
 
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
         // SAFETY: `self` exists only after detection.
-        unsafe { enter(work) }
+        unsafe { Entry::enter(work) }
     }
 
     vector_methods! { self;

@@ -16,6 +16,27 @@ macro_rules! vector_methods {
     )*};
 }
 
+/// Defines a trait whose `enter` calls a closure in a function compiled with these features.
+///
+/// As a method of the closure it is compiled with the closure's module; as a free function, every kernel would
+/// share one unit of compilation, and a change to one would rebuild them all.
+macro_rules! entry_point {
+    ($name:ident, $features:literal) => {
+        trait $name<T> {
+            /// # Safety
+            /// The processor must have the features.
+            unsafe fn enter(self) -> T;
+        }
+
+        impl<T, Work: FnOnce() -> T> $name<T> for Work {
+            #[target_feature(enable = $features)]
+            unsafe fn enter(self) -> T {
+                self()
+            }
+        }
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]

@@ -24,10 +24,7 @@ impl Neon {
     }
 }
 
-#[target_feature(enable = "dotprod")]
-fn enter<T>(work: impl FnOnce() -> T) -> T {
-    work()
-}
+entry_point!(Entry, "dotprod");
 
 // Stable Rust has no intrinsics for these three instructions.
 
@@ -69,7 +66,7 @@ impl Simd for Neon {
 
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
         // SAFETY: `self` exists only after detection.
-        unsafe { enter(work) }
+        unsafe { Entry::enter(work) }
     }
 
     vector_methods! { self;
