@@ -33,6 +33,16 @@ pub struct PageTable {
     pub pages: Range<usize>,
 }
 
+/// A page of a span's recurrent state. A pass never writes the state that it starts from, so that others may share
+/// it and the pass may be abandoned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StatePage {
+    /// The state before the span's first token; `None` at position 0, where it is all zeros.
+    pub before: Option<Address>,
+    /// Where the state after its last token goes. It holds arbitrary bytes.
+    pub after: Address,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Output {
     pub row: usize,
@@ -57,6 +67,8 @@ pub struct Batch {
     /// `[span][cache group]`.
     pub tables: Vec<PageTable>,
     pub pages: Vec<Address>,
+    /// `[span][state page]`.
+    pub states: Vec<StatePage>,
     /// In ascending order of row.
     pub outputs: Vec<Output>,
     /// Runs of rows whose `residual`, after the norm of [`crate::model::Op::Logits`], is summed for
@@ -72,6 +84,7 @@ impl Batch {
         self.spans.clear();
         self.tables.clear();
         self.pages.clear();
+        self.states.clear();
         self.outputs.clear();
         self.pools.clear();
         self.pooled_before.clear();
@@ -102,6 +115,10 @@ impl Batch {
 
     pub fn table(&self, span: usize, group: usize) -> &PageTable {
         &self.tables[span * (self.tables.len() / self.spans.len()) + group]
+    }
+
+    pub fn state(&self, span: usize, page: usize) -> StatePage {
+        self.states[span * (self.states.len() / self.spans.len()) + page]
     }
 
     /// The span and the position of each row.

@@ -12,7 +12,7 @@ use std::time::Instant;
 pub use adapter::{Adapted, Adapter, LowRank};
 use attention_plan::SPLIT_PARTIALS;
 pub use attention_plan::{AttentionPlan, AttentionTask, Member, SEGMENT_TOKENS, TileLimits};
-pub use batch::{Batch, Input, Output, PageTable, Pick, Span};
+pub use batch::{Batch, Input, Output, PageTable, Pick, Span, StatePage};
 
 use crate::Result;
 use crate::model::{CacheLayout, Program};
@@ -65,7 +65,8 @@ impl PassShape {
     }
 }
 
-/// One batch through one program. From `begin` until the pass ends, only `ready_ops` changes.
+/// One batch through one program. From `begin` until the pass ends, only `ready_ops` changes, and the
+/// addresses of the experts of an [`crate::model::Op::Experts`] that is not yet ready.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
     pub program: &'a Program,
@@ -98,7 +99,8 @@ pub struct DeviceInfo {
 }
 
 /// Calls take effect in order, and may come from a different thread each time. While a pass is paused, the only
-/// memory calls are `allocate`, `read`, and `write` to the ring after [`Progress::Waiting`]. Exhausted memory is `OutOfMemory` and leaves the back end usable.
+/// memory calls are `allocate`, `read`, and after [`Progress::Waiting`] `write` and `copy` to the ring or to an
+/// expert's place. Exhausted memory is `OutOfMemory` and leaves the back end usable.
 pub trait Backend: Send {
     fn info(&self) -> &DeviceInfo;
 
@@ -151,6 +153,12 @@ pub trait Backend: Send {
 
     /// Works on the pass until it ends or the deadline comes. Repeated calls finish it, whatever their deadlines.
     fn advance(&mut self, pass: Pass, deadline: Option<Instant>) -> Result<Progress>;
+
+    /// Sets, for each expert, whether a row is routed to it. The pass is [`Progress::Waiting`] just after a
+    /// [`crate::model::Op::Route`], so that the engine can fetch those experts.
+    fn read_routes(&mut self, _is_routed: &mut [bool]) -> Result<()> {
+        Err(crate::error::error!(Unsupported, "{} cannot fetch experts on demand", self.info().name))
+    }
 
     /// The last finished pass's results, one per output.
     fn picks(&self) -> &[Pick];

@@ -65,7 +65,7 @@ impl Sizes {
         let chunk_rows = options.chunk_tokens.unwrap_or(backend.info().best_pass_rows);
         let slots = options.slots.min(options.batching.max);
         let shape = PassShape { rows: chunk_rows + slots, outputs: slots + EXTRA_OUTPUTS, context_tokens };
-        let cache = CacheLayout::new(&model.program.layers, options.kv_type);
+        let cache = CacheLayout::new(&model.program, options.kv_type);
         let slab_frames = (SLAB_BYTES / cache.page_bytes).clamp(1, 16);
         let has_host_tier = backend.has_host_tier();
         let footprint = Footprint {

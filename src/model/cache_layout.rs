@@ -2,6 +2,9 @@
 //!
 //! All pages have one size, so that one pool and one eviction order serve every kind of layer. Layers of one kind
 //! are packed into *groups* that each fill a page; a sequence has one page table per group.
+//! Recurrent layers remember a *state* of fixed size instead, whose heads are packed into pages of that same size.
+
+use super::Program;
 
 /// Tokens in a page.
 pub const PAGE_TOKENS: usize = 32;
@@ -91,16 +94,31 @@ pub struct CacheLayout {
     pub groups: Vec<CacheKind>,
     /// One per layer.
     pub slots: Vec<CacheSlot>,
+    /// Pages in one sequence's recurrent state; 0 for most models.
+    pub state_pages: usize,
+    /// Bytes from one head's state to the next; a multiple of 256.
+    pub head_state_bytes: usize,
 }
 
 impl CacheLayout {
-    pub fn new(layers: &[LayerCache], kv_type: KvType) -> Self {
+    /// The page of a state that holds a head, and the offset in it.
+    pub fn state_slot(&self, head: usize) -> (usize, usize) {
+        let per_page = self.page_bytes / self.head_state_bytes;
+        (head / per_page, head % per_page * self.head_state_bytes)
+    }
+
+    pub fn new(program: &Program, kv_type: KvType) -> Self {
+        let layers = &program.layers;
+        let state_len = program.delta_nets().map(|op| op.shape.state_len()).fold(1, usize::max);
+        let head_state_bytes = (state_len * size_of::<f32>()).next_multiple_of(256);
         let bytes = |layer: &LayerCache| 2 * layer.heads.kv * kv_type.head_bytes(layer.heads);
         let storing = || layers.iter().filter(|layer| !matches!(layer.kind, CacheKind::SharedWith { .. }));
         let kind_bytes = |kind| storing().filter(|layer| layer.kind == kind).map(bytes).sum::<usize>();
         // The rarest kind fills one page exactly; each other kind wastes less than a page.
         let rarest = storing().map(|layer| kind_bytes(layer.kind)).min().unwrap_or(256);
-        let page_bytes = storing().map(bytes).fold(rarest, usize::max);
+        let page_bytes = storing().map(bytes).fold(rarest.max(head_state_bytes), usize::max);
+        let state_heads = program.delta_nets().map(|op| op.first_state + op.shape.heads).fold(0, usize::max);
+        let state_pages = state_heads.div_ceil(page_bytes / head_state_bytes);
 
         let mut groups: Vec<(CacheKind, usize)> = Vec::new();
         let mut slots: Vec<CacheSlot> = Vec::new();
@@ -117,6 +135,7 @@ impl CacheLayout {
             slots.push(CacheSlot { group, offset: groups[group].1 });
             groups[group].1 += bytes(layer);
         }
-        Self { kv_type, page_bytes, groups: groups.into_iter().map(|(kind, _)| kind).collect(), slots }
+        let groups = groups.into_iter().map(|(kind, _)| kind).collect();
+        Self { kv_type, page_bytes, groups, slots, state_pages, head_state_bytes }
     }
 }

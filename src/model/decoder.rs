@@ -60,6 +60,7 @@ pub struct Decoder<'a> {
     layers: Vec<LayerCache>,
     ropes: Vec<Rope>,
     ops: Vec<Op>,
+    layer_ops: Vec<std::ops::Range<usize>>,
 }
 
 impl<'a> Decoder<'a> {
@@ -90,6 +91,7 @@ impl<'a> Decoder<'a> {
             layers: Vec::new(),
             ropes: Vec::new(),
             ops: Vec::new(),
+            layer_ops: Vec::new(),
         })
     }
 
@@ -143,27 +145,21 @@ impl<'a> Decoder<'a> {
 
         let norm = self.norm(ATTENTION_NORM.in_layer(layer), self.width)?;
         let [q, k, v] = parts.map(|(name, rows, order)| self.weights.matrix(name, rows, self.width, order));
-        let matrices = [q?, k?, v?];
-        let (mut biases, mut head_norms) = (None, None);
+        let matrices = vec![q?, k?, v?];
+        let (mut biases, mut head_norms) = (Vec::new(), Vec::new());
         if self.config.flag("attention_bias")? {
             let [q, k, v] = parts.map(|(name, rows, order)| self.vector(name.bias(), rows, order));
-            biases = Some([q?, k?, v?]);
+            biases = vec![q?, k?, v?];
         }
         if attention.has_head_norms {
-            head_norms =
-                Some([self.norm(QUERY_NORM.in_layer(layer), size)?, self.norm(KEY_NORM.in_layer(layer), size)?]);
+            head_norms = vec![self.norm(QUERY_NORM.in_layer(layer), size)?, self.norm(KEY_NORM.in_layer(layer), size)?];
         }
+        let has_biases = !biases.is_empty();
         self.layers.push(LayerCache { kind, heads: self.heads });
         self.ops.push(Op::Qkv(Box::new(Qkv { norm, matrices, biases, head_norms, rope, query_scale, layer })));
-        self.ops.push(Op::Attend { layer });
+        self.ops.push(Op::Attend { layer, is_gated: false });
         let post_norm = attention.post_norm.map(|name| name.in_layer(layer));
-        self.project(
-            ProjectInput::Attended,
-            ATTENTION_OUTPUT.in_layer(layer),
-            query * size,
-            biases.is_some(),
-            post_norm,
-        )
+        self.project(ProjectInput::Attended, ATTENTION_OUTPUT.in_layer(layer), query * size, has_biases, post_norm)
     }
 
     pub fn feed_forward(&mut self, layer: usize, feed_forward: FeedForward) -> Result<()> {
@@ -176,7 +172,9 @@ impl<'a> Decoder<'a> {
             [GATE, UP].map(|name| self.weights.matrix(name.in_layer(layer), hidden, self.width, RowOrder::Plain));
         self.ops.push(Op::GateUp { norm, gate: gate?, up: up?, activation: feed_forward.activation });
         let post_norm = feed_forward.post_norm.map(|name| name.in_layer(layer));
-        self.project(ProjectInput::Hidden, DOWN.in_layer(layer), hidden, false, post_norm)
+        self.project(ProjectInput::Hidden, DOWN.in_layer(layer), hidden, false, post_norm)?;
+        self.layer_ops.push(self.layer_ops.last().map_or(1, |ops| ops.end)..self.ops.len());
+        Ok(())
     }
 
     pub fn finish(mut self, table: Matrix) -> Result<Program> {
@@ -184,7 +182,14 @@ impl<'a> Decoder<'a> {
         let is_tied = self.config.flag("tie_word_embeddings")? && !self.weights.has(HEAD);
         let head = if is_tied { table } else { self.weights.token_matrix(HEAD, table.rows, self.width)? };
         self.ops.extend([Op::Logits { norm, head }, Op::Sample]);
-        Ok(Program { width: self.width, vocabulary: table.rows, layers: self.layers, ropes: self.ropes, ops: self.ops })
+        Ok(Program {
+            width: self.width,
+            vocabulary: table.rows,
+            layers: self.layers,
+            ropes: self.ropes,
+            ops: self.ops,
+            layer_ops: self.layer_ops,
+        })
     }
 
     fn project(

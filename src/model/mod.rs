@@ -20,7 +20,10 @@ mod weights;
 use std::path::Path;
 
 pub use cache_layout::{CacheKind, CacheLayout, CacheSlot, Heads, KvType, LayerCache, PAGE_TOKENS};
-pub use program::{Activation, MAX_ADAPTABLE, Matrix, Norm, Op, Program, ProjectInput, Qkv, Rope, TensorId, Vector};
+pub use program::{
+    Activation, DeltaNet, DeltaShape, Expert, MAX_ADAPTABLE, Matrix, Norm, Op, Program, ProjectInput, Qkv, Rope, SIDES,
+    TensorId, TokenTable, Vector,
+};
 
 use crate::Result;
 use crate::text::Text;

@@ -1,11 +1,17 @@
 //! A model as a flat list of coarse, fused ops. Back ends know these ops and never a model family.
 //!
-//! Ops pass data through five implicit f32 buffers with one row per token:
-//! `residual [width]`, `queries [heads, head_size]`, `attended [heads, head_size]`, `hidden [gate rows]` and
-//! `logits [vocabulary]`. `docs/arithmetic.md` gives each op's order of summation.
+//! Ops pass data through implicit f32 buffers with one row per token: `residual [width]`,
+//! `queries [heads, head_size]`, `attended [heads, head_size]`, `hidden [gate rows]`, `logits [vocabulary]`,
+//! [`SIDES`] `side` buffers for the products of [`Op::Linear`], `layer_inputs`, and the `routes` to experts.
+//! `docs/arithmetic.md` gives each op's order of summation.
+
+use std::ops::Range;
 
 use super::{Heads, LayerCache};
-use crate::weights::WeightType;
+use crate::weights::{TensorData, WeightType};
+
+/// The most matrices in an [`Op::Linear`].
+pub const SIDES: usize = 4;
 
 /// Index of a tensor in the model's list, and of its address in a pass's placement table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,11 +46,14 @@ pub enum Activation {
     GeluTanh,
 }
 
-/// Rotary positions. Element `i` of a head pairs with element `i + frequencies.len()`, half a head further on.
+/// Rotary positions. Element `i` of a head pairs with element `i + frequencies.len()`; any after the pairs
+/// stay as they are.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// Radians per position, with any context scaling applied.
     pub frequencies: Vec<f32>,
+    /// Multiplies the cosines and sines, as YaRN and LongRoPE ask.
+    pub magnitude: f32,
 }
 
 impl Rope {
@@ -52,7 +61,8 @@ impl Rope {
     pub fn angles(&self, position: u32, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
-            (*sine, *cosine) = libm::sincosf(position as f32 * frequency);
+            let (sin, cos) = libm::sincosf(position as f32 * frequency);
+            (*sine, *cosine) = (sin * self.magnitude, cos * self.magnitude);
         }
     }
 }
@@ -61,18 +71,129 @@ impl Rope {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Qkv {
     pub norm: Norm,
-    /// Query, key and value.
-    pub matrices: [Matrix; 3],
-    /// Added to the three products.
-    pub biases: Option<[Vector; 3]>,
-    /// Applied to each query head and each key head before the rotation.
-    pub head_norms: Option<[Norm; 2]>,
+    /// Query, key and value, of which the last two may be one tensor. A layer that shares another's cache has only
+    /// the query, and stores nothing.
+    pub matrices: Vec<Matrix>,
+    /// Added to the products: none, or one for each.
+    pub biases: Vec<Vector>,
+    /// Applied to each head of the first so many products, before the rotation.
+    pub head_norms: Vec<Norm>,
     /// Index into [`Program::ropes`].
     pub rope: usize,
     /// Multiplies the rotated queries; usually `1 / sqrt(head_size)`.
     pub query_scale: f32,
     /// Index into [`Program::layers`].
     pub layer: usize,
+}
+
+/// The gated delta rule: attention whose memory is a matrix of fixed size for each value head.
+///
+/// It reads `side[0]`, the channels `[key heads, key_size]` of queries, the same of keys, and `[heads, value_size]`
+/// of values; `side[1]`, the output's gate `[heads, value_size]`; `side[2]`, the write strengths `[heads]`; and
+/// `side[3]`, the time steps `[heads]`. It writes `attended [heads, value_size]`, and a [`Op::Project`] follows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeltaNet {
+    pub shape: DeltaShape,
+    /// A causal filter over time for each channel, `[taps, channels]`, with the oldest token's weights first.
+    pub filter: Vector,
+    /// Per head; negative.
+    pub decay_rates: Vector,
+    /// Per head; added to the time steps.
+    pub step_biases: Vector,
+    /// Applied to each head of the output, before its gate.
+    pub norm: Norm,
+    /// Head `h` keeps its state at [`super::CacheLayout::state_slot`] of `first_state + h`.
+    pub first_state: usize,
+}
+
+/// The same for every [`DeltaNet`] of a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaShape {
+    /// Value heads.
+    pub heads: usize,
+    /// Query and key heads; it divides `heads`.
+    pub key_heads: usize,
+    /// Both are multiples of 32, and at most [`DeltaShape::MAX_SIZE`].
+    pub key_size: usize,
+    pub value_size: usize,
+    /// From 1 to [`DeltaShape::MAX_TAPS`].
+    pub taps: usize,
+    /// Whether value heads take the key heads in turn, as in GGUF, rather than in runs.
+    pub is_tiled: bool,
+}
+
+impl DeltaShape {
+    pub const MAX_SIZE: usize = 256;
+    pub const MAX_TAPS: usize = 8;
+
+    /// The length of a `side[0]` row.
+    pub fn channels(self) -> usize {
+        2 * self.key_heads * self.key_size + self.heads * self.value_size
+    }
+
+    /// The channels of a head's query, key and value.
+    pub fn channels_of(self, head: usize) -> [Range<usize>; 3] {
+        let key_head = if self.is_tiled { head % self.key_heads } else { head / (self.heads / self.key_heads) };
+        let (query, keys) = (key_head * self.key_size, self.key_heads * self.key_size);
+        let value = 2 * keys + head * self.value_size;
+        [query..query + self.key_size, keys + query..keys + query + self.key_size, value..value + self.value_size]
+    }
+
+    pub fn head_channels(self) -> usize {
+        2 * self.key_size + self.value_size
+    }
+
+    /// Floats in a head's state, whose arrangement is each back end's own: the matrix, and the head's channels of
+    /// the last `taps - 1` tokens. Heads that share a key head each keep a copy, so that no head waits for another.
+    pub fn state_len(self) -> usize {
+        self.key_size * self.value_size + (self.taps - 1) * self.head_channels()
+    }
+}
+
+/// A table that is too large for a device and only ever looked up, so that it stays in the model's file.
+#[derive(Clone)]
+pub struct TokenTable {
+    pub data: TensorData,
+    pub scale: f32,
+}
+
+impl TokenTable {
+    /// Writes a token's `data.columns` values, times the scale. Every back end takes them from here.
+    pub fn row(&self, token: u32, out: &mut [f32]) {
+        self.data.kind.decode(self.data.row(token as usize), out);
+        out.iter_mut().for_each(|value| *value *= self.scale);
+    }
+}
+
+impl std::fmt::Debug for TokenTable {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "TokenTable({} x {} * {})", self.data.rows, self.data.columns, self.scale)
+    }
+}
+
+impl PartialEq for TokenTable {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(&*self.data.bytes, &*other.data.bytes) && self.scale == other.scale
+    }
+}
+
+/// One of several feed-forward blocks with the same shapes and types: `down · (activation(gate · x) * (up · x))`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Expert {
+    pub gate: Matrix,
+    pub up: Matrix,
+    pub down: Matrix,
+}
+
+impl Expert {
+    /// The most in one op.
+    pub const MAX_COUNT: usize = 1024;
+    /// The most that one row is routed to.
+    pub const MAX_CHOSEN: usize = 32;
+
+    pub fn tensors(&self) -> [TensorId; 3] {
+        [self.gate.id, self.up.id, self.down.id]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,8 +211,46 @@ pub enum Op {
     },
     Qkv(Box<Qkv>),
     /// `attended = softmax(queries · keys) · values`, over the keys that the layer's cache kind lets each row see.
+    /// If gated, it is then multiplied by `sigmoid(side[0])`.
     Attend {
         layer: usize,
+        is_gated: bool,
+    },
+    /// `side[i] = matrices[i] · norm(residual)`.
+    Linear {
+        norm: Option<Norm>,
+        matrices: Vec<Matrix>,
+    },
+    DeltaNet(Box<DeltaNet>),
+    /// `layer_inputs = norm(side[0]) + table[token]`. The norm applies to each run of its length, a multiple of 32.
+    LayerInputs {
+        norm: Norm,
+        table: TokenTable,
+    },
+    /// `hidden = activation(gate · residual) * layer_inputs[first..first + gate.rows]`; both are multiples of 32.
+    GateLayerInput {
+        gate: Matrix,
+        first: usize,
+        activation: Activation,
+    },
+    /// `routes` = the `chosen` largest of `softmax(side[0])`, which has a score for each of `experts`. If
+    /// `renormalizes`, their weights are scaled to add up to 1. [`Op::Experts`] follows at once.
+    /// `chosen` is the same throughout a program.
+    Route {
+        experts: usize,
+        chosen: usize,
+        renormalizes: bool,
+    },
+    /// `residual += weight * expert(norm(residual))`, summed over the row's `routes`. Only the tensors of experts
+    /// that some row is routed to are read, or need be anywhere.
+    Experts {
+        norm: Norm,
+        experts: Vec<Expert>,
+        activation: Activation,
+    },
+    /// `residual *= factor`.
+    Scale {
+        factor: f32,
     },
     /// `hidden = activation(gate · norm(residual)) * (up · norm(residual))`.
     GateUp {
@@ -107,13 +266,17 @@ pub enum Op {
         bias: Option<Vector>,
         post_norm: Option<Norm>,
     },
-    /// Keeps only the `residual` rows that [`crate::backend::Batch::kept_rows`] names. No attention follows it, and
-    /// a batch that keeps none ends here.
+    /// Keeps only the rows of `residual` and `layer_inputs` that [`crate::backend::Batch::kept_rows`] names. No
+    /// attention or [`DeltaNet`] follows it, and a batch that keeps none ends here.
     KeepOutputRows,
     /// `logits = head · norm(residual)` for the outputs; the batch's pools sum `norm(residual)` instead.
     Logits {
         norm: Norm,
         head: Matrix,
+    },
+    /// `logits = cap * tanh(logits / cap)`.
+    CapLogits {
+        cap: f32,
     },
     /// Picks or scores one token for each of the batch's outputs.
     Sample,
@@ -139,8 +302,8 @@ impl Op {
         match self {
             Self::Embed { table, .. } => vec![table.id],
             Self::Qkv(qkv) => {
-                let norms = qkv.head_norms.iter().flatten().chain([&qkv.norm]).map(|norm| norm.weight.id);
-                let biases = qkv.biases.iter().flatten().map(|bias| bias.id);
+                let norms = qkv.head_norms.iter().chain([&qkv.norm]).map(|norm| norm.weight.id);
+                let biases = qkv.biases.iter().map(|bias| bias.id);
                 norms.chain(biases).chain(qkv.matrices.iter().map(|matrix| matrix.id)).collect()
             }
             Self::GateUp { norm, gate, up, .. } => vec![norm.weight.id, gate.id, up.id],
@@ -148,7 +311,17 @@ impl Op {
                 bias.iter().chain(post_norm.iter().map(|norm| &norm.weight)).map(|v| v.id).chain([matrix.id]).collect()
             }
             Self::Logits { norm, head } => vec![norm.weight.id, head.id],
-            Self::Attend { .. } | Self::KeepOutputRows | Self::Sample => Vec::new(),
+            Self::Linear { norm, matrices } => {
+                norm.iter().map(|norm| norm.weight.id).chain(matrices.iter().map(|matrix| matrix.id)).collect()
+            }
+            Self::DeltaNet(op) => vec![op.filter.id, op.decay_rates.id, op.step_biases.id, op.norm.weight.id],
+            Self::LayerInputs { norm, .. } => vec![norm.weight.id],
+            Self::GateLayerInput { gate, .. } => vec![gate.id],
+            Self::Experts { norm, experts, .. } => {
+                [norm.weight.id].into_iter().chain(experts.iter().flat_map(Expert::tensors)).collect()
+            }
+            Self::Attend { .. } | Self::Route { .. } | Self::Scale { .. } | Self::KeepOutputRows => Vec::new(),
+            Self::CapLogits { .. } | Self::Sample => Vec::new(),
         }
     }
 
@@ -162,6 +335,14 @@ impl Op {
             Self::Project { input: ProjectInput::Hidden, .. } => "down",
             Self::KeepOutputRows => "keep_output_rows",
             Self::Logits { .. } => "logits",
+            Self::Linear { .. } => "linear",
+            Self::DeltaNet(_) => "delta_net",
+            Self::LayerInputs { .. } => "layer_inputs",
+            Self::GateLayerInput { .. } => "gate_layer_input",
+            Self::Route { .. } => "route",
+            Self::Experts { .. } => "experts",
+            Self::Scale { .. } => "scale",
+            Self::CapLogits { .. } => "cap_logits",
             Self::Sample => "sample",
         }
     }
@@ -173,17 +354,17 @@ pub struct Program {
     pub width: usize,
     /// Length of a `logits` row.
     pub vocabulary: usize,
+    /// The layers that attend to keys and values.
     pub layers: Vec<LayerCache>,
     pub ropes: Vec<Rope>,
     pub ops: Vec<Op>,
+    /// The ops of each of the model's layers, whose weights move between tiers together.
+    pub layer_ops: Vec<Range<usize>>,
 }
 
 impl Program {
-    /// The ops of each layer: after the embedding, each run that ends by projecting `hidden`.
-    pub fn layer_ops(&self) -> Vec<std::ops::Range<usize>> {
-        let ends_layer = |&op: &usize| matches!(self.ops[op], Op::Project { input: ProjectInput::Hidden, .. });
-        let mut start = 1;
-        (0..self.ops.len()).filter(ends_layer).map(|last| std::mem::replace(&mut start, last + 1)..last + 1).collect()
+    pub fn delta_nets(&self) -> impl Iterator<Item = &DeltaNet> {
+        self.ops.iter().filter_map(|op| if let Op::DeltaNet(op) = op { Some(&**op) } else { None })
     }
 
     pub fn heads(&self, layer: usize) -> Heads {

@@ -28,7 +28,7 @@ pub fn read(config: &Config, objects: &[&str], theta: &str, head_size: usize) ->
     let theta = config.positive(given("rope_theta").as_deref().unwrap_or(theta))?;
     let frequency = |pair: usize| 1.0 / libm::powf(theta, (2 * pair) as f32 / head_size as f32);
     let mut frequencies: Vec<f32> = (0..head_size / 2).map(frequency).collect();
-    let Some(object) = object else { return Ok(Rope { frequencies }) };
+    let Some(object) = object else { return Ok(Rope { frequencies, magnitude: 1.0 }) };
 
     let number = |field: &str| config.positive(&format!("{object}.{field}"));
     if let Some(kind) = given("rope_type").or_else(|| given("type")) {
@@ -61,5 +61,5 @@ pub fn read(config: &Config, objects: &[&str], theta: &str, head_size: usize) ->
         config.require(&format!("{object}.{field}"), &Value::Null)?;
     }
     config.require(&format!("{object}.partial_rotary_factor"), &json!(1))?;
-    Ok(Rope { frequencies })
+    Ok(Rope { frequencies, magnitude: 1.0 })
 }

@@ -1,5 +1,8 @@
 //! One seeded table of checks that holds any back end to a trusted one, and to itself.
 
+mod blocks;
+
+pub use blocks::{attention_options, delta_net, experts, layer_inputs};
 use engine::backend::{Backend, Input, Output};
 use engine::model::{CacheKind, Heads, KvType};
 use engine::sample::{Choice, Sampling};
@@ -19,7 +22,7 @@ pub struct Pair<'a> {
 
 pub type Check = fn(&mut Pair) -> Outcome;
 
-pub const ALL: [(&str, Check); 7] = [
+pub const ALL: [(&str, Check); 11] = [
     ("products", products),
     ("attention", attention),
     ("invariance", invariance),
@@ -27,6 +30,10 @@ pub const ALL: [(&str, Check); 7] = [
     ("sampling", sampling),
     ("picked inputs", picked_inputs),
     ("non-finite logits", non_finite_logits),
+    ("attention options", attention_options),
+    ("layer inputs", layer_inputs),
+    ("delta net", delta_net),
+    ("experts", experts),
 ];
 
 /// Tensor cores and bf16 inputs round to 8 to 11 bits; a wrong key or weight moves these logits by about 1.

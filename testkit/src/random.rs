@@ -1,5 +1,8 @@
 //! Programs with random weights, in any shape.
 
+mod blocks;
+
+pub use blocks::Block;
 use engine::model::{
     Activation, CacheKind, Heads, LayerCache, Matrix, Norm, Op, Program, ProjectInput, Qkv, Rope, TensorId, Vector,
 };
@@ -113,19 +116,19 @@ impl Builder<'_> {
         Op::Project { input, matrix, bias, post_norm }
     }
 
-    fn qkv(&mut self, layer: usize, rope: usize) -> Op {
+    fn qkv(&mut self, layer: usize, rope: usize) -> Box<Qkv> {
         let Shape { width, heads, extras, .. } = *self.shape;
         let rows = [heads.query, heads.kv, heads.kv].map(|count| count * heads.size);
-        Op::Qkv(Box::new(Qkv {
+        Box::new(Qkv {
             norm: self.norm(width),
-            matrices: rows.map(|rows| self.matrix(rows, width)),
-            biases: extras.then(|| rows.map(|rows| self.vector(rows, 0.0))),
-            head_norms: extras.then(|| [self.norm(heads.size), self.norm(heads.size)]),
+            matrices: rows.map(|rows| self.matrix(rows, width)).into(),
+            biases: rows.iter().filter(|_| extras).map(|&rows| self.vector(rows, 0.0)).collect(),
+            head_norms: (0..2 * usize::from(extras)).map(|_| self.norm(heads.size)).collect(),
             rope,
             // Twice the usual, so that attention is sharp enough for a wrong key to show.
             query_scale: 2.0 / (heads.size as f32).sqrt(),
             layer,
-        }))
+        })
     }
 }
 
@@ -135,11 +138,12 @@ impl RandomModel {
         let mut builder = Builder { shape, rng: fastrand::Rng::with_seed(seed), tensors: Vec::new(), matrices: 0 };
         let table = builder.matrix(vocabulary, width);
         let mut ops = vec![Op::Embed { table, scale: if extras { (width as f32).sqrt() } else { 1.0 } }];
-        let mut layers = Vec::new();
+        let (mut layers, mut layer_ops) = (Vec::new(), Vec::new());
         for (index, &kind) in shape.layers.iter().enumerate() {
+            let first_op = ops.len();
             if let Some(kind) = kind {
-                ops.push(builder.qkv(layers.len(), usize::from(kind != CacheKind::Full)));
-                ops.push(Op::Attend { layer: layers.len() });
+                ops.push(Op::Qkv(builder.qkv(layers.len(), usize::from(kind != CacheKind::Full))));
+                ops.push(Op::Attend { layer: layers.len(), is_gated: false });
                 ops.push(builder.project(ProjectInput::Attended, heads.query * heads.size));
                 layers.push(LayerCache { kind, heads });
             }
@@ -154,13 +158,15 @@ impl RandomModel {
                 activation: if extras { Activation::GeluTanh } else { Activation::Silu },
             });
             ops.push(builder.project(ProjectInput::Hidden, hidden));
+            layer_ops.push(first_op..ops.len());
         }
         ops.extend([Op::Logits { norm: builder.norm(width), head: builder.matrix(vocabulary, width) }, Op::Sample]);
         let rope = |base: f32| Rope {
             frequencies: (0..heads.size / 2).map(|pair| base.powf(-2.0 * pair as f32 / heads.size as f32)).collect(),
+            magnitude: 1.0,
         };
         Self {
-            program: Program { width, vocabulary, layers, ropes: vec![rope(1e5), rope(1e3)], ops },
+            program: Program { width, vocabulary, layers, ropes: vec![rope(1e5), rope(1e3)], ops, layer_ops },
             tensors: builder.tensors,
         }
     }

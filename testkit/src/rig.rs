@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use engine::Result;
-use engine::backend::{Adapted, Adapter, Address, Backend, Batch, BufferId, Input, Output, Pass, Pick, Progress};
-use engine::model::{CacheLayout, KvType, PAGE_TOKENS, Program};
+use engine::backend::{
+    Adapted, Adapter, Address, Backend, Batch, BufferId, Input, Output, Pass, Pick, Progress, StatePage,
+};
+use engine::model::{CacheLayout, KvType, Op, PAGE_TOKENS, Program};
 use engine::pool::Pool;
 use engine::sample::Choice;
 use engine::weights::{Bundle, PackedAdapter, Tensor, Written};
@@ -68,6 +70,8 @@ pub struct Rig<'a> {
     pub backend: &'a mut dyn Backend,
     /// Gives each call to `advance` a deadline that has already passed.
     pub pausing: bool,
+    /// Holds each [`Op::Experts`] back until its routes are read, and gives addresses only to the experts they name.
+    pub fetching_experts: bool,
     program: &'a Program,
     cache: CacheLayout,
     tensors: Vec<Address>,
@@ -75,6 +79,8 @@ pub struct Rig<'a> {
     buffers: Vec<BufferId>,
     /// By sequence, cache group and page index.
     pages: HashMap<(usize, usize, usize), Address>,
+    /// By sequence and length. They are all kept, so that a sequence can go on from wherever a pass has ended.
+    states: HashMap<(usize, usize), Vec<Address>>,
 }
 
 impl<'a> Rig<'a> {
@@ -88,12 +94,14 @@ impl<'a> Rig<'a> {
         Ok(Self {
             backend,
             pausing: false,
+            fetching_experts: false,
             program,
-            cache: CacheLayout::new(&program.layers, kv_type),
+            cache: CacheLayout::new(program, kv_type),
             tensors: uploaded.addresses,
             batch: Batch::default(),
             buffers: vec![uploaded.buffer],
             pages: HashMap::new(),
+            states: HashMap::new(),
         })
     }
 
@@ -112,6 +120,9 @@ impl<'a> Rig<'a> {
 
     /// Gives `to` the very pages that hold the first `tokens` tokens of `from`, and a copy of a partial last page.
     pub fn share(&mut self, from: usize, to: usize, tokens: usize) -> Result<()> {
+        if self.cache.state_pages > 0 {
+            self.states.insert((to, tokens), self.states[&(from, tokens)].clone());
+        }
         for group in 0..self.cache.groups.len() {
             for index in 0..tokens.div_ceil(PAGE_TOKENS) {
                 let page = self.pages[&(from, group, index)];
@@ -126,16 +137,21 @@ impl<'a> Rig<'a> {
         Ok(())
     }
 
-    /// New pages are full of NaN, as recycled ones may be.
     fn page(&mut self, sequence: usize, group: usize, index: usize) -> Result<Address> {
         if let Some(&page) = self.pages.get(&(sequence, group, index)) {
             return Ok(page);
         }
+        let page = self.new_page()?;
+        self.pages.insert((sequence, group, index), page);
+        Ok(page)
+    }
+
+    /// It is full of NaN, as a recycled one may be.
+    fn new_page(&mut self) -> Result<Address> {
         let buffer = self.backend.allocate(self.cache.page_bytes)?;
         self.buffers.push(buffer);
         let page = Address::start_of(buffer);
         self.backend.write(page, self.cache.page_bytes, &mut |bytes| bytes.fill(0xff))?;
-        self.pages.insert((sequence, group, index), page);
         Ok(page)
     }
 
@@ -155,6 +171,12 @@ impl<'a> Rig<'a> {
                 self.batch.pools.push(rows.end - count..rows.end);
                 self.batch.pooled_before.extend(before);
             }
+            let after = (0..self.cache.state_pages).map(|_| self.new_page()).collect::<Result<Vec<_>>>()?;
+            self.batch.states.extend(after.iter().enumerate().map(|(page, &after)| StatePage {
+                before: (feed.position > 0).then(|| self.states[&(feed.sequence, feed.position)][page]),
+                after,
+            }));
+            self.states.insert((feed.sequence, feed.position + rows.len()), after);
             let output = |row| Output { row, choice: feed.choice, wants_logprob: true };
             self.batch.outputs.extend((rows.end - feed.outputs..rows.end).map(output));
         }
@@ -163,19 +185,41 @@ impl<'a> Rig<'a> {
 
     /// Runs the planned batch, or only begins it and takes `most_steps` paused steps.
     pub fn run_batch(&mut self, most_steps: Option<usize>) -> Result<()> {
-        let pass = Pass {
-            program: self.program,
-            cache: &self.cache,
-            tensors: &self.tensors,
-            batch: &self.batch,
-            streams: &[],
-            ready_ops: usize::MAX,
+        let ops = &self.program.ops;
+        let experts_at = |op: usize| match &ops[op] {
+            Op::Experts { experts, .. } if self.fetching_experts => &experts[..],
+            _ => &[],
         };
-        self.backend.begin(pass)?;
-        for _ in 0..most_steps.unwrap_or(usize::MAX) {
-            let deadline = (self.pausing || most_steps.is_some()).then(Instant::now);
-            if self.backend.advance(pass, deadline)? == Progress::Finished {
-                break;
+        let next_wait = |from: usize| (from..ops.len()).find(|&op| !experts_at(op).is_empty()).unwrap_or(usize::MAX);
+        let (mut tensors, mut ready_ops) = (self.tensors.clone(), next_wait(0));
+        for id in (0..ops.len()).flat_map(experts_at).flat_map(|expert| expert.tensors()) {
+            tensors[id.0 as usize] = self.tensors[0];
+        }
+        for step in 0..most_steps.map_or(usize::MAX, |steps| steps + 1) {
+            let pass = Pass {
+                program: self.program,
+                cache: &self.cache,
+                tensors: &tensors,
+                batch: &self.batch,
+                streams: &[],
+                ready_ops,
+            };
+            if step == 0 {
+                self.backend.begin(pass)?;
+                continue;
+            }
+            match self.backend.advance(pass, (self.pausing || most_steps.is_some()).then(Instant::now))? {
+                Progress::Finished => break,
+                Progress::Paused => {}
+                Progress::Waiting => {
+                    let mut is_routed = vec![false; experts_at(ready_ops).len()];
+                    self.backend.read_routes(&mut is_routed)?;
+                    let routed = experts_at(ready_ops).iter().zip(is_routed).filter(|&(_, is_routed)| is_routed);
+                    for id in routed.flat_map(|(expert, _)| expert.tensors()) {
+                        tensors[id.0 as usize] = self.tensors[id.0 as usize];
+                    }
+                    ready_ops = next_wait(ready_ops + 1);
+                }
             }
         }
         Ok(())

@@ -79,7 +79,7 @@ struct OneToken {
 impl OneToken {
     fn new(cuda: &mut Cuda) -> Self {
         let (model, mut batch) = (model(), Batch::default());
-        let cache = CacheLayout::new(&model.program.layers, KvType::F16);
+        let cache = CacheLayout::new(&model.program, KvType::F16);
         let weights = upload(cuda, &model.tensors).unwrap();
         batch.push_span(0, [Input::Token(7)]);
         batch.push_table(0, [Address::start_of(cuda.allocate(cache.page_bytes).unwrap())]);

@@ -3,6 +3,7 @@
 mod kernels;
 mod memory;
 mod scratch;
+mod side_scratch;
 mod simd;
 mod stages;
 
@@ -172,6 +173,13 @@ impl Backend for Cpu {
         std::mem::swap(&mut picks, self.next_picks());
         self.picks = picks;
         Ok(Progress::Finished)
+    }
+
+    fn read_routes(&mut self, is_routed: &mut [bool]) -> Result<()> {
+        for (is_routed, slots) in is_routed.iter_mut().zip(self.scratch.side.first_slots.all_mut().windows(2)) {
+            *is_routed = slots[0] < slots[1];
+        }
+        Ok(())
     }
 
     fn picks(&self) -> &[Pick] {

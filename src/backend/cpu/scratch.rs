@@ -9,6 +9,7 @@ use super::kernels::inputs::{FloatBlock, Inputs, Int8Block, block_index, round_t
 use super::kernels::product::Lanes;
 use super::kernels::sample;
 use super::memory::{Region, run};
+use super::side_scratch::{self, SideScratch};
 use super::simd::Simd;
 use crate::Result;
 use crate::backend::{AttentionPlan, LowRank, Pass, TileLimits};
@@ -95,7 +96,7 @@ pub struct Workspace {
     pub totals: Region<Lanes>,
     /// One row of any buffer, and one head after it.
     pub row: Region<f32>,
-    /// `[query][padded head]`, twice: the queries, then their outputs.
+    /// `[query][padded head]`, twice: the queries, then their outputs. The delta rule works here too.
     pub heads: Region<f32>,
     pub scores: Region<f32>,
     pub softmax: Region<Softmax>,
@@ -121,6 +122,7 @@ pub struct Scratch {
     pub softmax: Region<Softmax>,
     /// `[output][padded vocabulary]`.
     pub logits: Region<f32>,
+    pub side: SideScratch,
     /// One per cache group.
     pub plans: Vec<AttentionPlan>,
     /// The span and position of each row.
@@ -149,12 +151,15 @@ impl Scratch {
         rows.into_iter().chain(&self.angles).map(Region::bytes).chain(self.workspaces.iter().map(own)).sum::<usize>()
             + self.inputs.bytes()
             + self.hidden.bytes()
+            + self.side.bytes()
             + self.softmax.bytes()
     }
 
     /// Plans the pass's attention and makes room for all that it writes.
     pub fn prepare(&mut self, pass: Pass) -> Result<()> {
         let Pass { program, cache, batch, .. } = pass;
+        self.side.kept_rows.clear();
+        self.side.kept_rows.extend(batch.kept_rows());
         self.places.clear();
         self.places.extend(batch.rows());
         self.kept_rows.clear();
@@ -179,7 +184,9 @@ impl Scratch {
         for (angles, rope) in self.angles.iter_mut().zip(&program.ropes) {
             angles.reserve(rows * 2 * rope.frequencies.len())?;
         }
+        let mut routes = 0;
         for op in &program.ops {
+            self.side.reserve(op, rows, program.width)?;
             match op {
                 Op::Qkv(qkv) => qkv.matrices.iter().try_for_each(|matrix| self.inputs.reserve(rows, matrix))?,
                 Op::GateUp { gate, up, .. } => {
@@ -191,7 +198,18 @@ impl Scratch {
                     buffers.reserve(rows, matrix)?;
                     self.branch.reserve(post_norm.map_or(0, |_| rows * padded(program.width)))?;
                 }
+                Op::Linear { matrices, .. } => {
+                    matrices.iter().try_for_each(|matrix| self.inputs.reserve(rows, matrix))?
+                }
+                Op::GateLayerInput { gate, .. } => self.inputs.reserve(rows, gate)?,
+                Op::Route { chosen, .. } => routes = rows * chosen,
+                Op::Experts { experts, .. } => {
+                    self.inputs.reserve(routes, &experts[0].gate)?;
+                    self.inputs.reserve(routes, &experts[0].up)?;
+                    self.hidden.reserve(routes, &experts[0].down)?;
+                }
                 Op::Embed { .. } | Op::Attend { .. } | Op::KeepOutputRows | Op::Sample => {}
+                Op::DeltaNet(_) | Op::LayerInputs { .. } | Op::Scale { .. } | Op::CapLogits { .. } => {}
             }
         }
 
@@ -205,7 +223,7 @@ impl Scratch {
         for own in self.workspaces.iter_mut().flat_map(Mutex::get_mut) {
             own.totals.reserve((stored.div_ceil(STRIP) + 1) * TASK_TOKENS)?;
             own.row.reserve(padded(program.width).max(query_len) + stored)?;
-            own.heads.reserve(2 * queries * stored)?;
+            own.heads.reserve((2 * queries * stored).max(side_scratch::workspace_len(program)))?;
             own.scores.reserve(queries * SCORES)?;
             own.softmax.reserve(queries)?;
             own.visible.clear();

@@ -141,6 +141,15 @@ impl Backend for Cuda {
         self.scratch.bytes()
     }
 
+    fn scratch_needed(
+        &self,
+        program: &crate::model::Program,
+        _: &crate::model::CacheLayout,
+        _: super::PassShape,
+    ) -> Result<usize> {
+        program.ops.iter().try_for_each(ops::check_supported).map(|()| 0)
+    }
+
     fn allocate(&mut self, bytes: usize) -> Result<BufferId> {
         let _current = self.device.make_current()?;
         Ok(self.buffers.insert(self.device.allocate(bytes)?))
@@ -180,6 +189,7 @@ impl Backend for Cuda {
         ensure!(is_plain, Unsupported, "adapters and embeddings do not run on CUDA; choose the CPU");
         let _current = self.device.make_current()?;
         (self.cursor, self.logits) = (None, (0, 0));
+        pass.program.ops.iter().try_for_each(ops::check_supported)?;
         self.tables.build(pass, &self.buffers, &self.picks)?;
         self.scratch.reserve(&mut self.device, pass, &self.tables)?;
         self.device.send(self.scratch.address(Area::Tables), &self.tables.bytes)?;

@@ -19,6 +19,19 @@ use crate::weights::packed::{Layout, STRIP};
 /// Up to this many rows, each block of a product normalizes and packs its own input, which saves a launch.
 const OWN_INPUT_ROWS: usize = 2;
 
+/// Refuses an op that has no kernel.
+pub fn check_supported(op: &Op) -> Result<()> {
+    let has_kernel = match op {
+        Op::Qkv(qkv) => qkv.matrices.len() == 3 && qkv.head_norms.len() < 3,
+        Op::Attend { is_gated, .. } => !is_gated,
+        Op::Embed { .. } | Op::GateUp { .. } | Op::Project { .. } => true,
+        Op::KeepOutputRows | Op::Logits { .. } | Op::Sample => true,
+        _ => false,
+    };
+    ensure!(has_kernel, Unsupported, "CUDA has no kernel for this model's {} op; use the CPU", op.name());
+    Ok(())
+}
+
 /// How far a pass has been enqueued.
 pub struct Cursor {
     pub op: usize,
@@ -78,7 +91,7 @@ impl Encoder<'_> {
         match op {
             Op::Embed { table, scale } => self.embed(table, *scale),
             Op::Qkv(qkv) => self.qkv(qkv),
-            Op::Attend { layer } => self.attend(*layer),
+            Op::Attend { layer, .. } => self.attend(*layer),
             Op::GateUp { norm, gate, up, activation } => self.gate_up(norm, *gate, *up, *activation),
             Op::Project { input, matrix, bias, post_norm } => self.project(*input, *matrix, *bias, post_norm.as_ref()),
             Op::KeepOutputRows => self.keep_output_rows(),
@@ -88,6 +101,7 @@ impl Encoder<'_> {
                 PackedInput::default(),
             ),
             Op::Sample => self.sample(),
+            _ => check_supported(op),
         }?;
         self.cursor.op += 1;
         Ok(())
@@ -109,14 +123,14 @@ impl Encoder<'_> {
     fn qkv(&mut self, qkv: &Qkv) -> Result<()> {
         let areas = [Area::Queries, Area::Keys, Area::Values];
         let targets: [Target; 3] = std::array::from_fn(|index| Target {
-            bias: qkv.biases.map(|biases| biases[index]),
+            bias: qkv.biases.get(index).copied(),
             ..Target::store(qkv.matrices[index], areas[index])
         });
         self.products(self.normalized_residual(&qkv.norm)?, &targets, PackedInput::default())?;
 
         let Pass { program, cache, .. } = self.pass;
         let [queries, keys, values] = areas.map(|area| self.scratch.address(area));
-        let [query_norm, key_norm] = qkv.head_norms.map_or([None; 2], |norms| norms.map(Some));
+        let [query_norm, key_norm] = [0, 1].map(|part| qkv.head_norms.get(part));
         let args = StoreArgs {
             cache: self.layer_cache(qkv.layer),
             queries,

@@ -36,9 +36,8 @@ impl Slice {
             roofline(bytes, rows * matrix.rows * matrix.columns)
         };
         let work = match op {
-            Op::Embed { .. } | Op::KeepOutputRows => 0.0,
             Op::Qkv(qkv) => qkv.matrices.iter().map(product).sum(),
-            Op::Attend { layer } => {
+            Op::Attend { layer, .. } => {
                 let (heads, group) = (pass.program.heads(*layer), &tables.groups[pass.cache.slots[*layer].group]);
                 let elements = group.keys * 2 * heads.size;
                 roofline(elements * heads.kv * 2, elements * heads.query * group.most_members)
@@ -46,6 +45,7 @@ impl Slice {
             Op::GateUp { gate, up, .. } => product(gate) + product(up),
             Op::Project { matrix, .. } | Op::Logits { head: matrix, .. } => product(matrix),
             Op::Sample => roofline((rows + 8 * tables.draws) * pass.program.vocabulary * size_of::<f32>(), 0),
+            _ => 0.0,
         };
         Self { nominal_seconds: self.nominal_seconds + OP_SECONDS + work, ..self }
     }

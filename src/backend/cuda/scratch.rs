@@ -79,14 +79,13 @@ fn needs(Pass { program, cache, batch, .. }: Pass, tables: &Tables) -> [usize; A
     need(Area::Residual, floats(rows, program.width));
     for op in &program.ops {
         match op {
-            Op::Embed { .. } => {}
             Op::Qkv(qkv) => {
                 for (area, matrix) in [Area::Queries, Area::Keys, Area::Values].into_iter().zip(&qkv.matrices) {
                     need(area, floats(rows, matrix.rows));
                     need(Area::Input, packed(rows, matrix));
                 }
             }
-            Op::Attend { layer } => {
+            Op::Attend { layer, .. } => {
                 let heads = program.heads(*layer);
                 let results = tables.groups[cache.slots[*layer].group].partials * heads.query;
                 need(Area::PartialWeights, results * 2 * size_of::<f32>());
@@ -114,6 +113,7 @@ fn needs(Pass { program, cache, batch, .. }: Pass, tables: &Tables) -> [usize; A
                 need(Area::Masses, floats(tables.draws, program.vocabulary));
                 need(Area::Picks, batch.outputs.len() * size_of::<Picked>());
             }
+            _ => {}
         }
     }
     needs

@@ -30,7 +30,7 @@ pub struct Weights {
 
 impl Weights {
     pub fn new(program: &Program, tensors: &[Tensor]) -> Self {
-        let layer_ops = program.layer_ops();
+        let layer_ops = &program.layer_ops;
         // A tensor is a layer's if no op outside that layer reads it.
         let mut owners: Vec<Option<Option<usize>>> = vec![None; tensors.len()];
         for (op, ids) in program.ops.iter().map(Op::tensors).enumerate() {

@@ -43,6 +43,22 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
     x / (1.0 + exp(exponent))
 }
 
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+pub fn soft_cap(x: f32, cap: f32) -> f32 {
+    let e = exp(x * (2.0 / cap));
+    cap * ((e - 1.0) / (e + 1.0))
+}
+
+pub fn softplus(x: f32) -> f32 {
+    let e = exp(-x.abs());
+    let z = e / (2.0 + e);
+    let series = [13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0].iter().fold(2.0f32 / 15.0, |sum, n| sum.mul_add(z * z, 2.0 / n));
+    series.mul_add(z, x.max(0.0))
+}
+
 /// The scale and the codes of one block.
 pub fn quantize(block: &[f32]) -> (f32, Vec<i8>) {
     let largest = f32::from_bits(block.iter().map(|x| x.abs().to_bits()).max().unwrap_or(0));

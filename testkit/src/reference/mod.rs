@@ -2,6 +2,8 @@
 
 mod adapter;
 mod attention;
+mod delta_net;
+mod experts;
 mod math;
 mod sample;
 
@@ -44,6 +46,13 @@ impl Reference {
         PlainMatrix::unpack(matrix, self.bytes(pass.tensors[matrix.id.0 as usize]))
     }
 
+    fn tokens(&self, pass: Pass) -> impl Iterator<Item = u32> {
+        pass.batch.inputs.iter().map(|&input| match input {
+            Input::Token(token) => token,
+            Input::Picked(output) => self.picks[output as usize].token.unwrap_or(0),
+        })
+    }
+
     /// Normalizes each run of the weight's length: a whole row, or each of its heads.
     fn norm(&self, pass: Pass, norm: Norm, rows: &Rows) -> Rows {
         let weight = self.vector(pass, norm.weight);
@@ -78,17 +87,18 @@ impl Reference {
 
     fn qkv(&mut self, pass: Pass, op: &Qkv, residual: &Rows) -> Rows {
         let input = self.norm(pass, op.norm, residual);
-        let [mut queries, mut keys, values] =
-            [0, 1, 2].map(|part| self.product(pass, op.matrices[part], op.biases.map(|biases| biases[part]), &input));
-        if let Some([query_norm, key_norm]) = op.head_norms {
-            (queries, keys) = (self.norm(pass, query_norm, &queries), self.norm(pass, key_norm, &keys));
-        }
+        let [mut queries, mut keys, values] = [0, 1, 2].map(|part| {
+            let Some(&matrix) = op.matrices.get(part) else { return vec![Vec::new(); input.len()] };
+            let rows = self.product(pass, matrix, op.biases.get(part).copied(), &input);
+            op.head_norms.get(part).map(|&norm| self.norm(pass, norm, &rows)).unwrap_or(rows)
+        });
         let size = pass.program.heads(op.layer).size;
-        let mut angles = vec![0.0; size];
+        let pairs = pass.program.ropes[op.rope].frequencies.len();
+        let mut angles = vec![0.0; 2 * pairs];
         for (row, (span, position)) in pass.batch.rows().enumerate() {
             pass.program.ropes[op.rope].angles(position as u32, &mut angles);
             for head in queries[row].chunks_mut(size).chain(keys[row].chunks_mut(size)) {
-                for (i, j) in (0..size / 2).zip(size / 2..) {
+                for (i, j) in (0..pairs).zip(pairs..) {
                     let (a, b, cos, sin) = (head[i], head[j], angles[i], angles[j]);
                     (head[i], head[j]) = (a * cos - b * sin, b * cos + a * sin);
                 }
@@ -172,20 +182,47 @@ impl Backend for Reference {
     }
 
     fn advance(&mut self, pass: Pass, _: Option<Instant>) -> Result<Progress> {
-        let [mut residual, mut queries, mut attended, mut hidden] = [const { Rows::new() }; 4];
+        let [mut residual, mut queries, mut attended, mut hidden, mut layer_inputs] = [const { Rows::new() }; 5];
+        let (mut sides, mut routes) = (Vec::<Rows>::new(), Vec::new());
         for op in &pass.program.ops {
             match op {
                 &Op::Embed { table, scale } => {
                     let plain = self.matrix(pass, table);
-                    let tokens = pass.batch.inputs.iter().map(|&input| match input {
-                        Input::Token(token) => token,
-                        Input::Picked(output) => self.picks[output as usize].token.unwrap_or(0),
-                    });
                     let embed = |token| plain.row(token as usize).take(table.columns).map(|x| x * scale).collect();
-                    residual = tokens.map(embed).collect();
+                    residual = self.tokens(pass).map(embed).collect();
                 }
                 Op::Qkv(op) => queries = self.qkv(pass, op, &residual),
-                &Op::Attend { layer } => attended = self.attend(pass, layer, &queries),
+                &Op::Attend { layer, is_gated } => {
+                    attended = self.attend(pass, layer, &queries);
+                    if is_gated {
+                        combine(&mut attended, &sides[0], |x, gate| x * math::sigmoid(gate));
+                    }
+                }
+                Op::Linear { norm, matrices } => {
+                    let input = norm.map_or_else(|| residual.clone(), |norm| self.norm(pass, norm, &residual));
+                    sides = matrices.iter().map(|&matrix| self.product(pass, matrix, None, &input)).collect();
+                }
+                Op::DeltaNet(op) => attended = self.delta_net(pass, op, &sides),
+                Op::LayerInputs { norm, table } => {
+                    let mut looked_up = sides[0].clone();
+                    self.tokens(pass).zip(&mut looked_up).for_each(|(token, out)| table.row(token, out));
+                    layer_inputs = self.norm(pass, *norm, &sides[0]);
+                    combine(&mut layer_inputs, &looked_up, |x, entry| x + entry);
+                }
+                &Op::GateLayerInput { gate, first, activation } => {
+                    hidden = self.product(pass, gate, None, &residual);
+                    let inputs = layer_inputs.iter().map(|row| row[first..][..gate.rows].to_vec()).collect();
+                    combine(&mut hidden, &inputs, |gate, input| math::activate(activation, gate) * input);
+                }
+                &Op::Route { chosen, renormalizes, .. } => {
+                    routes = sides[0].iter().map(|scores| experts::route(scores, chosen, renormalizes)).collect();
+                }
+                Op::Experts { norm, experts, activation } => {
+                    let branch = self.experts(pass, experts, *activation, &routes, &self.norm(pass, *norm, &residual));
+                    combine(&mut residual, &branch, |x, branch| x + branch);
+                }
+                Op::Scale { factor } => residual.iter_mut().flatten().for_each(|x| *x *= factor),
+                &Op::CapLogits { cap } => self.logits.iter_mut().flatten().for_each(|x| *x = math::soft_cap(*x, cap)),
                 &Op::GateUp { norm, gate, up, activation } => {
                     let input = self.norm(pass, norm, &residual);
                     hidden = self.product(pass, gate, None, &input);
@@ -201,7 +238,9 @@ impl Backend for Reference {
                     combine(&mut residual, &branch, |x, branch| x + branch);
                 }
                 Op::KeepOutputRows => {
-                    residual = pass.batch.kept_rows().map(|row| residual[row].clone()).collect();
+                    for rows in [&mut residual, &mut layer_inputs].into_iter().filter(|rows| !rows.is_empty()) {
+                        *rows = pass.batch.kept_rows().map(|row| rows[row].clone()).collect();
+                    }
                 }
                 &Op::Logits { norm, head } => {
                     let mut states = self.norm(pass, norm, &residual);

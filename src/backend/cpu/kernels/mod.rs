@@ -3,6 +3,8 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod attention;
+pub mod delta_rule;
+pub mod gates;
 pub mod inputs;
 pub mod kv_page;
 pub mod low_rank;

@@ -98,7 +98,12 @@ impl Context<'_> {
     }
 
     /// Makes the attended rows the input of `consumer`.
-    pub(super) fn fold_partials(&self, layer: usize, consumer: &Matrix, runner: &mut Runner) -> bool {
+    pub(super) fn fold_partials(
+        &self,
+        (layer, is_gated): (usize, bool),
+        consumer: &Matrix,
+        runner: &mut Runner,
+    ) -> bool {
         let heads = self.pass.program.heads(layer);
         let (plan, stored) = (self.plan(layer), heads.stored_size());
         // SAFETY: this stage does not write the partials.
@@ -124,6 +129,9 @@ impl Context<'_> {
                     *out = folded / state[1];
                 }
             });
+            if is_gated {
+                self.gate_attended(row, attended);
+            }
             // SAFETY: this task owns the row.
             unsafe { self.store_inputs(&[*consumer], row, attended) };
         })

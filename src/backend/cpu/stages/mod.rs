@@ -6,10 +6,13 @@
 
 mod adapt;
 mod attend;
+mod delta_net;
+mod experts;
 mod pool;
 mod products;
 mod qkv;
 mod rows;
+mod sides;
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -18,7 +21,7 @@ use super::kernels::math::NormWeights;
 use super::memory::{Buffers, Region, run};
 use super::scratch::{Scratch, Workspace, padded};
 use super::simd::InstructionSet;
-use crate::backend::{Pass, Pick};
+use crate::backend::{Input, Pass, Pick};
 use crate::model::{Matrix, Norm, Op, TensorId, Vector};
 
 /// Where a pass stands: a stage of an op.
@@ -80,8 +83,8 @@ impl Context<'_> {
             (Op::Embed { table, scale }, 0) => self.embed(table, *scale, runner),
             (Op::Qkv(qkv), 0) => self.normalize(qkv.norm, &qkv.matrices, runner),
             (Op::Qkv(qkv), 1) => self.qkv(qkv, runner),
-            (Op::Attend { layer }, 0) => self.attend(*layer, runner),
-            (Op::Attend { layer }, 1) => self.fold_partials(*layer, consumer(), runner),
+            (Op::Attend { layer, .. }, 0) => self.attend(*layer, runner),
+            (Op::Attend { layer, is_gated }, 1) => self.fold_partials((*layer, *is_gated), consumer(), runner),
             (Op::GateUp { norm, gate, up, .. }, 0) => self.normalize(*norm, &[*gate, *up], runner),
             (Op::GateUp { gate, up, activation, .. }, 1) => self.gate_up([gate, up], *activation, consumer(), runner),
             (Op::Project { input, matrix, bias, post_norm }, 0) => {
@@ -91,6 +94,22 @@ impl Context<'_> {
             (Op::KeepOutputRows, 0) => self.keep_output_rows(runner),
             (Op::Logits { norm, head }, 0) => self.normalize(*norm, &[*head], runner),
             (Op::Logits { head, .. }, 1) => self.logits(head, runner),
+            (Op::Linear { norm: Some(norm), matrices }, 0) => self.normalize(*norm, matrices, runner),
+            (Op::Linear { norm: None, matrices }, 0) => self.take_residual(matrices, runner),
+            (Op::Linear { matrices, .. }, 1) => self.linear(matrices, runner),
+            (Op::DeltaNet(op), stage) => self.delta_net(op, stage, consumer(), runner)?,
+            (Op::LayerInputs { norm, table }, 0) => self.layer_inputs(*norm, table, runner),
+            (Op::GateLayerInput { gate, .. }, 0) => self.take_residual(&[*gate], runner),
+            (Op::GateLayerInput { gate, first, activation }, 1) => {
+                self.gate_layer_input((gate, *first), *activation, consumer(), runner)
+            }
+            (&Op::Route { experts, chosen, renormalizes }, 0) => self.route(experts, chosen, renormalizes, runner),
+            (&Op::Route { experts, chosen, .. }, 1) => self.sort_routes(experts, chosen, runner),
+            (Op::Experts { norm, experts, activation }, stage) => {
+                self.experts((*norm, experts, *activation), stage, runner)?
+            }
+            (Op::Scale { factor }, 0) => self.scale(*factor, runner),
+            (Op::CapLogits { cap }, 0) => self.cap_logits(*cap, runner),
             (Op::Sample, 0) => self.sample(runner),
             _ => return None,
         })
@@ -108,6 +127,13 @@ impl Context<'_> {
 
     fn norm(&self, norm: Norm) -> NormWeights<'_> {
         NormWeights { weights: self.vector(norm.weight), len: norm.weight.len, epsilon: norm.epsilon }
+    }
+
+    fn token(&self, row: usize) -> u32 {
+        match self.pass.batch.inputs[row] {
+            Input::Token(token) => token,
+            Input::Picked(output) => self.last_picks[output as usize].token.unwrap_or(0),
+        }
     }
 
     /// Where a row lies in the residual, or in a buffer of its shape.

@@ -67,19 +67,29 @@ impl Context<'_> {
         consumer: &Matrix,
         runner: &mut Runner,
     ) -> bool {
-        let form = consumer.kind.input_type();
         self.each_unit(gate, (gate.rows.div_ceil(STRIP), 2 * STRIP), runner, &|own, strip, tokens| {
-            let (gates, ups) = own.totals.all_mut()[..2 * tokens.len()].split_at_mut(tokens.len());
-            self.multiply(&self.scratch.inputs, gate, strip, tokens.start, gates);
-            self.multiply(&self.scratch.inputs, up, strip, tokens.start, ups);
-            with_simd!(self.set, |s| {
-                math::gate(s, activation, gates.as_flattened_mut(), ups.as_flattened());
-                for (row, values) in tokens.zip(gates) {
-                    // SAFETY: a strip's outputs are one block, and this task owns it for these rows.
-                    unsafe { self.scratch.hidden.store(s, form, (self.rows, row), strip, values) };
-                }
-            });
+            self.gate_up_strip(own, ([gate, up], activation, consumer), strip, tokens);
         })
+    }
+
+    pub(super) fn gate_up_strip(
+        &self,
+        own: &mut Workspace,
+        ([gate, up], activation, consumer): ([&Matrix; 2], Activation, &Matrix),
+        strip: usize,
+        tokens: Range<usize>,
+    ) {
+        let form = consumer.kind.input_type();
+        let (gates, ups) = own.totals.all_mut()[..2 * tokens.len()].split_at_mut(tokens.len());
+        self.multiply(&self.scratch.inputs, gate, strip, tokens.start, gates);
+        self.multiply(&self.scratch.inputs, up, strip, tokens.start, ups);
+        with_simd!(self.set, |s| {
+            math::gate(s, activation, gates.as_flattened_mut(), ups.as_flattened());
+            for (row, values) in tokens.zip(gates) {
+                // SAFETY: a strip's outputs are one block, and this task owns it for these rows.
+                unsafe { self.scratch.hidden.store(s, form, (self.rows, row), strip, values) };
+            }
+        });
     }
 
     pub(super) fn project(

@@ -16,40 +16,45 @@ impl Context<'_> {
     pub(super) fn qkv(&self, op: &Qkv, runner: &mut Runner) -> bool {
         let heads = self.pass.program.heads(op.layer);
         let (size, stored) = (heads.size, heads.stored_size());
-        self.each_unit(&op.matrices[QUERY], (heads.query + 2 * heads.kv, stored), runner, &|own, unit, tokens| {
-            let (part, head) = match unit.checked_sub(heads.query) {
-                None => (QUERY, unit),
-                Some(unit) => (KEY + unit / heads.kv, unit % heads.kv),
-            };
-            // A head whose size is not a multiple of 32 shares its end strips with its neighbours.
-            let outputs = run(head * size, size);
-            let strips = outputs.start / STRIP..outputs.end.div_ceil(STRIP);
-            let totals = own.totals.all_mut();
-            for (strip, totals) in strips.clone().zip(totals.chunks_exact_mut(tokens.len())) {
-                self.multiply(&self.scratch.inputs, &op.matrices[part], strip, tokens.start, totals);
-            }
-            let gathered = &mut own.row.all_mut()[..stored + STRIP];
-            with_simd!(self.set, |s| for (token, row) in tokens.clone().enumerate() {
-                for (index, lanes) in gathered.as_chunks_mut().0[..strips.len()].iter_mut().enumerate() {
-                    *lanes = totals[index * tokens.len() + token];
+        self.each_unit(
+            &op.matrices[QUERY],
+            (heads.query + (op.matrices.len() - 1) * heads.kv, stored),
+            runner,
+            &|own, unit, tokens| {
+                let (part, head) = match unit.checked_sub(heads.query) {
+                    None => (QUERY, unit),
+                    Some(unit) => (KEY + unit / heads.kv, unit % heads.kv),
+                };
+                // A head whose size is not a multiple of 32 shares its end strips with its neighbours.
+                let outputs = run(head * size, size);
+                let strips = outputs.start / STRIP..outputs.end.div_ceil(STRIP);
+                let totals = own.totals.all_mut();
+                for (strip, totals) in strips.clone().zip(totals.chunks_exact_mut(tokens.len())) {
+                    self.multiply(&self.scratch.inputs, &op.matrices[part], strip, tokens.start, totals);
                 }
-                let values = &mut gathered[outputs.start % STRIP..][..stored];
-                values[size..].fill(0.0);
-                if let Some(biases) = op.biases {
-                    math::add(values, &self.vector(biases[part])[outputs.clone()]);
-                }
-                self.finish_head(s, op, (part, head), row, values);
-            });
-        })
+                let gathered = &mut own.row.all_mut()[..stored + STRIP];
+                with_simd!(self.set, |s| for (token, row) in tokens.clone().enumerate() {
+                    for (index, lanes) in gathered.as_chunks_mut().0[..strips.len()].iter_mut().enumerate() {
+                        *lanes = totals[index * tokens.len() + token];
+                    }
+                    let values = &mut gathered[outputs.start % STRIP..][..stored];
+                    values[size..].fill(0.0);
+                    if let Some(&bias) = op.biases.get(part) {
+                        math::add(values, &self.vector(bias)[outputs.clone()]);
+                    }
+                    self.finish_head(s, op, (part, head), row, values);
+                });
+            },
+        )
     }
 
     #[inline(always)]
     fn finish_head<S: Simd>(&self, s: S, op: &Qkv, (part, head): (usize, usize), row: usize, values: &mut [f32]) {
         let heads = self.pass.program.heads(op.layer);
+        if let Some(&norm) = op.head_norms.get(part) {
+            math::rms_norm(s, self.norm(norm), values);
+        }
         if part != VALUE {
-            if let Some(norms) = op.head_norms {
-                math::rms_norm(s, self.norm(norms[part]), values);
-            }
             let rotated = 2 * self.pass.program.ropes[op.rope].frequencies.len();
             // SAFETY: the angles were written by the first stage of the pass.
             math::rotate(values, unsafe { self.scratch.angles[op.rope].read(run(row * rotated, rotated)) });

@@ -1,10 +1,9 @@
 //! Stages whose tasks each own whole rows.
 
 use super::{Context, Runner, input_forms};
-use crate::backend::Input;
 use crate::backend::cpu::kernels::{math, sample};
 use crate::backend::cpu::memory::run;
-use crate::backend::cpu::scratch::padded;
+use crate::backend::cpu::scratch::{Workspace, padded};
 use crate::backend::cpu::simd::with_simd;
 use crate::model::{Matrix, Norm};
 use crate::weights::packed::Layout;
@@ -15,13 +14,9 @@ impl Context<'_> {
         let layout = Layout::new(table.kind, table.columns);
         let bytes = self.tensor(table.id, 0..layout.matrix_bytes(table.rows));
         self.each_row(runner, &|_, row| {
-            let token = match self.pass.batch.inputs[row] {
-                Input::Token(token) => token,
-                Input::Picked(output) => self.last_picks[output as usize].token.unwrap_or(0),
-            };
             // SAFETY: this task owns the row.
             let residual = unsafe { self.scratch.residual.write(self.row(row)) };
-            layout.decode_row(bytes, token as usize, residual);
+            layout.decode_row(bytes, self.token(row) as usize, residual);
             residual.iter_mut().for_each(|x| *x *= scale);
             for (rope, angles) in self.pass.program.ropes.iter().zip(&self.scratch.angles) {
                 let size = 2 * rope.frequencies.len();
@@ -33,16 +28,20 @@ impl Context<'_> {
 
     /// Makes the normalized residual the input of `matrices`.
     pub(super) fn normalize(&self, norm: Norm, matrices: &[Matrix], runner: &mut Runner) -> bool {
-        let norm = self.norm(norm);
         self.each_row(runner, &|own, row| {
-            // SAFETY: this stage does not write the residual.
-            let residual = unsafe { self.scratch.residual.read(self.row(row)) };
-            let values = &mut own.row.all_mut()[..residual.len()];
-            values.copy_from_slice(residual);
-            with_simd!(self.set, |s| math::rms_norm(s, norm, values));
+            let values = self.normalized_row(own, norm, row);
             // SAFETY: this task owns the row.
             unsafe { self.store_inputs(matrices, row, values) };
         })
+    }
+
+    pub(super) fn normalized_row<'a>(&self, own: &'a mut Workspace, norm: Norm, row: usize) -> &'a [f32] {
+        // SAFETY: no stage that calls this writes the residual.
+        let residual = unsafe { self.scratch.residual.read(self.row(row)) };
+        let values = &mut own.row.all_mut()[..residual.len()];
+        values.copy_from_slice(residual);
+        with_simd!(self.set, |s| math::rms_norm(s, self.norm(norm), values));
+        values
     }
 
     /// # Safety

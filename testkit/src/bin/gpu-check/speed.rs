@@ -105,7 +105,7 @@ fn workloads(
     let &Sizes { crowd, chunk, deep, shared, reply, .. } = sizes;
     // The first tensor is the embedding table, of which a pass reads one row.
     let weight_bytes: usize = model.tensors[1..].iter().map(Tensor::device_bytes).sum();
-    let token_bytes = CacheLayout::new(&model.program.layers, KvType::F16).page_bytes / PAGE_TOKENS;
+    let token_bytes = CacheLayout::new(&model.program, KvType::F16).page_bytes / PAGE_TOKENS;
     let share = |keys: usize, seconds: f64| {
         format!(
             "{:.0}% of the copy bandwidth",

@@ -1,0 +1,88 @@
+//! The buffers that only some families' ops work in: side products, layer inputs and routes to experts.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::kernels::delta_rule::Token;
+use super::memory::Region;
+use super::scratch::padded;
+use crate::Result;
+use crate::model::{Op, Program, SIDES};
+
+/// Multiply-adds of a state's elements that keep a task of the delta rule near 40 µs on one Zen 5 core.
+const DELTA_TASK_WORK: usize = 48 * 128 * 128;
+
+/// One row's way to one expert.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Route {
+    pub expert: u32,
+    pub weight: f32,
+    /// Its place when all routes are sorted by expert.
+    pub slot: u32,
+}
+
+#[derive(Default)]
+pub struct SideScratch {
+    /// Each `[row][padded rows of its matrix]`.
+    pub products: [Region<f32>; SIDES],
+    /// `[row of the batch][every layer's input]`.
+    pub layer_inputs: Region<f32>,
+    pub layer_inputs_len: usize,
+    pub kept_rows: Vec<usize>,
+    /// `[row][chosen]`, in ascending order of expert.
+    pub routes: Region<Route>,
+    pub chosen: usize,
+    /// Expert `e` has the slots `first_slots[e]..first_slots[e + 1]`.
+    pub first_slots: Region<u32>,
+    /// The slots cut into runs for tasks, each as its expert, first slot and end; and how many there are.
+    pub runs: Region<[u32; 3]>,
+    pub run_count: Region<usize>,
+    /// `[slot][padded width]`.
+    pub expert_outputs: Region<f32>,
+}
+
+impl SideScratch {
+    pub fn bytes(&self) -> usize {
+        let floats = self.products.iter().chain([&self.layer_inputs, &self.expert_outputs]);
+        floats.map(Region::bytes).sum::<usize>() + self.routes.bytes() + self.first_slots.bytes() + self.runs.bytes()
+    }
+
+    pub fn reserve(&mut self, op: &Op, rows: usize, width: usize) -> Result<()> {
+        match *op {
+            Op::Linear { ref matrices, .. } => self
+                .products
+                .iter_mut()
+                .zip(matrices)
+                .try_for_each(|(side, matrix)| side.reserve(rows * padded(matrix.rows))),
+            Op::LayerInputs { ref table, .. } => {
+                self.layer_inputs_len = table.data.columns;
+                self.layer_inputs.reserve(rows * table.data.columns)
+            }
+            Op::Route { experts, chosen, .. } => {
+                self.chosen = chosen;
+                self.routes.reserve(rows * chosen)?;
+                self.first_slots.reserve(experts + 1)?;
+                self.runs.reserve(rows * chosen)?;
+                self.run_count.reserve(1)?;
+                self.expert_outputs.reserve(rows * chosen * padded(width))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The tokens of a span that one task of the delta rule takes.
+pub fn delta_task_tokens(shape: crate::model::DeltaShape) -> usize {
+    (DELTA_TASK_WORK / (shape.key_size * shape.value_size)).min(Token::MAX_PER_TASK)
+}
+
+/// Floats that a thread needs for these ops.
+pub fn workspace_len(program: &Program) -> usize {
+    let needs = program.ops.iter().map(|op| match op {
+        Op::DeltaNet(op) => delta_task_tokens(op.shape) * op.shape.head_channels(),
+        Op::Route { experts, .. } => padded(*experts),
+        Op::LayerInputs { norm, .. } => norm.weight.len,
+        _ => 0,
+    });
+    needs.fold(0, usize::max)
+}

@@ -1,0 +1,142 @@
+//! A mixture of experts. Routes are sorted by expert into *slots*, which are the rows of the experts' products, so
+//! that each expert's weights are read once however many rows chose it.
+
+use std::ops::Range;
+
+use super::{Context, Runner};
+use crate::backend::cpu::kernels::{gates, math};
+use crate::backend::cpu::memory::run;
+use crate::backend::cpu::scratch::{Workspace, padded};
+use crate::backend::cpu::side_scratch::Route;
+use crate::backend::cpu::simd::with_simd;
+use crate::model::{Activation, Expert, Norm};
+use crate::weights::packed::STRIP;
+
+/// The most slots in a task. Experts are small, and seldom get more in a pass.
+const RUN_SLOTS: usize = 48;
+/// Strips of the down projection in a task: it has so few columns that one strip would be too little work.
+const DOWN_STRIPS: usize = 4;
+
+type RunTask<'a> = dyn Fn(&mut Workspace, usize, usize, Range<usize>) + Sync + 'a;
+
+impl Context<'_> {
+    pub(super) fn route(&self, experts: usize, chosen: usize, renormalizes: bool, runner: &mut Runner) -> bool {
+        self.each_row(runner, &|own, row| {
+            let (scores, best) = (&self.side(0, experts, row)[..experts], &mut [0; Expert::MAX_CHOSEN][..chosen]);
+            let weights = &mut own.heads.all_mut()[..padded(experts)];
+            with_simd!(self.set, |s| gates::choose_experts(s, scores, renormalizes, best, weights));
+            // SAFETY: this task owns the row.
+            let routes = unsafe { self.scratch.side.routes.write(run(row * chosen, chosen)) };
+            for (route, &mut expert) in routes.iter_mut().zip(best) {
+                *route = Route { expert: expert as u32, weight: weights[expert], slot: 0 };
+            }
+        })
+    }
+
+    pub(super) fn sort_routes(&self, experts: usize, chosen: usize, runner: &mut Runner) -> bool {
+        let (side, slots) = (&self.scratch.side, self.rows * chosen);
+        runner(1, &|_, _| {
+            // SAFETY: the stage has this one task.
+            let (routes, firsts, runs, run_count) = unsafe {
+                let firsts = side.first_slots.write(0..experts + 1);
+                (side.routes.write(0..slots), firsts, side.runs.write(0..slots), &mut side.run_count.write(0..1)[0])
+            };
+            firsts.fill(0);
+            for route in routes.iter_mut() {
+                route.slot = firsts[route.expert as usize + 1];
+                firsts[route.expert as usize + 1] += 1;
+            }
+            *run_count = 0;
+            for expert in 0..experts {
+                firsts[expert + 1] += firsts[expert];
+                for first in (firsts[expert]..firsts[expert + 1]).step_by(RUN_SLOTS) {
+                    runs[*run_count] = [expert as u32, first, firsts[expert + 1].min(first + RUN_SLOTS as u32)];
+                    *run_count += 1;
+                }
+            }
+            routes.iter_mut().for_each(|route| route.slot += firsts[route.expert as usize]);
+        })
+    }
+
+    pub(super) fn experts(
+        &self,
+        (norm, experts, activation): (Norm, &[Expert], Activation),
+        stage: usize,
+        runner: &mut Runner,
+    ) -> Option<bool> {
+        let by_slot = Context { rows: self.rows * self.scratch.side.chosen, ..*self };
+        Some(match stage {
+            0 => self.scatter_inputs(&by_slot, norm, &experts[0], runner),
+            1 => by_slot.experts_gate_up(experts, activation, runner),
+            2 => by_slot.experts_down(experts, runner),
+            3 => self.add_expert_outputs(runner),
+            _ => return None,
+        })
+    }
+
+    fn routes(&self, row: usize) -> &[Route] {
+        let side = &self.scratch.side;
+        // SAFETY: routes were written by the op before.
+        unsafe { side.routes.read(run(row * side.chosen, side.chosen)) }
+    }
+
+    /// Gives `work` an expert, one of `units` parts of its rows, and a run of its slots.
+    fn each_run(&self, units: usize, runner: &mut Runner, work: &RunTask) -> bool {
+        // SAFETY: runs were written by the op before.
+        let runs = unsafe { self.scratch.side.runs.read(0..self.scratch.side.run_count.read(0..1)[0]) };
+        runner(runs.len() * units, &|own, task| {
+            let [expert, first, end] = runs[task / units].map(|number| number as usize);
+            work(own, expert, task % units, first..end);
+        })
+    }
+
+    fn scatter_inputs(&self, by_slot: &Self, norm: Norm, expert: &Expert, runner: &mut Runner) -> bool {
+        self.each_row(runner, &|own, row| {
+            let values = self.normalized_row(own, norm, row);
+            for route in self.routes(row) {
+                // SAFETY: this task owns the row's slots.
+                unsafe { by_slot.store_inputs(&[expert.gate, expert.up], route.slot as usize, values) };
+            }
+        })
+    }
+
+    fn experts_gate_up(&self, experts: &[Expert], activation: Activation, runner: &mut Runner) -> bool {
+        self.each_run(experts[0].gate.rows.div_ceil(STRIP), runner, &|own, expert, strip, slots| {
+            let Expert { gate, up, down } = &experts[expert];
+            self.gate_up_strip(own, ([gate, up], activation, down), strip, slots);
+        })
+    }
+
+    fn experts_down(&self, experts: &[Expert], runner: &mut Runner) -> bool {
+        let strips = experts[0].down.rows.div_ceil(STRIP);
+        self.each_run(strips.div_ceil(DOWN_STRIPS), runner, &|own, expert, unit, slots| {
+            let totals = &mut own.totals.all_mut()[..slots.len()];
+            for strip in unit * DOWN_STRIPS..strips.min((unit + 1) * DOWN_STRIPS) {
+                self.multiply(&self.scratch.hidden, &experts[expert].down, strip, slots.start, totals);
+                for (slot, total) in slots.clone().zip(&*totals) {
+                    // SAFETY: this task owns these strips of these slots.
+                    unsafe { self.scratch.side.expert_outputs.write(run(self.row(slot).start + strip * STRIP, STRIP)) }
+                        .copy_from_slice(total);
+                }
+            }
+        })
+    }
+
+    fn add_expert_outputs(&self, runner: &mut Runner) -> bool {
+        self.each_row(runner, &|own, row| {
+            let branch = &mut own.row.all_mut()[..self.row(row).len()];
+            branch.fill(0.0);
+            with_simd!(self.set, |s| {
+                for route in self.routes(row) {
+                    // SAFETY: this stage does not write the experts' outputs.
+                    let output = unsafe { self.scratch.side.expert_outputs.read(self.row(route.slot as usize)) };
+                    for (sum, x) in math::vectors_mut(branch).iter_mut().zip(math::vectors(output)) {
+                        *sum = s.to_array(s.fma(s.splat(route.weight), s.load(x), s.load(sum)));
+                    }
+                }
+                // SAFETY: this task owns the row.
+                math::add(unsafe { self.scratch.residual.write(self.row(row)) }, branch);
+            });
+        })
+    }
+}
