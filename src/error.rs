@@ -25,6 +25,8 @@ pub enum ErrorKind {
     NotFound,
     /// A bug in the library.
     Internal,
+    /// A C caller uses something from a newer header.
+    Version,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

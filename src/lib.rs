@@ -3,10 +3,12 @@
 pub mod backend;
 mod engine;
 mod error;
+mod ffi;
 mod float_env;
 pub mod kv;
 pub mod model;
 pub mod pool;
+mod relay;
 pub mod sample;
 pub mod sched;
 pub mod system;

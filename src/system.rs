@@ -7,23 +7,25 @@ use sysinfo::System;
 use crate::Result;
 use crate::error::{catch_panic, error};
 use crate::float_env::with_default_float_mode;
+use crate::relay::relay;
 
+/// Begins the name of every thread of ours.
+pub const THREAD_PREFIX: &str = "engine-";
 /// Templates and JSON recurse; only the pages that they touch become resident.
 const STACK_BYTES: usize = 16 << 20;
 
 /// Starts a thread, which does not keep the floating-point mode that it inherits from the host's.
 pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
     let builder = Builder::new().name(name.into()).stack_size(STACK_BYTES);
-    builder.spawn(|| with_default_float_mode(work)).map_err(no_thread)
+    relay(|| builder.spawn(|| with_default_float_mode(work))).map_err(no_thread)
 }
 
 /// Runs work that may recurse deeply, whatever the size of the caller's stack.
 pub fn on_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    std::thread::scope(|scope| {
-        let work = || catch_panic(|| with_default_float_mode(work));
-        let thread = Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work).map_err(no_thread)?;
-        thread.join().expect("panics are caught on the thread")
-    })
+    let work = || catch_panic(|| with_default_float_mode(work));
+    let builder = Builder::new().name(format!("{THREAD_PREFIX}call")).stack_size(STACK_BYTES);
+    let run = || std::thread::scope(|scope| Ok(builder.spawn_scoped(scope, work)?.join()));
+    relay(run).map_err(no_thread)?.expect("panics are caught on the thread")
 }
 
 fn no_thread(cause: std::io::Error) -> crate::Error {

@@ -27,7 +27,7 @@ pub use loading::Loading;
 use mailbox::Mailbox;
 pub use options::{Budget, Device, LoadProgress, Log, LogLevel, Options};
 use prepare::Submitted;
-pub use request::{Completion, Finish, Prompt, Request, Status, Timings};
+pub use request::{Completion, Finish, MAX_STOPS, Prompt, Request, Status, Timings};
 pub use session::SessionInfo;
 pub use sizes::Plan;
 use sizes::Sizes;

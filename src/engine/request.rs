@@ -6,7 +6,7 @@ use crate::sched::{RequestId, SessionId, State};
 use crate::text::{Chat, MAX_TEXT_BYTES};
 use crate::{Error, Result};
 
-const MAX_STOPS: usize = 64;
+pub const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
 #[derive(Clone, Debug)]

@@ -1,0 +1,736 @@
+// libengine: runs local language models inside your program. MIT OR Apache-2.0. Generated from src/ffi by cbindgen.
+//
+//     EngineOptions options;
+//     engine_options_init(&options, sizeof options, NULL);
+//     options.model = "path/to/model.gguf";
+//     EngineHandle engine;
+//     const char *error;
+//     if (engine_create(&options, &engine, &error)) { puts(error); engine_free(error); return 1; }
+//
+//     EngineRequest request;
+//     engine_request_init(&request, sizeof request, NULL);
+//     request.user_message = "Name three rivers.";
+//     if (engine_submit(engine, &request, NULL, &error)) { puts(error); engine_free(error); return 1; }
+//
+//     const EngineCompletion *done = NULL;
+//     while (!done) {
+//         engine_step(engine, 2000, NULL, NULL);  // at most about 2 ms of this frame
+//         engine_poll_completed(engine, &done, NULL);
+//     }
+//     puts(done->error ? done->error : done->text);
+//     engine_free(done);
+//     engine_destroy(engine, NULL);
+//
+// Arguments   Handle, inputs, outputs, then `error`. Inputs are copied before the call returns. Outputs are written
+//             only on success, and may be NULL unless you must free or close what they receive. A flag is 0 or not 0.
+// Errors      A call returns ENGINE_OK or an ENGINE_ERROR_ status. On failure, unless `error` is NULL, `*error` gets a
+//             message. A refused call changes nothing. After ENGINE_ERROR_DEVICE or ENGINE_ERROR_INTERNAL from a step,
+//             every request has completed as failed; poll them, then destroy the engine.
+// Ownership   Each pointer that an output receives, error messages included, is yours until you give it to
+//             engine_free. It outlives its engine. Pointers inside a struct are freed with the struct.
+// Text        UTF-8, paths included, as a pointer and a length in bytes. The length ENGINE_NUL_TERMINATED, which is
+//             the default in structs, reads a C string. Text from the library also ends in a NUL, which is not counted.
+// Threads     Every function may be called from any thread, at the same time as any other; only steps may not overlap
+//             each other. A call waits for a running step only if it says "between steps".
+// Callbacks   They must not throw or longjmp. They may call anything but engine_step, engine_wait and engine_destroy.
+// Versions    Structs begin with their size and grow only at the end. Nothing is read or written past that size. Fields
+//             that an older program lacks take their defaults. A newer program gets ENGINE_ERROR_VERSION if it sets a
+//             field that this library lacks; in a result, `size` tells it how many bytes were filled.
+
+#ifndef LIBENGINE_H
+#define LIBENGINE_H
+
+#include <stdint.h>
+
+// Rises whenever this header gains something. A library runs programs built for its own version or an earlier one.
+#define ENGINE_ABI_VERSION 1
+
+// Leaves a `uint64_t` setting to the engine.
+#define ENGINE_UNSET UINT64_MAX
+
+// The length of text that ends at its first NUL.
+#define ENGINE_NUL_TERMINATED UINT64_MAX
+
+// CUDA when it works, and otherwise the CPU; engine_info tells which, and why.
+#define ENGINE_DEVICE_AUTO 0
+
+#define ENGINE_DEVICE_CPU 1
+
+#define ENGINE_DEVICE_CUDA 2
+
+// Weights stay as the file has them.
+#define ENGINE_QUANTIZE_NONE 0
+
+#define ENGINE_QUANTIZE_Q8_0 1
+
+#define ENGINE_QUANTIZE_Q4_0 2
+
+#define ENGINE_KV_F16 0
+
+// About half the memory, at a small cost in accuracy.
+#define ENGINE_KV_Q8 1
+
+#define ENGINE_POLICY_FIRST_COME 0
+
+// By prompt length plus `max_tokens`.
+#define ENGINE_POLICY_SHORTEST_FIRST 1
+
+// A request gives its slot to a waiting one after each time slice.
+#define ENGINE_POLICY_ROUND_ROBIN 2
+
+// No request waits for others.
+#define ENGINE_BATCH_IMMEDIATE 0
+
+// Waits up to 50 ms for 32 requests; at most 64 in a pass.
+#define ENGINE_BATCH_BALANCED 1
+
+// Waits up to 10 ms for 8 requests; at most 32 in a pass.
+#define ENGINE_BATCH_LATENCY 2
+
+// Waits up to 100 ms for 32 requests; at most 64 in a pass.
+#define ENGINE_BATCH_THROUGHPUT 3
+
+#define ENGINE_LOG_WARNING 0
+
+#define ENGINE_LOG_INFO 1
+
+// The budget for a step of one whole pass: a token for each running reply, and a chunk of prompt.
+#define ENGINE_WHOLE_PASS UINT64_MAX
+
+// The timeout that never runs out.
+#define ENGINE_FOREVER UINT64_MAX
+
+// Has not had a slot yet.
+#define ENGINE_STATE_PENDING 0
+
+#define ENGINE_STATE_PREFILL 1
+
+#define ENGINE_STATE_DECODE 2
+
+// Has given up its slot, and will go on where it left off.
+#define ENGINE_STATE_PREEMPTED 3
+
+#define ENGINE_STATE_COMPLETED 4
+
+#define ENGINE_FINISH_END_TOKEN 0
+
+#define ENGINE_FINISH_STOP_STRING 1
+
+#define ENGINE_FINISH_MAX_TOKENS 2
+
+// The context, or without `max_tokens` the memory budget, has no room for another token.
+#define ENGINE_FINISH_CONTEXT_FULL 3
+
+#define ENGINE_FINISH_CANCELLED 4
+
+#define ENGINE_FINISH_DEADLINE 5
+
+// The completion's `status` and `error` say why.
+#define ENGINE_FINISH_FAILED 6
+
+// VRAM, or RAM on the CPU.
+#define ENGINE_TIER_DEVICE 0
+
+// RAM beside a GPU.
+#define ENGINE_TIER_RAM 1
+
+// The model's file, from which each pass reads the layer again.
+#define ENGINE_TIER_FILE 2
+
+// ENGINE_OK or an ENGINE_ERROR_ value. The numbers never change.
+typedef int32_t EngineStatus;
+
+// Gets an ENGINE_LOG_ level and a message that lasts only for the call. It is called on any thread, and on several
+// at once, until engine_destroy returns.
+typedef void (*EngineLogCallback)(void *user_data, uint32_t level, const char *message, uint64_t message_len);
+
+// Gets the share that is loaded, from 0 to 1, on the thread that called engine_create. Return 0 to go on, or anything
+// else to cancel.
+typedef uint32_t (*EngineProgressCallback)(void *user_data, float loaded);
+
+// Begin with engine_options_init; only `model` has no default.
+typedef struct EngineOptions {
+    uint64_t size;
+    // A GGUF file or a model folder. Its files are mapped, and must not change while the engine lives.
+    const char *model;
+    uint64_t model_len;
+    // An ENGINE_DEVICE_ value.
+    uint32_t device;
+    // An ENGINE_QUANTIZE_ value, for weights that the file holds as floats.
+    uint32_t quantize;
+    // An ENGINE_KV_ value.
+    uint32_t kv_type;
+    // An ENGINE_POLICY_ value: who goes first within a priority.
+    uint32_t policy;
+    // An ENGINE_BATCH_ value.
+    uint32_t batch_preset;
+    // From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step.
+    uint32_t background_duty_percent;
+    // CPU threads, counting the one that steps. Unset: one per core.
+    uint64_t threads;
+    // The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used.
+    uint64_t context_tokens;
+    // Requests that run at once. Unset: 64.
+    uint64_t slots;
+    // Requests that may wait for a slot. Unset: 16,384.
+    uint64_t max_queue;
+    // The most prompt tokens in a pass. Unset: the fewest at which the device reaches full speed.
+    uint64_t chunk_tokens;
+    // The wait that is worth one level of priority. Unset: 5 s.
+    uint64_t ageing_us;
+    // A request's turn under ENGINE_POLICY_ROUND_ROBIN. Unset: 250 ms.
+    uint64_t time_slice_us;
+    // Requests to wait for, the longest wait, and the most requests in a pass. Unset: as `batch_preset` has them.
+    uint64_t min_batch;
+    uint64_t batch_timeout_us;
+    uint64_t max_batch;
+    // Covers weights, KV and scratch. Unset: four fifths of what is free.
+    uint64_t vram_budget_bytes;
+    // The same on the CPU. Beside a GPU it bounds what moves out of VRAM, and unset is half of what is free.
+    uint64_t ram_budget_bytes;
+    // How far memory grows only to keep finished requests' KV. Unset: 16,384 tokens, and at most 1 GiB.
+    uint64_t prefix_cache_bytes;
+    // Forces a CPU instruction set, such as "avx2". NULL: the fastest.
+    const char *instruction_set;
+    uint64_t instruction_set_len;
+    // A `CUcontext` of yours to work in, which must outlive the engine. NULL: the device's primary context.
+    void *cuda_context;
+    // NULL: nothing is logged.
+    EngineLogCallback on_log;
+    EngineProgressCallback on_progress;
+    // Passed to both callbacks.
+    void *user_data;
+} EngineOptions;
+
+// An engine. It is never 0, and never reused: a destroyed one gives ENGINE_ERROR_INVALID_ARGUMENT.
+typedef uint64_t EngineHandle;
+
+// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
+typedef struct EnginePlan {
+    // Set by the caller to `sizeof(EnginePlan)`.
+    uint64_t size;
+    // 1 if the device is a GPU.
+    uint64_t uses_vram;
+    uint64_t context_tokens;
+    uint64_t slots;
+    uint64_t layers;
+    // Embeddings, final norm and output head, which are always resident.
+    uint64_t core_bytes;
+    // All layers together.
+    uint64_t layer_bytes;
+    uint64_t scratch_bytes;
+    // KV with every slot's context full.
+    uint64_t kv_bytes;
+    // The sum of those four.
+    uint64_t total_bytes;
+    // The smallest budget that runs one short request.
+    uint64_t minimum_bytes;
+    // The budget given, or the default one.
+    uint64_t budget_bytes;
+    // Layers that stay resident under it with little KV, and with every slot's context full.
+    uint64_t layers_fit_idle;
+    uint64_t layers_fit_full;
+} EnginePlan;
+
+// Counts up from 1 in each engine.
+typedef uint64_t EngineSessionId;
+
+// Begin with engine_request_init, then set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`.
+// Control tokens that are spelled out in a message stay plain text.
+typedef struct EngineRequest {
+    uint64_t size;
+    // A chat of one message, as plain text that needs no escaping.
+    const char *user_message;
+    uint64_t user_message_len;
+    // Optional; goes before `user_message`. In a session, send it with the first turn only.
+    const char *system_message;
+    uint64_t system_message_len;
+    // A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`,
+    // whose other fields, such as `tools`, go to the model's template.
+    const char *messages_json;
+    uint64_t messages_json_len;
+    // Raw text to continue, after the model's start token if it has one.
+    const char *prompt;
+    uint64_t prompt_len;
+    // Ids, used as given.
+    const uint32_t *tokens;
+    uint64_t token_count;
+    // Makes this the session's next turn, so send only what is new. 0: none.
+    EngineSessionId session;
+    // Unset: up to an end token or a full context. 0 only computes the prompt.
+    uint64_t max_tokens;
+    // 0 takes the most likely token. Default 1.
+    float temperature;
+    // The default, 0, keeps every token.
+    uint32_t top_k;
+    // The default, 1, keeps every token.
+    float top_p;
+    // The default, 0, keeps every token.
+    float min_p;
+    // The same request and seed give the same reply, whatever else runs. Unset: a different seed each time.
+    uint64_t seed;
+    // Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text.
+    const char *const *stop;
+    // Their lengths; NULL if all are C strings.
+    const uint64_t *stop_lens;
+    uint64_t stop_count;
+    // Ends the request this long after it is submitted. Unset: never.
+    uint64_t deadline_us;
+    // Lower runs first, and may take the slot of a higher one. Default 0.
+    int32_t priority;
+    // Flag: also delivers the reply piece by piece, through engine_poll_text.
+    uint32_t stream;
+    // Flag: goes on past end tokens.
+    uint32_t ignore_eos;
+    // Flags: fill the completion's fields of the same names.
+    uint32_t logprobs;
+    uint32_t prompt_logprobs;
+    // Flag: reads control tokens that are spelled out in `prompt` as control tokens. Never set it for users' text.
+    uint32_t parse_special;
+    // Flag: a chat that outgrows the context loses its oldest turns, and keeps its system message.
+    uint32_t drop_old_turns;
+    // Flag: keeps the prompt's KV on the device until engine_unpin.
+    uint32_t pin;
+} EngineRequest;
+
+// Counts up from 1 in each engine.
+typedef uint64_t EngineRequestId;
+
+// The counts are 0 once the request has completed.
+typedef struct EngineRequestStatus {
+    // Set by the caller to `sizeof(EngineRequestStatus)`.
+    uint64_t size;
+    // An ENGINE_STATE_ value.
+    uint64_t state;
+    // 0 until the prompt is tokenized.
+    uint64_t prompt_tokens;
+    uint64_t prompt_tokens_done;
+    uint64_t generated_tokens;
+} EngineRequestStatus;
+
+// How a request ended. Only `error` is ever NULL.
+typedef struct EngineCompletion {
+    uint64_t size;
+    EngineRequestId id;
+    // An ENGINE_FINISH_ value.
+    uint32_t finish;
+    // ENGINE_OK and NULL, unless the request failed.
+    EngineStatus status;
+    const char *error;
+    uint64_t error_len;
+    // The whole reply, without a stop string or end token.
+    const char *text;
+    uint64_t text_len;
+    // The generated ids, with those of a stop string or end token.
+    const uint32_t *tokens;
+    uint64_t token_count;
+    // All that the model saw before the reply, a session's history included.
+    const uint32_t *prompt_tokens;
+    uint64_t prompt_token_count;
+    // If asked for: each token's natural log probability, before temperature and filters.
+    const float *logprobs;
+    uint64_t logprob_count;
+    // The same for the prompt, from its second token on.
+    const float *prompt_logprobs;
+    uint64_t prompt_logprob_count;
+    // Prompt tokens that came from the cache.
+    uint64_t cached_tokens;
+    // Messages that `drop_old_turns` left out: the first so many after the system message.
+    uint64_t dropped_messages;
+    uint64_t preemptions;
+    // From submission to its first slot, to its first token (0 if it made none), and to its end.
+    uint64_t queued_us;
+    uint64_t first_token_us;
+    uint64_t total_us;
+} EngineCompletion;
+
+// Counts run from creation. Percentiles are within 2% of the true value, and never below it.
+typedef struct EngineStats {
+    // Set by the caller to `sizeof(EngineStats)`.
+    uint64_t size;
+    // Requests that have not had a slot yet.
+    uint64_t requests_pending;
+    uint64_t requests_prefilling;
+    uint64_t requests_decoding;
+    uint64_t requests_preempted;
+    // Requests that have ended, for any reason.
+    uint64_t requests_completed;
+    // Of those, the ones cancelled or past their deadline.
+    uint64_t requests_cancelled;
+    uint64_t requests_failed;
+    // Requests without a slot.
+    uint64_t queue_length;
+    uint64_t queue_capacity;
+    uint64_t slots_used;
+    uint64_t slots;
+    uint64_t sessions;
+    uint64_t preemptions;
+    // Passes through the model.
+    uint64_t batches;
+    // Requests in a pass.
+    double mean_batch_size;
+    // How many requests of the mean length so far fit at once without moving a layer off the device.
+    uint64_t recommended_batch_size;
+    uint64_t max_batch_size;
+    // Prompt tokens computed, not taken from the cache.
+    uint64_t prefill_tokens;
+    uint64_t generated_tokens;
+    // Rates count only time spent on passes; a mixed pass is shared out by rows.
+    double prefill_tokens_per_second;
+    double decode_tokens_per_second;
+    uint64_t first_token_us_mean;
+    uint64_t first_token_us_p50;
+    uint64_t first_token_us_p99;
+    uint64_t between_tokens_us_mean;
+    uint64_t between_tokens_us_p50;
+    uint64_t between_tokens_us_p99;
+    // Steps that had work to do.
+    uint64_t steps;
+    uint64_t step_us_p50;
+    uint64_t step_us_p99;
+    uint64_t step_us_max;
+    uint64_t page_bytes;
+    // Pages held by requests, sessions and pins.
+    uint64_t pages_in_use;
+    // Pages kept on the device only for the prefix cache.
+    uint64_t pages_cached;
+    // Cached pages moved from VRAM to RAM.
+    uint64_t pages_in_ram;
+    uint64_t pages_swapped_out;
+    uint64_t pages_swapped_in;
+    // Ended requests that took tokens from the prefix cache, and those that took none.
+    uint64_t prefix_hits;
+    uint64_t prefix_misses;
+    // The share of prompt tokens that came from the cache.
+    double prefix_hit_rate;
+    uint64_t prefix_cached_tokens;
+    // Cached pages dropped for their room.
+    uint64_t prefix_evictions;
+    uint64_t prefix_bytes;
+    // 0 on the CPU.
+    uint64_t vram_budget_bytes;
+    uint64_t vram_bytes;
+    uint64_t ram_budget_bytes;
+    uint64_t ram_bytes;
+    // 1 from a change of budget or of layer settings until memory has been rearranged and given back.
+    uint64_t memory_pending;
+    // The smallest budget that the device's memory (VRAM, or RAM on the CPU) can be set to now.
+    uint64_t minimum_budget_bytes;
+    // The parts of the device's memory.
+    uint64_t weight_bytes;
+    uint64_t kv_bytes;
+    uint64_t scratch_bytes;
+    uint64_t layers_in_vram;
+    uint64_t layers_in_ram;
+    uint64_t layers_in_file;
+    uint64_t layer_bytes_in_vram;
+    uint64_t layer_bytes_in_ram;
+    uint64_t layer_bytes_in_file;
+    // Layers that a pass found resident, and those that it had to fetch.
+    uint64_t layer_hits;
+    uint64_t layer_misses;
+    uint64_t layer_promotions;
+    uint64_t layer_evictions;
+    // Weights and pages moved between tiers, and weights read from the file after loading.
+    uint64_t bytes_moved;
+    // Time that steps spent on such moves instead of on passes.
+    uint64_t stalled_us;
+    // Buffers taken from the device or the system, given back, and refused.
+    uint64_t buffers_allocated;
+    uint64_t buffers_freed;
+    uint64_t allocation_failures;
+    // Page copies waiting, and done.
+    uint64_t copies_queued;
+    uint64_t copies_done;
+} EngineStats;
+
+// The model and its device. Each text is a C string.
+typedef struct EngineInfo {
+    uint64_t size;
+    const char *model_name;
+    // Such as "llama".
+    const char *architecture;
+    // What most weights are held in, such as "Q8_0".
+    const char *weight_type;
+    // In hex. It tells models apart, whatever their path and however they are quantized on load.
+    const char *fingerprint;
+    uint64_t parameters;
+    uint64_t layers;
+    // Token ids are below this.
+    uint64_t vocabulary;
+    // The model's own limit, and this engine's.
+    uint64_t model_context_tokens;
+    uint64_t context_tokens;
+    // The ids that end a reply.
+    const uint32_t *end_tokens;
+    uint64_t end_token_count;
+    // Flag. Without a template, a model takes only `prompt` and `tokens`.
+    uint32_t has_chat_template;
+    // ENGINE_DEVICE_CPU or ENGINE_DEVICE_CUDA.
+    uint32_t device;
+    const char *device_name;
+    // Why this device was chosen.
+    const char *device_reason;
+} EngineInfo;
+
+// A session's completed turns.
+typedef struct EngineSessionInfo {
+    uint64_t size;
+    uint64_t turns;
+    // The last turn's prompt and reply.
+    const uint32_t *tokens;
+    uint64_t token_count;
+    // Every message, replies included; `[]` in a session of raw text.
+    const char *messages_json;
+    uint64_t messages_json_len;
+} EngineSessionInfo;
+
+#define ENGINE_OK 0
+
+// An option, request, pointer or handle is not valid.
+#define ENGINE_ERROR_INVALID_ARGUMENT 1
+
+// A file could not be opened, read or written.
+#define ENGINE_ERROR_IO 2
+
+// A model or saved session is truncated or damaged.
+#define ENGINE_ERROR_BAD_FILE 3
+
+// The input is valid, but needs something that this build lacks.
+#define ENGINE_ERROR_UNSUPPORTED 4
+
+// A budget, the device or the system has no room.
+#define ENGINE_ERROR_OUT_OF_MEMORY 5
+
+// The device is missing or has failed.
+#define ENGINE_ERROR_DEVICE 6
+
+// The progress callback cancelled the load.
+#define ENGINE_ERROR_CANCELLED 7
+
+// Submit again after some requests have completed.
+#define ENGINE_ERROR_QUEUE_FULL 8
+
+// The call cannot be made now: a step, a load, a session's turn or a callback is under way.
+#define ENGINE_ERROR_BUSY 9
+
+// No request, pin or session has this id.
+#define ENGINE_ERROR_NOT_FOUND 10
+
+// A bug in the library.
+#define ENGINE_ERROR_INTERNAL 11
+
+// The program uses something from a newer header than the library's.
+#define ENGINE_ERROR_VERSION 12
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The ENGINE_ABI_VERSION that the library was built with.
+uint32_t engine_abi_version(void);
+
+// The release, such as "0.1.0". It is static, and need not be freed.
+const char *engine_version(void);
+
+// Frees anything that the library has handed out. NULL, or any other address that is not on loan, is ignored.
+void engine_free(const void *pointer);
+
+// Sets every default. Pass `sizeof(EngineOptions)`.
+EngineStatus engine_options_init(struct EngineOptions *options, uint64_t size, const char **error);
+
+// Loads a model, and blocks until it is ready. After a failure nothing is left allocated.
+EngineStatus engine_create(const struct EngineOptions *options, EngineHandle *engine, const char **error);
+
+// Returns at once, and loads on another thread. Until engine_load_progress says that it is ready, the engine gives
+// ENGINE_ERROR_BUSY; engine_destroy cancels the load. `on_progress` must be NULL.
+EngineStatus engine_create_async(const struct EngineOptions *options, EngineHandle *engine, const char **error);
+
+// Gives the share that is loaded, from 0 to 1, and whether the engine can be used. If the load has failed, this and
+// every other call give its error; the engine must still be destroyed.
+EngineStatus engine_load_progress(EngineHandle engine, float *loaded, uint32_t *is_ready, const char **error);
+
+// Ends the engine's threads and frees its memory; unfinished requests are dropped. It wakes calls that other threads
+// have in the engine, and waits for them to return. Destroy every engine before you unload the library.
+EngineStatus engine_destroy(EngineHandle engine, const char **error);
+
+// Tells what engine_create would need with these options, without reading the weights. Set `plan->size` first.
+EngineStatus engine_plan(const struct EngineOptions *options, struct EnginePlan *plan, const char **error);
+
+// Sets every default. Pass `sizeof(EngineRequest)`.
+EngineStatus engine_request_init(struct EngineRequest *request, uint64_t size, const char **error);
+
+// Queues a request. After ENGINE_OK exactly one completion follows. Text is tokenized on another thread, so a
+// prompt that is too long, or a chat that is malformed, arrives as a failed completion.
+//
+// ENGINE_ERROR_QUEUE_FULL: try again later. ENGINE_ERROR_BUSY: the session's last turn has not ended.
+EngineStatus engine_submit(EngineHandle engine,
+                           const struct EngineRequest *request,
+                           EngineRequestId *id,
+                           const char **error);
+
+// Works for `budget_us` microseconds plus at most one small tile, or less if nothing is ready, and gives the number of
+// requests that have not ended. 0 is the smallest slice that makes progress. ENGINE_WHOLE_PASS also waits for
+// requests that are being tokenized or collected, so a loop of such steps never spins. On a GPU, a step with a budget
+// queues about that much work and does not wait for it.
+//
+// ENGINE_ERROR_BUSY: another step is running. An engine with `background_duty_percent` refuses steps.
+EngineStatus engine_step(EngineHandle engine, uint64_t budget_us, uint64_t *unfinished, const char **error);
+
+// Sleeps until there is text or a completion to poll, the time runs out, or the engine is destroyed. It does no work:
+// use it when the engine, or another thread of yours, steps.
+EngineStatus engine_wait(EngineHandle engine, uint64_t timeout_us, uint32_t *has_events, const char **error);
+
+// The request completes as cancelled within a step, with its text so far. For one that has ended this does nothing.
+EngineStatus engine_cancel(EngineHandle engine, EngineRequestId id, const char **error);
+
+// Starts every request submitted so far, without waiting for a fuller batch.
+EngineStatus engine_flush(EngineHandle engine, const char **error);
+
+// Tells how far a request has come, as of the last step. Set `status->size` first.
+EngineStatus engine_request_status(EngineHandle engine,
+                                   EngineRequestId id,
+                                   struct EngineRequestStatus *status,
+                                   const char **error);
+
+// Takes the oldest completion, or gives NULL if there is none. Free it with engine_free.
+EngineStatus engine_poll_completed(EngineHandle engine, const struct EngineCompletion **completion, const char **error);
+
+// Takes the next piece of text from any request with `stream` set, or gives NULL if there is none. Free it with
+// engine_free. A piece is whole UTF-8 and never part of a stop string. A request's pieces add up to its completion's
+// text, and all are queued before the completion is.
+EngineStatus engine_poll_text(EngineHandle engine,
+                              EngineRequestId *id,
+                              const char **text,
+                              uint64_t *text_len,
+                              const char **error);
+
+// Gives the statistics as of the last step. Set `stats->size` first.
+EngineStatus engine_stats(EngineHandle engine, struct EngineStats *stats, const char **error);
+
+// Describes the model and the device. Free the result with engine_free.
+EngineStatus engine_info(EngineHandle engine, const struct EngineInfo **info, const char **error);
+
+// Turns up to 8 MiB of text into ids, on the calling thread. Free them with engine_free. `add_start` begins with the
+// model's start token, if it has one; `parse_special` is as in EngineRequest.
+EngineStatus engine_tokenize(EngineHandle engine,
+                             const char *text,
+                             uint64_t text_len,
+                             uint32_t add_start,
+                             uint32_t parse_special,
+                             const uint32_t **tokens,
+                             uint64_t *token_count,
+                             const char **error);
+
+// Turns ids into text; free it with engine_free. `show_special` spells out control tokens. Bytes that are not UTF-8
+// become U+FFFD.
+EngineStatus engine_detokenize(EngineHandle engine,
+                               const uint32_t *tokens,
+                               uint64_t token_count,
+                               uint32_t show_special,
+                               const char **text,
+                               uint64_t *text_len,
+                               const char **error);
+
+// Starts to record steps, ops and transfers, keeping the latest 262,144. On a GPU each op is then waited for, which
+// is slower. Runs between steps.
+EngineStatus engine_trace_start(EngineHandle engine, const char **error);
+
+// Gives the record as JSON that ui.perfetto.dev opens; free it with engine_free. Runs between steps.
+EngineStatus engine_trace_stop(EngineHandle engine, const char **json, uint64_t *json_len, const char **error);
+
+// Opens a conversation, which keeps its history and its KV between turns, and takes one request at a time. A turn
+// that is cancelled or fails leaves no trace in it.
+EngineStatus engine_session_create(EngineHandle engine, EngineSessionId *session, const char **error);
+
+// Opens a second session with the same completed turns, which shares their KV. Runs between steps.
+EngineStatus engine_session_fork(EngineHandle engine,
+                                 EngineSessionId original,
+                                 EngineSessionId *session,
+                                 const char **error);
+
+// Keeps only the first `turns` turns. Runs between steps. ENGINE_ERROR_BUSY: a turn has not ended.
+EngineStatus engine_session_rewind(EngineHandle engine, EngineSessionId session, uint64_t turns, const char **error);
+
+// Forgets a session; a request that it has goes on. Runs between steps. engine_destroy closes all sessions.
+EngineStatus engine_session_close(EngineHandle engine, EngineSessionId session, const char **error);
+
+// Gives a copy of the history; free it with engine_free.
+EngineStatus engine_session_info(EngineHandle engine,
+                                 EngineSessionId session,
+                                 const struct EngineSessionInfo **info,
+                                 const char **error);
+
+// Gives the completed turns as bytes for a saved game; free them with engine_free. Without `with_kv` they are few,
+// and the first turn after restoring recomputes the history. Runs between steps.
+EngineStatus engine_session_save(EngineHandle engine,
+                                 EngineSessionId session,
+                                 uint32_t with_kv,
+                                 const uint8_t **bytes,
+                                 uint64_t *byte_count,
+                                 const char **error);
+
+// The same, into a file that is replaced whole or not at all.
+EngineStatus engine_session_save_file(EngineHandle engine,
+                                      EngineSessionId session,
+                                      uint32_t with_kv,
+                                      const char *path,
+                                      uint64_t path_len,
+                                      const char **error);
+
+// Opens a session from saved bytes. KV from another device or build is recomputed. Runs between steps.
+//
+// ENGINE_ERROR_BAD_FILE: the bytes are damaged. ENGINE_ERROR_INVALID_ARGUMENT: they are another model's.
+EngineStatus engine_session_restore(EngineHandle engine,
+                                    const uint8_t *bytes,
+                                    uint64_t byte_count,
+                                    EngineSessionId *session,
+                                    const char **error);
+
+// The same, from a file.
+EngineStatus engine_session_restore_file(EngineHandle engine,
+                                         const char *path,
+                                         uint64_t path_len,
+                                         EngineSessionId *session,
+                                         const char **error);
+
+// Tells how many of a request's prompt tokens would come from the cache now, and how many it has, without submitting
+// it. It blocks while it tokenizes, and runs between steps.
+EngineStatus engine_cached_tokens(EngineHandle engine,
+                                  const struct EngineRequest *request,
+                                  uint64_t *cached_tokens,
+                                  uint64_t *prompt_tokens,
+                                  const char **error);
+
+// Releases the prompt that a completed request with `pin` holds. Runs between steps.
+EngineStatus engine_unpin(EngineHandle engine, EngineRequestId id, const char **error);
+
+// Drops all cached KV that no request, session or pin holds. Runs between steps.
+EngineStatus engine_clear_cache(EngineHandle engine, const char **error);
+
+// Changes the budgets while requests run; ENGINE_UNSET leaves one as it is. Memory moves over the next steps, so keep
+// stepping until the stats' `memory_pending` is 0. Replies may slow down, but do not change.
+//
+// ENGINE_ERROR_OUT_OF_MEMORY: the budget is below the stats' `minimum_budget_bytes`.
+EngineStatus engine_set_budget(EngineHandle engine, uint64_t vram_bytes, uint64_t ram_bytes, const char **error);
+
+// When not all layers fit, those with a lower number stay on the device. All start at 0. Runs between steps.
+EngineStatus engine_set_layer_priority(EngineHandle engine,
+                                       uint64_t first_layer,
+                                       uint64_t layer_count,
+                                       int32_t priority,
+                                       const char **error);
+
+// Keeps layers in an ENGINE_TIER_ or a slower one, whatever room there is; ENGINE_TIER_DEVICE lets them return.
+// They move over the next steps, as after engine_set_budget. Runs between steps.
+EngineStatus engine_evict_layers(EngineHandle engine,
+                                 uint64_t first_layer,
+                                 uint64_t layer_count,
+                                 uint32_t tier,
+                                 const char **error);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* LIBENGINE_H */

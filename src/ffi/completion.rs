@@ -1,0 +1,130 @@
+//! What requests give back.
+
+use std::ffi::c_char;
+use std::ptr;
+
+use super::handles::with_engine;
+use super::library::{ENGINE_OK, EngineHandle, EngineRequestId, EngineStatus, status_of};
+use super::output::{Loan, lend_text, put, required};
+use crate::{Completion, Finish};
+
+pub const ENGINE_FINISH_END_TOKEN: u32 = 0;
+pub const ENGINE_FINISH_STOP_STRING: u32 = 1;
+pub const ENGINE_FINISH_MAX_TOKENS: u32 = 2;
+/// The context, or without `max_tokens` the memory budget, has no room for another token.
+pub const ENGINE_FINISH_CONTEXT_FULL: u32 = 3;
+pub const ENGINE_FINISH_CANCELLED: u32 = 4;
+pub const ENGINE_FINISH_DEADLINE: u32 = 5;
+/// The completion's `status` and `error` say why.
+pub const ENGINE_FINISH_FAILED: u32 = 6;
+
+/// How a request ended. Only `error` is ever NULL.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct EngineCompletion {
+    pub size: u64,
+    pub id: EngineRequestId,
+    /// An ENGINE_FINISH_ value.
+    pub finish: u32,
+    /// ENGINE_OK and NULL, unless the request failed.
+    pub status: EngineStatus,
+    pub error: *const c_char,
+    pub error_len: u64,
+    /// The whole reply, without a stop string or end token.
+    pub text: *const c_char,
+    pub text_len: u64,
+    /// The generated ids, with those of a stop string or end token.
+    pub tokens: *const u32,
+    pub token_count: u64,
+    /// All that the model saw before the reply, a session's history included.
+    pub prompt_tokens: *const u32,
+    pub prompt_token_count: u64,
+    /// If asked for: each token's natural log probability, before temperature and filters.
+    pub logprobs: *const f32,
+    pub logprob_count: u64,
+    /// The same for the prompt, from its second token on.
+    pub prompt_logprobs: *const f32,
+    pub prompt_logprob_count: u64,
+    /// Prompt tokens that came from the cache.
+    pub cached_tokens: u64,
+    /// Messages that `drop_old_turns` left out: the first so many after the system message.
+    pub dropped_messages: u64,
+    pub preemptions: u64,
+    /// From submission to its first slot, to its first token (0 if it made none), and to its end.
+    pub queued_us: u64,
+    pub first_token_us: u64,
+    pub total_us: u64,
+}
+
+fn lend(completion: Completion) -> *const EngineCompletion {
+    let (finish, failure) = match completion.finish {
+        Finish::EndToken => (ENGINE_FINISH_END_TOKEN, None),
+        Finish::StopString => (ENGINE_FINISH_STOP_STRING, None),
+        Finish::MaxTokens => (ENGINE_FINISH_MAX_TOKENS, None),
+        Finish::ContextFull => (ENGINE_FINISH_CONTEXT_FULL, None),
+        Finish::Cancelled => (ENGINE_FINISH_CANCELLED, None),
+        Finish::Deadline => (ENGINE_FINISH_DEADLINE, None),
+        Finish::Failed(error) => (ENGINE_FINISH_FAILED, Some(error)),
+    };
+    let mut loan = Loan::default();
+    let result = EngineCompletion {
+        size: size_of::<EngineCompletion>() as u64,
+        id: completion.id.0,
+        finish,
+        status: failure.as_ref().map_or(ENGINE_OK, |error| status_of(error.kind)),
+        error_len: failure.as_ref().map_or(0, |error| error.message.len() as u64),
+        error: failure.map_or(ptr::null(), |error| loan.keep_text(error.message)),
+        text_len: completion.text.len() as u64,
+        text: loan.keep_text(completion.text),
+        token_count: completion.tokens.len() as u64,
+        tokens: loan.keep(completion.tokens),
+        prompt_token_count: completion.prompt_tokens.len() as u64,
+        prompt_tokens: loan.keep(completion.prompt_tokens),
+        logprob_count: completion.logprobs.len() as u64,
+        logprobs: loan.keep(completion.logprobs),
+        prompt_logprob_count: completion.prompt_logprobs.len() as u64,
+        prompt_logprobs: loan.keep(completion.prompt_logprobs),
+        cached_tokens: completion.cached_tokens as u64,
+        dropped_messages: completion.dropped_messages as u64,
+        preemptions: completion.preemptions.into(),
+        queued_us: completion.timings.queued_us,
+        first_token_us: completion.timings.first_token_us,
+        total_us: completion.timings.total_us,
+    };
+    loan.lend(result)
+}
+
+/// Takes the oldest completion, or gives NULL if there is none. Free it with engine_free.
+#[unsafe(no_mangle)]
+pub extern "C" fn engine_poll_completed(
+    engine: EngineHandle,
+    completion: Option<&mut *const EngineCompletion>,
+    error: Option<&mut *const c_char>,
+) -> EngineStatus {
+    with_engine(engine, error, |engine| {
+        let completion = required("completion", completion)?;
+        *completion = engine.poll_completed().map_or(ptr::null(), lend);
+        Ok(())
+    })
+}
+
+/// Takes the next piece of text from any request with `stream` set, or gives NULL if there is none. Free it with
+/// engine_free. A piece is whole UTF-8 and never part of a stop string. A request's pieces add up to its completion's
+/// text, and all are queued before the completion is.
+#[unsafe(no_mangle)]
+pub extern "C" fn engine_poll_text(
+    engine: EngineHandle,
+    id: Option<&mut EngineRequestId>,
+    text: Option<&mut *const c_char>,
+    text_len: Option<&mut u64>,
+    error: Option<&mut *const c_char>,
+) -> EngineStatus {
+    with_engine(engine, error, |engine| {
+        let text = required("text", text)?;
+        let piece = engine.poll_text();
+        put(id, piece.as_ref().map_or(0, |(request, _)| request.0));
+        put(text_len, piece.as_ref().map_or(0, |(_, piece)| piece.len() as u64));
+        *text = piece.map_or(ptr::null(), |(_, piece)| lend_text(piece, None));
+        Ok(())
+    })
+}

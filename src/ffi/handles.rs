@@ -1,0 +1,122 @@
+//! Handles are numbers in a table, so a stale one is an error and an engine cannot be freed under a call.
+
+use std::collections::BTreeMap;
+use std::ffi::c_char;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
+
+use super::barrier::guard;
+use super::library::{EngineHandle, EngineStatus};
+use crate::error::error;
+use crate::{Engine, Error, Loading, Result};
+
+/// Far from any request or session id, yet exact as a JavaScript number.
+static NEXT_HANDLE: AtomicU64 = AtomicU64::new(1 << 48);
+/// Calls hold an entry's read lock; destroying takes its write lock.
+static INSTANCES: Table<Arc<RwLock<Option<Instance>>>> = Table::new();
+
+/// A map for statics, which are never dropped: when empty it holds no memory for `dlclose` to leak.
+pub struct Table<T>(Mutex<BTreeMap<u64, T>>);
+
+impl<T> Table<T> {
+    pub const fn new() -> Self {
+        Self(Mutex::new(BTreeMap::new()))
+    }
+
+    pub fn insert(&self, key: u64, value: T) {
+        lock(&self.0).insert(key, value);
+    }
+
+    pub fn remove(&self, key: u64) -> Option<T> {
+        let mut map = lock(&self.0);
+        let value = map.remove(&key);
+        if map.is_empty() {
+            *map = BTreeMap::new();
+        }
+        value
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An engine, or the load that will give one.
+pub struct Instance {
+    loading: Mutex<Option<Loading>>,
+    loaded: OnceLock<Result<Engine>>,
+}
+
+pub enum Stage<'a> {
+    Loading(f32),
+    Ready(&'a Engine),
+}
+
+impl Instance {
+    pub fn ready(engine: Engine) -> Self {
+        Self { loading: Mutex::new(None), loaded: Ok(engine).into() }
+    }
+
+    pub fn loading(loading: Loading) -> Self {
+        Self { loading: Mutex::new(Some(loading)), loaded: OnceLock::new() }
+    }
+
+    pub fn stage(&self) -> Result<Stage<'_>> {
+        let mut loading = lock(&self.loading);
+        if let Some(load) = &mut *loading {
+            let Some(outcome) = load.poll().transpose() else { return Ok(Stage::Loading(load.progress())) };
+            self.loaded.get_or_init(|| outcome);
+            *loading = None;
+        }
+        let loaded = self.loaded.get().ok_or_else(|| error!(InvalidArgument, "the engine is being destroyed"))?;
+        loaded.as_ref().map(Stage::Ready).map_err(Error::clone)
+    }
+
+    /// Makes every call in flight return soon.
+    fn stop(&self) {
+        // Dropped outside the lock: it waits for the loading thread, which may be in a callback that calls us.
+        let loading = lock(&self.loading).take();
+        drop(loading);
+        self.loaded.get().into_iter().flatten().for_each(Engine::stop);
+    }
+}
+
+pub fn register(instance: Instance) -> EngineHandle {
+    let handle = NEXT_HANDLE.fetch_add(1, Relaxed);
+    INSTANCES.insert(handle, Arc::new(RwLock::new(Some(instance))));
+    handle
+}
+
+pub fn destroy(handle: EngineHandle) -> Result<()> {
+    let entry = INSTANCES.remove(handle).ok_or_else(|| stale(handle))?;
+    entry.read().unwrap_or_else(PoisonError::into_inner).iter().for_each(Instance::stop);
+    let instance = entry.write().unwrap_or_else(PoisonError::into_inner).take();
+    drop(instance);
+    Ok(())
+}
+
+pub fn with_instance(handle: EngineHandle, work: impl FnOnce(&Instance) -> Result<()>) -> Result<()> {
+    let entry = lock(&INSTANCES.0).get(&handle).cloned().ok_or_else(|| stale(handle))?;
+    // Only a destroy makes this fail. Waiting behind it would deadlock a call made from a callback.
+    let instance = entry.try_read().map_err(|_| stale(handle))?;
+    work(instance.as_ref().ok_or_else(|| stale(handle))?)
+}
+
+/// The body of an export that works on a loaded engine.
+pub fn with_engine(
+    handle: EngineHandle,
+    error: Option<&mut *const c_char>,
+    work: impl FnOnce(&Engine) -> Result<()>,
+) -> EngineStatus {
+    guard(error, || {
+        with_instance(handle, |instance| match instance.stage()? {
+            Stage::Ready(engine) => work(engine),
+            Stage::Loading(_) => Err(error!(Busy, "the engine is still loading; ask engine_load_progress first")),
+        })
+    })
+}
+
+fn stale(handle: EngineHandle) -> Error {
+    error!(InvalidArgument, "the handle {handle:#x} is not an engine: it was never created, or has been destroyed")
+}

@@ -1,0 +1,55 @@
+//! Checks what the host passes in, and turns it into Rust's types.
+
+use std::ffi::{CStr, c_char};
+
+use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::text::MAX_TEXT_BYTES;
+
+/// # Safety
+/// `items` is null, or points to `len` items that outlive the call.
+pub unsafe fn slice<'a, T>(name: &str, items: *const T, len: u64, most: usize) -> Result<&'a [T]> {
+    ensure!(len <= most as u64, InvalidArgument, "{name} is too long: its length is {len}, and the limit is {most}");
+    if len == 0 {
+        return Ok(&[]);
+    }
+    ensure!(!items.is_null(), InvalidArgument, "{name} is NULL");
+    ensure!(items.is_aligned(), InvalidArgument, "{name} is not aligned to {} bytes", align_of::<T>());
+    // SAFETY: the pointer is aligned and not null, and the caller vouches for the length.
+    Ok(unsafe { std::slice::from_raw_parts(items, len as usize) })
+}
+
+/// # Safety
+/// `bytes` is null, or points to `len` bytes or to a C string, as `len` says.
+pub unsafe fn text<'a>(name: &str, bytes: *const c_char, mut len: u64) -> Result<&'a str> {
+    if len == ENGINE_NUL_TERMINATED {
+        ensure!(!bytes.is_null(), InvalidArgument, "{name} is NULL");
+        // SAFETY: the caller says that it is a C string.
+        len = unsafe { CStr::from_ptr(bytes) }.count_bytes() as u64;
+    }
+    // SAFETY: the length is the caller's, or was just measured.
+    let bytes = unsafe { slice(name, bytes.cast(), len, MAX_TEXT_BYTES) }?;
+    str::from_utf8(bytes).map_err(|cause| error!(InvalidArgument, "{name} is not UTF-8: {cause}"))
+}
+
+/// # Safety
+/// As for [`text`].
+pub unsafe fn optional_text(name: &str, bytes: *const c_char, len: u64) -> Result<Option<String>> {
+    // SAFETY: passed on from the caller.
+    (!bytes.is_null()).then(|| unsafe { text(name, bytes, len) }.map(str::to_owned)).transpose()
+}
+
+/// The value for one of a family of constants.
+pub fn choice<T: Copy>(name: &str, family: &str, number: u32, values: &[(u32, T)]) -> Result<T> {
+    let value = values.iter().find(|(constant, _)| *constant == number).map(|&(_, value)| value);
+    value.ok_or_else(|| error!(InvalidArgument, "{name} is {number}; it must be one of the {family} constants"))
+}
+
+pub fn if_set(value: u64) -> Option<u64> {
+    (value != ENGINE_UNSET).then_some(value)
+}
+
+pub fn count_if_set(value: u64) -> Option<usize> {
+    if_set(value).map(|value| value as usize)
+}

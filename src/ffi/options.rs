@@ -1,0 +1,233 @@
+//! `EngineOptions`, and its callbacks.
+
+use std::ffi::{c_char, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use super::barrier::{call_back, guard};
+use super::input::{choice, count_if_set, if_set, optional_text, text};
+use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET, EngineStatus};
+use super::sized;
+use crate::model::KvType;
+use crate::weights::WeightType;
+use crate::{Batching, Budget, Device, Log, LogLevel, Options, Policy, Result};
+
+/// CUDA when it works, and otherwise the CPU; engine_info tells which, and why.
+pub const ENGINE_DEVICE_AUTO: u32 = 0;
+pub const ENGINE_DEVICE_CPU: u32 = 1;
+pub const ENGINE_DEVICE_CUDA: u32 = 2;
+
+/// Weights stay as the file has them.
+pub const ENGINE_QUANTIZE_NONE: u32 = 0;
+pub const ENGINE_QUANTIZE_Q8_0: u32 = 1;
+pub const ENGINE_QUANTIZE_Q4_0: u32 = 2;
+
+pub const ENGINE_KV_F16: u32 = 0;
+/// About half the memory, at a small cost in accuracy.
+pub const ENGINE_KV_Q8: u32 = 1;
+
+pub const ENGINE_POLICY_FIRST_COME: u32 = 0;
+/// By prompt length plus `max_tokens`.
+pub const ENGINE_POLICY_SHORTEST_FIRST: u32 = 1;
+/// A request gives its slot to a waiting one after each time slice.
+pub const ENGINE_POLICY_ROUND_ROBIN: u32 = 2;
+
+/// No request waits for others.
+pub const ENGINE_BATCH_IMMEDIATE: u32 = 0;
+/// Waits up to 50 ms for 32 requests; at most 64 in a pass.
+pub const ENGINE_BATCH_BALANCED: u32 = 1;
+/// Waits up to 10 ms for 8 requests; at most 32 in a pass.
+pub const ENGINE_BATCH_LATENCY: u32 = 2;
+/// Waits up to 100 ms for 32 requests; at most 64 in a pass.
+pub const ENGINE_BATCH_THROUGHPUT: u32 = 3;
+
+pub const ENGINE_LOG_WARNING: u32 = 0;
+pub const ENGINE_LOG_INFO: u32 = 1;
+
+const DEVICES: &[(u32, Device)] =
+    &[(ENGINE_DEVICE_AUTO, Device::Auto), (ENGINE_DEVICE_CPU, Device::Cpu), (ENGINE_DEVICE_CUDA, Device::Cuda)];
+const QUANTIZED: &[(u32, Option<WeightType>)] = &[
+    (ENGINE_QUANTIZE_NONE, None),
+    (ENGINE_QUANTIZE_Q8_0, Some(WeightType::Q8_0)),
+    (ENGINE_QUANTIZE_Q4_0, Some(WeightType::Q4_0)),
+];
+const KV_TYPES: &[(u32, KvType)] = &[(ENGINE_KV_F16, KvType::F16), (ENGINE_KV_Q8, KvType::Q8)];
+const POLICIES: &[(u32, Policy)] = &[
+    (ENGINE_POLICY_FIRST_COME, Policy::FirstCome),
+    (ENGINE_POLICY_SHORTEST_FIRST, Policy::ShortestFirst),
+    (ENGINE_POLICY_ROUND_ROBIN, Policy::RoundRobin),
+];
+const PRESETS: &[(u32, Batching)] = &[
+    (ENGINE_BATCH_IMMEDIATE, Batching::IMMEDIATE),
+    (ENGINE_BATCH_BALANCED, Batching::BALANCED),
+    (ENGINE_BATCH_LATENCY, Batching::LATENCY),
+    (ENGINE_BATCH_THROUGHPUT, Batching::THROUGHPUT),
+];
+
+/// Gets an ENGINE_LOG_ level and a message that lasts only for the call. It is called on any thread, and on several
+/// at once, until engine_destroy returns.
+pub type EngineLogCallback =
+    Option<unsafe extern "C" fn(user_data: *mut c_void, level: u32, message: *const c_char, message_len: u64)>;
+/// Gets the share that is loaded, from 0 to 1, on the thread that called engine_create. Return 0 to go on, or anything
+/// else to cancel.
+pub type EngineProgressCallback = Option<unsafe extern "C" fn(user_data: *mut c_void, loaded: f32) -> u32>;
+
+/// Begin with engine_options_init; only `model` has no default.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct EngineOptions {
+    pub size: u64,
+    /// A GGUF file or a model folder. Its files are mapped, and must not change while the engine lives.
+    pub model: *const c_char,
+    pub model_len: u64,
+    /// An ENGINE_DEVICE_ value.
+    pub device: u32,
+    /// An ENGINE_QUANTIZE_ value, for weights that the file holds as floats.
+    pub quantize: u32,
+    /// An ENGINE_KV_ value.
+    pub kv_type: u32,
+    /// An ENGINE_POLICY_ value: who goes first within a priority.
+    pub policy: u32,
+    /// An ENGINE_BATCH_ value.
+    pub batch_preset: u32,
+    /// From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step.
+    pub background_duty_percent: u32,
+    /// CPU threads, counting the one that steps. Unset: one per core.
+    pub threads: u64,
+    /// The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used.
+    pub context_tokens: u64,
+    /// Requests that run at once. Unset: 64.
+    pub slots: u64,
+    /// Requests that may wait for a slot. Unset: 16,384.
+    pub max_queue: u64,
+    /// The most prompt tokens in a pass. Unset: the fewest at which the device reaches full speed.
+    pub chunk_tokens: u64,
+    /// The wait that is worth one level of priority. Unset: 5 s.
+    pub ageing_us: u64,
+    /// A request's turn under ENGINE_POLICY_ROUND_ROBIN. Unset: 250 ms.
+    pub time_slice_us: u64,
+    /// Requests to wait for, the longest wait, and the most requests in a pass. Unset: as `batch_preset` has them.
+    pub min_batch: u64,
+    pub batch_timeout_us: u64,
+    pub max_batch: u64,
+    /// Covers weights, KV and scratch. Unset: four fifths of what is free.
+    pub vram_budget_bytes: u64,
+    /// The same on the CPU. Beside a GPU it bounds what moves out of VRAM, and unset is half of what is free.
+    pub ram_budget_bytes: u64,
+    /// How far memory grows only to keep finished requests' KV. Unset: 16,384 tokens, and at most 1 GiB.
+    pub prefix_cache_bytes: u64,
+    /// Forces a CPU instruction set, such as "avx2". NULL: the fastest.
+    pub instruction_set: *const c_char,
+    pub instruction_set_len: u64,
+    /// A `CUcontext` of yours to work in, which must outlive the engine. NULL: the device's primary context.
+    pub cuda_context: *mut c_void,
+    /// NULL: nothing is logged.
+    pub on_log: EngineLogCallback,
+    pub on_progress: EngineProgressCallback,
+    /// Passed to both callbacks.
+    pub user_data: *mut c_void,
+}
+
+const DEFAULTS: EngineOptions = EngineOptions {
+    size: 0,
+    model: ptr::null(),
+    model_len: ENGINE_NUL_TERMINATED,
+    device: ENGINE_DEVICE_AUTO,
+    quantize: ENGINE_QUANTIZE_NONE,
+    kv_type: ENGINE_KV_F16,
+    policy: ENGINE_POLICY_FIRST_COME,
+    batch_preset: ENGINE_BATCH_IMMEDIATE,
+    background_duty_percent: 0,
+    threads: ENGINE_UNSET,
+    context_tokens: ENGINE_UNSET,
+    slots: ENGINE_UNSET,
+    max_queue: ENGINE_UNSET,
+    chunk_tokens: ENGINE_UNSET,
+    ageing_us: ENGINE_UNSET,
+    time_slice_us: ENGINE_UNSET,
+    min_batch: ENGINE_UNSET,
+    batch_timeout_us: ENGINE_UNSET,
+    max_batch: ENGINE_UNSET,
+    vram_budget_bytes: ENGINE_UNSET,
+    ram_budget_bytes: ENGINE_UNSET,
+    prefix_cache_bytes: ENGINE_UNSET,
+    instruction_set: ptr::null(),
+    instruction_set_len: ENGINE_NUL_TERMINATED,
+    cuda_context: ptr::null_mut(),
+    on_log: None,
+    on_progress: None,
+    user_data: ptr::null_mut(),
+};
+
+/// Sets every default. Pass `sizeof(EngineOptions)`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn engine_options_init(
+    options: *mut EngineOptions,
+    size: u64,
+    error: Option<&mut *const c_char>,
+) -> EngineStatus {
+    // SAFETY: the host passes its struct's size.
+    guard(error, || unsafe { sized::init(options, size, DEFAULTS) })
+}
+
+/// The engine's options, and the host's progress callback if it has one.
+///
+/// # Safety
+/// `options` is null, or follows the header's rules.
+pub(super) unsafe fn read(options: *const EngineOptions) -> Result<(Options, Option<impl Fn(f32) -> bool>)> {
+    // SAFETY: the struct is as long as it says, and so is its text.
+    let (given, model, instruction_set) = unsafe {
+        let given = sized::read(options, DEFAULTS)?;
+        let instruction_set = optional_text("instruction_set", given.instruction_set, given.instruction_set_len)?;
+        (given, text("model", given.model, given.model_len)?, instruction_set)
+    };
+    let defaults = Options::new(model);
+    let preset = choice("batch_preset", "ENGINE_BATCH_", given.batch_preset, PRESETS)?;
+    let options = Options {
+        quantize: choice("quantize", "ENGINE_QUANTIZE_", given.quantize, QUANTIZED)?,
+        device: choice("device", "ENGINE_DEVICE_", given.device, DEVICES)?,
+        cuda_context: given.cuda_context.expose_provenance(),
+        threads: count_if_set(given.threads),
+        instruction_set,
+        kv_type: choice("kv_type", "ENGINE_KV_", given.kv_type, KV_TYPES)?,
+        context_tokens: count_if_set(given.context_tokens),
+        slots: count_if_set(given.slots).unwrap_or(defaults.slots),
+        max_queue: count_if_set(given.max_queue).unwrap_or(defaults.max_queue),
+        chunk_tokens: count_if_set(given.chunk_tokens),
+        policy: choice("policy", "ENGINE_POLICY_", given.policy, POLICIES)?,
+        ageing_us: if_set(given.ageing_us).unwrap_or(defaults.ageing_us),
+        time_slice_us: if_set(given.time_slice_us).unwrap_or(defaults.time_slice_us),
+        batching: Batching {
+            min: count_if_set(given.min_batch).unwrap_or(preset.min),
+            timeout_us: if_set(given.batch_timeout_us).unwrap_or(preset.timeout_us),
+            max: count_if_set(given.max_batch).unwrap_or(preset.max),
+        },
+        budget: budget(given.vram_budget_bytes, given.ram_budget_bytes),
+        prefix_cache_bytes: count_if_set(given.prefix_cache_bytes),
+        background_duty_percent: Some(given.background_duty_percent).filter(|&percent| percent != 0),
+        log: log(&given),
+        ..defaults
+    };
+    let progress = given.on_progress.map(|on_progress| {
+        // SAFETY: the host's function, with its own pointer.
+        move |loaded| call_back(|| unsafe { on_progress(given.user_data, loaded) }) == 0
+    });
+    Ok((options, progress))
+}
+
+pub(super) fn budget(vram_bytes: u64, ram_bytes: u64) -> Budget {
+    Budget { vram_bytes: count_if_set(vram_bytes), ram_bytes: count_if_set(ram_bytes) }
+}
+
+fn log(given: &EngineOptions) -> Option<Log> {
+    let (on_log, user_data) = (given.on_log?, given.user_data.expose_provenance());
+    Some(Arc::new(move |level, message| {
+        let level = match level {
+            LogLevel::Warning => ENGINE_LOG_WARNING,
+            LogLevel::Info => ENGINE_LOG_INFO,
+        };
+        let (terminated, user_data) = (format!("{message}\0"), ptr::with_exposed_provenance_mut(user_data));
+        // SAFETY: the host's function, which the header says is called on any thread.
+        call_back(|| unsafe { on_log(user_data, level, terminated.as_ptr().cast(), message.len() as u64) });
+    }))
+}

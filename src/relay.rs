@@ -1,0 +1,38 @@
+//! Keeps std's thread machinery off the host's threads.
+//!
+//! Starting a thread through std leaves thread-local destructors on the thread that starts it. On a host's thread they
+//! would keep the library loaded after `dlclose`, so a bare, short-lived thread does the starting.
+#![allow(unsafe_code)]
+
+use std::io;
+
+/// Runs `work` on a thread that has ended by the time this returns.
+#[cfg(unix)]
+pub fn relay<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    use std::ffi::c_void;
+    use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+    type Task<'a> = &'a mut (dyn FnMut() + Send);
+    extern "C" fn run(task: *mut c_void) -> *mut c_void {
+        // SAFETY: it points to `task` below, which is not touched until this thread is joined.
+        unsafe { (*task.cast::<Task>())() };
+        std::ptr::null_mut()
+    }
+
+    let (mut work, mut outcome) = (Some(work), None);
+    let mut task: Task = &mut || outcome = work.take().map(|work| catch_unwind(AssertUnwindSafe(work)));
+    let mut thread = std::mem::MaybeUninit::uninit();
+    // SAFETY: the thread is joined once, and before what it borrows goes out of scope.
+    unsafe {
+        match libc::pthread_create(thread.as_mut_ptr(), std::ptr::null(), run, (&raw mut task).cast()) {
+            0 => libc::pthread_join(thread.assume_init(), std::ptr::null_mut()),
+            code => return Err(io::Error::from_raw_os_error(code)),
+        };
+    }
+    outcome.expect("the thread has run").unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+#[cfg(not(unix))]
+pub fn relay<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    work()
+}

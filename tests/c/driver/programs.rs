@@ -1,0 +1,81 @@
+use std::fs;
+use std::process::Command;
+
+use tempfile::TempDir;
+use testkit::tiny;
+
+use crate::{STRICT, in_project, library_folder, output_of};
+
+const SHARED: &[&str] = &["-lengine"];
+const STATIC: &[&str] = &["-l:libengine.a", "-ldl"];
+
+/// A folder with the models and the reference that the programs expect.
+fn workplace() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, llama) = (|name: &str| folder.path().join(name), tiny::get("llama"));
+    for name in ["llama", "mistral"] {
+        tiny::write(name, &path(name));
+    }
+    llama.write(&path("truncated"));
+    fs::File::options().write(true).open(path("truncated/model.safetensors")).unwrap().set_len(20_000).unwrap();
+    let mut unsupported = llama.clone();
+    unsupported.config["model_type"] = "made-up".into();
+    unsupported.write(&path("unsupported"));
+    let numbers = llama.tokens.iter().map(u32::to_string).chain(llama.logprobs.iter().map(f32::to_string));
+    fs::write(path("reference.txt"), numbers.collect::<Vec<_>>().join("\n")).unwrap();
+    folder
+}
+
+/// Builds a program under the address and undefined-behaviour sanitizers, and gives what it prints.
+fn run(source: &str, libraries: &[&str]) -> String {
+    let folder = workplace();
+    let mut compile = Command::new("cc");
+    compile.args(STRICT).args(["-std=c11", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]);
+    compile.arg("-I").arg(in_project("include")).arg("-L").arg(library_folder()).arg(in_project(source));
+    output_of(compile.args(libraries).args(["-pthread", "-lm", "-o", "program"]).current_dir(&folder));
+    let mut program = Command::new("timeout");
+    output_of(program.args(["300", "./program", "llama"]).env("LD_LIBRARY_PATH", library_folder()).current_dir(&folder))
+}
+
+#[test]
+fn requests_run_from_c() {
+    assert_eq!(run("tests/c/requests.c", SHARED), "");
+}
+
+#[test]
+fn the_static_library_does_the_same() {
+    assert_eq!(run("tests/c/requests.c", STATIC), "");
+}
+
+#[test]
+fn sessions_cache_and_budgets_work_from_c() {
+    assert_eq!(run("tests/c/state.c", SHARED), "");
+}
+
+#[test]
+fn bad_input_gets_an_error_that_names_it() {
+    assert_eq!(run("tests/c/bad_input.c", SHARED), "");
+}
+
+#[test]
+fn threads_callbacks_and_float_modes_of_the_host_are_safe() {
+    assert_eq!(run("tests/c/host.c", SHARED), "");
+}
+
+#[test]
+fn the_library_really_unloads_two_hundred_times() {
+    assert_eq!(run("tests/c/reload.c", &["-ldl"]), "");
+}
+
+#[test]
+fn the_minimal_example_answers_three_chats_in_under_fifty_lines() {
+    let source = "examples-c/minimal.c";
+    assert_eq!(run(source, SHARED).matches("\n\nQ: ").count(), 3);
+    assert!(fs::read_to_string(in_project(source)).unwrap().lines().count() < 50);
+}
+
+#[test]
+fn the_village_example_hears_everyone() {
+    let printed = run("examples-c/village.c", SHARED);
+    assert!(printed.contains("(to the player)") && printed.contains("; 17 replies;"), "{printed}");
+}

@@ -1,0 +1,62 @@
+// Loads, uses and unloads the library over and over, as an editor does. It is not linked with it.
+#include "check.h"
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <pthread.h>
+
+#define CALL(function) (__extension__(__typeof__(function) *) dlsym(library, #function))
+
+// Rust never frees statics, so each unload loses the template engine's tables. `main` bounds that instead.
+int __lsan_is_turned_off(void) { return 1; }
+size_t __sanitizer_get_current_allocated_bytes(void);
+
+static int entries_in(const char *folder) {
+    DIR *listing = opendir(folder);
+    int count = 0;
+    while (readdir(listing)) count++;
+    closedir(listing);
+    return count;
+}
+
+static void *one_round(void *unused) {
+    void *library = dlopen("libengine.so", RTLD_NOW);
+    CHECK(library != NULL);
+    EngineOptions options;
+    EngineRequest request;
+    EngineHandle engine;
+    CALL(engine_options_init)(&options, sizeof options, NULL);
+    CALL(engine_request_init)(&request, sizeof request, NULL);
+    options.model = "llama";
+    options.device = ENGINE_DEVICE_CPU;
+    options.threads = 2;
+    request.user_message = "hello";
+    request.max_tokens = 2;
+    CHECK(CALL(engine_create)(&options, &engine, NULL) == ENGINE_OK);
+    CHECK(CALL(engine_cached_tokens)(engine, &request, NULL, NULL, NULL) == ENGINE_OK);
+    CHECK(CALL(engine_submit)(engine, &request, NULL, NULL) == ENGINE_OK);
+    const EngineCompletion *done = NULL;
+    while (!done) {
+        CALL(engine_step)(engine, ENGINE_WHOLE_PASS, NULL, NULL);
+        CALL(engine_poll_completed)(engine, &done, NULL);
+    }
+    CHECK(done->token_count > 0);
+    CALL(engine_free)(done);
+    CHECK(CALL(engine_destroy)(engine, NULL) == ENGINE_OK);
+    CHECK(dlclose(library) == 0);
+    CHECK(dlopen("libengine.so", RTLD_NOW | RTLD_NOLOAD) == NULL);
+    return unused;
+}
+
+int main(void) {
+    int files = entries_in("/proc/self/fd");
+    size_t heap_bytes = __sanitizer_get_current_allocated_bytes();
+    for (int round = 0; round < 100; round++) {
+        one_round(NULL);
+        // This thread ends after the library is gone, so a destructor left on it would crash.
+        pthread_t thread;
+        CHECK(pthread_create(&thread, NULL, one_round, NULL) == 0 && pthread_join(thread, NULL) == 0);
+    }
+    CHECK(entries_in("/proc/self/fd") == files);
+    CHECK(__sanitizer_get_current_allocated_bytes() - heap_bytes < 200 * 16384);
+}

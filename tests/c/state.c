@@ -1,0 +1,110 @@
+// Sessions, the prefix cache, budgets and layers.
+#include "check.h"
+
+static EngineHandle engine;
+
+static EngineRequest turn(EngineSessionId session, const char *words) {
+    EngineRequest request = blank_request(12);
+    request.session = session;
+    request.user_message = words;
+    return request;
+}
+
+static uint64_t turns_of(EngineSessionId session) {
+    const EngineSessionInfo *info;
+    OK(engine_session_info(engine, session, &info, &error));
+    uint64_t turns = info->turns;
+    CHECK(strstr(info->messages_json, "first") && strlen(info->messages_json) == info->messages_json_len);
+    CHECK(info->token_count > 12 && info->tokens[0] == 1);
+    engine_free(info);
+    return turns;
+}
+
+static void forked_rewound_and_restored_sessions_go_on_alike(void) {
+    const char *path = "saved \xe6\xa8\xa1\xe5\x9e\x8b.bin";
+    EngineSessionId sessions[4];
+    OK(engine_session_create(engine, &sessions[0], &error));
+    EngineRequest first = turn(sessions[0], "The first turn is long enough to fill more than one page of the cache, "
+                                            "so that there is something to save beside the history of its messages.");
+    submit(engine, first);
+    FAILS(engine_submit(engine, &first, NULL, &error), BUSY, "has not ended");
+    engine_free(next_completion(engine));
+
+    const uint8_t *bytes;
+    uint64_t count;
+    OK(engine_session_fork(engine, sessions[0], &sessions[1], &error));
+    OK(engine_session_save(engine, sessions[0], 1, &bytes, &count, &error));
+    OK(engine_session_save_file(engine, sessions[0], 0, path, ENGINE_NUL_TERMINATED, &error));
+    const EngineCompletion *expected = run(engine, turn(sessions[0], "And then?"));
+    CHECK(expected->cached_tokens > 0 && turns_of(sessions[0]) == 2);
+    OK(engine_session_rewind(engine, sessions[0], 1, &error));
+    OK(engine_session_restore(engine, bytes, count, &sessions[2], &error));
+    OK(engine_session_restore_file(engine, path, strlen(path), &sessions[3], &error));
+    for (int i = 0; i < 4; i++) {
+        CHECK(turns_of(sessions[i]) == 1 && take_same(run(engine, turn(sessions[i], "And then?")), expected));
+        OK(engine_session_close(engine, sessions[i], &error));
+    }
+    FAILS(engine_session_close(engine, sessions[0], &error), NOT_FOUND, "no session");
+    FAILS(engine_session_restore(engine, bytes, count - 1, &sessions[0], &error), BAD_FILE, "damaged");
+    FAILS(engine_session_restore_file(engine, "absent", 6, &sessions[0], &error), IO, "absent");
+
+    EngineOptions options = tiny_options();
+    options.model = "mistral";
+    EngineHandle other = create(options);
+    FAILS(engine_session_restore(other, bytes, count, &sessions[0], &error), INVALID_ARGUMENT, "another model");
+    OK(engine_destroy(other, &error));
+    engine_free(bytes);
+    engine_free(expected);
+}
+
+static void a_pin_outlasts_clearing(void) {
+    EngineRequest prefix = token_request(256, 0), longer = token_request(300, 1);
+    prefix.pin = 1;
+    EngineRequestId id = submit(engine, prefix);
+    engine_free(next_completion(engine));
+    uint64_t cached, all;
+    OK(engine_clear_cache(engine, &error));
+    OK(engine_cached_tokens(engine, &longer, &cached, &all, &error));
+    CHECK(cached == 256 && all == 300);
+    OK(engine_unpin(engine, id, &error));
+    FAILS(engine_unpin(engine, id, &error), NOT_FOUND, "no pin");
+    OK(engine_clear_cache(engine, &error));
+    OK(engine_cached_tokens(engine, &longer, &cached, NULL, &error));
+    CHECK(cached == 0);
+}
+
+static EngineStats settled_stats(void) {
+    while (stats_of(engine).memory_pending) OK(engine_step(engine, 1000, NULL, &error));
+    return stats_of(engine);
+}
+
+static void budgets_and_layers_move_memory_and_not_replies(void) {
+    EngineOptions options = tiny_options();
+    EnginePlan plan = {.size = sizeof plan};
+    OK(engine_plan(&options, &plan, &error));
+    EngineStats before = settled_stats();
+    CHECK(plan.size == sizeof plan && !plan.uses_vram && plan.layers == before.layers_in_ram);
+    CHECK(plan.core_bytes + plan.layer_bytes == before.weight_bytes);
+    const EngineCompletion *expected = run(engine, token_request(8, 8));
+
+    OK(engine_set_layer_priority(engine, 0, 1, -1, &error));
+    OK(engine_evict_layers(engine, 1, plan.layers - 1, ENGINE_TIER_FILE, &error));
+    CHECK(settled_stats().layers_in_file == plan.layers - 1 && take_same(run(engine, token_request(8, 8)), expected));
+    OK(engine_evict_layers(engine, 0, plan.layers, ENGINE_TIER_DEVICE, &error));
+    CHECK(settled_stats().layers_in_file == 0);
+    FAILS(engine_evict_layers(engine, 0, 1, 3, &error), INVALID_ARGUMENT, "ENGINE_TIER_");
+    FAILS(engine_set_layer_priority(engine, 1, UINT64_MAX, 0, &error), INVALID_ARGUMENT, "no layer");
+
+    FAILS(engine_set_budget(engine, ENGINE_UNSET, plan.minimum_bytes - 1, &error), OUT_OF_MEMORY, "minimum");
+    OK(engine_set_budget(engine, ENGINE_UNSET, plan.minimum_bytes, &error));
+    CHECK(settled_stats().ram_bytes <= plan.minimum_bytes && take_same(run(engine, token_request(8, 8)), expected));
+    engine_free(expected);
+}
+
+int main(void) {
+    engine = create(tiny_options());
+    forked_rewound_and_restored_sessions_go_on_alike();
+    a_pin_outlasts_clearing();
+    budgets_and_layers_move_memory_and_not_replies();
+    OK(engine_destroy(engine, &error));
+}
