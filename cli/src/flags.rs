@@ -8,9 +8,9 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use engine::model::KvType;
 use engine::weights::WeightType;
-use engine::{Batching, Budget, Device, Engine, Options, Policy};
+use engine::{Batching, Budget, Device, Engine, Options, Policy, Span};
 
-use crate::note;
+use crate::{hub, note};
 
 const DEVICES: &[(&str, Device)] = &[("auto", Device::Auto), ("cpu", Device::Cpu), ("cuda", Device::Cuda)];
 const QUANTS: &[(&str, Quant)] = &[("none", None), ("q8_0", Some(WeightType::Q8_0)), ("q4_0", Some(WeightType::Q4_0))];
@@ -117,7 +117,7 @@ fn bytes(text: &str) -> Result<usize> {
 impl EngineFlags {
     pub fn options(&self) -> Result<Options> {
         ensure!(self.speculate == "off", "--speculate {} is not supported yet; use off", self.speculate);
-        let (defaults, preset) = (Options::new(&self.model), self.batch_preset);
+        let (defaults, preset) = (Options::new(hub::resolve(&self.model)?), self.batch_preset);
         Ok(Options {
             quantize: self.quant,
             device: self.device,
@@ -148,18 +148,25 @@ impl EngineFlags {
     }
 
     pub fn load(&self) -> Result<Engine> {
+        // A path that cannot be written is better found before the run than after it.
+        self.write_trace(&[])?;
         let engine = Engine::create(&self.options()?, &mut |_| true)?;
-        if self.trace.is_some() {
-            // A path that cannot be written is better found before the run than after it.
-            self.write_trace(&engine)?;
+        if self.wants_trace() {
             engine.start_trace()?;
         }
         Ok(engine)
     }
 
-    pub fn write_trace(&self, engine: &Engine) -> Result<()> {
+    pub fn wants_trace(&self) -> bool {
+        self.trace.is_some()
+    }
+
+    pub fn finish_trace(&self, engine: &Engine) -> Result<()> {
+        self.write_trace(&engine.stop_trace()?)
+    }
+
+    pub fn write_trace(&self, spans: &[Span]) -> Result<()> {
         let Some(path) = &self.trace else { return Ok(()) };
-        std::fs::write(path, engine::trace_json(&engine.stop_trace()?))
-            .with_context(|| format!("cannot write {}", path.display()))
+        std::fs::write(path, engine::trace_json(spans)).with_context(|| format!("cannot write {}", path.display()))
     }
 }

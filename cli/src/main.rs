@@ -1,11 +1,16 @@
 //! The command line. Downloads and the terminal live here, so that they stay out of the library.
 
+mod bench;
+mod chat;
 mod flags;
+mod hub;
+mod inspect;
 mod lines;
 mod run;
 mod wire;
 
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -15,6 +20,17 @@ use clap::Parser;
 enum Command {
     /// Reads one JSON request a line, runs them concurrently, and prints one JSON result a line as each ends
     Run(run::Run),
+    /// Talks with a model in the terminal
+    Chat(chat::Chat),
+    /// Measures speed on fixed workloads
+    Bench(bench::Bench),
+    /// Shows what a model is, and how much memory it needs with these flags
+    Inspect(inspect::Inspect),
+    /// Downloads a model unless it is cached, and prints its path
+    Fetch {
+        /// A hub name: owner/repo, or owner/repo/file.gguf
+        model: PathBuf,
+    },
 }
 
 /// Writes to standard error, which may be closed without harm.
@@ -22,9 +38,19 @@ fn note(message: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "engine-cli: {message}");
 }
 
+fn fetch(model: &Path) -> anyhow::Result<()> {
+    let path = hub::resolve(model)?;
+    anyhow::ensure!(path.exists(), "{} is neither a path here nor a hub name such as owner/repo", path.display());
+    Ok(writeln!(io::stdout(), "{}", path.display())?)
+}
+
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(command) => command.execute(),
+        Command::Chat(command) => command.execute(),
+        Command::Bench(command) => command.execute(),
+        Command::Inspect(command) => command.execute(),
+        Command::Fetch { model } => fetch(&model),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -167,6 +167,6 @@ impl Run {
         if self.stats {
             writeln!(io::stdout(), "{}", serde_json::json!({"stats": runner.engine.stats()}))?;
         }
-        self.engine.write_trace(&runner.engine)
+        self.engine.finish_trace(&runner.engine)
     }
 }

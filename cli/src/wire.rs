@@ -34,7 +34,6 @@ struct Fields {
     drop_old_turns: Option<bool>,
     parse_special: Option<bool>,
     template_variables: Option<Map<String, Value>>,
-    pin: Option<bool>,
     session: Option<String>,
 }
 
@@ -109,7 +108,6 @@ impl Fields {
             deadline_us: self.deadline_us,
             drop_old_turns: self.drop_old_turns.unwrap_or_default(),
             parse_special: self.parse_special.unwrap_or_default(),
-            pin: self.pin.unwrap_or_default(),
             ..defaults
         };
         let Request { logprobs, prompt_logprobs, .. } = request;

@@ -1,0 +1,120 @@
+//! `chat`: one conversation in the terminal.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Result, ensure};
+use engine::{Completion, Engine, Finish, Prompt, Request, Sampling};
+use serde_json::json;
+
+use crate::flags::EngineFlags;
+use crate::lines::Lines;
+use crate::note;
+
+/// Ctrl-C clears it to end the reply; when it is already clear, Ctrl-C ends the program.
+static IS_REPLYING: AtomicBool = AtomicBool::new(false);
+
+#[derive(clap::Args)]
+pub struct Chat {
+    /// The system message [default: the model's own]
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// 0 takes the most likely token
+    #[arg(long, default_value_t = 0.7)]
+    temperature: f32,
+    #[arg(long, default_value_t = 0.9)]
+    top_p: f32,
+    /// Makes the replies repeat from run to run
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// The longest reply [default: until the model stops]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+impl Chat {
+    pub fn execute(self) -> Result<()> {
+        let sampling = Sampling { temperature: self.temperature, top_p: self.top_p, ..Sampling::GREEDY };
+        sampling.check()?;
+        let engine = self.engine.load()?;
+        ensure!(engine.info().has_chat_template, "this model has no chat template; give raw text to `run` instead");
+        ctrlc::set_handler(|| {
+            if !IS_REPLYING.swap(false, Relaxed) {
+                let _ = writeln!(io::stderr());
+                std::process::exit(130);
+            }
+        })?;
+        let session = engine.create_session();
+        let mut system = self.system.as_ref().map(|text| json!({"role": "system", "content": text}));
+        let (mut lines, mut dropped_messages) = (Lines::new(io::stdin()), 0);
+        if io::stdin().is_terminal() {
+            note("Ctrl-C stops a reply; Ctrl-D ends the chat");
+        }
+        while let Some(line) = ask(&mut lines)? {
+            let messages = system.iter().cloned().chain([json!({"role": "user", "content": line})]).collect();
+            let request = Request {
+                session: Some(session),
+                sampling,
+                seed: self.seed,
+                max_tokens: self.max_tokens,
+                stream: true,
+                drop_old_turns: true,
+                ..Request::new(Prompt::Chat(engine::text::Chat { messages, ..Default::default() }))
+            };
+            let reply = self.stream(&engine, request)?;
+            match &reply.finish {
+                Finish::Failed(error) => note(error),
+                Finish::Cancelled => note("stopped; the model will not remember this turn"),
+                Finish::ContextFull => note("the reply has filled the context"),
+                _ => {}
+            }
+            if reply.finish.is_complete() {
+                system = None;
+            }
+            if reply.dropped_messages > dropped_messages {
+                dropped_messages = reply.dropped_messages;
+                note(format_args!("the oldest {dropped_messages} messages no longer fit the context"));
+            }
+        }
+        self.engine.finish_trace(&engine)
+    }
+
+    fn stream(&self, engine: &Engine, request: Request) -> Result<Completion> {
+        IS_REPLYING.store(true, Relaxed);
+        let (id, mut output) = (engine.submit(request)?, io::stdout());
+        loop {
+            if !IS_REPLYING.load(Relaxed) {
+                engine.cancel(id)?;
+            }
+            crate::run::step(engine, self.engine.step_budget())?;
+            let completion = engine.poll_completed();
+            while let Some((_, piece)) = engine.poll_text() {
+                // A model must not be able to send the terminal commands.
+                write!(output, "{}", piece.replace(|c: char| c.is_control() && !"\n\t".contains(c), ""))?;
+                output.flush()?;
+            }
+            if let Some(completion) = completion {
+                IS_REPLYING.store(false, Relaxed);
+                writeln!(output)?;
+                return Ok(completion);
+            }
+        }
+    }
+}
+
+/// The next line that has something to say.
+fn ask(lines: &mut Lines<io::Stdin>) -> Result<Option<String>> {
+    loop {
+        if io::stdin().is_terminal() {
+            write!(io::stderr(), "> ")?;
+        }
+        match lines.next_line()?.map(String::from_utf8).transpose() {
+            Ok(Some(line)) if line.trim().is_empty() => {}
+            Ok(line) => return Ok(line),
+            Err(cause) => note(format_args!("the line is not UTF-8: {cause}")),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! `inspect`: what a model is and what it needs, without reading its weights.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use indicatif::{HumanBytes, HumanCount};
+use serde_json::json;
+
+use crate::flags::EngineFlags;
+
+#[derive(clap::Args)]
+pub struct Inspect {
+    /// Prints one JSON object instead of a table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+impl Inspect {
+    pub fn execute(self) -> Result<()> {
+        let options = self.engine.options()?;
+        let plan = engine::plan(&options)?;
+        let model = engine::model::load(&options.model, options.quantize)?;
+        let (info, mut output) = (&model.info, io::stdout());
+        if self.json {
+            let model = json!({
+                "name": info.name,
+                "architecture": info.architecture,
+                "parameters": info.parameters,
+                "weight_type": info.weight_type.name(),
+                "context_tokens": info.context_tokens,
+                "vocabulary": model.program.vocabulary,
+                "end_tokens": model.text.end_tokens(),
+                "has_chat_template": model.text.has_chat_template(),
+            });
+            return Ok(writeln!(output, "{}", json!({"model": model, "plan": plan}))?);
+        }
+        let bytes = |count| HumanBytes(count).to_string();
+        let layers = |count| format!("{count} of {}", plan.layers);
+        let rows = [
+            ("Model", info.name.clone()),
+            ("  architecture", info.architecture.clone()),
+            ("  parameters", format!("{} in {}", HumanCount(info.parameters), info.weight_type.name())),
+            ("  context", format!("{} tokens", info.context_tokens)),
+            ("  vocabulary", format!("{} tokens", model.program.vocabulary)),
+            ("  chat template", if model.text.has_chat_template() { "yes" } else { "no" }.into()),
+            ("Memory", if plan.uses_vram == 1 { "VRAM" } else { "RAM" }.into()),
+            ("  embeddings and head", bytes(plan.core_bytes)),
+            ("  layers", bytes(plan.layer_bytes)),
+            ("  scratch", bytes(plan.scratch_bytes)),
+            (
+                "  KV at most",
+                format!("{} ({} slots of {} tokens)", bytes(plan.kv_bytes), plan.slots, plan.context_tokens),
+            ),
+            ("  total at most", bytes(plan.total_bytes)),
+            ("Budget", bytes(plan.budget_bytes)),
+            ("  minimum", bytes(plan.minimum_bytes)),
+            ("  layers resident, idle", layers(plan.layers_fit_idle)),
+            ("  layers resident, full", layers(plan.layers_fit_full)),
+        ];
+        Ok(rows.iter().try_for_each(|(name, value)| writeln!(output, "{name:25}{value}"))?)
+    }
+}
