@@ -19,6 +19,7 @@ pub fn relay<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result
         std::ptr::null_mut()
     }
 
+    ensure_spare_keys()?;
     let (mut work, mut outcome) = (Some(work), None);
     let mut task: Task = &mut || outcome = work.take().map(|work| catch_unwind(AssertUnwindSafe(work)));
     let mut thread = std::mem::MaybeUninit::uninit();
@@ -30,6 +31,26 @@ pub fn relay<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result
         };
     }
     outcome.expect("the thread has run").unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// Each load of the library costs the process one thread-local key, which std never returns. It may try two to get
+/// it, and aborts if it cannot.
+#[cfg(unix)]
+fn ensure_spare_keys() -> io::Result<()> {
+    let create = |_| {
+        let mut key = 0;
+        // SAFETY: it writes to a local.
+        (unsafe { libc::pthread_key_create(&mut key, None) } == 0).then_some(key)
+    };
+    let keys: Vec<_> = (0..2).filter_map(create).collect();
+    for &key in &keys {
+        // SAFETY: the key was just created, and nothing else knows it.
+        unsafe { libc::pthread_key_delete(key) };
+    }
+    if keys.len() < 2 {
+        return Err(io::Error::other("the process has run out of thread-local keys; restart it"));
+    }
+    Ok(())
 }
 
 #[cfg(not(unix))]

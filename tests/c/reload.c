@@ -48,6 +48,17 @@ static void *one_round(void *unused) {
     return unused;
 }
 
+// Where about a thousand reloads lead.
+static void running_out_of_keys_is_an_error(void) {
+    for (pthread_key_t key; pthread_key_create(&key, NULL) == 0;) {}
+    void *library = dlopen("libengine.so", RTLD_NOW);
+    EngineOptions options;
+    EngineHandle engine;
+    CALL(engine_options_init)(&options, sizeof options, NULL);
+    options.model = "llama";
+    CHECK(CALL(engine_create)(&options, &engine, &error) == ENGINE_ERROR_OUT_OF_MEMORY && strstr(error, "keys"));
+}
+
 int main(void) {
     int files = entries_in("/proc/self/fd");
     size_t heap_bytes = __sanitizer_get_current_allocated_bytes();
@@ -59,4 +70,5 @@ int main(void) {
     }
     CHECK(entries_in("/proc/self/fd") == files);
     CHECK(__sanitizer_get_current_allocated_bytes() - heap_bytes < 200 * 16384);
+    running_out_of_keys_is_an_error();
 }
