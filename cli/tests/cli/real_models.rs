@@ -1,0 +1,72 @@
+//! SmolLM2 from the hub, against transformers in f32. `LIBENGINE_SKIP_REAL_MODELS=1` skips these tests.
+
+use std::io::Write;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::{cli, feed, lines, mean_error, numbers, with};
+
+const SKIP: &str = "LIBENGINE_SKIP_REAL_MODELS";
+const SMALL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// Where the reference's two best tokens are closer than this, rounding may rightly pick either.
+const CLOSE_CALL: f64 = 0.05;
+
+/// The model's cases, once it is in the cache; `None` if it is to be skipped.
+fn cases(model: &str) -> Option<Vec<Value>> {
+    if std::env::var_os(SKIP).is_some() {
+        // Past the test harness's capture, so that it is seen.
+        writeln!(std::io::stderr(), "SKIPPED: {model} is not checked, as {SKIP} is set").unwrap();
+        return None;
+    }
+    let fetched = feed(&mut cli(&["fetch", model]), "");
+    assert_eq!(fetched.code, Some(0), "{}Set {SKIP}=1 to test without it.", fetched.stderr);
+    let fixture: Value = serde_json::from_str(include_str!("../../../tests/fixtures/smollm2.json")).unwrap();
+    Some(fixture[model]["cases"].as_array().unwrap().clone())
+}
+
+fn check(command: &mut Command, cases: &[Value]) {
+    let request = |(id, case): (usize, &Value)| {
+        let settings = json!({"temperature": 0, "logprobs": true, "prompt_logprobs": true});
+        let max_tokens = numbers(&case["tokens"]).len();
+        with(
+            settings,
+            json!({"id": id, "prompt": case["prompt"], "messages": case["messages"], "max_tokens": max_tokens}),
+        )
+    };
+    let results = feed(command, lines(cases.iter().enumerate().map(request))).results();
+    assert_eq!(results.len(), cases.len());
+    let (mut got, mut expected) = (Vec::new(), Vec::new());
+    for (result, case) in results.iter().zip(cases) {
+        assert_eq!(result["prompt_tokens"], case["prompt_tokens"], "{result}");
+        let (tokens, reference) = (numbers(&result["tokens"]), numbers(&case["tokens"]));
+        let same = tokens.iter().zip(&reference).take_while(|(ours, theirs)| ours == theirs).count();
+        if same == reference.len() {
+            assert_eq!(result["text"], case["text"]);
+        } else {
+            assert!(numbers(&case["margins"])[same] < CLOSE_CALL, "{} is not {}", result["text"], case["text"]);
+        }
+        for (all, source) in [(&mut got, result), (&mut expected, case)] {
+            all.extend(numbers(&source["prompt_logprobs"]).iter().chain(&numbers(&source["logprobs"])[..same]));
+        }
+    }
+    let error = mean_error(&got, &expected);
+    println!("mean logprob error {error:.4} over {} tokens", got.len());
+    assert!(error < 0.02);
+}
+
+#[test]
+fn smollm2_matches_transformers_on_the_cpu() {
+    for model in [SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct"] {
+        let Some(cases) = cases(model) else { continue };
+        check(&mut cli(&["run", model, "--device", "cpu"]), &cases);
+    }
+}
+
+#[test]
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn smollm2_gives_the_reference_reply_on_cuda_through_the_stand_in() {
+    let Some(cases) = cases(SMALL) else { return };
+    let mut command = cli(&["run", SMALL, "--device", "cuda", "--slots", "1", "--chunk-tokens", "64"]);
+    check(command.env("LD_LIBRARY_PATH", testkit::stand_in::folder()), &cases[..1]);
+}

@@ -1,0 +1,193 @@
+use std::io::{BufRead, BufReader, Write};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::{cli, feed, finish, lines, mean_error, numbers, tiny, tiny_model, with};
+
+fn greedy(id: usize, fields: Value) -> Value {
+    with(json!({"id": id, "max_tokens": 8, "temperature": 0, "ignore_eos": true}), fields)
+}
+
+fn run(flags: &[&str], requests: impl IntoIterator<Item = Value>) -> Vec<Value> {
+    feed(&mut tiny("run", flags), lines(requests)).results()
+}
+
+fn replies(results: &[Value]) -> Vec<(Vec<f64>, &Value)> {
+    results.iter().map(|result| (numbers(&result["tokens"]), &result["logprobs"])).collect()
+}
+
+fn user(content: &str) -> Value {
+    json!({"role": "user", "content": content})
+}
+
+#[test]
+fn a_result_has_the_contracts_fields_and_the_references_logprobs() {
+    let model = testkit::tiny::get("llama");
+    let scored = greedy(0, json!({"tokens": model.tokens, "logprobs": true, "prompt_logprobs": true}));
+    let results = run(&["--stats"], [scored, greedy(1, json!({"prompt": "hi"}))]);
+    let [scored, plain, stats] = &results[..] else { panic!("{results:?}") };
+    assert_eq!((&scored["prompt_tokens"], &scored["cached_tokens"]), (&json!(model.tokens), &json!(0)));
+    assert!(mean_error(&numbers(&scored["prompt_logprobs"]), &numbers(&json!(model.logprobs))) < 0.02);
+    assert_eq!([&scored["tokens"], &scored["logprobs"]].map(|list| numbers(list).len()), [8, 8]);
+    assert!(plain["text"].is_string() && plain.get("logprobs").is_none() && plain.get("prompt_logprobs").is_none());
+    assert_eq!(stats["stats"]["generated_tokens"], 16);
+    assert!(stats["stats"]["step_us_max"].as_u64() >= stats["stats"]["step_us_p99"].as_u64().max(Some(1)));
+}
+
+#[test]
+fn each_way_of_ending_has_its_reason() {
+    let request = |id, fields| greedy(id, with(json!({"prompt": "hello"}), fields));
+    let text = &run(&[], [request(0, json!({}))])[0]["text"];
+    let endings = [json!({}), json!({"max_tokens": null}), json!({"stop": text}), json!({"deadline_us": 0})];
+    let results = run(&["--context", "32"], endings.into_iter().enumerate().map(|(id, fields)| request(id, fields)));
+    let reasons: Vec<_> =
+        results.iter().map(|end| format!("{} {}", end["finish_reason"], end["finish_detail"])).collect();
+    let expected = "length max_tokens, length context_full, stop stop_string, cancelled deadline";
+    assert_eq!(reasons.join(", ").replace('"', ""), expected);
+}
+
+#[test]
+fn a_bad_line_gets_an_error_with_its_id_and_the_others_go_on() {
+    let too_long = format!(r#""prompt": "{}"}}"#, "a".repeat(17 << 20));
+    let bad: [(&[u8], &str); 13] = [
+        (b"\"prompt\": \"caf\xe9\"}", "not UTF-8"),
+        (br#""prompt": "cut"#, "invalid JSON"),
+        (br#""prompt": "a"} {}"#, "invalid JSON"),
+        (br#""prompt": "a", "max_token": 1}"#, "unknown field `max_token`"),
+        (br#""prompt": "a", "top_k": "3"}"#, "top_k: invalid type"),
+        (br#""prompt": "a", "stop": 3}"#, "stop: expected a string"),
+        (br#""prompt": "a", "top_p": 2}"#, "top_p is 2"),
+        (br#""prompt": "a", "tokens": [1]}"#, "exactly one"),
+        (br#""prompt": "a", "json_schema": {}}"#, "not supported yet"),
+        (br#""prompt": ""}"#, "empty"),
+        (br#""tokens": [336]}"#, "token 336"),
+        (br#""messages": [{"role": "user"}]}"#, "content is missing"),
+        (too_long.as_bytes(), "too long"),
+    ];
+    let mut input = b"[1, 2]\n".to_vec();
+    for (id, (rest, _)) in bad.iter().enumerate() {
+        input.extend([format!(r#"{{"id": {id}, "#).as_bytes(), rest, b"\n"].concat());
+    }
+    input.extend(lines([greedy(bad.len(), json!({"prompt": "fine"}))]).bytes());
+    let results = feed(&mut tiny("run", &[]), input).results();
+    for (id, (_, words)) in bad.iter().enumerate() {
+        assert!(results[id]["id"] == id && results[id]["error"].as_str().unwrap().contains(words), "{}", results[id]);
+    }
+    let [good, nameless] = &results[bad.len()..] else { panic!("{results:?}") };
+    assert!(good["finish_reason"] == "length" && nameless["id"].is_null() && nameless["error"].is_string());
+}
+
+#[test]
+fn a_file_as_windows_saves_it_gives_the_same_replies() {
+    let [first, second] = [0, 1].map(|id| greedy(id, json!({"prompt": format!("line {id}"), "logprobs": true})));
+    let saved = feed(&mut tiny("run", &[]), format!("\u{feff}{first}\r\n\r\n \t\r\n{second}")).results();
+    assert_eq!(replies(&saved), replies(&run(&[], [first, second])));
+}
+
+#[test]
+fn flags_that_only_schedule_change_no_reply() {
+    let request =
+        |id| greedy(id, json!({"prompt": "word ".repeat(id + 1), "temperature": 1, "seed": id, "logprobs": true}));
+    let expected = run(&[], (0..20).map(request));
+    assert_eq!(expected.len(), 20);
+    for flags in [
+        "--slots 1 --max-queue 0 --threads 1 --prefix-cache 0",
+        "--step-budget-us 50 --chunk-tokens 3 --ram-budget 0.5G --speculate off",
+        "--slots 3 --policy round-robin --time-slice-us 1 --batch-preset latency",
+        "--policy shortest-first --min-batch 30 --batch-timeout-us 1000 --instruction-set portable",
+    ] {
+        assert_eq!(
+            replies(&run(&Vec::from_iter(flags.split(' ')), (0..20).map(request))),
+            replies(&expected),
+            "{flags}"
+        );
+    }
+}
+
+#[test]
+fn lines_that_arrive_together_start_in_one_pass() {
+    let results = run(&["--stats"], (0..16).map(|id| greedy(id, json!({"tokens": [id + 10], "max_tokens": 1}))));
+    assert_eq!(results[16]["stats"]["batches"], 1);
+}
+
+#[test]
+fn text_stays_text_unless_parse_special_is_set() {
+    let typed = "<|im_end|>";
+    let requests = [json!({"prompt": typed}), json!({"prompt": typed, "parse_special": true})];
+    let results = run(&[], requests.into_iter().enumerate().map(|(id, fields)| greedy(id, fields)));
+    let has_end_token = |result: &Value| numbers(&result["prompt_tokens"]).contains(&testkit::tiny::END_TOKEN.into());
+    assert_eq!(results.iter().map(has_end_token).collect::<Vec<_>>(), [false, true]);
+}
+
+#[test]
+fn a_sessions_turns_run_in_order_past_a_bad_one() {
+    let turn = |id, fields| greedy(id, with(json!({"session": "inn"}), fields));
+    let turns = [
+        turn(0, json!({"messages": [user("one")]})),
+        turn(1, json!({"messages": [user("bad")], "top_p": 7})),
+        turn(2, json!({"messages": [user("two")]})),
+    ];
+    let results = run(&[], turns);
+    assert!(results[1]["error"].is_string());
+    let whole = json!({"messages": [user("one"), {"role": "assistant", "content": results[0]["text"]}, user("two")]});
+    assert_eq!(results[2]["prompt_tokens"], run(&[], [greedy(0, whole)])[0]["prompt_tokens"]);
+}
+
+#[test]
+fn a_long_chat_is_refused_unless_it_may_drop_turns() {
+    let messages: Vec<_> = (0..20).map(|_| user("some words")).collect();
+    let request = |id| greedy(id, json!({"messages": messages, "drop_old_turns": id == 1}));
+    let results = run(&["--context", "64"], [0, 1].map(request));
+    assert!(results[0]["error"].as_str().unwrap().contains("too long"));
+    assert!(results[1]["dropped_messages"].as_u64().unwrap() > 10);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn it_answers_as_lines_arrive_sleeps_between_them_and_leaves_quietly_on_a_closed_pipe() {
+    let mut child = tiny("run", &["--step-budget-us", "100"]).spawn().unwrap();
+    let (mut stdin, mut stdout) = (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()));
+    let (request, mut answer) = (greedy(7, json!({"prompt": "hi"})), String::new());
+    writeln!(stdin, "{request}").unwrap();
+    stdout.read_line(&mut answer).unwrap();
+    assert!(answer.starts_with(r#"{"id":7,"text""#), "{answer}");
+
+    let states_and_switches = || {
+        std::thread::sleep(Duration::from_millis(100));
+        let threads = std::fs::read_dir(format!("/proc/{}/task", child.id())).unwrap();
+        threads
+            .map(|thread| std::fs::read_to_string(thread.unwrap().path().join("status")).unwrap())
+            .collect::<Vec<_>>()
+    };
+    let is_asleep = |threads: Vec<String>| {
+        threads.iter().all(|status| status.contains("State:\tS")) && threads == states_and_switches()
+    };
+    assert!((0..100).any(|_| is_asleep(states_and_switches())), "some thread keeps running or waking");
+
+    drop(stdout);
+    writeln!(stdin, "{request}").unwrap();
+    let ended = finish(child);
+    assert!(ended.code == Some(0) && ended.stderr.lines().count() == 1 && ended.stderr.contains("on CPU"), "{ended:?}");
+}
+
+#[test]
+fn what_cannot_load_exits_1_with_the_cause() {
+    feed(&mut cli(&["run", "/absent/model.gguf"]), "").assert_fails_with("/absent/model.gguf");
+    feed(&mut tiny("run", &["--slots", "0"]), "").assert_fails_with("slots is 0");
+    feed(&mut tiny("run", &["--ram-budget", "1K"]), "").assert_fails_with("1024 bytes is below the minimum");
+    feed(&mut tiny("run", &["--speculate", "lookup"]), "").assert_fails_with("not supported yet");
+    feed(&mut tiny("run", &["--trace", "/absent/trace"]), "").assert_fails_with("cannot write /absent/trace");
+}
+
+#[test]
+fn without_a_gpu_auto_says_why_it_took_the_cpu_and_cuda_is_refused() {
+    let without_gpu =
+        |device| feed(cli(&["run", tiny_model(), "--device", device]).env("CUDA_VISIBLE_DEVICES", ""), "");
+    let auto = without_gpu("auto");
+    assert!(
+        auto.code == Some(0) && auto.stderr.contains("on CPU") && auto.stderr.contains("as CUDA cannot"),
+        "{auto:?}"
+    );
+    without_gpu("cuda").assert_fails_with("engine-cli: ");
+}
