@@ -158,6 +158,7 @@ impl Client {
     fn new() -> Result<Self> {
         let offline = setting("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
         ensure!(!["1", "on", "yes", "true"].contains(&&*offline), "it is not in the cache, and HF_HUB_OFFLINE is set");
+        #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
