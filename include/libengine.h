@@ -442,6 +442,14 @@ typedef struct EngineStats {
     // Page copies waiting, and done.
     uint64_t copies_queued;
     uint64_t copies_done;
+    // Weights that passes copied from RAM to the GPU, and the time that the GPU waited for them.
+    uint64_t bytes_streamed;
+    uint64_t stream_stalled_us;
+    // Uploads that found a pinned staging buffer in the pool, and those that had to allocate one.
+    uint64_t staging_reuses;
+    uint64_t staging_allocations;
+    // Matrix products that the CPU ran for the GPU, from layers in RAM.
+    uint64_t cpu_products;
 } EngineStats;
 
 // The model and its device. Each text is a C string.

@@ -232,6 +232,18 @@ template <class Decoder> DEVICE void wide_product(const ProductArgs &args) {
     }
 }
 
+// Finishes totals that the CPU has computed, which stand in for the weights as [strip][token][32]. It has the medium grid.
+KERNEL(finish_given, ProductArgs, SPLIT_WARPS *WARP, 1) {
+    Assignment assignment(args, 1);
+    u32 token = blockIdx.x * 4 * TILE + threadIdx.x / BLOCK_QUADS;
+    for (u32 index = assignment.first_part; index < assignment.end_part; index++) {
+        const Part &part = args.parts[index];
+        u32 quad = (assignment.strip * args.tokens + token) * BLOCK_QUADS + threadIdx.x % BLOCK_QUADS;
+        float4 total = token < args.tokens ? load<float4>(part.weights + quad * sizeof(float4)) : float4{};
+        finish_quad(args, part, token, assignment.strip, total);
+    }
+}
+
 #define PRODUCT_KERNELS(Decoder, name)                                                                                 \
     KERNEL(product_narrow_##name, ProductArgs, SPLIT_WARPS *WARP, 2) { split_product<Decoder, 1>(args); }              \
     KERNEL(product_medium_##name, ProductArgs, SPLIT_WARPS *WARP, 1) { split_product<Decoder, 4>(args); }              \

@@ -7,7 +7,7 @@ pub mod cpu;
 pub mod cuda;
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use adapter::{Adapted, Adapter, LowRank};
 use attention_plan::SPLIT_PARTIALS;
@@ -98,6 +98,17 @@ pub struct DeviceInfo {
     pub best_pass_rows: usize,
 }
 
+/// What a device with a host tier has done to use it, since it was opened.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Transfers {
+    pub bytes_streamed: u64,
+    /// Time that the device spent waiting for those bytes.
+    pub stalled: Duration,
+    pub staging_reuses: u64,
+    pub staging_allocations: u64,
+    pub cpu_products: u64,
+}
+
 /// Calls take effect in order, and may come from a different thread each time. While a pass is paused, the only
 /// memory calls are `allocate`, `read`, and after [`Progress::Waiting`] `write` and `copy` to the ring or to an
 /// expert's place. Exhausted memory is `OutOfMemory` and leaves the back end usable.
@@ -111,29 +122,21 @@ pub trait Backend: Send {
     fn scratch_bytes(&self) -> usize;
 
     /// What [`Backend::reserve_scratch`] would bring [`Backend::scratch_bytes`] to.
-    fn scratch_needed(&self, _program: &Program, _cache: &CacheLayout, _shape: PassShape) -> Result<usize> {
-        Ok(0)
-    }
+    fn scratch_needed(&self, program: &Program, cache: &CacheLayout, shape: PassShape) -> Result<usize>;
 
     /// Makes room so that no pass within `shape` allocates.
-    fn reserve_scratch(&mut self, _program: &Program, _cache: &CacheLayout, _shape: PassShape) -> Result<()> {
-        Ok(())
-    }
+    fn reserve_scratch(&mut self, program: &Program, cache: &CacheLayout, shape: PassShape) -> Result<()>;
 
     /// What a buffer of this size really takes from the device.
-    fn allocated_size(&self, bytes: usize) -> usize {
-        bytes
-    }
+    fn allocated_size(&self, bytes: usize) -> usize;
 
     /// Whether the device has memory of its own, so that RAM is a tier below it.
-    fn has_host_tier(&self) -> bool {
-        false
-    }
+    fn has_host_tier(&self) -> bool;
 
     /// A buffer in RAM, pinned if possible. It can be written, read, copied either way, streamed from and freed.
-    fn allocate_host(&mut self, bytes: usize) -> Result<BufferId> {
-        self.allocate(bytes)
-    }
+    fn allocate_host(&mut self, bytes: usize) -> Result<BufferId>;
+
+    fn transfers(&self) -> Transfers;
 
     /// The contents are arbitrary and may be NaN.
     fn allocate(&mut self, bytes: usize) -> Result<BufferId>;

@@ -12,7 +12,7 @@ use super::stepper::Stepper;
 use super::{Engine, Info, Shared};
 use crate::backend::Backend;
 use crate::backend::cpu::{Cpu, InstructionSet};
-use crate::backend::cuda::Cuda;
+use crate::backend::cuda::{self, Cuda};
 use crate::error::error;
 use crate::float_env::with_default_float_mode;
 use crate::kv::{Kv, Tier};
@@ -36,7 +36,12 @@ impl Setup {
         let set = instruction_set(options.instruction_set.as_deref())?;
         let pool = SharedPool::new(options.threads.unwrap_or_else(default_threads))?;
         let mut backend: Box<dyn Backend> = match device {
-            Device::Cuda => Box::new(Cuda::new()?),
+            Device::Cuda => Box::new(Cuda::with(cuda::Settings {
+                context: options.cuda_context,
+                host_layers: options.host_layers,
+                instruction_set: set,
+                pool: pool.clone(),
+            })?),
             Device::Cpu | Device::Auto => Box::new(Cpu::with_pool(set, pool.clone())),
         };
         let weights = Weights::new(&model.program, &model.tensors);

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use crate::Result;
+use crate::backend::cuda::HostLayers;
 use crate::error::ensure;
 use crate::model::KvType;
 use crate::sched::{Batching, Policy};
@@ -37,8 +38,9 @@ pub struct Options {
     /// Quantizes float weights on load.
     pub quantize: Option<WeightType>,
     pub device: Device,
-    /// A `CUcontext` of the host's to work in, or 0.
+    /// A `CUcontext` of the host's to work in, which must outlive the engine; or 0.
     pub cuda_context: usize,
+    pub host_layers: HostLayers,
     /// Counts the thread that steps. The default is one per core that the process may use.
     pub threads: Option<usize>,
     /// Forces a CPU instruction set by name.
@@ -71,6 +73,7 @@ impl Options {
             quantize: None,
             device: Device::Auto,
             cuda_context: 0,
+            host_layers: HostLayers::Measured,
             threads: None,
             instruction_set: None,
             kv_type: KvType::F16,

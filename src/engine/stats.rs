@@ -110,6 +110,14 @@ pub struct Stats {
     /// Page copies waiting, and done.
     pub copies_queued: u64,
     pub copies_done: u64,
+    /// Weights that passes copied from RAM to the GPU, and the time that the GPU waited for them.
+    pub bytes_streamed: u64,
+    pub stream_stalled_us: u64,
+    /// Uploads that found a pinned staging buffer in the pool, and those that had to allocate one.
+    pub staging_reuses: u64,
+    pub staging_allocations: u64,
+    /// Matrix products that the CPU ran for the GPU, from layers in RAM.
+    pub cpu_products: u64,
 }
 
 /// Counts of durations, in 64 buckets to each doubling.

@@ -30,7 +30,7 @@ versioned! {
     super::request::EngineRequest: "EngineRequest", 192;
     super::running::EngineRequestStatus: "EngineRequestStatus", 40;
     crate::Plan: "EnginePlan", 112;
-    crate::Stats: "EngineStats", 560;
+    crate::Stats: "EngineStats", 600;
 }
 
 fn check_pointer<T: Versioned>(pointer: *const T) -> Result<()> {

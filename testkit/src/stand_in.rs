@@ -13,16 +13,22 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 pub struct Settings {
     /// It may be lowered below what is in use, as when another program takes the rest.
     pub vram_bytes: u64,
+    /// Pinning more than this fails.
+    pub pinned_bytes: u64,
     /// 12090 is CUDA 12.9.
     pub driver_version: u64,
     pub devices: u64,
     /// 86 is 8.6. Below 80 the kernels take their Turing paths.
     pub compute_capability: u64,
     pub multiprocessors: u64,
-    /// The call that brings [`Counters::calls`] to this number fails.
+    /// The call that brings [`Counters::calls`] to this number is the first of `failing_calls` that fail.
     pub failing_call: u64,
+    pub failing_calls: u64,
     /// What events report for each launch.
     pub launch_nanoseconds: u64,
+    pub upload_nanoseconds_a_kilobyte: u64,
+    /// With 1, an upload runs as early as its stream allows, instead of as late.
+    pub hasty_uploads: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +36,7 @@ pub struct Settings {
 pub struct Counters {
     // Totals since the process began.
     pub calls: u64,
+    /// Kernels, alone or in a graph.
     pub launches: u64,
     /// Synchronizations, and copies of pageable memory.
     pub waits: u64,
@@ -37,10 +44,18 @@ pub struct Counters {
     pub allocations: u64,
     pub bytes_to_device: u64,
     pub bytes_to_host: u64,
+    pub graphs_built: u64,
+    pub graph_launches: u64,
+    /// Calls made in [`StandIn::host_context`].
+    pub host_context_calls: u64,
     // The present state.
     pub queued_launches: u64,
+    pub queued_upload_bytes: u64,
     pub vram_used_bytes: u64,
-    /// Allocations, modules, streams and events.
+    /// The most in use since the settings last changed.
+    pub vram_peak_bytes: u64,
+    pub pinned_used_bytes: u64,
+    /// Allocations, modules, streams, events and graphs.
     pub live_objects: u64,
     pub context_references: u64,
     /// Contexts pushed on the calling thread.
@@ -65,6 +80,7 @@ pub fn folder() -> &'static Path {
 struct Controls {
     get: unsafe extern "C" fn(*mut Settings, *mut Counters),
     set: unsafe extern "C" fn(*const Settings),
+    host_context: extern "C" fn() -> usize,
 }
 
 unsafe extern "C" {
@@ -76,7 +92,7 @@ unsafe extern "C" {
 static CONTROLS: LazyLock<Mutex<Controls>> = LazyLock::new(|| {
     const RTLD_NOW: c_int = 2;
     let path = CString::new(folder().join("libcuda.so").into_os_string().into_vec()).expect("a path has no zeros");
-    // SAFETY: the strings end in zeros, and the two functions have these signatures in driver.cpp.
+    // SAFETY: the strings end in zeros, and the functions have these signatures in driver.cpp.
     unsafe {
         unsafe fn function<F>(library: *mut c_void, name: &CStr) -> F {
             // SAFETY: the caller gives a loaded library and a function pointer type.
@@ -85,7 +101,11 @@ static CONTROLS: LazyLock<Mutex<Controls>> = LazyLock::new(|| {
         }
         let library = dlopen(path.as_ptr(), RTLD_NOW);
         assert!(!library.is_null(), "cannot load {path:?}");
-        Mutex::new(Controls { get: function(library, c"stand_in_get"), set: function(library, c"stand_in_set") })
+        Mutex::new(Controls {
+            get: function(library, c"stand_in_get"),
+            set: function(library, c"stand_in_set"),
+            host_context: function(library, c"stand_in_host_context"),
+        })
     }
 });
 
@@ -116,6 +136,17 @@ impl StandIn {
     pub fn fail_call(&self, nth: u64) {
         let calls = self.counters().calls;
         self.change(|settings| settings.failing_call = calls + nth);
+    }
+
+    /// Makes every driver call from the `nth` on fail, as after a fault or when the card is removed.
+    pub fn lose_device(&self, nth: u64) {
+        self.fail_call(nth);
+        self.change(|settings| settings.failing_calls = u64::MAX);
+    }
+
+    /// A `CUcontext` such as a host would create for itself.
+    pub fn host_context(&self) -> usize {
+        (self.0.host_context)()
     }
 
     fn state(&self) -> (Settings, Counters) {

@@ -6,6 +6,14 @@ mod failures;
 mod kernels;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod passes;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod requests;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod steady;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod support;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod tiers;
 
 #[test]
 #[cfg_attr(not(target_os = "linux"), ignore = "the script needs Linux")]

@@ -2,6 +2,7 @@
 
 mod kernels;
 mod memory;
+mod multiplier;
 mod scratch;
 mod side_scratch;
 mod simd;
@@ -11,11 +12,12 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use memory::Buffers;
+pub(super) use multiplier::Multiplier;
 use scratch::{Scratch, padded};
 pub use simd::InstructionSet;
 use stages::{Context, Cursor};
 
-use super::{Address, Backend, BufferId, DeviceInfo, Pass, PassShape, Pick, Progress};
+use super::{Address, Backend, BufferId, DeviceInfo, Pass, PassShape, Pick, Progress, Transfers};
 use crate::Result;
 use crate::model::{CacheLayout, Op, Program};
 use crate::pool::{SharedPool, is_past};
@@ -117,6 +119,22 @@ impl Backend for Cpu {
 
     fn reserve_scratch(&mut self, program: &Program, _: &CacheLayout, shape: PassShape) -> Result<()> {
         self.scratch.reserve(program, shape.rows, shape.outputs, shape.partials())
+    }
+
+    fn allocated_size(&self, bytes: usize) -> usize {
+        bytes
+    }
+
+    fn has_host_tier(&self) -> bool {
+        false
+    }
+
+    fn allocate_host(&mut self, bytes: usize) -> Result<BufferId> {
+        self.allocate(bytes)
+    }
+
+    fn transfers(&self) -> Transfers {
+        Transfers::default()
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<BufferId> {

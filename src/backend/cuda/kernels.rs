@@ -39,8 +39,12 @@ impl Form {
         }
     }
 
+    pub fn tile_bytes(self, columns: usize) -> usize {
+        self.short_tile_bytes(TILE, columns)
+    }
+
     /// Bytes of a tile of `tokens` rows.
-    pub fn tile_bytes(self, tokens: usize, columns: usize) -> usize {
+    pub fn short_tile_bytes(self, tokens: usize, columns: usize) -> usize {
         let element_bytes = match self {
             Self::Int8 => 1,
             Self::Bf16 | Self::F16 => 2,
@@ -135,6 +139,7 @@ pub struct Kernels {
     weights: Vec<WeightKernels>,
     cache_f16: CacheKernels,
     cache_q8: CacheKernels,
+    pub finish_given: Kernel<ProductArgs>,
     pub pack_rows: Kernel<PackArgs>,
     pub add_normalized: Kernel<AddNormalizedArgs>,
     pub gather_rows: Kernel<GatherArgs>,
@@ -162,6 +167,7 @@ impl Kernels {
             weights: WeightType::ALL.into_iter().take(5).map(for_weights).collect::<Result<_>>()?,
             cache_f16: for_cache("f16")?,
             cache_q8: for_cache("q8")?,
+            finish_given: device.kernel("finish_given", 256)?,
             pack_rows: device.kernel("pack_rows", 256)?,
             add_normalized: device.kernel("add_normalized", 256)?,
             gather_rows: device.kernel("gather_rows", 256)?,

@@ -1,6 +1,7 @@
 //! The CUDA back end: the kernels of `kernels/`, run through the display driver alone. See `docs/cuda.md`.
 
 mod buffers;
+mod commands;
 #[allow(unsafe_code)]
 mod device;
 #[allow(unsafe_code)]
@@ -8,26 +9,54 @@ mod driver;
 mod kernels;
 mod ops;
 mod pacing;
+mod ring;
+mod route;
+mod run;
 mod scratch;
+mod staging;
 mod tables;
 
 use std::time::Instant;
 
-use self::buffers::Buffers;
-use self::device::Device;
+use self::buffers::{Buffer, Buffers, Location};
+use self::commands::Command;
+use self::device::{Device, Lane};
 use self::kernels::{FATBIN, Kernels, NO_TOKEN, Picked};
-use self::ops::{Cursor, Encoder};
-use self::pacing::{Pacer, Slice};
-use self::scratch::{Area, Scratch, padded};
+use self::ops::Encoder;
+use self::pacing::Pacer;
+use self::ring::Ring;
+pub use self::route::HostLayers;
+use self::route::Router;
+use self::run::Cursor;
+use self::scratch::{Area, Extent, Needs, Scratch, padded};
+use self::staging::Staging;
 use self::tables::Tables;
-use super::{Address, Backend, BufferId, DeviceInfo, Pass, Pick, Progress};
+use super::cpu::{InstructionSet, Multiplier};
+use super::{Address, Backend, BufferId, DeviceInfo, Pass, PassShape, Pick, Progress, Transfers};
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::model::Op;
+use crate::model::{CacheLayout, Op, Program};
+use crate::pool::SharedPool;
 
 /// Raise it when a change to the kernels changes any result's bits.
 const ARITHMETIC_VERSION: u32 = 1;
 const BEST_PASS_ROWS: usize = 512;
+
+pub struct Settings {
+    /// A `CUcontext` that the host keeps alive for as long as the back end, or 0 for the first GPU's primary context.
+    pub context: usize,
+    pub host_layers: HostLayers,
+    /// For products on the CPU.
+    pub instruction_set: InstructionSet,
+    pub pool: SharedPool,
+}
+
+impl Settings {
+    pub fn with_threads(threads: usize) -> Result<Self> {
+        let (instruction_set, pool) = (InstructionSet::available()[0], SharedPool::new(threads)?);
+        Ok(Self { context: 0, host_layers: HostLayers::Measured, instruction_set, pool })
+    }
+}
 
 pub struct Cuda {
     info: DeviceInfo,
@@ -35,12 +64,16 @@ pub struct Cuda {
     kernels: Kernels,
     buffers: Buffers,
     scratch: Scratch,
+    staging: Staging,
     tables: Tables,
+    commands: Vec<Command>,
     /// `None` between passes.
     cursor: Option<Cursor>,
-    /// The slice that may still be running. There is never more than one, which keeps the queue short.
-    running: Option<Slice>,
     pacer: Pacer,
+    ring: Ring,
+    router: Router,
+    multiplier: Multiplier,
+    cpu_products: u64,
     picks: Vec<Pick>,
     /// The rows and the vocabulary of the logits that can be read.
     logits: (usize, usize),
@@ -49,75 +82,42 @@ pub struct Cuda {
 impl Cuda {
     /// Opens the first GPU that the driver lists. The error says why CUDA cannot be used.
     pub fn new() -> Result<Self> {
-        let device = Device::open(FATBIN)?;
-        let kernels = device.make_current().and_then(|_current| Kernels::find(&device))?;
+        Self::with(Settings::with_threads(1)?)
+    }
+
+    pub fn with(settings: Settings) -> Result<Self> {
+        let mut device = Device::open(FATBIN, settings.context)?;
+        let (kernels, staging, ring) = device
+            .make_current()
+            .and_then(|_current| Ok((Kernels::find(&device)?, Staging::new(&mut device)?, Ring::new(&mut device)?)))?;
         let name = device.properties.name.clone();
         let arithmetic = format!("cuda {ARITHMETIC_VERSION} {name} {:?}", device.properties.capability);
         Ok(Self {
             info: DeviceInfo { name, arithmetic, best_pass_rows: BEST_PASS_ROWS },
             device,
             kernels,
+            staging,
+            ring,
             buffers: Buffers::default(),
             scratch: Scratch::default(),
             tables: Tables::default(),
+            commands: Vec::new(),
             cursor: None,
-            running: None,
             pacer: Pacer::default(),
+            router: Router::new(settings.host_layers),
+            multiplier: Multiplier::new(settings.instruction_set, settings.pool),
+            cpu_products: 0,
             picks: Vec::new(),
             logits: (0, 0),
         })
     }
 
-    fn enqueue(&mut self, op: &Op, cursor: &mut Cursor, pass: Pass) -> Result<()> {
-        let Self { device, kernels, buffers, scratch, tables, .. } = self;
-        Encoder { device, kernels, buffers, scratch, tables, cursor, pass }.enqueue(op)
-    }
-
-    fn run_to_end(&mut self, cursor: &mut Cursor, pass: Pass) -> Result<Progress> {
-        while let Some(op) = cursor.peek(pass) {
-            self.enqueue(op, cursor, pass)?;
-        }
-        self.device.wait()?;
-        self.running = None;
-        Ok(Progress::Finished)
-    }
-
-    /// Once the last slice has ended, enqueues the ops that should end by the deadline, and at least one.
-    fn run_slice(&mut self, cursor: &mut Cursor, pass: Pass, deadline: Instant) -> Result<Progress> {
-        if let Some(slice) = self.running {
-            if !self.device.timed_work_has_ended()? {
-                return Ok(Progress::Paused);
-            }
-            self.pacer.learn(slice, self.device.timed_seconds()?);
-            self.running = None;
-        }
-        if cursor.peek(pass).is_none() {
-            return Ok(Progress::Finished);
-        }
-        let budget_seconds = deadline.saturating_duration_since(Instant::now()).as_secs_f32();
-        let (mut slice, first_op) = (Slice::empty(pass), cursor.op);
-        self.device.start_timing()?;
-        while let Some(op) = cursor.peek(pass) {
-            let longer = slice.with(op, cursor.rows, pass, &self.tables);
-            let fits = self.pacer.predict_seconds(longer) <= budget_seconds && Instant::now() < deadline;
-            if !fits && cursor.op > first_op {
-                break;
-            }
-            self.enqueue(op, cursor, pass)?;
-            slice = longer;
-        }
-        self.device.stop_timing()?;
-        self.running = Some(slice);
-        // Windows holds launches back in a batch until something asks about them.
-        self.device.timed_work_has_ended()?;
-        Ok(Progress::Paused)
-    }
-
-    fn collect_picks(&mut self, Pass { program, batch, .. }: Pass) -> Result<()> {
+    fn collect_picks(&mut self, cursor: &Cursor, Pass { program, batch, .. }: Pass) -> Result<()> {
         self.picks.clear();
-        if program.ops.last() == Some(&Op::Sample) {
-            let received = self.device.received()?.chunks_exact(size_of::<Picked>()).take(batch.outputs.len());
-            self.picks.extend(received.map(bytemuck::pod_read_unaligned).map(|picked: Picked| Pick {
+        if program.ops.last() == Some(&Op::Sample) && !batch.outputs.is_empty() {
+            let received = self.device.host_bytes(cursor.received()?, batch.outputs.len() * size_of::<Picked>())?;
+            let picks = received.chunks_exact(size_of::<Picked>()).map(bytemuck::pod_read_unaligned);
+            self.picks.extend(picks.map(|picked: Picked| Pick {
                 token: (picked.token != NO_TOKEN).then_some(picked.token),
                 logprob: picked.below_max - libm::logf(picked.sum),
             }));
@@ -141,47 +141,75 @@ impl Backend for Cuda {
         self.scratch.bytes()
     }
 
-    fn scratch_needed(
-        &self,
-        program: &crate::model::Program,
-        _: &crate::model::CacheLayout,
-        _: super::PassShape,
-    ) -> Result<usize> {
-        program.ops.iter().try_for_each(ops::check_supported).map(|()| 0)
+    fn scratch_needed(&self, program: &Program, cache: &CacheLayout, shape: PassShape) -> Result<usize> {
+        program.ops.iter().try_for_each(ops::check_supported)?;
+        Ok(Needs::new(program, Extent::largest(program, cache, shape)).bytes())
+    }
+
+    fn reserve_scratch(&mut self, program: &Program, cache: &CacheLayout, shape: PassShape) -> Result<()> {
+        let _current = self.device.make_current()?;
+        self.scratch.reserve(&mut self.device, &Needs::new(program, Extent::largest(program, cache, shape)))
+    }
+
+    fn allocated_size(&self, bytes: usize) -> usize {
+        device::allocated_size(bytes)
+    }
+
+    fn has_host_tier(&self) -> bool {
+        true
+    }
+
+    fn allocate_host(&mut self, bytes: usize) -> Result<BufferId> {
+        let _current = self.device.make_current()?;
+        Ok(self.buffers.insert(Buffer::Host { memory: self.device.allocate_host(bytes)?, bytes }))
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<BufferId> {
         let _current = self.device.make_current()?;
-        Ok(self.buffers.insert(self.device.allocate(bytes)?))
+        Ok(self.buffers.insert(Buffer::Device(self.device.allocate(bytes)?)))
     }
 
     fn free(&mut self, buffer: BufferId) {
-        if let Some(region) = self.buffers.remove(buffer) {
-            // A device that has failed says so again at its next use.
-            let _ = self.device.make_current().and_then(|_current| self.device.free(region));
-        }
+        // A device that has failed says so again at its next use.
+        let _ = self.device.make_current().and_then(|_current| match self.buffers.remove(buffer) {
+            Some(Buffer::Device(region)) => self.device.free(region),
+            Some(Buffer::Host { memory, .. }) => self.device.free_host(memory),
+            None => Ok(()),
+        });
     }
 
     fn write(&mut self, to: Address, bytes: usize, fill: &mut dyn FnMut(&mut [u8])) -> Result<()> {
-        let to = self.buffers.resolve(to, bytes)?;
-        // Callers may view the bytes as wider values.
-        let staging = bytemuck::try_zeroed_vec::<u128>(bytes.div_ceil(size_of::<u128>()));
-        let mut staging =
-            staging.map_err(|()| error!(OutOfMemory, "there is no RAM to stage {bytes} bytes for the GPU"))?;
-        let staging = &mut bytemuck::cast_slice_mut(&mut staging)[..bytes];
-        fill(staging);
         let _current = self.device.make_current()?;
-        self.device.write(to, staging)
+        self.ring.join(&mut self.device)?;
+        match self.buffers.locate(to, bytes)? {
+            _ if bytes == 0 => Ok(()),
+            Location::Device(to) => self.staging.send(&mut self.device, to, bytes, fill),
+            Location::Host(to) => self.device.host_bytes_mut(to, bytes).map(fill),
+        }
     }
 
     fn read(&mut self, from: Address, out: &mut [u8]) -> Result<()> {
         let _current = self.device.make_current()?;
-        self.device.read(self.buffers.resolve(from, out.len())?, out)
+        match self.buffers.locate(from, out.len())? {
+            _ if out.is_empty() => Ok(()),
+            Location::Device(from) => self.device.read(from, out),
+            Location::Host(from) => {
+                self.device.wait_for_writes(from.memory)?;
+                self.device.host_bytes(from, out.len()).map(|bytes| out.copy_from_slice(bytes))
+            }
+        }
     }
 
     fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
         let _current = self.device.make_current()?;
-        self.device.enqueue_copy(self.buffers.resolve(from, bytes)?, self.buffers.resolve(to, bytes)?, bytes)
+        self.ring.join(&mut self.device)?;
+        match (self.buffers.locate(from, bytes)?, self.buffers.locate(to, bytes)?) {
+            _ if bytes == 0 => Ok(()),
+            (Location::Device(from), Location::Device(to)) => self.device.copy_within(from, to, bytes),
+            (Location::Device(from), Location::Host(to)) => self.device.download(from, to, bytes),
+            (Location::Host(from), Location::Device(to)) => self.device.upload(Lane::Compute, from, to, bytes),
+            (Location::Host(from), Location::Host(to)) => self.device.copy_on_host(from, to, bytes),
+        }
     }
 
     fn begin(&mut self, pass: Pass) -> Result<()> {
@@ -189,11 +217,29 @@ impl Backend for Cuda {
         ensure!(is_plain, Unsupported, "adapters and embeddings do not run on CUDA; choose the CPU");
         let _current = self.device.make_current()?;
         (self.cursor, self.logits) = (None, (0, 0));
+        let Self { device, kernels, buffers, scratch, staging, tables, commands, .. } = self;
         pass.program.ops.iter().try_for_each(ops::check_supported)?;
-        self.tables.build(pass, &self.buffers, &self.picks)?;
-        self.scratch.reserve(&mut self.device, pass, &self.tables)?;
-        self.device.send(self.scratch.address(Area::Tables), &self.tables.bytes)?;
-        self.cursor = Some(Cursor::start(pass));
+        self.ring.reset(device)?;
+        tables.build(pass, buffers, &self.picks)?;
+        scratch.reserve(device, &Needs::new(pass.program, Extent::of(pass, tables)))?;
+        let uses_cpu = self.router.begin(pass);
+        let multiprocessors = device.properties.multiprocessors;
+        Encoder {
+            kernels,
+            buffers,
+            scratch,
+            tables,
+            pass,
+            multiprocessors,
+            uses_cpu,
+            commands,
+            state: Default::default(),
+        }
+        .encode()?;
+        staging.send(device, scratch.address(Area::Tables), tables.bytes.len(), |out| {
+            out.copy_from_slice(&tables.bytes)
+        })?;
+        self.cursor = Some(Cursor::new(uses_cpu));
         Ok(())
     }
 
@@ -201,13 +247,12 @@ impl Backend for Cuda {
         let _current = self.device.make_current()?;
         // An error ends the pass.
         let mut cursor = self.cursor.take().ok_or_else(|| error!(Internal, "no pass has begun"))?;
-        let progress = match deadline {
-            None => self.run_to_end(&mut cursor, pass)?,
-            Some(deadline) => self.run_slice(&mut cursor, pass, deadline)?,
-        };
-        match progress {
-            Progress::Paused | Progress::Waiting => self.cursor = Some(cursor),
-            Progress::Finished => self.collect_picks(pass)?,
+        let progress = self.run(&mut cursor, pass, deadline)?;
+        if progress == Progress::Finished {
+            self.router.finish();
+            self.collect_picks(&cursor, pass)?;
+        } else {
+            self.cursor = Some(cursor);
         }
         Ok(progress)
     }
@@ -223,5 +268,15 @@ impl Backend for Cuda {
         let from = self.scratch.address(Area::Logits) + (output * padded(vocabulary) * size_of::<f32>()) as u64;
         let _current = self.device.make_current()?;
         self.device.read(from, bytemuck::cast_slice_mut(out))
+    }
+
+    fn transfers(&self) -> Transfers {
+        Transfers {
+            bytes_streamed: self.ring.bytes_streamed,
+            stalled: self.pacer.stalled,
+            staging_reuses: self.staging.reuses,
+            staging_allocations: self.staging.allocations,
+            cpu_products: self.cpu_products,
+        }
     }
 }

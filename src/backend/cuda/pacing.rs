@@ -1,70 +1,139 @@
-//! Predicts how long ops take on the device, so that a step enqueues no more than its budget.
+//! Predicts how long work takes on the device, so that a step enqueues no more than its budget.
 //!
-//! An op's *nominal* time is what a modest card would need. Timing each slice of ops gives the ratio of real to nominal
-//! time, kept apart by size of pass, as small passes are bound by memory and large ones by arithmetic.
+//! A command's *nominal* time is what a modest card would need. Timing each slice of commands gives the ratio of real to
+//! nominal time, kept apart by size of pass, as small passes are bound by memory and large ones by arithmetic.
 
-use super::tables::Tables;
-use crate::backend::Pass;
-use crate::model::{Matrix, Op};
-use crate::weights::packed::Layout;
+use std::time::Duration;
 
-const OP_SECONDS: f32 = 10e-6;
+use super::device::{Device, Event, Lane};
+use crate::Result;
+
+const COMMAND_SECONDS: f32 = 5e-6;
 const BYTES_A_SECOND: f32 = 200e9;
 const MULTIPLIES_A_SECOND: f32 = 10e12;
-const SIZE_CLASSES: usize = 12;
+/// PCIe 3 with 8 lanes.
+const LINK_BYTES_A_SECOND: f32 = 6e9;
+pub const SIZE_CLASSES: usize = 12;
 
-/// Ops that were enqueued together, and are being timed.
+pub fn size_class(rows: usize) -> usize {
+    (rows.max(1).ilog2() as usize).min(SIZE_CLASSES - 1)
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    pub bytes: usize,
+    pub multiplies: usize,
+}
+
+impl Work {
+    pub fn nominal_seconds(self) -> f32 {
+        COMMAND_SECONDS + (self.bytes as f32 / BYTES_A_SECOND).max(self.multiplies as f32 / MULTIPLIES_A_SECOND)
+    }
+}
+
+pub fn nominal_copy_seconds(bytes: usize) -> f32 {
+    bytes as f32 / LINK_BYTES_A_SECOND
+}
+
+/// Recent real and nominal seconds. Older ones count for less and less.
+#[derive(Clone, Copy, Default)]
+struct Pace {
+    real: f32,
+    nominal: f32,
+}
+
+impl Pace {
+    fn ratio(self) -> f32 {
+        if self.real > 0.0 { self.real / self.nominal } else { 1.0 }
+    }
+
+    fn learn(&mut self, real: f32, nominal: f32) {
+        const MEMORY: f32 = 0.75;
+        if nominal > 0.0 && real > 0.0 {
+            *self = Self { real: self.real * MEMORY + real, nominal: self.nominal * MEMORY + nominal };
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
-pub struct Slice {
-    size_class: usize,
-    nominal_seconds: f32,
+pub enum Timed {
+    Commands {
+        size_class: usize,
+        nominal_seconds: f32,
+    },
+    Copy {
+        bytes: usize,
+    },
+    /// Commands waiting for a copy.
+    Stall,
 }
 
-impl Slice {
-    pub fn empty(pass: Pass) -> Self {
-        let size_class = (pass.batch.inputs.len().max(1).ilog2() as usize).min(SIZE_CLASSES - 1);
-        Self { size_class, nominal_seconds: 0.0 }
-    }
+#[derive(Clone, Copy)]
+pub struct Timer(usize, Lane);
 
-    /// This slice and `op`, run on `rows` rows.
-    pub fn with(self, op: &Op, rows: usize, pass: Pass, tables: &Tables) -> Self {
-        let roofline = |bytes: usize, multiplies: usize| {
-            (bytes as f32 / BYTES_A_SECOND).max(multiplies as f32 / MULTIPLIES_A_SECOND)
-        };
-        let product = |matrix: &Matrix| {
-            let bytes = Layout::new(matrix.kind, matrix.columns).matrix_bytes(matrix.rows);
-            roofline(bytes, rows * matrix.rows * matrix.columns)
-        };
-        let work = match op {
-            Op::Qkv(qkv) => qkv.matrices.iter().map(product).sum(),
-            Op::Attend { layer, .. } => {
-                let (heads, group) = (pass.program.heads(*layer), &tables.groups[pass.cache.slots[*layer].group]);
-                let elements = group.keys * 2 * heads.size;
-                roofline(elements * heads.kv * 2, elements * heads.query * group.most_members)
-            }
-            Op::GateUp { gate, up, .. } => product(gate) + product(up),
-            Op::Project { matrix, .. } | Op::Logits { head: matrix, .. } => product(matrix),
-            Op::Sample => roofline((rows + 8 * tables.draws) * pass.program.vocabulary * size_of::<f32>(), 0),
-            _ => 0.0,
-        };
-        Self { nominal_seconds: self.nominal_seconds + OP_SECONDS + work, ..self }
-    }
-}
-
-/// Recent real and nominal seconds, by size class. Older slices count for less and less.
 #[derive(Default)]
-pub struct Pacer([(f32, f32); SIZE_CLASSES]);
+pub struct Pacer {
+    commands: [Pace; SIZE_CLASSES],
+    link: Pace,
+    /// A start and a stop for each timer, of which the first `started` are in use.
+    events: Vec<[Event; 2]>,
+    started: usize,
+    /// In the order in which they stopped.
+    stopped: Vec<(Timer, Timed)>,
+    pub stalled: Duration,
+}
 
 impl Pacer {
-    pub fn predict_seconds(&self, slice: Slice) -> f32 {
-        let (real, nominal) = self.0[slice.size_class];
-        slice.nominal_seconds * if real > 0.0 { real / nominal } else { 1.0 }
+    pub fn command_seconds(&self, size_class: usize, nominal_seconds: f32) -> f32 {
+        nominal_seconds * self.commands[size_class].ratio()
     }
 
-    pub fn learn(&mut self, slice: Slice, seconds: f32) {
-        const MEMORY: f32 = 0.75;
-        let (real, nominal) = &mut self.0[slice.size_class];
-        *real = *real * MEMORY + seconds;
-        *nominal = *nominal * MEMORY + slice.nominal_seconds;
+    pub fn copy_seconds(&self, bytes: usize) -> f32 {
+        nominal_copy_seconds(bytes) * self.link.ratio()
+    }
+
+    pub fn start(&mut self, device: &mut Device, lane: Lane) -> Result<Timer> {
+        if self.started == self.events.len() {
+            self.events.push([device.create_event()?, device.create_event()?]);
+        }
+        device.record(self.events[self.started][0], lane)?;
+        self.started += 1;
+        Ok(Timer(self.started - 1, lane))
+    }
+
+    pub fn stop(&mut self, device: &mut Device, timer @ Timer(index, lane): Timer, timed: Timed) -> Result<()> {
+        device.record(self.events[index][1], lane)?;
+        self.stopped.push((timer, timed));
+        Ok(())
+    }
+
+    /// Whether all timed work has ended; if so, learns from it.
+    pub fn collect(&mut self, device: &mut Device) -> Result<bool> {
+        // Both lanes are asked, as Windows holds work back in a batch until something asks about it.
+        let mut ended = true;
+        for lane in [Lane::Copy, Lane::Compute] {
+            if let Some(&(Timer(index, _), _)) = self.stopped.iter().rfind(|(timer, _)| timer.1 == lane) {
+                ended &= device.is_reached(self.events[index][1])?;
+            }
+        }
+        if !ended {
+            return Ok(false);
+        }
+        self.started = 0;
+        let mut stall_seconds = 0.0;
+        for (Timer(index, _), timed) in self.stopped.drain(..) {
+            let seconds = device.seconds_between(self.events[index])?;
+            match timed {
+                Timed::Commands { size_class, nominal_seconds } => {
+                    self.commands[size_class].learn(seconds - std::mem::take(&mut stall_seconds), nominal_seconds);
+                }
+                Timed::Copy { bytes } => self.link.learn(seconds, nominal_copy_seconds(bytes)),
+                Timed::Stall => {
+                    stall_seconds += seconds;
+                    self.stalled += Duration::try_from_secs_f32(seconds).unwrap_or_default();
+                }
+            }
+        }
+        Ok(true)
     }
 }

@@ -5,15 +5,16 @@ use bytemuck::Pod;
 use super::buffers::Buffers;
 use super::kernels::{self, LARGEST_VOCABULARY, Rule, Slot};
 use crate::Result;
-use crate::backend::{AttentionPlan, Input, Output, Pass, Pick, TileLimits};
+use crate::backend::{AttentionPlan, AttentionTask, Input, Member, Output, Pass, PassShape, Pick, TileLimits};
 use crate::error::{ensure, error};
-use crate::model::PAGE_TOKENS;
+use crate::model::{CacheKind, CacheLayout, PAGE_TOKENS, Program};
 use crate::sample::Choice;
 
 /// Queries in the larger attention kernel's block. A task's rows are chosen to fill one.
 pub const TASK_QUERIES: usize = 32;
 /// Up to here a span has too few rows to fill the device, and its segments run side by side instead.
 const SHORT_SPAN_ROWS: usize = 8;
+const ALIGNMENT: usize = 16;
 
 /// One cache group's tables.
 pub struct GroupTables {
@@ -93,7 +94,6 @@ impl Tables {
         let bytes = &mut self.bytes;
         bytes.clear();
         self.tokens = append_each(bytes, batch.inputs.iter().map(token))?;
-        self.pages = append_each(bytes, batch.pages.iter().map(|&page| buffers.resolve(page, cache.page_bytes)))?;
         self.output_rows = append_each(bytes, batch.outputs.iter().map(|output| Ok(output.row as u32)))?;
         self.choices = append_each(bytes, batch.outputs.iter().map(choice))?;
         self.draws = draws as usize;
@@ -109,7 +109,28 @@ impl Tables {
         }
 
         self.groups.clear();
-        (0..cache.groups.len()).try_for_each(|group| self.add_group(pass, group))
+        (0..cache.groups.len()).try_for_each(|group| self.add_group(pass, group))?;
+        // Last, as it grows most often and a graph's nodes must be changed when a table moves.
+        let pages = batch.pages.iter().map(|&page| buffers.on_device(page, cache.page_bytes));
+        self.pages = append_each(&mut self.bytes, pages)?;
+        Ok(())
+    }
+
+    /// The most that [`Tables::build`] makes of a batch within `shape`.
+    pub fn most_bytes(program: &Program, cache: &CacheLayout, shape: PassShape) -> usize {
+        let PassShape { rows, outputs, context_tokens } = shape;
+        let angles: usize = program.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum();
+        let group = |kind: &CacheKind| {
+            let visible = context_tokens - kind.first_visible(context_tokens - 1);
+            let pages = outputs * (visible / PAGE_TOKENS + 3) + rows / PAGE_TOKENS;
+            let plan = shape.partials() * size_of::<(AttentionTask, Member)>() + (rows + 1) * size_of::<u32>();
+            pages * size_of::<u64>() + rows * size_of::<Slot>() + plan
+        };
+        let tables = 4 + program.ropes.len() + 4 * cache.groups.len();
+        (rows * (1 + angles) + outputs) * size_of::<u32>()
+            + outputs * size_of::<kernels::Choice>()
+            + cache.groups.iter().map(group).sum::<usize>()
+            + tables * ALIGNMENT
     }
 
     fn add_group(&mut self, Pass { program, cache, batch, .. }: Pass, group: usize) -> Result<()> {
@@ -141,7 +162,7 @@ impl Tables {
 }
 
 fn start_table(bytes: &mut Vec<u8>) -> u64 {
-    bytes.resize(bytes.len().next_multiple_of(16), 0);
+    bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
     bytes.len() as u64
 }
 

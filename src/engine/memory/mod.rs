@@ -246,5 +246,10 @@ impl Memory {
         (stats.buffers_allocated, stats.buffers_freed, stats.allocation_failures) =
             (counts.allocated, counts.freed, counts.refused);
         (stats.copies_queued, stats.copies_done) = (self.copies.len() as u64, counts.copies);
+        let transfers = self.backend.transfers();
+        (stats.bytes_streamed, stats.stream_stalled_us) =
+            (transfers.bytes_streamed, transfers.stalled.as_micros() as u64);
+        (stats.staging_reuses, stats.staging_allocations) = (transfers.staging_reuses, transfers.staging_allocations);
+        stats.cpu_products = transfers.cpu_products;
     }
 }

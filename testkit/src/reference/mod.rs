@@ -11,8 +11,8 @@ use std::ops::Range;
 use std::time::Instant;
 
 use engine::Result;
-use engine::backend::{Address, Backend, BufferId, DeviceInfo, Input, Pass, Pick, Progress};
-use engine::model::{Matrix, Norm, Op, PAGE_TOKENS, ProjectInput, Qkv, Vector};
+use engine::backend::{Address, Backend, BufferId, DeviceInfo, Input, Pass, PassShape, Pick, Progress, Transfers};
+use engine::model::{CacheLayout, Matrix, Norm, Op, PAGE_TOKENS, Program, ProjectInput, Qkv, Vector};
 use math::PlainMatrix;
 pub use sample::pick;
 
@@ -151,6 +151,30 @@ impl Backend for Reference {
 
     fn scratch_bytes(&self) -> usize {
         0
+    }
+
+    fn scratch_needed(&self, _: &Program, _: &CacheLayout, _: PassShape) -> Result<usize> {
+        Ok(0)
+    }
+
+    fn reserve_scratch(&mut self, _: &Program, _: &CacheLayout, _: PassShape) -> Result<()> {
+        Ok(())
+    }
+
+    fn allocated_size(&self, bytes: usize) -> usize {
+        bytes
+    }
+
+    fn has_host_tier(&self) -> bool {
+        false
+    }
+
+    fn allocate_host(&mut self, bytes: usize) -> Result<BufferId> {
+        self.allocate(bytes)
+    }
+
+    fn transfers(&self) -> Transfers {
+        Transfers::default()
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<BufferId> {

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <vector>
@@ -18,15 +19,17 @@ using namespace stand_in;
 
 // These two match testkit/src/stand_in.rs.
 struct Settings {
-    uint64_t vram_bytes = 8ull << 30;
+    uint64_t vram_bytes = 8ull << 30, pinned_bytes = 8ull << 30;
     uint64_t driver_version = 12090, devices = 1, compute_capability = 86, multiprocessors = 4;
-    uint64_t failing_call = 0;
-    uint64_t launch_nanoseconds = 5000;
+    uint64_t failing_call = 0, failing_calls = 1;
+    uint64_t launch_nanoseconds = 5000, upload_nanoseconds_a_kilobyte = 100, hasty_uploads = 0;
 };
 
 struct Counters {
     uint64_t calls, launches, waits, allocations, bytes_to_device, bytes_to_host;
-    uint64_t queued_launches, vram_used_bytes, live_objects, context_references, context_depth, leaked_objects;
+    uint64_t graphs_built, graph_launches, host_context_calls;
+    uint64_t queued_launches, queued_upload_bytes, vram_used_bytes, vram_peak_bytes, pinned_used_bytes;
+    uint64_t live_objects, context_references, context_depth, leaked_objects;
 };
 
 struct CUctx_st {};
@@ -39,10 +42,26 @@ struct CUstream_st {
 
 struct CUevent_st {
     CUstream stream = nullptr;
-    uint64_t position = 0, nanoseconds = 0;
+    uint64_t position = 0;
+    std::shared_ptr<uint64_t> nanoseconds;
     unsigned polls = 0;
 
     bool pending() const { return stream && stream->finished < position; }
+};
+
+struct CUgraphNode_st {
+    const Kernel *kernel;
+    Index3 grid;
+    std::vector<char> arguments;
+};
+
+struct CUgraph_st {
+    std::deque<CUgraphNode_st> nodes;
+};
+
+struct CUgraphExec_st {
+    CUgraph source;
+    std::deque<CUgraphNode_st> nodes;
 };
 
 namespace {
@@ -53,12 +72,16 @@ std::mutex mutex;
 Settings settings;
 Counters counters;
 bool initialized;
-CUctx_st primary;
-thread_local uint64_t context_depth;
+CUctx_st primary, host_context;
+thread_local std::vector<CUcontext> contexts;
 Memory device_memory(true), pinned_memory(false);
 std::set<CUmodule> modules;
 std::set<CUstream> streams;
 std::set<CUevent> events;
+std::set<CUgraph> graphs;
+std::set<CUgraphExec> executables;
+
+bool exists(CUcontext context) { return context == &host_context || (context == &primary && counters.context_references); }
 
 enum Needs { NOTHING, INIT, CONTEXT };
 
@@ -66,9 +89,10 @@ enum Needs { NOTHING, INIT, CONTEXT };
 template <class Body> CUresult call(Needs needs, Body body) {
     std::lock_guard lock(mutex);
     if (needs >= INIT && !initialized) violation("a call before cuInit");
-    if (needs == CONTEXT && (context_depth == 0 || counters.context_references == 0))
-        violation("a call with no current context");
-    if (++counters.calls == settings.failing_call) return CUDA_ERROR_UNKNOWN;
+    if (needs == CONTEXT && (contexts.empty() || !exists(contexts.back()))) violation("a call with no current context");
+    counters.host_context_calls += needs == CONTEXT && contexts.back() == &host_context;
+    if (++counters.calls >= settings.failing_call && settings.failing_call && counters.calls - settings.failing_call < settings.failing_calls)
+        return CUDA_ERROR_UNKNOWN;
     if constexpr (std::is_void_v<decltype(body())>) {
         body();
         return CUDA_SUCCESS;
@@ -99,14 +123,16 @@ template <class T> void destroy(std::set<T *> &live, T *handle) {
     live.erase(handle);
 }
 
+// A wait for an event runs another stream from within this one.
 void run_until(CUstream_st &stream, uint64_t position) {
+    static unsigned depth;
     if (stream.finished >= position) return;
-    device_memory.set_accessible(true);
+    if (depth++ == 0) device_memory.set_accessible(true);
     for (; stream.finished < position; stream.finished++) {
         stream.work.front()();
         stream.work.pop_front();
     }
-    device_memory.set_accessible(false);
+    if (--depth == 0) device_memory.set_accessible(false);
 }
 
 void run_all(CUstream_st &stream) { run_until(stream, stream.finished + stream.work.size()); }
@@ -118,7 +144,34 @@ void require_device(CUdeviceptr address, size_t bytes) {
 bool is_pinned(const void *address, size_t bytes) { return pinned_memory.holds(uintptr_t(address), bytes); }
 
 uint64_t live_objects() {
-    return device_memory.count() + pinned_memory.count() + modules.size() + streams.size() + events.size();
+    return device_memory.count() + pinned_memory.count() + modules.size() + streams.size() + events.size() + graphs.size() + executables.size();
+}
+
+CUresult describe(const CUDA_KERNEL_NODE_PARAMS &launch, CUgraphNode_st &node) {
+    const Kernel &kernel = *reinterpret_cast<const Kernel *>(launch.func);
+    Index3 grid = {launch.gridDimX, launch.gridDimY, launch.gridDimZ};
+    if (!grid.x || !grid.y || !grid.z || grid.x >> 31 || grid.y >> 16 || grid.z >> 16) return CUDA_ERROR_INVALID_VALUE;
+    if (launch.blockDimX != kernel.threads || launch.blockDimY != 1 || launch.blockDimZ != 1 || launch.sharedMemBytes)
+        violation("%s got the wrong block", kernel.name);
+    void **extra = launch.extra;
+    if (launch.kernelParams || extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE ||
+        extra[4] != CU_LAUNCH_PARAM_END || *static_cast<size_t *>(extra[3]) != kernel.argument_bytes) {
+        violation("%s takes one buffer of %zu bytes", kernel.name, kernel.argument_bytes);
+    }
+    const char *first = static_cast<const char *>(extra[1]);
+    node = {&kernel, grid, std::vector(first, first + kernel.argument_bytes)};
+    return CUDA_SUCCESS;
+}
+
+void enqueue_kernel(CUstream stream, const CUgraphNode_st &node) {
+    counters.launches++;
+    counters.queued_launches++;
+    checked(streams, stream).work.push_back([=] {
+        if (modules.empty()) violation("%s runs after its module was unloaded", node.kernel->name);
+        run_grid(*node.kernel, node.grid, node.arguments.data(), settings.compute_capability < 80);
+        stream->clock_nanoseconds += settings.launch_nanoseconds;
+        counters.queued_launches--;
+    });
 }
 
 }  // namespace
@@ -130,7 +183,8 @@ void stand_in_get(Settings *settings_out, Counters *counters_out) {
     std::lock_guard lock(mutex);
     counters.vram_used_bytes = device_memory.used_bytes();
     counters.live_objects = live_objects();
-    counters.context_depth = context_depth;
+    counters.pinned_used_bytes = pinned_memory.used_bytes();
+    counters.context_depth = contexts.size();
     *settings_out = settings;
     *counters_out = counters;
 }
@@ -139,7 +193,11 @@ void stand_in_get(Settings *settings_out, Counters *counters_out) {
 void stand_in_set(const Settings *changed) {
     std::lock_guard lock(mutex);
     settings = changed ? *changed : Settings();
+    counters.vram_peak_bytes = device_memory.used_bytes();
 }
+
+// A context such as a host would create for itself. It is always alive.
+CUcontext stand_in_host_context() { return &host_context; }
 
 CUresult cuGetErrorName(CUresult error, const char **name) {
     *name = error == CUDA_ERROR_UNKNOWN         ? "CUDA_ERROR_UNKNOWN"
@@ -188,9 +246,11 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice) {
         if (counters.context_references == 0) violation("the primary context is released more often than retained");
         if (--counters.context_references) return;
         counters.leaked_objects += live_objects();
-        counters.queued_launches = 0;
+        counters.queued_launches = counters.queued_upload_bytes = 0;
         device_memory.release_all();
         pinned_memory.release_all();
+        while (!executables.empty()) destroy(executables, *executables.begin());
+        while (!graphs.empty()) destroy(graphs, *graphs.begin());
         while (!events.empty()) destroy(events, *events.begin());
         while (!streams.empty()) destroy(streams, *streams.begin());
         while (!modules.empty()) destroy(modules, *modules.begin());
@@ -199,13 +259,17 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice) {
 
 CUresult cuCtxPushCurrent_v2(CUcontext context) {
     return call(INIT, [&] {
-        if (context != &primary || counters.context_references == 0) violation("pushing a context that does not exist");
-        context_depth++;
+        if (!exists(context)) violation("pushing a context that does not exist");
+        contexts.push_back(context);
     });
 }
 
 CUresult cuCtxPopCurrent_v2(CUcontext *context) {
-    return call_regardless(CONTEXT, [&] { *context = &primary, context_depth--; });
+    return call_regardless(CONTEXT, [&] { *context = contexts.back(), contexts.pop_back(); });
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    return call(CONTEXT, [&] { *device = 0; });
 }
 
 CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
@@ -244,9 +308,10 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes) {
     return call(CONTEXT, [&] {
         if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
-        if (bytes > settings.vram_bytes || device_memory.used_bytes() + bytes > settings.vram_bytes)
-            return CUDA_ERROR_OUT_OF_MEMORY;
+        uint64_t total = device_memory.used_bytes() + Memory::taken_bytes(bytes);
+        if (bytes > settings.vram_bytes || total > settings.vram_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
         counters.allocations++;
+        counters.vram_peak_bytes = std::max(counters.vram_peak_bytes, total);
         return (*address = device_memory.allocate(bytes)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
     });
 }
@@ -259,6 +324,7 @@ CUresult cuMemFree_v2(CUdeviceptr address) {
 CUresult cuMemAllocHost_v2(void **address, size_t bytes) {
     return call(CONTEXT, [&] {
         if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+        if (pinned_memory.used_bytes() + bytes > settings.pinned_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
         counters.allocations++;
         return (*address = reinterpret_cast<void *>(pinned_memory.allocate(bytes))) ? CUDA_SUCCESS
                                                                                     : CUDA_ERROR_OUT_OF_MEMORY;
@@ -294,6 +360,17 @@ CUresult cuStreamSynchronize(CUstream stream) {
     });
 }
 
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    return call(CONTEXT, [&] {
+        if (flags || !checked(events, event).position) violation("waiting for an event that was never recorded");
+        // Only the record so far counts; later ones change nothing.
+        checked(streams, stream).work.push_back([stream, record = *event] {
+            if (streams.count(record.stream)) run_until(*record.stream, record.position);
+            stream->clock_nanoseconds = std::max(stream->clock_nanoseconds, *record.nanoseconds);
+        });
+    });
+}
+
 // Even pageable memory is read and written late: the driver only says that such copies "might" be synchronous.
 static void enqueue_copy(CUstream stream, void *to, const void *from, size_t bytes) {
     checked(streams, stream).work.push_back([=] { memcpy(to, from, bytes); });
@@ -304,7 +381,13 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t bytes, CU
         require_device(to, bytes);
         counters.bytes_to_device += bytes;
         counters.waits += !is_pinned(from, bytes);
+        counters.queued_upload_bytes += bytes;
         enqueue_copy(stream, reinterpret_cast<void *>(to), from, bytes);
+        stream->work.push_back([=] {
+            stream->clock_nanoseconds += bytes * settings.upload_nanoseconds_a_kilobyte / 1000;
+            counters.queued_upload_bytes -= bytes;
+        });
+        if (settings.hasty_uploads) run_all(*stream);
     });
 }
 
@@ -330,26 +413,58 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void **parameters,
                         void **extra) {
     return call(CONTEXT, [&] {
-        const Kernel &kernel = *reinterpret_cast<const Kernel *>(function);
-        if (!grid_x || !grid_y || !grid_z || grid_x >> 31 || grid_y >> 16 || grid_z >> 16)
-            return CUDA_ERROR_INVALID_VALUE;
-        if (block_x != kernel.threads || block_y != 1 || block_z != 1 || shared_bytes)
-            violation("%s got the wrong block", kernel.name);
-        if (parameters || extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE ||
-            extra[4] != CU_LAUNCH_PARAM_END || *static_cast<size_t *>(extra[3]) != kernel.argument_bytes) {
-            violation("%s takes one buffer of %zu bytes", kernel.name, kernel.argument_bytes);
+        CUgraphNode_st node;
+        CUresult result = describe({function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, parameters, extra}, node);
+        if (result == CUDA_SUCCESS) enqueue_kernel(stream, node);
+        return result;
+    });
+}
+
+CUresult cuGraphCreate(CUgraph *graph, unsigned) {
+    return call(CONTEXT, [&] { create(graphs, graph); });
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    return call_regardless(CONTEXT, [&] { destroy(graphs, graph); });
+}
+
+CUresult cuGraphAddKernelNode_v2(CUgraphNode *node, CUgraph graph, const CUgraphNode *dependencies, size_t count,
+                                 const CUDA_KERNEL_NODE_PARAMS *launch) {
+    return call(CONTEXT, [&] {
+        auto &nodes = checked(graphs, graph).nodes;
+        if (nodes.empty() ? count != 0 : count != 1 || dependencies[0] != &nodes.back())
+            violation("a node may run before the one that was added before it");
+        return describe(*launch, *(*node = &nodes.emplace_back()));
+    });
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
+    return call(CONTEXT, [&] {
+        if (flags) violation("only default graphs are modelled");
+        create(executables, executable);
+        **executable = {graph, checked(graphs, graph).nodes};
+        counters.graphs_built++;
+    });
+}
+
+CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *launch) {
+    return call(CONTEXT, [&] {
+        auto &originals = checked(graphs, checked(executables, executable).source).nodes;
+        for (size_t index = 0; index < originals.size(); index++) {
+            if (&originals[index] == node) return describe(*launch, executable->nodes[index]);
         }
-        const char *first = static_cast<const char *>(extra[1]);
-        counters.launches++;
-        counters.queued_launches++;
-        checked(streams, stream)
-            .work.push_back([=, &kernel, arguments = std::vector(first, first + kernel.argument_bytes)] {
-                if (modules.empty()) violation("%s runs after its module was unloaded", kernel.name);
-                run_grid(kernel, {grid_x, grid_y, grid_z}, arguments.data(), settings.compute_capability < 80);
-                stream->clock_nanoseconds += settings.launch_nanoseconds;
-                counters.queued_launches--;
-            });
-        return CUDA_SUCCESS;
+        violation("a node is not of its executable's graph");
+    });
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    return call_regardless(CONTEXT, [&] { destroy(executables, executable); });
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    return call(CONTEXT, [&] {
+        counters.graph_launches++;
+        for (const CUgraphNode_st &node : checked(executables, executable).nodes) enqueue_kernel(stream, node);
     });
 }
 
@@ -366,10 +481,9 @@ CUresult cuEventDestroy_v2(CUevent event) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     return call(CONTEXT, [&] {
-        checked(streams, stream).work.push_back([=] {
-            if (events.count(event)) event->nanoseconds = stream->clock_nanoseconds;
-        });
-        checked(events, event) = {stream, stream->finished + stream->work.size()};
+        auto nanoseconds = std::make_shared<uint64_t>();
+        checked(streams, stream).work.push_back([=] { *nanoseconds = stream->clock_nanoseconds; });
+        checked(events, event) = {stream, stream->finished + stream->work.size(), nanoseconds};
     });
 }
 
@@ -382,13 +496,20 @@ CUresult cuEventQuery(CUevent event) {
     });
 }
 
-// Time is made up: each launch takes `launch_nanoseconds`.
+CUresult cuEventSynchronize(CUevent event) {
+    return call_regardless(CONTEXT, [&] {
+        counters.waits++;
+        if (checked(events, event).pending()) run_until(*event->stream, event->position);
+    });
+}
+
+// Time is made up, from the settings.
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
     return call(CONTEXT, [&] {
         if (!checked(events, start).position || !checked(events, end).position)
             violation("timing an event that was never recorded");
         if (start->pending() || end->pending()) return CUDA_ERROR_NOT_READY;
-        *milliseconds = int64_t(end->nanoseconds - start->nanoseconds) * 1e-6f;
+        *milliseconds = int64_t(*end->nanoseconds - *start->nanoseconds) * 1e-6f;
         return CUDA_SUCCESS;
     });
 }

@@ -12,6 +12,8 @@ constexpr size_t PAGE = 4096, GUARD = 1 << 20, ALIGNMENT = 256;
 
 static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
+size_t Memory::taken_bytes(size_t bytes) { return round_up(bytes, bytes > 1 << 20 ? 2 << 20 : 512); }
+
 uintptr_t Memory::allocate(size_t bytes) {
     size_t page_bytes = round_up(bytes, PAGE);
     void *mapping = mmap(nullptr, page_bytes + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -54,7 +56,7 @@ void Memory::set_accessible(bool accessible) const {
 
 size_t Memory::used_bytes() const {
     size_t total = 0;
-    for (auto &[start, allocation] : allocations) total += allocation.bytes;
+    for (auto &[start, allocation] : allocations) total += taken_bytes(allocation.bytes);
     return total;
 }
 

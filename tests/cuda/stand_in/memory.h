@@ -11,6 +11,8 @@ class Memory {
   public:
     explicit Memory(bool on_device) : on_device(on_device) {}
 
+    // The driver hands out whole 2 MiB pages, and shares one among small requests.
+    static size_t taken_bytes(size_t bytes);
     // Returns 0 if the host has no room.
     uintptr_t allocate(size_t bytes);
     void release(uintptr_t address);

@@ -1,0 +1,83 @@
+//! Quantized products on their own, for a GPU whose weights are in RAM.
+#![allow(unsafe_code)]
+
+use std::time::Instant;
+
+use super::kernels::inputs::{Inputs, Int8Block, block_index, round_to_int8};
+use super::kernels::product::{Lanes, strip_product};
+use super::memory::{Region, run};
+use super::simd::{InstructionSet, with_simd};
+use crate::Result;
+use crate::pool::SharedPool;
+use crate::weights::BLOCK;
+use crate::weights::packed::{GROUP_BLOCKS, Layout};
+
+/// Packed matrices of one width.
+type Matrices<'a> = [Option<(Layout, &'a [u8])>];
+
+pub struct Multiplier {
+    set: InstructionSet,
+    pool: SharedPool,
+    rows: usize,
+    inputs: Region<Int8Block>,
+    input_blocks: usize,
+    /// `[strip][row]`.
+    totals: Region<Lanes>,
+}
+
+fn strips(&(layout, bytes): &(Layout, &[u8])) -> usize {
+    bytes.len() / layout.strip_bytes()
+}
+
+impl Multiplier {
+    /// Nothing else may use the pool between `start` and the end of the products.
+    pub fn new(set: InstructionSet, pool: SharedPool) -> Self {
+        Self { set, pool, rows: 0, inputs: Region::default(), input_blocks: 0, totals: Region::default() }
+    }
+
+    /// `input` gives a block of a row.
+    pub fn start(
+        &mut self,
+        matrices: &Matrices,
+        rows: usize,
+        input: impl Fn(usize, usize) -> [f32; BLOCK],
+    ) -> Result<()> {
+        let blocks = matrices.iter().flatten().next().map_or(0, |(layout, _)| layout.blocks);
+        let strips: usize = matrices.iter().flatten().map(strips).sum();
+        (self.rows, self.input_blocks) = (rows, rows * blocks.next_multiple_of(GROUP_BLOCKS));
+        self.inputs.reserve(self.input_blocks)?;
+        self.totals.reserve(strips * rows)?;
+        let inputs = self.inputs.all_mut();
+        with_simd!(
+            self.set,
+            |s| for (row, block) in (0..rows * blocks).map(|index| (index / blocks, index % blocks)) {
+                round_to_int8(s, &input(row, block), &mut inputs[block_index(rows, row, block)]);
+            }
+        );
+        self.pool.lock().load(strips);
+        Ok(())
+    }
+
+    /// Works until the deadline. Once all is done, gives the totals as `[strip][row][32]` floats.
+    pub fn advance(&mut self, matrices: &Matrices, deadline: Option<Instant>) -> Option<&[u8]> {
+        let inputs = Inputs { rows: self.rows, int8: &self.inputs.all_mut()[..self.input_blocks], f32: &[], bf16: &[] };
+        let mut pool = self.pool.lock();
+        let is_done = pool.run(deadline, &|_, task| {
+            let mut strip = task;
+            for matrix @ &(layout, bytes) in matrices.iter().flatten() {
+                if strip < strips(matrix) {
+                    let weights = &bytes[run(strip * layout.strip_bytes(), layout.strip_bytes())];
+                    // SAFETY: each task owns one strip's totals.
+                    let totals = unsafe { self.totals.write(run(task * self.rows, self.rows)) };
+                    return strip_product(self.set, (layout.kind, weights), inputs, 0, totals);
+                }
+                strip -= strips(matrix);
+            }
+        });
+        if !is_done {
+            pool.rest();
+        }
+        let strips: usize = matrices.iter().flatten().map(strips).sum();
+        is_done.then(|| bytemuck::cast_slice(&self.totals.all_mut()[..strips * self.rows]))
+    }
+}

@@ -1,0 +1,47 @@
+//! A pass as a list of commands, which can be enqueued in slices or compared with an earlier pass's.
+
+use super::device::{HostAddress, Launch};
+use crate::weights::packed::Layout;
+
+/// Quantized matrices in RAM, to be multiplied there by the input that has just been downloaded.
+#[derive(Clone, Copy)]
+pub struct CpuProducts {
+    pub matrices: [Option<HostMatrix>; 3],
+    pub rows: usize,
+    pub columns: usize,
+    /// Where the device wants the results, as `[strip][row][32]`.
+    pub totals: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct HostMatrix {
+    pub start: HostAddress,
+    pub layout: Layout,
+    pub rows: usize,
+}
+
+// Nearly all are launches, and boxing them would allocate in every pass.
+#[allow(clippy::large_enum_variant)]
+pub enum Action {
+    Launch(Launch),
+    Upload { from: HostAddress, to: u64, bytes: usize },
+    Download { from: u64, bytes: usize },
+    Multiply(CpuProducts),
+}
+
+pub struct Command {
+    /// The op that it is part of.
+    pub op: usize,
+    /// What a modest card would need for it.
+    pub nominal_seconds: f32,
+    pub action: Action,
+}
+
+impl Command {
+    pub fn launch(&self) -> Option<&Launch> {
+        match &self.action {
+            Action::Launch(launch) => Some(launch),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! RAM that copies read and write while the host goes on. Its bytes are lent only once those copies have ended.
+
+use std::ffi::c_void;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::{Device, Lane, created};
+use crate::backend::cuda::driver::{Driver, call};
+use crate::error::{ensure, error};
+use crate::{ErrorKind, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct HostId(usize);
+
+#[derive(Clone, Copy)]
+pub struct HostAddress {
+    pub memory: HostId,
+    pub offset: usize,
+}
+
+impl HostId {
+    pub fn at(self, offset: usize) -> HostAddress {
+        HostAddress { memory: self, offset }
+    }
+}
+
+impl HostAddress {
+    pub fn plus(self, bytes: usize) -> Self {
+        self.memory.at(self.offset + bytes)
+    }
+}
+
+pub(super) struct HostMemory {
+    start: *mut c_void,
+    bytes: usize,
+    /// Owns the memory if the driver would not pin any.
+    pageable: Option<MmapRaw>,
+    /// The last item that reads or writes it, by [`Lane`], and the last that writes it.
+    last_use: [u64; 2],
+    last_write: u64,
+}
+
+impl HostMemory {
+    /// No copy may be using it.
+    pub fn release(self, driver: &Driver) {
+        if self.pageable.is_none() {
+            // SAFETY: the driver allocated it, and this was its one owner.
+            unsafe { (driver.cuMemFreeHost)(self.start) };
+        }
+    }
+}
+
+impl Device {
+    /// Pinned, or else pageable. It starts at a page boundary or is aligned as the driver aligns.
+    pub fn allocate_host(&mut self, bytes: usize) -> Result<HostId> {
+        let driver = self.driver;
+        // SAFETY: the pointer is to a local.
+        let (start, pageable) = match created(|start| unsafe { call!(driver.cuMemAllocHost_v2(start, bytes.max(1))) }) {
+            Err(error) if error.kind == ErrorKind::OutOfMemory => {
+                let map = MmapOptions::new().len(bytes.max(1)).map_anon();
+                let map = map.map_err(|cause| error!(OutOfMemory, "cannot allocate {bytes} bytes of RAM: {cause}"))?;
+                let map = MmapRaw::from(map);
+                (map.as_mut_ptr().cast(), Some(map))
+            }
+            pinned => (pinned?, None),
+        };
+        let index = self.hosts.iter().position(Option::is_none).unwrap_or(self.hosts.len());
+        self.hosts.resize_with(self.hosts.len().max(index + 1), || None);
+        self.hosts[index] = Some(HostMemory { start, bytes, pageable, last_use: [0; 2], last_write: 0 });
+        Ok(HostId(index))
+    }
+
+    /// Waits first for the copies that use it.
+    pub fn free_host(&mut self, id: HostId) -> Result<()> {
+        let waited = self.wait_for_uses(id);
+        self.hosts[id.0].take().into_iter().for_each(|memory| memory.release(self.driver));
+        waited
+    }
+
+    pub fn upload(&mut self, lane: Lane, from: HostAddress, to: u64, bytes: usize) -> Result<()> {
+        let start = self.host_pointer(from, bytes)?;
+        self.note_use(from.memory, lane);
+        // SAFETY: the range is allocated, and is neither written nor freed until this use has ended.
+        self.enqueue(lane, |driver, stream| unsafe { call!(driver.cuMemcpyHtoDAsync_v2(to, start, bytes, stream)) })
+    }
+
+    pub fn download(&mut self, from: u64, to: HostAddress, bytes: usize) -> Result<()> {
+        let start = self.host_pointer(to, bytes)?;
+        let memory = self.note_use(to.memory, Lane::Compute);
+        memory.last_write = memory.last_use[Lane::Compute as usize];
+        // SAFETY: the range is allocated, and is neither lent nor freed until this use has ended.
+        self.enqueue(Lane::Compute, |driver, stream| unsafe {
+            call!(driver.cuMemcpyDtoHAsync_v2(start, from, bytes, stream))
+        })
+    }
+
+    /// Waits for the copies that write it, after which [`Device::host_bytes`] works.
+    pub fn wait_for_writes(&mut self, id: HostId) -> Result<()> {
+        self.wait_for(Lane::Compute, self.host(id)?.last_write)
+    }
+
+    pub fn host_bytes(&self, at: HostAddress, bytes: usize) -> Result<&[u8]> {
+        let written = self.host(at.memory)?.last_write <= self.queues[Lane::Compute as usize].finished;
+        ensure!(written, Internal, "host memory is read while a copy writes it");
+        // SAFETY: the range is allocated, no copy is writing it, and none can start while `self` is borrowed.
+        Ok(unsafe { std::slice::from_raw_parts(self.host_pointer(at, bytes)?.cast(), bytes) })
+    }
+
+    /// Waits first for the copies that use it.
+    pub fn host_bytes_mut(&mut self, at: HostAddress, bytes: usize) -> Result<&mut [u8]> {
+        self.wait_for_uses(at.memory)?;
+        // SAFETY: the range is allocated, no copy is using it, and none can start while `self` is borrowed.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.host_pointer(at, bytes)?.cast(), bytes) })
+    }
+
+    /// Waits first for the copies that it would disturb.
+    pub fn copy_on_host(&mut self, from: HostAddress, to: HostAddress, bytes: usize) -> Result<()> {
+        self.wait_for_writes(from.memory)?;
+        self.wait_for_uses(to.memory)?;
+        // SAFETY: both ranges are allocated, and no other copy writes the one or uses the other.
+        unsafe { self.host_pointer(to, bytes)?.copy_from(self.host_pointer(from, bytes)?, bytes) };
+        Ok(())
+    }
+
+    fn wait_for_uses(&mut self, id: HostId) -> Result<()> {
+        let [compute, copy] = self.host(id)?.last_use;
+        self.wait_for(Lane::Compute, compute).and(self.wait_for(Lane::Copy, copy))
+    }
+
+    /// Makes the lane's next item the memory's last use.
+    fn note_use(&mut self, id: HostId, lane: Lane) -> &mut HostMemory {
+        let memory = self.hosts[id.0].as_mut().expect("its address has been checked");
+        memory.last_use[lane as usize] = self.queues[lane as usize].enqueued + 1;
+        memory
+    }
+
+    fn host(&self, id: HostId) -> Result<&HostMemory> {
+        self.hosts[id.0].as_ref().ok_or_else(|| error!(Internal, "host memory is used after it was freed"))
+    }
+
+    fn host_pointer(&self, HostAddress { memory, offset }: HostAddress, bytes: usize) -> Result<*mut c_void> {
+        let memory = self.host(memory)?;
+        let inside = offset.checked_add(bytes).is_some_and(|end| end <= memory.bytes);
+        ensure!(inside, Internal, "{bytes} bytes at {offset} do not fit {} bytes of host memory", memory.bytes);
+        Ok(memory.start.wrapping_byte_add(offset))
+    }
+}

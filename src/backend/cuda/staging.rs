@@ -1,0 +1,67 @@
+//! A small pool of pinned buffers, so that copies to and from the device need not be waited for.
+
+use super::device::{Device, Event, HostAddress, HostId, Lane};
+use crate::Result;
+
+/// One is filled while another is copied, and a third absorbs a late copy.
+const OUTBOXES: usize = 3;
+const SMALLEST_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+struct Growing(Option<(HostId, usize)>);
+
+impl Growing {
+    fn holds(&self, bytes: usize) -> bool {
+        self.0.is_some_and(|(_, capacity)| bytes <= capacity)
+    }
+
+    fn reserve(&mut self, device: &mut Device, bytes: usize) -> Result<HostAddress> {
+        if let Some((memory, _)) = self.0.filter(|_| self.holds(bytes)) {
+            return Ok(memory.at(0));
+        }
+        self.0.take().map_or(Ok(()), |(memory, _)| device.free_host(memory))?;
+        let capacity = bytes.max(SMALLEST_BYTES).next_power_of_two();
+        Ok(self.0.insert((device.allocate_host(capacity)?, capacity)).0.at(0))
+    }
+}
+
+struct Outbox {
+    memory: Growing,
+    sent: Event,
+}
+
+pub struct Staging {
+    /// The most recently used is last.
+    outboxes: Vec<Outbox>,
+    inbox: Growing,
+    /// Uploads that found a buffer, and those that had to allocate one.
+    pub reuses: u64,
+    pub allocations: u64,
+}
+
+impl Staging {
+    pub fn new(device: &mut Device) -> Result<Self> {
+        let outbox = |_| Ok(Outbox { memory: Growing::default(), sent: device.create_event()? });
+        let outboxes = (0..OUTBOXES).map(outbox).collect::<Result<_>>()?;
+        Ok(Self { outboxes, inbox: Growing::default(), reuses: 0, allocations: 0 })
+    }
+
+    /// Enqueues a copy of what `fill` writes. It waits only if every buffer is still being copied.
+    pub fn send(&mut self, device: &mut Device, to: u64, bytes: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let index = self.outboxes.iter().rposition(|outbox| device.was_reached(outbox.sent)).unwrap_or(0);
+        self.outboxes[index..].rotate_left(1);
+        let outbox = &mut self.outboxes[OUTBOXES - 1];
+        device.wait_until(outbox.sent)?;
+        *if outbox.memory.holds(bytes) { &mut self.reuses } else { &mut self.allocations } += 1;
+        let from = outbox.memory.reserve(device, bytes)?;
+        fill(device.host_bytes_mut(from, bytes)?);
+        device.upload(Lane::Compute, from, to, bytes)?;
+        device.record(outbox.sent, Lane::Compute)
+    }
+
+    /// Enqueues a copy to the place that it returns, which the next one overwrites.
+    pub fn receive(&mut self, device: &mut Device, from: u64, bytes: usize) -> Result<HostAddress> {
+        let to = self.inbox.reserve(device, bytes)?;
+        device.download(from, to, bytes).map(|()| to)
+    }
+}

@@ -1,0 +1,47 @@
+//! Engines on the stand-in driver.
+
+use std::time::Duration;
+
+use engine::weights::WeightType;
+use engine::{Budget, Completion, Device, Options, Request};
+use testkit::host::{Host, request, tokens};
+use testkit::stand_in::StandIn;
+
+/// Small enough that a few requests fill it, and that scratch does not dwarf the tiny layers.
+pub fn small(options: &mut Options) {
+    (options.device, options.slots, options.chunk_tokens) = (Device::Cuda, 4, Some(32));
+    (options.context_tokens, options.quantize) = (Some(1024), Some(WeightType::Q8_0));
+}
+
+pub fn on_cuda(model: &str, change: impl FnOnce(&mut Options)) -> Host {
+    Host::new(model, |options| {
+        small(options);
+        change(options);
+    })
+}
+
+pub fn vram(bytes: u64) -> Budget {
+    Budget { vram_bytes: Some(bytes as usize), ram_bytes: None }
+}
+
+pub fn trio() -> Vec<Request> {
+    (0..3).map(|seed| request(tokens(10 + 17 * seed, seed as u64), 8)).collect()
+}
+
+/// No budget, the smallest, and one that holds any pass.
+pub const STEP_BUDGETS: [Option<Duration>; 3] = [None, Some(Duration::ZERO), Some(Duration::from_secs(60))];
+
+/// Steps to the end. Once memory has settled, the driver's own count must keep to the budget at every moment.
+pub fn finish_within_budget(host: &Host, stand_in: &StandIn) -> Vec<Completion> {
+    loop {
+        let was_settled = host.stats().memory_pending == 0 || host.stats().vram_bytes <= host.stats().vram_budget_bytes;
+        stand_in.change(|_| ());
+        let unfinished = host.step(host.budget).unwrap();
+        let (stats, counters) = (host.stats(), stand_in.counters());
+        assert_eq!(counters.vram_used_bytes, stats.vram_bytes, "the engine's count is the driver's");
+        assert!(!was_settled || counters.vram_peak_bytes <= stats.vram_budget_bytes, "{counters:?} {stats:?}");
+        if unfinished == 0 {
+            return host.run_all(&[]);
+        }
+    }
+}
