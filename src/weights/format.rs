@@ -40,11 +40,13 @@ impl Format {
     }
 
     /// Scale and minimum, or scale alone.
+    #[inline(always)]
     pub const fn fields(self) -> usize {
         1 + self.has_minimum as usize
     }
 
     /// The f16s and the bytes before the codes, in a group of this many blocks.
+    #[inline(always)]
     pub const fn header(self, blocks: usize) -> (usize, usize) {
         match self.scales {
             Scales::Halves => (blocks * self.fields(), 0),
@@ -54,6 +56,7 @@ impl Format {
     }
 
     /// Codes are split into a low plane of 8, 4 or 2 bits and a high plane of the rest: 2, 1 or none.
+    #[inline(always)]
     pub const fn low_bits(self) -> u32 {
         1 << self.bits.ilog2()
     }

@@ -1,6 +1,7 @@
 //! Reads the quantized blocks of GGUF files into the common form. Only this file knows where their bits lie.
 
 use super::format::RowGroup;
+use super::packed::field_mask;
 use super::{BLOCK, WeightType};
 
 type Codes = [u8; BLOCK];
@@ -29,8 +30,9 @@ fn nibble_halves(bytes: &[u8]) -> Codes {
 /// Puts `bits` bits from `shift` in each of 32 bytes at bit `to` of each code.
 #[inline(always)]
 fn add_field(codes: &mut Codes, bytes: &[u8], shift: usize, bits: u32, to: u32) {
-    for (code, byte) in codes.iter_mut().zip(&bytes[..BLOCK]) {
-        *code |= (byte >> shift & ((1 << bits) - 1)) << to;
+    for (codes, bytes) in codes.as_chunks_mut::<4>().0.iter_mut().zip(bytes[..BLOCK].as_chunks().0) {
+        *codes =
+            (u32::from_le_bytes(*codes) | (u32::from_le_bytes(*bytes) >> shift & field_mask(bits)) << to).to_le_bytes();
     }
 }
 

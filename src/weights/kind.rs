@@ -63,6 +63,7 @@ impl WeightType {
     };
 
     /// The name; the columns and bytes of a block in a file; and how a quantized type's weights are made.
+    #[inline(always)]
     const fn describe(self) -> (&'static str, (usize, usize), Option<Format>) {
         use Scales::{Bytes, Halves, Nibbles};
         const fn linear(bits: u32, spans: usize, scales: Scales, has_minimum: bool) -> Option<Format> {
@@ -95,11 +96,13 @@ impl WeightType {
     }
 
     /// The columns and the bytes of a block in a file. A row of floats may end inside one.
+    #[inline(always)]
     pub const fn file_block(self) -> (usize, usize) {
         self.describe().1
     }
 
     /// `None` for floats.
+    #[inline(always)]
     pub const fn format(self) -> Option<Format> {
         self.describe().2
     }
@@ -127,6 +130,7 @@ impl WeightType {
     }
 
     /// Bytes of 256 columns in a file.
+    #[inline(always)]
     pub const fn file_group_bytes(self) -> usize {
         GROUP / self.file_block().0 * self.file_block().1
     }

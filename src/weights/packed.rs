@@ -33,6 +33,7 @@ pub struct Layout {
 }
 
 /// Bytes of a group of this many blocks.
+#[inline(always)]
 pub const fn group_bytes(kind: WeightType, blocks: usize) -> usize {
     STRIP
         * match kind.format() {
@@ -42,6 +43,7 @@ pub const fn group_bytes(kind: WeightType, blocks: usize) -> usize {
 }
 
 /// Each plane's first cell in a block, its bits, and where they go in a code.
+#[inline(always)]
 pub const fn planes(format: Format) -> [(usize, u32, u32); 2] {
     let low = format.low_bits();
     [(0, low, 0), (low as usize, format.bits - low, low)]
@@ -125,6 +127,7 @@ impl Layout {
 }
 
 /// The low `bits` bits of each of four bytes.
+#[inline(always)]
 pub const fn field_mask(bits: u32) -> u32 {
     ((1 << bits) - 1) * 0x0101_0101
 }
@@ -151,14 +154,20 @@ fn pack_quantized<const KIND: usize>(rows: &[&[u8]; STRIP], blocks: usize, group
         halves.iter_mut().zip(read.halves).for_each(|(rows, half)| rows[lane] = half.to_le_bytes());
         bytes.iter_mut().zip(read.bytes).for_each(|(rows, byte)| rows[lane] = [byte]);
         for (cells, codes) in cells.chunks_exact_mut(format.bits as usize).zip(&read.codes) {
-            let quads: [u32; 8] = bytemuck::cast(*codes);
-            let mut words = [0; 8];
-            for (first, bits, to) in planes(format) {
-                for (quad, codes) in (0..if bits > 0 { 8 } else { 0 }).zip(quads) {
-                    words[first + (quad % bits) as usize] |= (codes >> to & field_mask(bits)) << (quad / bits * bits);
-                }
-            }
+            let (quads, mut words) = (bytemuck::cast(*codes), [0; 8]);
+            let [low, high] = planes(format);
+            add_plane(&mut words, quads, low);
+            add_plane(&mut words, quads, high);
             cells.iter_mut().zip(words).for_each(|(rows, word)| rows[lane] = word.to_le_bytes());
+        }
+    }
+}
+
+#[inline(always)]
+fn add_plane(words: &mut [u32; 8], quads: [u32; 8], (first, bits, to): (usize, u32, u32)) {
+    for (round, quads) in quads.chunks_exact(bits.max(1) as usize).enumerate() {
+        for (word, codes) in words[first..][..bits as usize].iter_mut().zip(quads) {
+            *word |= (codes >> to & field_mask(bits)) << (round as u32 * bits);
         }
     }
 }

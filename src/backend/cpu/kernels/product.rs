@@ -4,8 +4,8 @@
 
 use std::marker::PhantomData;
 
-use super::inputs::{FloatBlock, Inputs, Int8Block};
-use super::quantized::{Tokens, direct_product, expanded_product};
+use super::inputs::{FloatBlock, Inputs};
+use super::quantized;
 pub use super::tile::Lanes;
 use super::tile::{Ahead, Bf16Cells, Cells, F16Cells, F32Cells, Tile, accumulate_cells, add_parts, run_tiles};
 use crate::backend::cpu::simd::{InstructionSet, Simd, with_simd};
@@ -59,23 +59,7 @@ impl<'a> Job<'a> {
     fn quantized<const KIND: usize>(self, set: InstructionSet, inputs: Inputs<'a>) {
         let groups = self.groups(WeightType::ALL[KIND], inputs.int8);
         self.totals.fill([0.0; STRIP]);
-        if self.totals.len() > 2 {
-            return self.expanded::<KIND>(set, groups);
-        }
-        with_simd!(set, |s| for (group, inputs) in groups {
-            direct_product::<_, KIND>(s, group, Tokens { inputs, totals: self.totals });
-        });
-    }
-
-    fn expanded<const KIND: usize>(
-        self,
-        set: InstructionSet,
-        groups: impl Iterator<Item = (&'a [u8], &'a [[Int8Block; GROUP_BLOCKS]])>,
-    ) {
-        let mut room = bytemuck::Zeroable::zeroed();
-        with_simd!(set, |s| for (group, inputs) in groups {
-            expanded_product::<_, KIND>(s, group, &mut room, Tokens { inputs, totals: self.totals });
-        });
+        with_simd!(set, |s| quantized::strip::<_, KIND>(s, groups, self.totals));
     }
 
     #[inline(always)]

@@ -1,11 +1,11 @@
 //! The integer product of one group of quantized weights, for every type: one tile, fed from its [`Format`].
 //!
-//! One or two tokens read the packed group directly. More share one expansion of it to a byte per code, which costs
-//! less than unpacking for each tile and loses nothing, so both ways give the same bits.
+//! Tiles read the packed group directly, unless its codes are costly to unpack and many tokens need them: those share
+//! one expansion to a byte per code. It loses nothing, so both ways give the same bits.
 
 use super::inputs::Int8Block;
-use super::tile::{Ahead, Lanes, Tile, add_parts, first, half_of, run_tiles};
-use crate::backend::cpu::simd::Simd;
+use super::tile::{Ahead, Lanes, Tile, add_parts, first, half_of, run_tiles, tile_count};
+use crate::backend::cpu::simd::{Simd, dot_run};
 use crate::weights::packed::{GROUP_BLOCKS, STRIP, field_mask, group_bytes, planes};
 use crate::weights::{Format, NON_LINEAR, Scales, WeightType};
 
@@ -20,6 +20,10 @@ trait Weights {
     const BITS: u32;
     const SPANS: usize;
     const HAS_MINIMUM: bool;
+    /// Whether a code takes more than a shift and a mask to unpack.
+    const IS_COSTLY: bool = false;
+    /// The fewest tokens that it is ever multiplied by.
+    const LEAST_TOKENS: usize = 1;
 
     fn blocks(&self) -> usize;
     /// The bytes that hold a block's codes.
@@ -63,6 +67,7 @@ impl<const KIND: usize> Weights for Packed<'_, KIND> {
     const BITS: u32 = if Self::FORMAT.is_non_linear { 8 } else { Self::FORMAT.bits };
     const SPANS: usize = Self::FORMAT.spans;
     const HAS_MINIMUM: bool = Self::FORMAT.has_minimum;
+    const IS_COSTLY: bool = Self::FORMAT.is_non_linear || !Self::FORMAT.bits.is_power_of_two();
 
     #[inline(always)]
     fn blocks(&self) -> usize {
@@ -115,7 +120,7 @@ const fn biased(values: [i8; 16]) -> [u8; 16] {
 /// Room for one expanded group.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
-pub struct Expansion {
+struct Expansion {
     codes: [[u8; BLOCK_BYTES]; GROUP_BLOCKS],
     /// `[span][field]`.
     scales: [[Lanes; 2]; 2 * GROUP_BLOCKS],
@@ -130,6 +135,7 @@ impl<const BITS: u32, const SPANS: usize, const HAS_MINIMUM: bool> Weights for E
     const BITS: u32 = BITS;
     const SPANS: usize = SPANS;
     const HAS_MINIMUM: bool = HAS_MINIMUM;
+    const LEAST_TOKENS: usize = 2;
 
     #[inline(always)]
     fn blocks(&self) -> usize {
@@ -153,24 +159,26 @@ impl<const BITS: u32, const SPANS: usize, const HAS_MINIMUM: bool> Weights for E
 }
 
 /// What a group is multiplied by, and where the results are added.
-pub struct Tokens<'a> {
-    pub inputs: &'a [InputGroup],
-    pub totals: &'a mut [Lanes],
+struct Tokens<'a> {
+    inputs: &'a [InputGroup],
+    totals: &'a mut [Lanes],
 }
 
-/// `totals += group · inputs` for one or two tokens.
+/// `totals += group · inputs` for each group of a strip, with its tokens' inputs.
 #[inline(always)]
-pub fn direct_product<S: Simd, const KIND: usize>(s: S, group: &[u8], tokens: Tokens) {
-    let count = tokens.inputs.len();
-    let mut tile =
-        QuantizedTile::new(s, Packed::<KIND>::new(group), group, tokens, if S::WIDE || count == 1 { 1 } else { 2 });
-    if count == 1 {
-        tile.run::<2, 1>(0, 0);
-    } else if const { S::WIDE } {
-        tile.run::<2, 2>(0, 0);
+pub fn strip<'a, S: Simd, const KIND: usize>(
+    s: S,
+    groups: impl Iterator<Item = (&'a [u8], &'a [InputGroup])>,
+    totals: &mut [Lanes],
+) {
+    if const { Packed::<KIND>::IS_COSTLY } && totals.len() > if S::WIDE { 2 * S::QUANTIZED_TOKENS } else { 2 } {
+        let mut room = bytemuck::Zeroable::zeroed();
+        for (group, inputs) in groups {
+            expanded_product::<S, KIND>(s, group, &mut room, Tokens { inputs, totals });
+        }
     } else {
-        for half in 0..2 {
-            tile.run::<1, 2>(half, 0);
+        for (group, inputs) in groups {
+            tiles(s, Packed::<KIND>::new(group), group, Tokens { inputs, totals });
         }
     }
 }
@@ -185,9 +193,8 @@ const fn expanded_bits<S: Simd, W: Weights>() -> u32 {
     }
 }
 
-/// `totals += group · inputs` for any number of tokens.
 #[inline(always)]
-pub fn expanded_product<S: Simd, const KIND: usize>(s: S, group: &[u8], room: &mut Expansion, tokens: Tokens) {
+fn expanded_product<S: Simd, const KIND: usize>(s: S, group: &[u8], room: &mut Expansion, tokens: Tokens) {
     type P<'a, const KIND: usize> = Packed<'a, KIND>;
     let (packed, format) = (P::<KIND>::new(group), P::<KIND>::FORMAT);
     for span in 0..packed.blocks * format.spans {
@@ -197,22 +204,18 @@ pub fn expanded_product<S: Simd, const KIND: usize>(s: S, group: &[u8], room: &m
             }
         }
     }
-    let codes = if const { P::<KIND>::FORMAT.bits == 8 } {
-        packed.codes.as_chunks().0
-    } else {
-        let middles = const { (1 << (expanded_bits::<S, P<KIND>>() - 1)) - (1 << (P::<KIND>::BITS - 1)) };
-        let bias = s.splat_int(if format.has_minimum { 0 } else { middles * 0x0101_0101 });
-        for block in 0..packed.blocks {
-            for half in 0..2 {
-                for quad in 0..8 {
-                    let codes = s.add_int(P::<KIND>::codes(s, packed.block(block), quad, half), bias);
-                    room.codes[block].as_chunks_mut::<64>().0[2 * quad + half] =
-                        bytemuck::cast(s.to_array(s.as_float(codes)));
-                }
+    let middles = const { (1 << (expanded_bits::<S, P<KIND>>() - 1)) - (1 << (P::<KIND>::BITS - 1)) };
+    let bias = s.splat_int(if format.has_minimum { 0 } else { middles * 0x0101_0101 });
+    for block in 0..packed.blocks {
+        for half in 0..2 {
+            for quad in 0..8 {
+                let codes = s.add_int(P::<KIND>::codes(s, packed.block(block), quad, half), bias);
+                room.codes[block].as_chunks_mut::<64>().0[2 * quad + half] =
+                    bytemuck::cast(s.to_array(s.as_float(codes)));
             }
         }
-        &room.codes[..packed.blocks]
-    };
+    }
+    let codes = &room.codes[..packed.blocks];
     // Types that expand alike share their tiles.
     macro_rules! classes {
         ($(($bits:literal, $spans:literal, $minimum:literal))*) => {$(
@@ -221,21 +224,24 @@ pub fn expanded_product<S: Simd, const KIND: usize>(s: S, group: &[u8], room: &m
             }
         )*};
     }
-    classes!((4, 1, false)(4, 1, true)(4, 2, false)(4, 2, true)(5, 1, false)(5, 1, true)(5, 2, true)(6, 2, false));
-    classes!((8, 1, false)(8, 2, false));
-    unreachable!("every type expands to one of these");
+    classes!((4, 2, false)(5, 1, false)(5, 1, true)(6, 2, false)(8, 1, false)(8, 2, false));
+    unreachable!("every costly type expands to one of these");
 }
 
 #[inline(never)]
 fn expanded_tiles<S: Simd, W: Weights>(s: S, weights: W, group: &[u8], tokens: Tokens) {
     s.vectorize(
         #[inline(always)]
-        || {
-            let count = tokens.inputs.len();
-            let tiles = count.div_ceil(S::QUANTIZED_TOKENS) * if S::WIDE { 1 } else { 2 };
-            run_tiles::<S, _>(count, &mut QuantizedTile::new(s, weights, group, tokens, tiles));
-        },
+        || tiles(s, weights, group, tokens),
     );
+}
+
+#[inline(always)]
+fn tiles<S: Simd, W: Weights>(s: S, weights: W, group: &[u8], Tokens { inputs, totals }: Tokens) {
+    let tiles = tile_count::<S>(inputs.len(), QuantizedTile::<S, W>::TOKENS);
+    let (ahead, lines) =
+        (Ahead::line_by_line(group.as_ptr_range().end), group.len().div_ceil(64 * tiles * weights.blocks()));
+    run_tiles::<S, _>(inputs.len(), &mut QuantizedTile { s, weights, inputs, totals, ahead, lines });
 }
 
 struct QuantizedTile<'a, S, W> {
@@ -248,85 +254,106 @@ struct QuantizedTile<'a, S, W> {
     lines: usize,
 }
 
-impl<'a, S: Simd, W: Weights> QuantizedTile<'a, S, W> {
-    #[inline(always)]
-    fn new(s: S, weights: W, group: &[u8], Tokens { inputs, totals }: Tokens<'a>, tiles: usize) -> Self {
-        let lines = group.len().div_ceil(64 * tiles * weights.blocks());
-        Self { s, weights, inputs, totals, ahead: Ahead::line_by_line(group.as_ptr_range().end), lines }
-    }
-}
-
 impl<S: Simd, W: Weights> Tile for QuantizedTile<'_, S, W> {
-    const TOKENS: usize = S::QUANTIZED_TOKENS;
-    const LEAST_TOKENS: usize = if S::QUANTIZED_TOKENS > 4 {
-        3
-    } else if S::QUANTIZED_TOKENS > 2 {
-        2
-    } else {
-        1
-    };
+    const TOKENS: usize = if W::IS_COSTLY && !S::WIDE && S::QUANTIZED_TOKENS > 2 { 2 } else { S::QUANTIZED_TOKENS };
+    const LEAST_TOKENS: usize = if S::QUANTIZED_TOKENS > 2 { W::LEAST_TOKENS } else { 1 };
 
     #[inline(always)]
     fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, token: usize) {
         let (s, weights) = (self.s, &self.weights);
         let inputs = &self.inputs[token..][..TOKENS];
         let mut ahead = self.ahead;
-        let mut parts = [[s.splat(0.0); HALVES]; TOKENS];
+        let zero = [[s.splat_int(0); HALVES]; TOKENS];
+        let mut sums = Sums::<S, HALVES, TOKENS> { run: zero, span: zero, parts: [[s.splat(0.0); HALVES]; TOKENS] };
         for block in 0..weights.blocks().min(GROUP_BLOCKS) {
             ahead.keep_pace(64 * self.lines);
-            let codes = weights.block(block);
-            for span in 0..W::SPANS {
-                let mut dots = [[s.splat_int(0); HALVES]; TOKENS];
-                if !W::HAS_MINIMUM {
-                    for t in 0..TOKENS {
-                        dots[t] = [s.splat_int(inputs[t][block].offset(W::SPANS, span) >> (8 - W::BITS)); HALVES];
-                    }
+            let at = Block { weights, codes: weights.block(block), inputs, block, half };
+            // Written out, as the compiler would leave a loop this large rolled, with its shifts variable.
+            sums.add_quad::<W, 0>(s, &at);
+            sums.add_quad::<W, 1>(s, &at);
+            sums.add_quad::<W, 2>(s, &at);
+            sums.add_quad::<W, 3>(s, &at);
+            sums.add_quad::<W, 4>(s, &at);
+            sums.add_quad::<W, 5>(s, &at);
+            sums.add_quad::<W, 6>(s, &at);
+            sums.add_quad::<W, 7>(s, &at);
+        }
+        self.ahead = ahead;
+        add_parts(s, &sums.parts, half, &mut self.totals[token..]);
+    }
+}
+
+/// The block that a tile is working on.
+struct Block<'a, W> {
+    weights: &'a W,
+    codes: &'a [u8],
+    inputs: &'a [InputGroup],
+    block: usize,
+    half: usize,
+}
+
+/// A tile's registers, each `[token][half]`: a run of dots, the span that the run is part of, and the group.
+struct Sums<S: Simd, const HALVES: usize, const TOKENS: usize> {
+    run: [[S::I; HALVES]; TOKENS],
+    span: [[S::I; HALVES]; TOKENS],
+    parts: [[S::F; HALVES]; TOKENS],
+}
+
+/// Whether a run of dots, and whether a span, ends before this quad.
+const fn ends_before<S: Simd, W: Weights>(quad: usize) -> (bool, bool) {
+    let span_ends = quad.is_multiple_of(8 / W::SPANS);
+    (span_ends || quad.is_multiple_of(dot_run::<S>(W::BITS)), span_ends)
+}
+
+impl<S: Simd, const HALVES: usize, const TOKENS: usize> Sums<S, HALVES, TOKENS> {
+    /// Takes in four columns.
+    #[inline(always)]
+    fn add_quad<W: Weights, const QUAD: usize>(&mut self, s: S, at: &Block<W>) {
+        let span = QUAD * W::SPANS / 8;
+        let mut codes = [s.splat_int(0); HALVES];
+        for h in 0..HALVES {
+            codes[h] = W::codes(s, at.codes, QUAD, at.half + h);
+        }
+        for t in 0..TOKENS {
+            let input = &at.inputs[t][at.block];
+            if const { ends_before::<S, W>(QUAD).1 } {
+                let offset = if W::HAS_MINIMUM { 0 } else { input.offset(W::SPANS, span) >> (8 - W::BITS) };
+                self.span[t] = [s.splat_int(offset); HALVES];
+            }
+            let four = s.splat_int(i32::from_ne_bytes(*first(&input.codes[4 * QUAD..])));
+            for h in 0..HALVES {
+                if const { ends_before::<S, W>(QUAD).0 } {
+                    self.run[t][h] = s.dot_start(W::BITS, self.span[t][h]);
                 }
-                let quads = 8 / W::SPANS;
-                let run = S::dot_run(W::BITS).min(quads);
-                for first_quad in (0..quads / run).map(|index| span * quads + index * run) {
-                    let mut sums = dots;
-                    for t in 0..TOKENS {
-                        for h in 0..HALVES {
-                            sums[t][h] = s.dot_start(W::BITS, dots[t][h]);
-                        }
-                    }
-                    for quad in first_quad..first_quad + run {
-                        let mut loaded = [s.splat_int(0); HALVES];
-                        for h in 0..HALVES {
-                            loaded[h] = W::codes(s, codes, quad, half + h);
-                        }
-                        for t in 0..TOKENS {
-                            let four = s.splat_int(i32::from_ne_bytes(*first(&inputs[t][block].codes[4 * quad..])));
-                            for h in 0..HALVES {
-                                sums[t][h] = s.dot(W::BITS, sums[t][h], loaded[h], four);
-                            }
-                        }
-                    }
-                    for t in 0..TOKENS {
-                        for h in 0..HALVES {
-                            dots[t][h] = s.dot_end(W::BITS, sums[t][h], dots[t][h]);
-                        }
-                    }
-                }
-                for h in 0..HALVES {
-                    let scale = weights.scale(s, block * W::SPANS + span, 0, half + h);
-                    for t in 0..TOKENS {
-                        let scale = s.mul(scale, s.splat(inputs[t][block].scale));
-                        parts[t][h] = s.fma(s.to_float(dots[t][h]), scale, parts[t][h]);
-                    }
-                }
-                if W::HAS_MINIMUM {
-                    for h in 0..HALVES {
-                        let minimum = weights.scale(s, block * W::SPANS + span, 1, half + h);
-                        for t in 0..TOKENS {
-                            parts[t][h] = s.fma(minimum, s.splat(inputs[t][block].sum(W::SPANS, span)), parts[t][h]);
-                        }
-                    }
+                self.run[t][h] = s.pin(s.dot(W::BITS, self.run[t][h], codes[h], four));
+                if const { ends_before::<S, W>(QUAD + 1).0 } {
+                    self.span[t][h] = s.dot_end(W::BITS, self.run[t][h], self.span[t][h]);
                 }
             }
         }
-        self.ahead = ahead;
-        add_parts(s, &parts, half, &mut self.totals[token..]);
+        if const { ends_before::<S, W>(QUAD + 1).1 } {
+            self.add_span(s, at, span);
+        }
+    }
+
+    #[inline(always)]
+    fn add_span<W: Weights>(&mut self, s: S, at: &Block<W>, span: usize) {
+        for h in 0..HALVES {
+            let scale = at.weights.scale(s, at.block * W::SPANS + span, 0, at.half + h);
+            for t in 0..TOKENS {
+                let scale = s.mul(scale, s.splat(at.inputs[t][at.block].scale));
+                let part = s.fma(s.to_float(self.span[t][h]), scale, self.parts[t][h]);
+                self.parts[t][h] = s.as_float(s.pin(s.to_bits(part)));
+            }
+        }
+        if const { W::HAS_MINIMUM } {
+            for h in 0..HALVES {
+                let minimum = at.weights.scale(s, at.block * W::SPANS + span, 1, at.half + h);
+                for t in 0..TOKENS {
+                    let sum = s.splat(at.inputs[t][at.block].sum(W::SPANS, span));
+                    self.parts[t][h] = s.fma(minimum, sum, self.parts[t][h]);
+                }
+            }
+        }
     }
 }

@@ -17,8 +17,7 @@ pub struct Ahead {
 impl Ahead {
     #[inline(always)]
     pub fn new<S: Simd>(start: *const u8, tokens: usize, tile_tokens: usize) -> Self {
-        let tiles = tokens.div_ceil(tile_tokens) * if S::WIDE || tokens == 1 { 1 } else { 2 };
-        Self { next: start, step: 64usize.div_ceil(tiles) }
+        Self { next: start, step: 64usize.div_ceil(tile_count::<S>(tokens, tile_tokens)) }
     }
 
     #[inline(always)]
@@ -44,6 +43,11 @@ pub trait Tile {
 
     /// Handles `TOKENS` tokens from `token`, against `HALVES` halves from `half`.
     fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, token: usize);
+}
+
+#[inline(always)]
+pub fn tile_count<S: Simd>(tokens: usize, tile_tokens: usize) -> usize {
+    tokens.div_ceil(tile_tokens) * if S::WIDE || tokens == 1 { 1 } else { 2 }
 }
 
 #[inline(always)]

@@ -47,24 +47,27 @@ pub(super) fn sum_of_halves(a: F) -> f32 {
     _mm_cvtss_f32(fold_lanes!(_mm_add_ps, _mm256_add_ps(a[0], a[1])))
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pin(mut a: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) a, options(nomem, nostack, preserves_flags)) };
+    a
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = F;
     type I = I;
 
     const WIDE: bool = false;
     const FLOAT_TOKENS: usize = 6;
-    const QUANTIZED_TOKENS: usize = if VNNI { 6 } else { 4 };
+    const QUANTIZED_TOKENS: usize = 4;
     const DOTS_WHOLE_BYTES: bool = VNNI;
+    const SUMS_IN_16_BITS: bool = !VNNI;
 
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
         // SAFETY: `self` exists only after detection.
         unsafe { if VNNI { VnniEntry::enter(work) } else { Entry::enter(work) } }
-    }
-
-    /// Without VNNI, narrow codes add up in 16 bits for as long as they cannot overflow.
-    #[inline(always)]
-    fn dot_run(bits: u32) -> usize {
-        if VNNI || bits == 8 { 8 } else { 8 >> bits.saturating_sub(4) }
     }
 
     vector_methods! { self;
@@ -112,6 +115,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn sum_int(a: I) -> i32 { _mm_cvtsi128_si32(fold_lanes!(_mm_add_epi32, _mm256_add_epi32(a[0], a[1]))) }
         fn largest_int(a: I) -> i32 { _mm_cvtsi128_si32(fold_lanes!(_mm_max_epi32, _mm256_max_epi32(a[0], a[1]))) }
 
+        fn pin(a: I) -> I { both!(pin, a) }
         fn dot_start(_bits: u32, offset: I) -> I { if VNNI { offset } else { self.splat_int(0) } }
         fn dot(bits: u32, sums: I, codes: I, inputs: I) -> I {
             if VNNI {

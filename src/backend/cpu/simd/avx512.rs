@@ -37,6 +37,14 @@ unsafe fn dpbf16(mut sums: __m512, a: __m512i, b: __m512i) -> __m512 {
     sums
 }
 
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pin(mut a: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) a, options(nomem, nostack, preserves_flags)) };
+    a
+}
+
 impl Simd for Avx512 {
     type F = __m512;
     type I = __m512i;
@@ -92,6 +100,7 @@ impl Simd for Avx512 {
         fn dot(_bits: u32, sums: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(sums, codes, inputs)
         }
+        fn pin(a: __m512i) -> __m512i { pin(a) }
         fn has_bf16() -> bool { self.bf16 }
         fn dot_bf16(sums: __m512, a: __m512i, b: __m512i) -> __m512 {
             assert!(self.bf16, "callers ask `has_bf16` first");

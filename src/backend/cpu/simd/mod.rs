@@ -60,6 +60,8 @@ pub trait Simd: Copy {
     const QUANTIZED_TOKENS: usize;
     /// Whether a dot product of 8-bit codes is as fast as one of fewer bits.
     const DOTS_WHOLE_BYTES: bool;
+    /// Whether a run of dots adds up codes of fewer than 8 bits in 16-bit lanes.
+    const SUMS_IN_16_BITS: bool = false;
 
     /// Calls `work` in a function compiled for this instruction set.
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
@@ -108,12 +110,6 @@ pub trait Simd: Copy {
     fn sum_int(self, a: Self::I) -> i32;
     fn largest_int(self, a: Self::I) -> i32;
 
-    /// The most `dot`s in a run; 8 for 8-bit codes.
-    #[inline(always)]
-    fn dot_run(_bits: u32) -> usize {
-        8
-    }
-
     /// An exact dot product of codes and inputs is `dot_start`, a run of `dot`s, then `dot_end`. One run's result
     /// may be the next one's `offset`.
     ///
@@ -128,6 +124,12 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn dot_end(self, _bits: u32, sums: Self::I, _offset: Self::I) -> Self::I {
         sums
+    }
+
+    /// Makes the compiler compute a value here. Left free, it regroups a tile's sums until they spill.
+    #[inline(always)]
+    fn pin(self, a: Self::I) -> Self::I {
+        a
     }
 
     /// Whether [`Simd::dot_bf16`] is one instruction.
@@ -148,6 +150,11 @@ pub trait Simd: Copy {
     fn split_bf16(self, pairs: Self::I) -> [Self::F; 2] {
         [self.as_float(self.shift_left(pairs, 16)), self.as_float(self.and(pairs, self.splat_int(-1 << 16)))]
     }
+}
+
+/// The most [`Simd::dot`]s in a run that cannot overflow.
+pub const fn dot_run<S: Simd>(bits: u32) -> usize {
+    if S::SUMS_IN_16_BITS && bits < 8 { 8 >> bits.saturating_sub(4) } else { 8 }
 }
 
 /// Asks for a cache line. Any address will do, as nothing is read.
@@ -254,7 +261,7 @@ mod tests {
     use super::*;
 
     fn run_of<S: Simd>(_: S, bits: u32) -> usize {
-        S::dot_run(bits)
+        dot_run::<S>(bits)
     }
 
     #[test]
