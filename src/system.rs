@@ -1,5 +1,6 @@
 //! What this machine has to spare, and threads.
 
+use std::collections::BTreeMap;
 use std::thread::{Builder, JoinHandle};
 
 use sysinfo::System;
@@ -41,8 +42,61 @@ pub fn available_ram_bytes() -> usize {
     system.available_memory().min(container) as usize
 }
 
-/// One thread per physical core that the process may use: a core's second thread adds no arithmetic or bandwidth.
+/// One thread per fast physical core that the process may use, within any container limit. A core's second thread
+/// adds no arithmetic or bandwidth, and an efficiency core would be the last to finish every stage.
 pub fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    allowed.min(System::physical_core_count().unwrap_or(allowed)).max(1)
+    let cores = fast_cores(|path| std::fs::read_to_string(path).ok()).or_else(System::physical_core_count);
+    allowed.min(cores.unwrap_or(allowed)).max(1)
+}
+
+/// From Linux's description of the processors; `None` elsewhere.
+fn fast_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
+    let status = read("/proc/thread-self/status")?;
+    let allowed = cpu_list(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)?;
+    // Intel lists its efficiency cores; Arm gives each core a capacity.
+    let atoms = read("/sys/devices/cpu_atom/cpus").and_then(|list| cpu_list(&list)).unwrap_or_default();
+    let core = |cpu: usize| {
+        let file = |name: &str| read(&format!("/sys/devices/system/cpu/cpu{cpu}/{name}"));
+        let capacity = file("cpu_capacity").and_then(|text| text.trim().parse().ok()).unwrap_or(1024);
+        Some((file("topology/thread_siblings_list")?, if atoms.contains(&cpu) { 1 } else { capacity }))
+    };
+    let cores: BTreeMap<String, u32> = allowed.into_iter().filter_map(core).collect();
+    let fastest = cores.values().max()?;
+    Some(cores.values().filter(|&capacity| 2 * capacity > *fastest).count())
+}
+
+/// Reads a list such as `0-3,8`.
+fn cpu_list(text: &str) -> Option<Vec<usize>> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    };
+    Some(text.trim().split(',').map(range).collect::<Option<Vec<_>>>()?.into_iter().flatten().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Processors 0 to 7 are four cores of two threads; 8 to 11 are slower, in Intel's way or in Arm's.
+    fn cores(allowed: &str, is_arm: bool) -> Option<usize> {
+        fast_cores(|path| {
+            let numbered = path.strip_prefix("/sys/devices/system/cpu/cpu").and_then(|rest| rest.split_once('/'));
+            match numbered.map(|(cpu, file)| (cpu.parse::<usize>().unwrap(), file)) {
+                Some((cpu, "cpu_capacity")) => is_arm.then(|| ["1024\n", "850\n", "400\n"][cpu / 4].into()),
+                Some((cpu, _)) if cpu < 8 => Some(format!("{}-{}\n", cpu & !1, cpu | 1)),
+                Some((cpu, _)) => Some(format!("{cpu}\n")),
+                None if path.contains("atom") => (!is_arm).then(|| "8-11\n".into()),
+                None => Some(format!("Name:\tgame\nCpus_allowed_list:\t{allowed}\n")),
+            }
+        })
+    }
+
+    #[test]
+    fn default_threads_count_the_fast_cores_that_are_allowed() {
+        for is_arm in [false, true] {
+            assert_eq!(["0-11", "0-1,4,9", "8-10"].map(|allowed| cores(allowed, is_arm)), [4, 2, 3].map(Some));
+        }
+    }
 }

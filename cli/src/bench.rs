@@ -33,6 +33,8 @@ enum Workload {
     Return,
     /// A prompt of 2,000 tokens beside `town`, under a step budget (2 ms unless given) and without one
     Frame,
+    /// The share of a pass that goes to scheduling, with 256 replies running and 10,000 requests queued
+    Backlog,
     /// From the model's file to the first token
     Load,
 }
@@ -157,6 +159,7 @@ impl Bench {
             Workload::Town => TOWN,
             Workload::Return => return self.measure_return(timer),
             Workload::Frame => return self.measure_frame(timer),
+            Workload::Backlog => return self.measure_backlog(),
             Workload::Load => return self.measure_load(timer),
         };
         let round = self.fastest(|| timer.run(timer.prepare(load)?))?;
@@ -194,6 +197,26 @@ impl Bench {
         let rate = 100.0 * free.time.div_duration_f64(round.time);
         let steps = format!("steps of {budget:?}: p50 {p50:.2?}, p99 {p99:.2?}, max {max:.2?}");
         Ok((format!("{steps}, at {rate:.0}% of the unbudgeted rate"), round))
+    }
+
+    fn measure_backlog(&self) -> Result<(String, Round)> {
+        const PASSES: u32 = 8;
+        let engine =
+            Engine::create(&engine::Options { slots: 256, log: None, ..self.engine.options()? }, &mut |_| true)?;
+        (0..256 + 10_000).try_for_each(|_| engine.submit(request(random_tokens(1), 1000)).map(drop))?;
+        while engine.stats().requests_decoding < 256 && engine.step(None)? > 0 {}
+        engine.start_trace()?;
+        (0..PASSES).try_for_each(|_| engine.step(None).map(drop))?;
+        let spans = engine.stop_trace()?;
+        let sum = |of_steps| {
+            spans.iter().filter(|span| (span.name == "step") == of_steps).map(|span| span.duration).sum::<Duration>()
+        };
+        let (time, outside_ops) = (sum(true), sum(true).saturating_sub(sum(false)));
+        let share = 100.0 * outside_ops.div_duration_f64(time);
+        Ok((
+            format!("{:.0?} of a pass of {:.1?}: {share:.2}%", outside_ops / PASSES, time / PASSES),
+            Round { time, steps: Vec::new(), spans },
+        ))
     }
 
     fn measure_load(&self, timer: &Timer) -> Result<(String, Round)> {

@@ -20,6 +20,7 @@ use crate::model::{self, Model};
 use crate::pool::SharedPool;
 use crate::sched::{Config, Ranking, Scheduler};
 use crate::system::{default_threads, on_large_stack};
+use crate::tier::Home;
 use crate::{ErrorKind, Result};
 
 /// A model and a device, before any weight is read.
@@ -105,6 +106,12 @@ impl Engine {
             })?;
             let device_name = memory.backend.info().name.clone();
             options.log(LogLevel::Info, &format!("running {} on {device_name}, as {device_reason}", model.info.name));
+            if let (missing @ 1.., bytes) = memory.tiers.layers_in(Home::File) {
+                let message = format!(
+                    "{missing} layers ({bytes} bytes) do not fit the budget; each pass reads them from the file"
+                );
+                options.log(LogLevel::Warning, &message);
+            }
             let sizes = memory.sizes().clone();
             let info = Info {
                 model: model.info,

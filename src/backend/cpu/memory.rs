@@ -40,10 +40,19 @@ impl<T: Pod> Region<T> {
         let map =
             MmapRaw::from(map.map_err(|cause| error!(OutOfMemory, "cannot allocate {bytes} bytes of RAM: {cause}"))?);
         let skipped = map.as_ptr().align_offset(slack.max(1));
-        // Huge pages raise the read rate; the tail stays on small ones so that nothing extra becomes resident.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise_range(memmap2::Advice::HugePage, skipped, bytes - bytes % HUGE_PAGE);
         Ok(Self { start: map.as_mut_ptr().wrapping_add(skipped).cast(), map: Some(map), len, owns: PhantomData })
+    }
+
+    /// Huge pages raise the read rate. The tail stays on small ones, so that nothing extra becomes resident.
+    fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        if let Some(map) = &self.map {
+            let _ = map.advise_range(
+                memmap2::Advice::HugePage,
+                self.start.addr() - map.as_ptr().addr(),
+                self.bytes() / HUGE_PAGE * HUGE_PAGE,
+            );
+        }
     }
 
     /// Makes room for `len` elements, losing the contents if it has to grow.
@@ -110,6 +119,15 @@ impl Buffers {
     #[inline(always)]
     pub fn get(&self, buffer: BufferId) -> &Region<u8> {
         self.0[buffer.0 as usize].as_ref().expect("a freed buffer is not used")
+    }
+
+    /// Weights are filled from their start, and get huge pages then. KV and scratch are first touched in the middle of
+    /// a pass, where clearing 2 MB at once would overrun the step.
+    pub fn bytes_to_fill(&mut self, at: Address, len: usize) -> &mut [u8] {
+        if at.offset == 0 {
+            self.get(at.buffer).prefer_huge_pages();
+        }
+        self.bytes_mut(at, len)
     }
 
     pub fn bytes_mut(&mut self, at: Address, len: usize) -> &mut [u8] {

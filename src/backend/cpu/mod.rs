@@ -146,7 +146,7 @@ impl Backend for Cpu {
     }
 
     fn write(&mut self, to: Address, bytes: usize, fill: &mut dyn FnMut(&mut [u8])) -> Result<()> {
-        fill(self.buffers.bytes_mut(to, bytes));
+        fill(self.buffers.bytes_to_fill(to, bytes));
         Ok(())
     }
 
