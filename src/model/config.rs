@@ -36,11 +36,13 @@ impl Config {
         }
     }
 
-    /// A dotted name reaches into objects. `null` is `None`.
+    /// A dotted name reaches into objects and lists. `null` is `None`.
     pub fn get(&self, name: &str) -> Option<&Value> {
         let mut path = name.split('.');
         let value = self.values.get(path.next()?)?;
-        let value = path.try_fold(value, |value, field| value.get(field)).filter(|value| !value.is_null())?;
+        let value = path
+            .try_fold(value, |value, field| value.get(field).or_else(|| value.get(field.parse::<usize>().ok()?)))
+            .filter(|value| !value.is_null())?;
         self.used.borrow_mut().insert(name.to_owned());
         Some(value)
     }
@@ -55,6 +57,41 @@ impl Config {
         count
             .filter(|count| (1..=max).contains(count))
             .ok_or_else(|| self.invalid(name, &format!("a whole number from 1 to {max}")))
+    }
+
+    /// Absent means 0.
+    pub fn count_from_zero(&self, name: &str, max: usize) -> Result<usize> {
+        if self.get(name).is_none_or(|value| value == 0) { Ok(0) } else { self.count(name, max) }
+    }
+
+    /// The name of a layer's value in a setting that may be a list.
+    pub fn in_layer(&self, name: &str, layer: usize) -> String {
+        if self.values.get(name).is_some_and(Value::is_array) { format!("{name}.{layer}") } else { name.to_owned() }
+    }
+
+    /// Whether `layer_types` makes a layer `other` rather than `full_attention`; `None` without that list.
+    pub fn is_of_type(&self, layer: usize, other: &str) -> Result<Option<bool>> {
+        match self.get("layer_types").map(|types| types[layer].as_str()) {
+            None => Ok(None),
+            Some(Some(kind)) if kind == other || kind == "full_attention" => Ok(Some(kind == other)),
+            Some(_) => Err(self.unsupported("layer_types", &format!("{other} or full_attention for each layer"))),
+        }
+    }
+
+    /// As [`Config::is_of_type`], or else by `pattern`: a flag for each layer, or the period of the full ones.
+    pub fn is_of_type_or_pattern(&self, layer: usize, other: &str, pattern: &str) -> Result<bool> {
+        match self.is_of_type(layer, other)? {
+            Some(is_other) => Ok(is_other),
+            None if self.get(pattern).is_some_and(Value::is_array) => {
+                let name = self.in_layer(pattern, layer);
+                self.get(&name).and_then(Value::as_bool).ok_or_else(|| self.invalid(&name, "true or false"))
+            }
+            None => Ok(!(layer + 1).is_multiple_of(self.count(pattern, u32::MAX as usize)?)),
+        }
+    }
+
+    pub fn optional_positive(&self, name: &str) -> Result<Option<f32>> {
+        self.get(name).map(|_| self.positive(name)).transpose()
     }
 
     pub fn positive(&self, name: &str) -> Result<f32> {
@@ -88,8 +125,8 @@ impl Config {
         Ok(())
     }
 
-    /// Settings that change the arithmetic in ways that no op implements, each with its harmless value.
-    pub fn refuse_unimplemented(&self) -> Result<()> {
+    /// Settings that change the arithmetic in ways that most families do not implement, each with its harmless value.
+    pub fn refuse_unimplemented(&self, implemented: &[&str]) -> Result<()> {
         let harmless = json!({
             "quantization_config": null,
             "mlp_bias": false,
@@ -101,8 +138,14 @@ impl Config {
             "use_bidirectional_attention": false,
             "is_causal": true,
             "num_local_experts": 0,
+            "per_layer_config": null,
         });
-        harmless.as_object().into_iter().flatten().try_for_each(|(name, value)| self.require(name, value))
+        harmless
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(name, _)| !implemented.contains(&name.as_str()))
+            .try_for_each(|(name, value)| self.require(name, value))
     }
 
     /// Only the settings that have been read count, so that editing any other leaves saved sessions valid.

@@ -70,7 +70,7 @@ impl Description {
     fn into_model(self, read_text: impl FnOnce(usize) -> Result<Text>) -> Result<Model> {
         let Self { name, family, mut config, mut weights } = self;
         config.fill_absent((family.defaults)());
-        config.refuse_unimplemented()?;
+        config.refuse_unimplemented(family.implements)?;
         let program = (family.program)(&config, &mut weights)?;
         weights.refuse_unused()?;
 
@@ -78,7 +78,7 @@ impl Description {
         hasher.update(family.name.as_bytes());
         config.hash_used(&mut hasher);
         weights.hash_samples(&mut hasher);
-        let context_tokens = config.count("max_position_embeddings", MAX_CONTEXT_TOKENS)?;
+        let context_tokens = rope::context_tokens(&config)?;
 
         let text = read_text(program.vocabulary)?;
         let vocabulary = text.vocabulary();

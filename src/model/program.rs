@@ -54,6 +54,8 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosines and sines, as YaRN and LongRoPE ask.
     pub magnitude: f32,
+    /// LongRoPE's other frequencies, and the longest context that they are for.
+    pub short: Option<(Vec<f32>, usize)>,
 }
 
 impl Rope {
@@ -363,6 +365,15 @@ pub struct Program {
 }
 
 impl Program {
+    /// Settles the frequencies for an engine's whole life. Switching as a sequence grows would spoil its cached keys.
+    pub fn fit_context(&mut self, tokens: usize) {
+        for rope in &mut self.ropes {
+            if let Some((frequencies, _)) = rope.short.take().filter(|&(_, most)| tokens <= most) {
+                rope.frequencies = frequencies;
+            }
+        }
+    }
+
     pub fn delta_nets(&self) -> impl Iterator<Item = &DeltaNet> {
         self.ops.iter().filter_map(|op| if let Op::DeltaNet(op) = op { Some(&**op) } else { None })
     }

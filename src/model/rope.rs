@@ -4,62 +4,219 @@ use std::f32::consts::TAU;
 
 use serde_json::{Value, json};
 
-use super::Rope;
 use super::config::Config;
+use super::{MAX_CONTEXT_TOKENS, Rope};
 use crate::Result;
 
-const KNOWN_FIELDS: [&str; 9] = [
+/// Where a model with one rotation describes it, in the old spelling and the new.
+pub const OBJECTS: [&str; 2] = ["rope_scaling", "rope_parameters"];
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+const KNOWN_FIELDS: [&str; 17] = [
     "rope_type",
     "type",
     "rope_theta",
     "factor",
     "low_freq_factor",
     "high_freq_factor",
-    "original_max_position_embeddings",
+    ORIGINAL_CONTEXT,
     "partial_rotary_factor",
     "finetuned",
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+    "truncate",
+    "short_factor",
+    "long_factor",
+    // Text has one position on every axis, so how an image's axes share the frequencies does not matter.
+    "mrope_section",
+    "mrope_interleaved",
 ];
 
-/// Reads the first of the `objects` that the config has; the base is `theta` unless that object gives its own.
-pub fn read(config: &Config, objects: &[&str], theta: &str, head_size: usize) -> Result<Rope> {
-    let object = objects.iter().copied().find(|object| config.get(object).is_some());
-    let given =
-        |field: &str| object.map(|object| format!("{object}.{field}")).filter(|name| config.get(name).is_some());
-    let theta = config.positive(given("rope_theta").as_deref().unwrap_or(theta))?;
-    let frequency = |pair: usize| 1.0 / libm::powf(theta, (2 * pair) as f32 / head_size as f32);
-    let mut frequencies: Vec<f32> = (0..head_size / 2).map(frequency).collect();
-    let Some(object) = object else { return Ok(Rope { frequencies, magnitude: 1.0 }) };
+/// Where a rotation's settings are.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    /// The first of these that the config has is read.
+    pub objects: &'a [&'a str],
+    /// The base, unless that object gives its own.
+    pub theta: &'a str,
+    /// The rotated elements of a head, as GGUF gives them.
+    pub size: &'a str,
+    pub head_size: usize,
+    /// Whether the family can rotate only the start of a head.
+    pub may_be_partial: bool,
+}
 
-    let number = |field: &str| config.positive(&format!("{object}.{field}"));
-    if let Some(kind) = given("rope_type").or_else(|| given("type")) {
-        match config.string(&kind)? {
-            "default" => {}
-            "linear" => {
-                let factor = number("factor")?;
-                frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
-            }
-            "llama3" => {
-                let (factor, context) = (number("factor")?, number("original_max_position_embeddings")?);
-                let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
-                for frequency in &mut frequencies {
-                    let turns = context / (TAU / *frequency);
-                    let kept = if turns >= high {
-                        1.0
-                    } else if turns <= low {
-                        0.0
-                    } else {
-                        (turns - low) / (high - low)
-                    };
-                    *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
-                }
-            }
-            _ => return Err(config.unsupported(&kind, "default, linear, llama3")),
+impl<'a> Source<'a> {
+    pub fn new(objects: &'a [&'a str], head_size: usize) -> Self {
+        Self { objects, theta: "rope_theta", size: "rotary_dim", head_size, may_be_partial: false }
+    }
+}
+
+/// An object of rope settings, which may be absent.
+struct Settings<'a> {
+    config: &'a Config,
+    object: &'a str,
+}
+
+impl<'a> Settings<'a> {
+    fn new(config: &'a Config, objects: &[&'a str]) -> Self {
+        Self {
+            config,
+            object: objects.iter().copied().find(|object| config.get(object).is_some()).unwrap_or(objects[0]),
         }
     }
-    let fields = config.get(object).and_then(Value::as_object).ok_or_else(|| config.invalid(object, "an object"))?;
-    for field in fields.keys().filter(|field| !KNOWN_FIELDS.contains(&field.as_str())) {
-        config.require(&format!("{object}.{field}"), &Value::Null)?;
+
+    fn name(&self, field: &str) -> String {
+        format!("{}.{field}", self.object)
     }
-    config.require(&format!("{object}.partial_rotary_factor"), &json!(1))?;
-    Ok(Rope { frequencies, magnitude: 1.0 })
+
+    /// The field's name if it is there, and otherwise `other`.
+    fn name_or(&self, field: &str, other: &str) -> String {
+        Some(self.name(field)).filter(|name| self.config.get(name).is_some()).unwrap_or_else(|| other.to_owned())
+    }
+
+    fn number(&self, field: &str) -> Result<f32> {
+        self.config.positive(&self.name(field))
+    }
+
+    fn optional(&self, field: &str) -> Result<Option<f32>> {
+        self.config.optional_positive(&self.name(field))
+    }
+
+    /// The type's setting, and its value.
+    fn kind(&self) -> Result<(String, &str)> {
+        let name = self.name_or("rope_type", &self.name("type"));
+        let kind = self.config.get(&name).map_or(Ok("default"), |_| self.config.string(&name))?;
+        // Early Phi-3 checkpoints have other names for LongRoPE.
+        let is_long = self.config.get(&self.name("long_factor")).is_some() && ["su", "yarn"].contains(&kind);
+        Ok((name, if is_long { "longrope" } else { kind }))
+    }
+
+    /// As in transformers, the config's own setting wins over the object's.
+    fn original_context(&self) -> Result<usize> {
+        let own = self.config.optional_count(ORIGINAL_CONTEXT, MAX_CONTEXT_TOKENS)?;
+        own.map_or_else(
+            || self.config.count(&self.name_or(ORIGINAL_CONTEXT, "max_position_embeddings"), MAX_CONTEXT_TOKENS),
+            Ok,
+        )
+    }
+
+    fn stretch(&self) -> Result<f32> {
+        let by_context = self.config.positive("max_position_embeddings")? / self.original_context()? as f32;
+        Ok(self.optional("factor")?.unwrap_or(by_context))
+    }
+
+    fn llama3(&self, rope: &mut Rope) -> Result<()> {
+        let (factor, context) = (self.number("factor")?, self.number(ORIGINAL_CONTEXT)?);
+        let (low, high) = (self.number("low_freq_factor")?, self.number("high_freq_factor")?);
+        for frequency in &mut rope.frequencies {
+            let turns = context / (TAU / *frequency);
+            let kept = if turns >= high {
+                1.0
+            } else if turns <= low {
+                0.0
+            } else {
+                (turns - low) / (high - low)
+            };
+            *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
+        }
+        Ok(())
+    }
+
+    fn yarn(&self, theta: f32, rope: &mut Rope) -> Result<()> {
+        let (factor, context, pairs) = (self.stretch()?, self.original_context()?, rope.frequencies.len() as f64);
+        let pair_with =
+            |turns: f32| pairs * libm::log(context as f64 / f64::from(turns * TAU)) / libm::log(theta.into());
+        let mut low = pair_with(self.optional("beta_fast")?.unwrap_or(32.0));
+        let mut high = pair_with(self.optional("beta_slow")?.unwrap_or(1.0));
+        if self.config.get(&self.name("truncate")).is_none() || self.config.flag(&self.name("truncate"))? {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.0) as f32, high.min(2.0 * pairs - 1.0) as f32);
+        for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+            let scaled = ((pair as f32 - low) / if high == low { 0.001 } else { high - low }).clamp(0.0, 1.0);
+            *frequency = scaled * *frequency / factor + (1.0 - scaled) * *frequency;
+        }
+        rope.magnitude = self.optional("attention_factor")?.unwrap_or(0.1 * libm::logf(factor.max(1.0)) + 1.0);
+        Ok(())
+    }
+
+    fn long_rope(&self, rope: &mut Rope) -> Result<()> {
+        let (context, pairs) = (self.original_context()?, rope.frequencies.len());
+        let [short, long] = ["short_factor", "long_factor"].map(|field| {
+            if self.config.get(&self.name(field)).and_then(Value::as_array).is_none_or(|list| list.len() != pairs) {
+                return Err(self.config.invalid(&self.name(field), &format!("a list of {pairs} numbers")));
+            }
+            (0..pairs).map(|pair| self.number(&format!("{field}.{pair}"))).collect::<Result<Vec<_>>>()
+        });
+        split_by_context(rope, [&short?, &long?], context);
+        let magnitude = (1.0 + libm::logf(self.stretch()?.max(1.0)) / libm::logf(context as f32)).sqrt();
+        rope.magnitude = self.optional("attention_factor")?.unwrap_or(magnitude);
+        Ok(())
+    }
+}
+
+pub fn divided(frequencies: &[f32], divisors: &[f32]) -> Vec<f32> {
+    frequencies.iter().zip(divisors).map(|(frequency, divisor)| frequency / divisor).collect()
+}
+
+/// LongRoPE: one set of divisors for contexts of up to `tokens`, and another for longer ones.
+pub fn split_by_context(rope: &mut Rope, [short, long]: [&[f32]; 2], tokens: usize) {
+    rope.short = Some((divided(&rope.frequencies, short), tokens));
+    rope.frequencies = divided(&rope.frequencies, long);
+}
+
+/// Turning YaRN on lengthens the context, also where the config still gives the original one.
+pub fn context_tokens(config: &Config) -> Result<usize> {
+    let (settings, given) =
+        (Settings::new(config, &OBJECTS), config.count("max_position_embeddings", MAX_CONTEXT_TOKENS)?);
+    if settings.kind()?.1 != "yarn" {
+        return Ok(given);
+    }
+    Ok(((settings.stretch()? * settings.original_context()? as f32) as usize).clamp(given, MAX_CONTEXT_TOKENS))
+}
+
+pub fn read(config: &Config, source: Source) -> Result<Rope> {
+    let settings = Settings::new(config, source.objects);
+    let (kind_name, kind) = settings.kind()?;
+    let share_name = settings.name_or("partial_rotary_factor", "partial_rotary_factor");
+    let share = config.get(&share_name).map_or(Some(1.0), Value::as_f64).filter(|share| (0.0..=1.0).contains(share));
+    let rotated = (share.ok_or_else(|| config.invalid(&share_name, "from 0 to 1"))? * source.head_size as f64) as usize;
+    let size = if kind == "proportional" {
+        source.head_size
+    } else if source.may_be_partial {
+        config.optional_count(source.size, source.head_size)?.unwrap_or(rotated)
+    } else {
+        config.require(&share_name, &json!(1))?;
+        config.require(source.size, &source.head_size.into())?;
+        source.head_size
+    };
+    if size == 0 || !size.is_multiple_of(2) {
+        return Err(
+            config.invalid(&share_name, &format!("such that an even part of a head turns, not {size} elements"))
+        );
+    }
+
+    let theta = config.positive(&settings.name_or("rope_theta", source.theta))?;
+    let frequency = |pair: usize| 1.0 / libm::powf(theta, (2 * pair) as f32 / size as f32);
+    let mut rope = Rope { frequencies: (0..size / 2).map(frequency).collect(), magnitude: 1.0, short: None };
+    match kind {
+        "default" => {}
+        "linear" => rope.frequencies = divided(&rope.frequencies, &vec![settings.number("factor")?; size]),
+        "proportional" => {
+            rope.frequencies[rotated / 2..].fill(0.0);
+            rope.frequencies = divided(&rope.frequencies, &vec![settings.optional("factor")?.unwrap_or(1.0); size]);
+        }
+        "llama3" => settings.llama3(&mut rope)?,
+        "yarn" => settings.yarn(theta, &mut rope)?,
+        "longrope" => settings.long_rope(&mut rope)?,
+        _ => return Err(config.unsupported(&kind_name, "default, linear, llama3, yarn, longrope, proportional")),
+    }
+    if let Some(object) = config.get(settings.object) {
+        let fields = object.as_object().ok_or_else(|| config.invalid(settings.object, "an object"))?;
+        for field in fields.keys().filter(|field| !KNOWN_FIELDS.contains(&field.as_str())) {
+            config.require(&settings.name(field), &Value::Null)?;
+        }
+    }
+    Ok(rope)
 }

@@ -23,12 +23,22 @@ pub struct Name {
     folder: &'static str,
     gguf: &'static str,
     layer: Option<usize>,
+    expert: Option<usize>,
     suffix: &'static str,
 }
 
 impl Name {
     pub const fn new(folder: &'static str, gguf: &'static str) -> Self {
-        Self { folder, gguf, layer: None, suffix: "weight" }
+        Self { folder, gguf, layer: None, expert: None, suffix: ".weight" }
+    }
+
+    /// Names that are spelled out, as they do not both end in `.weight`.
+    pub const fn whole(folder: &'static str, gguf: &'static str) -> Self {
+        Self { suffix: "", ..Self::new(folder, gguf) }
+    }
+
+    pub fn of_expert(self, expert: usize) -> Self {
+        Self { expert: Some(expert), ..self }
     }
 
     pub fn in_layer(self, layer: usize) -> Self {
@@ -36,17 +46,16 @@ impl Name {
     }
 
     pub fn bias(self) -> Self {
-        Self { suffix: "bias", ..self }
+        Self { suffix: ".bias", ..self }
     }
 
     fn spelled(self, container: Container) -> String {
-        let Self { folder, gguf, layer, suffix } = self;
-        match (container, layer) {
-            (Container::Folder, Some(layer)) => format!("layers.{layer}.{folder}.{suffix}"),
-            (Container::Folder, None) => format!("{folder}.{suffix}"),
-            (Container::Gguf, Some(layer)) => format!("blk.{layer}.{gguf}.{suffix}"),
-            (Container::Gguf, None) => format!("{gguf}.{suffix}"),
-        }
+        let (name, layers, experts) = match container {
+            Container::Folder => (self.folder, "layers", "mlp.experts"),
+            Container::Gguf => (self.gguf, "blk", "experts"),
+        };
+        let within = |list: &str, index: Option<usize>| index.map_or(String::new(), |index| format!("{list}.{index}."));
+        [&within(layers, self.layer), &within(experts, self.expert), name, self.suffix].concat()
     }
 }
 
@@ -54,6 +63,9 @@ struct FileTensor {
     bytes: FileBytes,
     kind: WeightType,
     shape: Vec<usize>,
+    order: RowOrder,
+    /// Whether it is a part of a tensor that has been taken, and so stands in the fingerprint already.
+    is_part: bool,
 }
 
 impl FileTensor {
@@ -101,7 +113,10 @@ impl Weights {
         let bytes = file.slice(start..end).ok_or_else(|| {
             error!(BadFile, "truncated: tensor {name} ends at byte {end} of {}; download the file again", file.len())
         })?;
-        let is_new = self.unused.insert(name.to_owned(), FileTensor { bytes, kind, shape }).is_none();
+        let is_new = self
+            .unused
+            .insert(name.to_owned(), FileTensor { bytes, kind, shape, order: RowOrder::Plain, is_part: false })
+            .is_none();
         ensure!(is_new, BadFile, "tensor {name} is there twice");
         Ok(())
     }
@@ -123,6 +138,62 @@ impl Weights {
         }
     }
 
+    /// Forgets a tensor that checkpoints may hold though the model never reads it.
+    pub fn discard(&mut self, name: Name) {
+        self.unused.remove(&name.spelled(self.container));
+    }
+
+    /// Forgets all tensors of a layer in GGUF.
+    pub fn discard_layer(&mut self, layer: usize) {
+        self.unused.extract_if(format!("blk.{layer}.")..format!("blk.{layer}/"), |_, _| true).for_each(drop);
+    }
+
+    /// If the files hold `fused`, puts its `parts` in its place: runs of so many rows, or of a vector's elements.
+    pub fn split(
+        &mut self,
+        fused: Name,
+        shape: &[usize],
+        parts: impl IntoIterator<Item = (Name, usize)>,
+    ) -> Result<()> {
+        if !self.has(fused) {
+            return Ok(());
+        }
+        let &FileTensor { ref bytes, kind, .. } = self.take(fused, shape)?;
+        let (bytes, mut start) = (bytes.clone(), 0);
+        for (name, len) in parts {
+            let shape = if let [_, .., columns] = *shape { vec![len, columns] } else { vec![len] };
+            let end = kind.row_bytes(shape.iter().product()).map(|len| start + len);
+            let part = end.and_then(|end| bytes.slice(std::mem::replace(&mut start, end)..end));
+            let bytes =
+                part.ok_or_else(|| error!(BadFile, "tensor {} cannot be split", fused.spelled(self.container)))?;
+            self.add_part(name, FileTensor { bytes, kind, shape, order: RowOrder::Plain, is_part: true })?;
+        }
+        Ok(())
+    }
+
+    /// Puts two matrices of `shape` in the place of one in which they take turns, `run` rows at a time.
+    pub fn unweave(&mut self, woven: Name, [rows, columns]: [usize; 2], run: usize, parts: [Name; 2]) -> Result<()> {
+        let &FileTensor { ref bytes, kind, .. } = self.take(woven, &[2 * rows, columns])?;
+        let (bytes, order) = (bytes.clone(), RowOrder::EveryOtherRun { run });
+        for (name, first_row) in parts.into_iter().zip([0, run]) {
+            let bytes =
+                bytes.slice(bytes.len() / (2 * rows) * first_row..bytes.len()).expect("a run is within its matrix");
+            self.add_part(name, FileTensor { bytes, kind, shape: vec![rows, columns], order, is_part: true })?;
+        }
+        Ok(())
+    }
+
+    /// A small matrix that steers, such as a router; it is never quantized on load.
+    pub fn precise_matrix(&mut self, name: Name, rows: usize, columns: usize) -> Result<Matrix> {
+        self.list_matrix(name, [rows, columns], RowOrder::Plain, None)
+    }
+
+    /// A matrix that stays in its file, without listing it.
+    pub fn mapped(&mut self, name: Name, [rows, columns]: [usize; 2]) -> Result<TensorData> {
+        let tensor = self.take(name, &[rows, columns])?;
+        Ok(TensorData { bytes: tensor.bytes.clone(), kind: tensor.kind, rows, columns, order: tensor.order })
+    }
+
     pub fn matrix(&mut self, name: Name, rows: usize, columns: usize, order: RowOrder) -> Result<Matrix> {
         self.list_matrix(name, [rows, columns], order, self.quantize)
     }
@@ -135,15 +206,21 @@ impl Weights {
 
     /// A vector's values, without listing it.
     pub fn values(&mut self, name: Name, len: usize, order: RowOrder) -> Result<Vec<f32>> {
-        let tensor = self.take(name, &[len])?;
-        let mut values = vec![0.0; len];
-        tensor.kind.decode(&tensor.bytes, &mut values);
-        let is_finite = values.iter().all(|value| value.is_finite());
-        ensure!(is_finite, BadFile, "tensor {} holds a value that is not finite", name.spelled(self.container));
+        let mut values = self.all_values(name, &[len])?;
         if let RowOrder::PairsAdjacent { head_size } = order {
             let halves = values.chunks(head_size).flat_map(|head| [head, &head[1..]]);
             values = halves.flat_map(|half| half.iter().step_by(2)).copied().collect();
         }
+        Ok(values)
+    }
+
+    /// All values of a small tensor, without listing it.
+    pub fn all_values(&mut self, name: Name, shape: &[usize]) -> Result<Vec<f32>> {
+        let tensor = self.take(name, shape)?;
+        let mut values = vec![0.0; shape.iter().product()];
+        tensor.kind.decode(&tensor.bytes, &mut values);
+        let is_finite = values.iter().all(|value| value.is_finite());
+        ensure!(is_finite, BadFile, "tensor {} holds a value that is not finite", name.spelled(self.container));
         Ok(values)
     }
 
@@ -160,7 +237,7 @@ impl Weights {
     }
 
     pub fn hash_samples(&self, hasher: &mut blake3::Hasher) {
-        for tensor in &self.taken {
+        for tensor in self.taken.iter().filter(|tensor| !tensor.is_part) {
             hasher.update(format!("{} {:?}", tensor.kind.name(), tensor.shape).as_bytes());
             for sample in tensor.samples() {
                 hasher.update(sample);
@@ -200,11 +277,19 @@ impl Weights {
         quantize: Option<WeightType>,
     ) -> Result<Matrix> {
         let [rows, columns] = shape;
-        let tensor = self.take(name, &shape)?;
-        let data = TensorData { bytes: tensor.bytes.clone(), kind: tensor.kind, rows, columns, order };
+        let mut data = self.mapped(name, shape)?;
+        if order != RowOrder::Plain {
+            data.order = order;
+        }
         let stored =
             quantize.filter(|_| !data.kind.is_quantized() && columns.is_multiple_of(BLOCK)).unwrap_or(data.kind);
         Ok(Matrix { id: self.list(Tensor::Matrix { data, stored }), kind: stored, rows, columns })
+    }
+
+    fn add_part(&mut self, name: Name, part: FileTensor) -> Result<()> {
+        let name = name.spelled(self.container);
+        ensure!(self.unused.insert(name.clone(), part).is_none(), BadFile, "tensor {name} is there twice");
+        Ok(())
     }
 
     fn list(&mut self, tensor: Tensor) -> TensorId {

@@ -78,6 +78,10 @@ pub enum RowOrder {
     PairsAdjacent {
         head_size: usize,
     },
+    /// After each `run` rows, the file has as many of another matrix.
+    EveryOtherRun {
+        run: usize,
+    },
 }
 
 /// `rows` rows of `kind.row_bytes(columns)` bytes each; whoever builds it has checked that `bytes` is that long.
@@ -92,13 +96,14 @@ pub struct TensorData {
 
 impl TensorData {
     pub fn row_bytes(&self) -> usize {
-        self.bytes.len() / self.rows
+        self.kind.row_bytes(self.columns).expect("the rows hold whole blocks")
     }
 
     /// The row that the program knows by this index.
     pub fn row(&self, index: usize) -> &[u8] {
         let stored = match self.order {
             RowOrder::Plain => index,
+            RowOrder::EveryOtherRun { run } => index + index / run * run,
             RowOrder::PairsAdjacent { head_size } => {
                 let (within, half) = (index % head_size, head_size / 2);
                 index - within + within % half * 2 + within / half

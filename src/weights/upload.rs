@@ -68,7 +68,7 @@ impl Bundle {
             }
         };
         let (first, strips, strip_bytes) = (written.strips, data.rows.div_ceil(STRIP), layout.strip_bytes());
-        let source_bytes = data.row_bytes() * STRIP;
+        let source_bytes = data.bytes.len() / data.rows * STRIP;
         let count = (piece_bytes / source_bytes).clamp(1, strips - first);
         backend.write(to.plus(first * strip_bytes), count * strip_bytes, &mut |out| {
             let strips: Vec<_> = out.chunks_exact_mut(strip_bytes).map(Mutex::new).collect();

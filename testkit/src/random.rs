@@ -164,6 +164,7 @@ impl RandomModel {
         let rope = |base: f32| Rope {
             frequencies: (0..heads.size / 2).map(|pair| base.powf(-2.0 * pair as f32 / heads.size as f32)).collect(),
             magnitude: 1.0,
+            short: None,
         };
         Self {
             program: Program { width, vocabulary, layers, ropes: vec![rope(1e5), rope(1e3)], ops, layer_ops },

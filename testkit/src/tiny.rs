@@ -20,7 +20,34 @@ use serde_json::{Map, Value, json};
 /// | `mistral` | BF16 | a window of 16 |
 /// | `gemma3` | BF16 | five layers with a window of 40, then a full one |
 /// | `gemma3-multimodal` | F32 | the text part of a checkpoint; token 0 also ends a reply |
-pub const NAMES: [&str; 6] = ["llama", "llama-biased", "llama-odd", "mistral", "gemma3", "gemma3-multimodal"];
+/// | `qwen2` | F32 | biases without one on the output, YaRN, a window that is switched off |
+/// | `qwen3` | BF16 | head norms, a window in the second layer |
+/// | `qwen3-moe` | F32 | two of eight experts, renormalized |
+/// | `qwen3-moe-mixed` | F16 | a dense layer, then two of three experts with their weights as they are |
+/// | `phi3` | F32 | fused tensors, a partial rotation, LongRoPE's long factors, a window |
+/// | `phi3-short` | F16 | LongRoPE's short factors, for a context of up to 512 |
+/// | `gemma4` | F32 | two head sizes, shared caches, layer inputs, wide late layers, capped logits |
+/// | `gemma4-multimodal` | F32 | values from the keys' matrix, settings by layer |
+/// | `qwen3.5` | F32 | three DeltaNet layers with grouped heads, and gated attention |
+/// | `qwen3.5-multimodal` | F16 | value heads larger than key heads, a tied head |
+pub const NAMES: [&str; 16] = [
+    "llama",
+    "llama-biased",
+    "llama-odd",
+    "mistral",
+    "gemma3",
+    "gemma3-multimodal",
+    "qwen2",
+    "qwen3",
+    "qwen3-moe",
+    "qwen3-moe-mixed",
+    "phi3",
+    "phi3-short",
+    "gemma4",
+    "gemma4-multimodal",
+    "qwen3.5",
+    "qwen3.5-multimodal",
+];
 /// `<|im_end|>`.
 pub const END_TOKEN: u32 = 2;
 

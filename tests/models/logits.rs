@@ -23,7 +23,9 @@ fn tolerance(kind: WeightType) -> f32 {
 }
 
 fn run(backend: &mut dyn Backend, model: &Model, tokens: &[u32]) -> Vec<Row> {
-    Rig::new(backend, &model.program, &model.tensors, KvType::F16).unwrap().run_sequence(0, tokens, 100).unwrap()
+    let mut program = model.program.clone();
+    program.fit_context(tokens.len());
+    Rig::new(backend, &program, &model.tensors, KvType::F16).unwrap().run_sequence(0, tokens, 100).unwrap()
 }
 
 /// The largest difference from transformers, in a logit or a log probability.

@@ -6,13 +6,16 @@ use super::Family;
 use crate::Result;
 use crate::model::config::Config;
 use crate::model::decoder::{Attention, Decoder, FeedForward};
-use crate::model::weights::{Container, Name, Weights};
+use crate::model::rope::Source;
+use crate::model::weights::{Name, Weights};
 use crate::model::{CacheKind, Program};
 
 pub const FAMILY: Family = Family {
     name: "gemma3",
     model_types: &["gemma3", "gemma3_text"],
     gguf_architectures: &["gemma3"],
+    gguf_keys: &[],
+    implements: &[],
     defaults: || {
         json!({
             "vocab_size": 262_208,
@@ -36,40 +39,37 @@ pub const FAMILY: Family = Family {
     program,
 };
 
-const POST_ATTENTION_NORM: Name = Name::new("post_attention_layernorm", "post_attention_norm");
+pub const POST_ATTENTION_NORM: Name = Name::new("post_attention_layernorm", "post_attention_norm");
 const FEED_FORWARD_NORM: Name = Name::new("pre_feedforward_layernorm", "ffn_norm");
 const POST_FEED_FORWARD_NORM: Name = Name::new("post_feedforward_layernorm", "post_ffw_norm");
 const LAYERS_OF_27B: usize = 62;
 
 fn program(config: &Config, weights: &mut Weights) -> Result<Program> {
-    let container = weights.container;
     let mut decoder = Decoder::new(config, weights)?;
+    let heads = decoder.heads()?;
     // GGUF has the norms' offset already added, and no key for the query scale: its readers know the one exception.
     let query_scalar;
-    (decoder.norm_offset, query_scalar) = match container {
-        Container::Folder => (1.0, config.positive("query_pre_attn_scalar")?),
-        Container::Gguf if decoder.layer_count == LAYERS_OF_27B => {
-            (0.0, decoder.width as f32 / decoder.heads.query as f32)
-        }
-        Container::Gguf => (0.0, decoder.heads.size as f32),
+    (decoder.norm_offset, query_scalar) = match decoder.is_gguf {
+        false => (1.0, config.positive("query_pre_attn_scalar")?),
+        true if decoder.layer_count == LAYERS_OF_27B => (0.0, decoder.width as f32 / heads.query as f32),
+        true => (0.0, heads.size as f32),
     };
+    let rope = decoder.rope(Source::new(&["rope_parameters.full_attention", "rope_scaling"], heads.size))?;
     let full = Attention {
-        kind: CacheKind::Full,
-        rope: decoder.rope(&["rope_parameters.full_attention", "rope_scaling"], "rope_theta")?,
         query_scale: query_scalar.sqrt().recip(),
-        gguf_permutes: false,
         has_head_norms: true,
         post_norm: Some(POST_ATTENTION_NORM),
+        ..decoder.attention_with(heads, rope)?
     };
-    let rope = decoder.rope(&["rope_parameters.sliding_attention"], "rope_local_base_freq")?;
-    let windowed = Attention { kind: decoder.window()?, rope, ..full };
+    let local =
+        Source { theta: "rope_local_base_freq", ..Source::new(&["rope_parameters.sliding_attention"], heads.size) };
+    let windowed = Attention { kind: decoder.window()?, rope: decoder.rope(local)?, ..full };
     // Scaling is given for each kind of layer, and in one spelling.
     if config.get("rope_parameters").is_some() {
         config.require("rope_parameters.rope_type", &Value::Null)?;
         config.require("rope_scaling", &Value::Null)?;
     }
-    let activation = decoder.activation("hidden_activation")?;
-    let feed_forward = FeedForward { norm: FEED_FORWARD_NORM, activation, post_norm: Some(POST_FEED_FORWARD_NORM) };
+    let feed_forward = feed_forward(&decoder)?;
 
     let table = decoder.embed((decoder.width as f32).sqrt())?;
     for layer in 0..decoder.layer_count {
@@ -80,11 +80,11 @@ fn program(config: &Config, weights: &mut Weights) -> Result<Program> {
     decoder.finish(table)
 }
 
-fn is_windowed(config: &Config, layer: usize) -> Result<bool> {
-    match config.get("layer_types").map(|types| types[layer].as_str()) {
-        None => Ok(!(layer + 1).is_multiple_of(config.count("sliding_window_pattern", u32::MAX as usize)?)),
-        Some(Some("sliding_attention")) => Ok(true),
-        Some(Some("full_attention")) => Ok(false),
-        Some(_) => Err(config.unsupported("layer_types", "sliding_attention or full_attention for each layer")),
-    }
+pub fn feed_forward(decoder: &Decoder) -> Result<FeedForward> {
+    let plain = FeedForward::plain(decoder.activation("hidden_activation")?);
+    Ok(FeedForward { norm: FEED_FORWARD_NORM, post_norm: Some(POST_FEED_FORWARD_NORM), ..plain })
+}
+
+pub fn is_windowed(config: &Config, layer: usize) -> Result<bool> {
+    config.is_of_type_or_pattern(layer, "sliding_attention", "sliding_window_pattern")
 }

@@ -6,13 +6,15 @@ use super::Family;
 use crate::Result;
 use crate::model::config::Config;
 use crate::model::decoder::{Attention, Decoder, FeedForward};
-use crate::model::weights::{Name, Weights};
+use crate::model::weights::Weights;
 use crate::model::{CacheKind, Program};
 
 pub const FAMILY: Family = Family {
     name: "llama",
     model_types: &["llama"],
     gguf_architectures: &["llama"],
+    gguf_keys: &[],
+    implements: &[],
     defaults: || json!({"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048}),
     program: |config, weights| {
         config.require("sliding_window", &json!(0))?;
@@ -20,23 +22,18 @@ pub const FAMILY: Family = Family {
     },
 };
 
-const FEED_FORWARD_NORM: Name = Name::new("post_attention_layernorm", "ffn_norm");
-
 pub fn program(config: &Config, weights: &mut Weights, is_windowed: bool) -> Result<Program> {
     let mut decoder = Decoder::new(config, weights)?;
     let attention = Attention {
         kind: if is_windowed { decoder.window()? } else { CacheKind::Full },
-        rope: decoder.rope(&["rope_scaling", "rope_parameters"], "rope_theta")?,
-        query_scale: (decoder.heads.size as f32).sqrt().recip(),
         gguf_permutes: true,
-        has_head_norms: false,
-        post_norm: None,
+        ..decoder.plain_attention(false)?
     };
-    let activation = decoder.activation("hidden_act")?;
+    let feed_forward = FeedForward::plain(decoder.activation("hidden_act")?);
     let table = decoder.embed(1.0)?;
     for layer in 0..decoder.layer_count {
         decoder.attention(layer, attention)?;
-        decoder.feed_forward(layer, FeedForward { norm: FEED_FORWARD_NORM, activation, post_norm: None })?;
+        decoder.feed_forward(layer, feed_forward)?;
     }
     decoder.finish(table)
 }

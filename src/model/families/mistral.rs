@@ -8,6 +8,8 @@ pub const FAMILY: Family = Family {
     name: "mistral",
     model_types: &["mistral"],
     gguf_architectures: &[],
+    gguf_keys: &[],
+    implements: &[],
     defaults: || {
         json!({
             "hidden_act": "silu",

@@ -1,8 +1,12 @@
 //! The model families. Each is one file that turns settings and tensors into a [`Program`].
 
 mod gemma3;
+mod gemma4;
 mod llama;
 mod mistral;
+mod phi3;
+mod qwen;
+mod qwen3_5;
 
 use super::Program;
 use super::config::Config;
@@ -10,7 +14,17 @@ use super::weights::{Container, Weights};
 use crate::Result;
 use crate::error::error;
 
-const FAMILIES: [&Family; 3] = [&llama::FAMILY, &mistral::FAMILY, &gemma3::FAMILY];
+const FAMILIES: [&Family; 9] = [
+    &llama::FAMILY,
+    &mistral::FAMILY,
+    &gemma3::FAMILY,
+    &gemma4::FAMILY,
+    &phi3::FAMILY,
+    &qwen::QWEN2,
+    &qwen::QWEN3,
+    &qwen::QWEN3_MOE,
+    &qwen3_5::FAMILY,
+];
 
 pub struct Family {
     pub name: &'static str,
@@ -18,6 +32,10 @@ pub struct Family {
     pub model_types: &'static [&'static str],
     /// Values of `general.architecture` in GGUF.
     pub gguf_architectures: &'static [&'static str],
+    /// GGUF keys of its own, less the architecture's name, with the setting that each is. Only these may be lists.
+    pub gguf_keys: &'static [(&'static str, &'static str)],
+    /// Those of the settings in [`Config::refuse_unimplemented`] that it does implement.
+    pub implements: &'static [&'static str],
     /// What transformers assumes for settings that a file leaves out.
     pub defaults: fn() -> serde_json::Value,
     pub program: fn(&Config, &mut Weights) -> Result<Program>,

@@ -16,7 +16,9 @@ const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// Modules around the language model, whose names come first in a tensor's.
 const WRAPPERS: [&str; 2] = ["model.", "language_model."];
-const IMAGE_PARTS: [&str; 2] = ["vision_tower.", "multi_modal_projector."];
+/// Modules for images and sound, and a head that drafts further tokens.
+const OTHER_PARTS: [&str; 7] =
+    ["vision_tower.", "multi_modal_projector.", "embed_vision.", "visual.", "audio_tower.", "embed_audio.", "mtp."];
 /// Old checkpoints keep this table, which follows from the config.
 const CACHED_FREQUENCIES: &str = "rotary_emb.inv_freq";
 
@@ -66,7 +68,7 @@ fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
         while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
             name = inner;
         }
-        if IMAGE_PARTS.iter().any(|part| name.starts_with(part)) || name.ends_with(CACHED_FREQUENCIES) {
+        if OTHER_PARTS.iter().any(|part| name.starts_with(part)) || name.ends_with(CACHED_FREQUENCIES) {
             continue;
         }
         let kind = match tensor.dtype {
