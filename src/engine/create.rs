@@ -81,7 +81,9 @@ fn choose_device<T>(options: &Options, mut attempt: impl FnMut(Device) -> Result
 
 fn read_model(options: &Options) -> Result<Model> {
     options.check()?;
-    on_large_stack(|| model::load(&options.model, options.quantize))
+    let mut model = on_large_stack(|| model::load(&options.model, options.quantize))?;
+    model.program.fit_context(options.context_tokens.unwrap_or(model.info.context_tokens));
+    Ok(model)
 }
 
 /// What the model would need, without loading its weights.
@@ -120,7 +122,7 @@ impl Engine {
                 device_reason,
                 context_tokens: sizes.context_tokens,
                 vocabulary: model.program.vocabulary,
-                layers: sizes.footprint.layer_bytes.len(),
+                layers: sizes.footprint.layers(),
                 has_chat_template: model.text.has_chat_template(),
             };
             let ranking =

@@ -72,6 +72,7 @@ impl Sizes {
             core_bytes: backend.allocated_size(weights.core_bytes()),
             scratch_bytes: backend.scratch_needed(&model.program, &cache, shape)?,
             layer_bytes: weights.layer_bytes().map(|bytes| backend.allocated_size(bytes)).collect(),
+            shelves: weights.shelves.clone(),
             ring_bytes: backend.allocated_size(weights.ring_bytes(has_host_tier)),
             slab_bytes: backend.allocated_size(slab_frames * cache.page_bytes),
             slab_frames,
@@ -122,7 +123,7 @@ impl Sizes {
         let mut tiers = Tiers::new(footprint.clone(), budget_bytes);
         let mut layers_beside = |slabs| {
             tiers.set_slabs(Tier::Device, slabs);
-            tiers.wanted_resident() as u64
+            tiers.wanted_whole() as u64
         };
         let parts = [
             footprint.core_bytes,
@@ -136,7 +137,7 @@ impl Sizes {
             uses_vram: self.has_host_tier.into(),
             context_tokens: self.context_tokens as u64,
             slots: options.slots as u64,
-            layers: footprint.layer_bytes.len() as u64,
+            layers: footprint.layers() as u64,
             core_bytes,
             layer_bytes,
             scratch_bytes,

@@ -4,6 +4,13 @@
 //! others to stream through. A pass reads layers in a cycle, where evicting the least recently used would never hit,
 //! so the resident set is fixed by priority. Equal priorities leave in an order that spreads the missing layers
 //! evenly, which lets each copy overlap the resident layers before it.
+//!
+//! Experts are not read in a cycle. They lie on *shelves*, which take what room the layers leave and move as layers
+//! do; [`ExpertCache`] decides by recency which experts are on them.
+
+mod experts;
+
+pub use experts::{ExpertCache, SHELF_SLOTS, Spot, Transfer};
 
 use crate::kv::Tier;
 
@@ -14,19 +21,37 @@ pub enum Home {
     File,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Shelf {
+    pub layer: usize,
+    /// Among that layer's shelves.
+    pub index: usize,
+}
+
 /// The sizes that a model's parts take on a device.
 #[derive(Clone, Debug)]
 pub struct Footprint {
     /// Embeddings, final norm and output head.
     pub core_bytes: usize,
     pub scratch_bytes: usize,
+    /// The layers without their experts, and then the shelves, which [`Tiers`] numbers as further layers.
     pub layer_bytes: Vec<usize>,
+    pub shelves: Vec<Shelf>,
     pub ring_bytes: usize,
     pub slab_bytes: usize,
     pub slab_frames: usize,
 }
 
 impl Footprint {
+    /// The model's own layers.
+    pub fn layers(&self) -> usize {
+        self.layer_bytes.len() - self.shelves.len()
+    }
+
+    pub fn shelf(&self, layer: usize) -> Option<Shelf> {
+        layer.checked_sub(self.layers()).map(|shelf| self.shelves[shelf])
+    }
+
     fn fixed_bytes(&self) -> usize {
         self.core_bytes + self.scratch_bytes
     }
@@ -99,9 +124,18 @@ impl Tiers {
         self.budget_bytes[tier as usize]
     }
 
-    /// Layers in a home, and their bytes.
+    /// The model's layers in a home, and the bytes of those and of the shelves there.
     pub fn layers_in(&self, home: Home) -> (usize, usize) {
-        self.sum(|layer| self.home(layer) == home)
+        (
+            self.layers[..self.footprint.layers()].iter().filter(|layer| layer.home == home).count(),
+            self.sum(|layer| self.home(layer) == home).1,
+        )
+    }
+
+    /// Those of the model's layers that belong on the device with all their shelves.
+    pub fn wanted_whole(&self) -> usize {
+        let is_whole = |&layer: &usize| self.with_shelves(layer).all(|part| self.wanted[part] == Home::Device);
+        (0..self.footprint.layers()).filter(is_whole).count()
     }
 
     /// Layers that belong on the device under the present budget and KV.
@@ -130,7 +164,9 @@ impl Tiers {
     }
 
     pub fn set_ceiling(&mut self, layer: usize, ceiling: Home) {
-        self.layers[layer].ceiling = ceiling;
+        for part in self.with_shelves(layer).collect::<Vec<_>>() {
+            self.layers[part].ceiling = ceiling;
+        }
         self.replan();
     }
 
@@ -143,6 +179,16 @@ impl Tiers {
         let weights = (bytes + ring).min(self.footprint.all_layer_bytes());
         self.budget_bytes(Tier::Device).saturating_sub(self.footprint.fixed_bytes() + weights)
             / self.footprint.slab_bytes
+    }
+
+    /// [`Tiers::slabs_beside`] the most layers that leave room for `needed` slabs, or beside none.
+    pub fn fewest_slabs_from(&self, needed: usize) -> usize {
+        let (mut fitting, mut too_many) = (0, self.layers.len() + 1);
+        while fitting + 1 < too_many {
+            let middle = usize::midpoint(fitting, too_many);
+            *if self.slabs_beside(middle) >= needed { &mut fitting } else { &mut too_many } = middle;
+        }
+        self.slabs_beside(fitting)
     }
 
     /// Idle pages get only the RAM that layers leave.
@@ -167,6 +213,11 @@ impl Tiers {
         self.layers[layer].home = to;
     }
 
+    fn with_shelves(&self, layer: usize) -> impl Iterator<Item = usize> {
+        (0..self.layers.len())
+            .filter(move |&part| self.footprint.shelf(part).map_or(part, |shelf| shelf.layer) == layer)
+    }
+
     fn sum(&self, include: impl Fn(usize) -> bool) -> (usize, usize) {
         let included = (0..self.layers.len()).filter(|&layer| include(layer));
         included.fold((0, 0), |(count, bytes), layer| (count + 1, bytes + self.footprint.layer_bytes[layer]))
@@ -174,7 +225,11 @@ impl Tiers {
 
     fn reorder(&mut self) {
         // Reversing an index's bits makes every prefix of the order an even spread.
-        self.order.sort_by_key(|&layer| (self.layers[layer].priority, layer.reverse_bits()));
+        self.order.sort_by_key(|&part| {
+            let shelf = self.footprint.shelf(part);
+            let layer = shelf.map_or(part, |shelf| shelf.layer);
+            (shelf.is_some(), self.layers[layer].priority, shelf.map(|shelf| shelf.index), layer.reverse_bits())
+        });
         self.replan();
     }
 
@@ -210,6 +265,7 @@ mod tests {
             core_bytes: 50,
             scratch_bytes: 50,
             layer_bytes: vec![10; 8],
+            shelves: Vec::new(),
             ring_bytes: 20,
             slab_bytes: 5,
             slab_frames: 1,

@@ -22,7 +22,7 @@ use serde_json::{Map, Value, json};
 /// | `gemma3-multimodal` | F32 | the text part of a checkpoint; token 0 also ends a reply |
 /// | `qwen2` | F32 | biases without one on the output, YaRN, a window that is switched off |
 /// | `qwen3` | BF16 | head norms, a window in the second layer |
-/// | `qwen3-moe` | F32 | two of eight experts, renormalized |
+/// | `qwen3-moe` | F32 | two of 20 experts, renormalized |
 /// | `qwen3-moe-mixed` | F16 | a dense layer, then two of three experts with their weights as they are |
 /// | `phi3` | F32 | fused tensors, a partial rotation, LongRoPE's long factors, a window |
 /// | `phi3-short` | F16 | LongRoPE's short factors, for a context of up to 512 |

@@ -145,13 +145,17 @@ impl Memory {
             &mut self.counts.evictions
         } += 1;
         self.tiers.moved(next);
+        if let Some(index) = self.weights.mixtures.iter().rposition(|mixture| mixture.first_shelf <= next.layer) {
+            self.experts.caches[index].shelf_moved(next.layer - self.weights.mixtures[index].first_shelf, next.to);
+        }
     }
 
     /// Sets [`Memory::addresses`] and [`Memory::streams`] for a pass. Memory must be settled.
     pub fn place_layers(&mut self) {
         let (slots, slot_bytes) = (Weights::ring_slots(self.sizes.has_host_tier), self.weights.slot_bytes());
         self.streams.clear();
-        for (index, layer) in self.weights.layers.iter().enumerate() {
+        let layers = self.sizes.footprint.layers();
+        for (index, layer) in self.weights.layers[..layers].iter().enumerate() {
             let mut start = self.buffers[index].map(Address::start_of);
             if self.tiers.home(index) != Home::Device {
                 let ring = Address::start_of(self.ring.expect("settled memory has a ring for missing layers"));
@@ -166,35 +170,42 @@ impl Memory {
             layer.place(start.expect("a resident layer has a buffer"), &mut self.addresses);
         }
         self.counts.misses += self.streams.len() as u64;
-        self.counts.hits += (self.weights.layers.len() - self.streams.len()) as u64;
+        self.counts.hits += (layers - self.streams.len()) as u64;
+        self.place_experts();
     }
 
-    /// The first op from `op` on whose layer must be read from the file.
-    pub fn next_file_op(&self, op: usize) -> Option<usize> {
-        self.streams
-            .iter()
-            .find(|stream| stream.from.is_none() && stream.ops.start >= op)
-            .map(|stream| stream.ops.start)
+    /// The first op from `op` on that must wait for its layer to be read from the file, or for its experts.
+    pub fn next_wait(&self, op: usize) -> Option<usize> {
+        let stream = self.streams.iter().find(|stream| stream.from.is_none() && stream.ops.start >= op);
+        stream.map(|stream| stream.ops.start).into_iter().chain(self.experts.next_wait(op).map(|(_, op)| op)).min()
     }
 
-    /// Writes the layer that starts at `op` into its slot until the deadline. Returns whether it is whole.
-    pub fn read_into_ring(&mut self, op: usize, written: &mut Written, deadline: Option<Instant>) -> Result<bool> {
+    /// Brings what `op` waits for, until the deadline. Returns whether it is all there.
+    pub fn bring_weights(&mut self, op: usize, written: &mut Written, deadline: Option<Instant>) -> Result<bool> {
         let start = Instant::now();
+        let (name, whole) = match self.experts.next_wait(op) {
+            Some((mixture, waiting)) if waiting == op => ("fetch experts", self.fetch_experts(mixture, deadline)?),
+            _ => ("read layer from file", self.read_into_ring(op, written, deadline)?),
+        };
+        self.counts.stalled += start.elapsed();
+        self.trace.record(name, start);
+        Ok(whole)
+    }
+
+    /// Writes the layer that starts at `op` into its slot.
+    fn read_into_ring(&mut self, op: usize, written: &mut Written, deadline: Option<Instant>) -> Result<bool> {
         let stream = self.streams.iter().find(|stream| stream.ops.start == op).expect("the op starts a streamed layer");
         let layer = self.weights.layers.iter().find(|layer| layer.ops == stream.ops).expect("a stream is a layer");
         let mut pool = self.pool.lock();
-        let whole = loop {
-            match layer.bundle.write_piece(&mut *self.backend, &mut pool, stream.to, written, piece_bytes(deadline))? {
-                Some(bytes) => self.counts.bytes_moved += bytes as u64,
-                None => break true,
-            }
+        while let Some(bytes) =
+            layer.bundle.write_piece(&mut *self.backend, &mut pool, stream.to, written, piece_bytes(deadline))?
+        {
+            self.counts.bytes_moved += bytes as u64;
             if is_past(deadline) {
                 pool.rest();
-                break false;
+                return Ok(false);
             }
-        };
-        self.counts.stalled += start.elapsed();
-        self.trace.record("read layer from file", start);
-        Ok(whole)
+        }
+        Ok(true)
     }
 }

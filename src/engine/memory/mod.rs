@@ -2,6 +2,7 @@
 //!
 //! Work that takes time comes in pieces and stops at a deadline. Room is always freed before it is taken.
 
+mod experts;
 mod layers;
 mod slabs;
 mod weights;
@@ -35,6 +36,9 @@ pub struct Memory {
     buffers: Vec<Option<BufferId>>,
     ring: Option<BufferId>,
     filling: Option<layers::Filling>,
+    experts: experts::Experts,
+    /// Where the overflow for experts starts in the ring.
+    overflow_offset: usize,
     /// Where the next pass finds each tensor, and what it must stream.
     pub addresses: Vec<Address>,
     pub streams: Vec<Stream>,
@@ -86,6 +90,8 @@ impl Memory {
             tiers: Tiers::new(sizes.footprint.clone(), budget_bytes),
             trace: Trace::default(),
             pool,
+            experts: experts::Experts::new(&weights),
+            overflow_offset: weights.overflow_offset(sizes.has_host_tier),
             sizes,
             core: None,
             buffers: vec![None; weights.layers.len()],

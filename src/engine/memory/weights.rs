@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use crate::backend::Address;
-use crate::model::{Op, Program, TensorId};
+use crate::model::{Expert, Op, Program, TensorId};
+use crate::tier::{ExpertCache, SHELF_SLOTS, Shelf};
 use crate::weights::{Bundle, Tensor};
 
 pub struct Unit {
@@ -13,6 +14,10 @@ pub struct Unit {
 }
 
 impl Unit {
+    fn new(ids: Vec<TensorId>, tensors: &[Tensor], ops: Range<usize>) -> Self {
+        Self { bundle: Bundle::new(ids.iter().map(|id| tensors[id.0 as usize].clone())), ids, ops }
+    }
+
     /// Records where each of its tensors is when the unit starts at `start`.
     pub fn place(&self, start: Address, addresses: &mut [Address]) {
         for (id, offset) in self.ids.iter().zip(self.bundle.offsets()) {
@@ -21,10 +26,27 @@ impl Unit {
     }
 }
 
+/// The experts of one op, which all have one size.
+pub struct Mixture {
+    pub op: usize,
+    pub experts: Vec<Unit>,
+    /// Index into [`Weights::layers`].
+    pub first_shelf: usize,
+}
+
+impl Mixture {
+    pub fn expert_bytes(&self) -> usize {
+        self.experts[0].bundle.bytes()
+    }
+}
+
 pub struct Weights {
     /// What never leaves the device.
     pub core: Unit,
+    /// The layers without their experts, and then the shelves, each with the experts that it starts with.
     pub layers: Vec<Unit>,
+    pub shelves: Vec<Shelf>,
+    pub mixtures: Vec<Mixture>,
     pub tensors: usize,
 }
 
@@ -33,7 +55,8 @@ impl Weights {
         let layer_ops = &program.layer_ops;
         // A tensor is a layer's if no op outside that layer reads it.
         let mut owners: Vec<Option<Option<usize>>> = vec![None; tensors.len()];
-        for (op, ids) in program.ops.iter().map(Op::tensors).enumerate() {
+        let shared = |op: &Op| if let Op::Experts { norm, .. } = op { vec![norm.weight.id] } else { op.tensors() };
+        for (op, ids) in program.ops.iter().map(shared).enumerate() {
             let layer = layer_ops.iter().position(|ops| ops.contains(&op));
             for id in ids {
                 let owner = &mut owners[id.0 as usize];
@@ -41,15 +64,37 @@ impl Weights {
             }
         }
         let unit = |layer: Option<usize>, ops: Range<usize>| {
-            let owned = || (0..tensors.len()).filter(|&id| owners[id] == Some(layer));
-            Unit {
-                bundle: Bundle::new(owned().map(|id| tensors[id].clone())),
-                ids: owned().map(|id| TensorId(id as u32)).collect(),
-                ops,
-            }
+            let owned = (0..tensors.len()).filter(|&id| owners[id] == Some(layer));
+            Unit::new(owned.map(|id| TensorId(id as u32)).collect(), tensors, ops)
         };
-        let layers = layer_ops.iter().enumerate().map(|(layer, ops)| unit(Some(layer), ops.clone())).collect();
-        Self { core: unit(None, 0..program.ops.len()), layers, tensors: tensors.len() }
+        let mut weights = Self {
+            core: unit(None, 0..program.ops.len()),
+            layers: layer_ops.iter().enumerate().map(|(layer, ops)| unit(Some(layer), ops.clone())).collect(),
+            shelves: Vec::new(),
+            mixtures: Vec::new(),
+            tensors: tensors.len(),
+        };
+        for (layer, op) in layer_ops.iter().enumerate().flat_map(|(layer, ops)| ops.clone().map(move |op| (layer, op)))
+        {
+            if let Op::Experts { experts, .. } = &program.ops[op] {
+                weights.add_mixture(layer, op, experts, tensors);
+            }
+        }
+        weights
+    }
+
+    fn add_mixture(&mut self, layer: usize, op: usize, experts: &[Expert], tensors: &[Tensor]) {
+        let unit =
+            |experts: &[Expert]| Unit::new(experts.iter().flat_map(Expert::tensors).collect(), tensors, op..op + 1);
+        self.mixtures.push(Mixture {
+            op,
+            experts: experts.chunks(1).map(unit).collect(),
+            first_shelf: self.layers.len(),
+        });
+        for index in 0..experts.len().div_ceil(SHELF_SLOTS) {
+            self.layers.push(unit(&experts[ExpertCache::shelf(experts.len(), index)]));
+            self.shelves.push(Shelf { layer, index });
+        }
     }
 
     pub fn core_bytes(&self) -> usize {
@@ -61,7 +106,7 @@ impl Weights {
     }
 
     pub fn slot_bytes(&self) -> usize {
-        self.layer_bytes().max().unwrap_or(0)
+        self.layer_bytes().take(self.layers.len() - self.shelves.len()).max().unwrap_or(0)
     }
 
     /// A second slot lets one layer arrive while another runs, where copies can overlap compute.
@@ -69,7 +114,13 @@ impl Weights {
         1 + usize::from(has_host_tier)
     }
 
-    pub fn ring_bytes(&self, has_host_tier: bool) -> usize {
+    /// The ring's buffer ends with the overflow for experts.
+    pub fn overflow_offset(&self, has_host_tier: bool) -> usize {
         Self::ring_slots(has_host_tier) * self.slot_bytes()
+    }
+
+    pub fn ring_bytes(&self, has_host_tier: bool) -> usize {
+        let overflow = self.mixtures.iter().map(|mixture| mixture.experts.len() * mixture.expert_bytes()).max();
+        self.overflow_offset(has_host_tier) + overflow.unwrap_or(0)
     }
 }

@@ -153,13 +153,11 @@ impl Stepper {
         }
         if state.is_waiting {
             let op = state.ready_ops;
-            if self.memory.next_file_op(op) == Some(op)
-                && !self.memory.read_into_ring(op, &mut state.written, deadline)?
-            {
+            if self.memory.next_wait(op) == Some(op) && !self.memory.bring_weights(op, &mut state.written, deadline)? {
                 return Ok(Work::Paused);
             }
             state.ready_ops =
-                if self.memory.trace.is_on() { op + 1 } else { self.memory.next_file_op(op + 1).unwrap_or(usize::MAX) };
+                if self.memory.trace.is_on() { op + 1 } else { self.memory.next_wait(op + 1).unwrap_or(usize::MAX) };
             (state.is_waiting, state.written) = (false, Written::default());
         }
         let memory = &mut self.memory;

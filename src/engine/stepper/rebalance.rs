@@ -24,9 +24,7 @@ impl Stepper {
             let sizes = &self.shared.sizes;
             let growth = self.scheduler.running().len() * sizes.cache.groups.len() + sizes.peak_pages(sizes.chunk_rows);
             let needed = footprint.slabs_for(pages.held + if is_idle { 0 } else { growth });
-            let leaves_room = |layers: &usize| self.memory.tiers.slabs_beside(*layers) >= needed;
-            let layers = (0..=footprint.layer_bytes.len()).take_while(leaves_room).last().unwrap_or(0);
-            keep = keep.min(self.memory.tiers.slabs_beside(layers));
+            keep = keep.min(self.memory.tiers.fewest_slabs_from(needed));
         }
         let keep = keep.max(footprint.slabs_for(self.scheduler.pinned_pages()));
         if keep < live {
