@@ -129,8 +129,10 @@ impl Engine {
                 Ranking { policy: options.policy, ageing_us: options.ageing_us, time_slice_us: options.time_slice_us };
             let config =
                 Config { slots: options.slots, ranking, batching: options.batching, chunk_rows: sizes.chunk_rows };
-            let scheduler =
-                Scheduler::new(config, Kv::new(sizes.cache.groups.clone(), sizes.idle_page_allowance(options)));
+            let scheduler = Scheduler::new(
+                config,
+                Kv::new(sizes.cache.groups.clone(), sizes.cache.state_pages, sizes.idle_page_allowance(options)),
+            );
             let mut mailbox = Mailbox::default();
             mailbox.budget_bytes = memory.budget_bytes();
             let shared = Arc::new(Shared {

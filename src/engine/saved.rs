@@ -34,7 +34,7 @@ struct Header {
     arithmetic: String,
     /// The tokens that the pages hold: a multiple of the page size, so that no page carries another request's bytes.
     kv_tokens: usize,
-    /// Per cache group, the index of its first saved page.
+    /// Per cache group, the index of its first saved page. The pages of any recurrent state follow the groups'.
     first_pages: Vec<usize>,
 }
 
@@ -47,8 +47,11 @@ impl Engine {
         let (device, options, cache) =
             (&stepper.memory.backend.info().arithmetic, &self.shared.options, &self.shared.sizes.cache);
         let weights = options.quantize.map_or("as stored", |kind| kind.name());
+        // LongRoPE's frequencies depend on the engine's context.
+        let angles: Vec<f32> = stepper.program.ropes.iter().flat_map(|rope| &rope.frequencies).copied().collect();
+        let angles = blake3::hash(bytemuck::cast_slice(&angles)).to_string();
         format!(
-            "{}; {device}; weights {weights}; {:?} pages of {} bytes",
+            "{}; {device}; weights {weights}; angles {angles:.16}; {:?} pages of {} bytes",
             env!("CARGO_PKG_VERSION"),
             cache.kv_type,
             cache.page_bytes
@@ -58,20 +61,19 @@ impl Engine {
     /// The session's completed turns. Without `with_kv` the result is small, and the next turn recomputes them.
     pub fn save_session(&self, id: SessionId, with_kv: bool) -> Result<Vec<u8>> {
         let history = self.shared.mailbox().sessions.history(id)?;
-        let page_bytes = self.shared.sizes.cache.page_bytes;
+        let (cache, page_bytes) = (&self.shared.sizes.cache, self.shared.sizes.cache.page_bytes);
         let mut bytes = self.driver.between_steps(|stepper| {
             stepper.memory.finish_copies()?;
             let tokens = if with_kv { &history.tokens[..] } else { &[] };
-            let whole = stepper.scheduler.kv.lookup(tokens).tokens / PAGE_TOKENS * PAGE_TOKENS;
-            let found = stepper.scheduler.kv.locate(&tokens[..whole]);
-            let (kv_tokens, tables) = if found.0 == whole { found } else { (0, Vec::new()) };
+            let whole = stepper.scheduler.kv.whole_pages(tokens);
+            let (kv_tokens, tables) = stepper.scheduler.kv.locate(&tokens[..whole]);
             let header = Header {
                 model: self.info().model.name.clone(),
                 model_fingerprint: self.model_fingerprint(),
                 history: History::clone(&history),
                 arithmetic: self.arithmetic(stepper),
                 kv_tokens,
-                first_pages: tables.iter().map(|&(first, _)| first).collect(),
+                first_pages: tables[..cache.groups.len()].iter().map(|&(first, _)| first).collect(),
             };
             let header = serde_json::to_vec(&header).expect("a header is plain data");
             ensure!(
@@ -81,15 +83,21 @@ impl Engine {
             );
             let mut bytes =
                 [&MAGIC[..], &VERSION.to_le_bytes(), &(header.len() as u32).to_le_bytes(), &header].concat();
-            let places = || tables.iter().flat_map(|(_, places)| places);
+            let places = || {
+                tables.iter().enumerate().flat_map(|(table, (_, places))| {
+                    let used =
+                        move |page| if table < cache.groups.len() { page_bytes } else { cache.state_bytes_in(page) };
+                    places.iter().enumerate().map(move |(page, &place)| (place, used(page)))
+                })
+            };
             let rest = places().count() * page_bytes + blake3::OUT_LEN;
             bytes
                 .try_reserve_exact(rest)
                 .map_err(|_| error!(OutOfMemory, "there is no RAM for a saved session of {rest} bytes"))?;
-            for &place in places() {
+            for (place, used) in places() {
                 let (start, address) = (bytes.len(), stepper.memory.address(place));
                 bytes.resize(start + page_bytes, 0);
-                stepper.memory.backend.read(address, &mut bytes[start..])?;
+                stepper.memory.backend.read(address, &mut bytes[start..][..used])?;
             }
             Ok(bytes)
         })?;
@@ -147,6 +155,7 @@ impl Engine {
             && header.first_pages.len() == cache.groups.len()
             && header.first_pages.iter().zip(&cache.groups).all(covers_window)
             && header.first_pages.iter().map(|first| (len / PAGE_TOKENS - first) * cache.page_bytes).sum::<usize>()
+                + cache.state_pages * cache.page_bytes
                 == pages.len();
         ensure!(is_whole, BadFile, "the saved session is damaged: its pages do not match its header");
         let tokens = &header.history.tokens[..len];

@@ -81,7 +81,7 @@ impl Sizes {
     }
 
     pub fn peak_pages(&self, tokens: usize) -> usize {
-        Kv::peak_pages(&self.cache.groups, tokens, self.chunk_rows)
+        Kv::peak_pages(&self.cache.groups, self.cache.state_pages, tokens, self.chunk_rows)
     }
 
     /// The smallest budget that keeps `pages` pages, and that runs a short request.
@@ -113,7 +113,8 @@ impl Sizes {
     }
 
     pub fn idle_page_allowance(&self, options: &Options) -> usize {
-        let default = (16_384 / PAGE_TOKENS * self.cache.groups.len() * self.cache.page_bytes).min(1 << 30);
+        let pages = 16_384 / PAGE_TOKENS * self.cache.groups.len() + 16 * self.cache.state_pages;
+        let default = (pages * self.cache.page_bytes).min(1 << 30);
         options.prefix_cache_bytes.unwrap_or(default) / self.cache.page_bytes
     }
 

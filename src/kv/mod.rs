@@ -5,8 +5,10 @@
 //!   stays until its frame is needed, then moves to the host tier or is dropped, least recently used first.
 //! - Pages only grow at their end, and one sequence at a time may write one. Any other copies it first.
 //! - A window's pages are published only in *snapshots*, so what a sequence leaves behind does not grow with it.
+//!   So is recurrent state; see [`state`].
 
 mod pages;
+mod state;
 mod tree;
 
 use std::ops::Range;
@@ -63,6 +65,8 @@ pub struct Hit {
 
 pub struct Kv {
     groups: Vec<CacheKind>,
+    /// Pages in a recurrent state; 0 for most models.
+    state_pages: usize,
     pages: Pages,
     tree: PrefixTree,
     serials: u64,
@@ -74,10 +78,15 @@ pub struct Kv {
 
 impl Kv {
     /// Memory grows for the sake of idle pages only while there are fewer than `idle_allowance` of them.
-    pub fn new(groups: Vec<CacheKind>, idle_allowance: usize) -> Self {
+    pub fn new(groups: Vec<CacheKind>, state_pages: usize, idle_allowance: usize) -> Self {
+        assert!(
+            state_pages == 0 || groups.iter().all(|&kind| kind == CacheKind::Full),
+            "no family has both windows and state"
+        );
         Self {
+            state_pages,
             pages: Pages::new(idle_allowance),
-            tree: PrefixTree::new(groups.len()),
+            tree: PrefixTree::new(groups.len() + state_pages),
             serials: 0,
             path: Vec::new(),
             unbroken_from: vec![0; groups.len()],
@@ -91,7 +100,7 @@ impl Kv {
 
     /// Whether a prefix can be reused only where a snapshot was taken.
     pub fn needs_snapshots(&self) -> bool {
-        self.full_groups() < self.groups.len()
+        self.full_groups() < self.groups.len() || self.state_pages > 0
     }
 
     pub fn full_groups(&self) -> usize {
@@ -99,14 +108,14 @@ impl Kv {
     }
 
     /// The most pages that a sequence of `tokens` holds at once, growing by up to `chunk` tokens a pass.
-    pub fn peak_pages(groups: &[CacheKind], tokens: usize, chunk: usize) -> usize {
+    pub fn peak_pages(groups: &[CacheKind], state_pages: usize, tokens: usize, chunk: usize) -> usize {
         let whole = tokens.div_ceil(PAGE_TOKENS);
         let held = groups.iter().map(|kind| match *kind {
             CacheKind::Window { tokens } => whole.min((tokens + REWIND_TOKENS + chunk).div_ceil(PAGE_TOKENS) + 1),
             _ => whole,
         });
         // While a shared page is copied, both exist.
-        held.sum::<usize>() + 1
+        held.sum::<usize>() + 1 + 2 * state_pages
     }
 
     pub fn groups(&self) -> &[CacheKind] {
@@ -116,8 +125,12 @@ impl Kv {
     /// An empty sequence, with room in its tables for `tokens` tokens.
     pub fn sequence(&mut self, tokens: usize) -> Sequence {
         self.serials += 1;
-        let table = |kind| Table { first: 0, pages: Vec::with_capacity(Self::peak_pages(&[kind], tokens, 1)) };
-        Sequence { serial: self.serials, len: 0, tables: self.groups.iter().copied().map(table).collect() }
+        let table = |kind| Table { first: 0, pages: Vec::with_capacity(Self::peak_pages(&[kind], 0, tokens, 1)) };
+        let mut tables: Vec<Table> = self.groups.iter().copied().map(table).collect();
+        if self.state_pages > 0 {
+            tables.extend([(); 2].map(|()| Table { first: 0, pages: Vec::with_capacity(self.state_pages) }));
+        }
+        Sequence { serial: self.serials, len: 0, tables }
     }
 
     /// How much of `tokens` is cached.
@@ -144,14 +157,39 @@ impl Kv {
             self.path.push(node);
             parent = node;
         }
+        if self.state_pages > 0 {
+            hit.tokens = self.last_state(&tokens[..hit.tokens]).map_or(0, |(len, _)| len);
+        }
         hit
+    }
+
+    /// The longest cached start of `tokens` that ends where a page does. It is the last lookup.
+    pub fn whole_pages(&mut self, tokens: &[u32]) -> usize {
+        let mut len = tokens.len();
+        loop {
+            len = self.lookup(&tokens[..len / PAGE_TOKENS * PAGE_TOKENS]).tokens;
+            if len.is_multiple_of(PAGE_TOKENS) {
+                return len;
+            }
+        }
+    }
+
+    /// The node that a page of the last lookup hangs from.
+    fn parent_of(&self, index: usize) -> NodeId {
+        index.checked_sub(1).map_or(NodeId::ROOT, |before| self.path[before])
+    }
+
+    /// A table for each group and any state, for the `len` tokens that the last lookup of `tokens` found.
+    fn found_tables(&self, tokens: &[u32], len: usize) -> Vec<Table> {
+        let state = (self.state_pages > 0).then(|| self.found_state(&tokens[..len]));
+        (0..self.groups.len()).map(|group| self.found_table(tokens, len, group)).chain(state).collect()
     }
 
     /// Per group, the first index and the pages for the `len` tokens that the last lookup of `tokens` found.
     fn found_table(&self, tokens: &[u32], len: usize, group: usize) -> Table {
         let end = len.div_ceil(PAGE_TOKENS);
         let page = |index: usize| {
-            let parent = index.checked_sub(1).map_or(NodeId::ROOT, |before| self.path[before]);
+            let parent = self.parent_of(index);
             let chunk = &tokens[index * PAGE_TOKENS..len.min((index + 1) * PAGE_TOKENS)];
             let (node, _) = self.tree.longest_match(parent, chunk, Some(group)).filter(|&(_, n)| n == chunk.len())?;
             self.tree.page(node, group)
@@ -165,11 +203,12 @@ impl Kv {
         self.groups[group].first_visible(len.saturating_sub(REWIND_TOKENS)) / PAGE_TOKENS
     }
 
-    /// The longest cached start of `tokens`: its length, and per group the index of its first page and the places.
+    /// The longest cached start of `tokens`: its length, and for each group and any state, the index of the first
+    /// page and the places.
     pub fn locate(&mut self, tokens: &[u32]) -> (usize, Vec<(usize, Vec<Place>)>) {
         let len = self.lookup(tokens).tokens;
         let places = |table: Table| (table.first, table.pages.iter().map(|&page| self.pages.place(page)).collect());
-        (len, (0..self.groups.len()).map(|group| places(self.found_table(tokens, len, group))).collect())
+        (len, self.found_tables(tokens, len).into_iter().map(places).collect())
     }
 
     /// Moves the sequence on to the longest cached start of `tokens`, if that is further and its pages can be
@@ -184,8 +223,7 @@ impl Kv {
         if hit.tokens <= sequence.len {
             return hit;
         }
-        let mut tables: Vec<Table> =
-            (0..self.groups.len()).map(|group| self.found_table(tokens, hit.tokens, group)).collect();
+        let mut tables = self.found_tables(tokens, hit.tokens);
         let pages = || tables.iter().flat_map(|table| &table.pages).copied();
         pages().for_each(|page| self.pages.hold(page));
         let arrived = pages().all(|page| {
@@ -213,7 +251,7 @@ impl Kv {
     /// Gets the pages for storing tokens up to `end`. On failure, the pages that it did get stay for a second try.
     pub fn reserve(&mut self, sequence: &mut Sequence, end: usize, memory: &mut dyn PageMemory) -> bool {
         let (index, offset) = (sequence.len / PAGE_TOKENS, sequence.len % PAGE_TOKENS);
-        for (group, table) in sequence.tables.iter_mut().enumerate() {
+        for (group, table) in sequence.tables[..self.groups.len()].iter_mut().enumerate() {
             if offset > 0 && !self.pages.claim(table.pages[index - table.first], sequence.serial, offset) {
                 let shared = &mut table.pages[index - table.first];
                 let Some(own) = self.pages.create(group, sequence.serial, &mut self.tree, memory) else { return false };
@@ -227,7 +265,7 @@ impl Kv {
                 table.pages.push(page);
             }
         }
-        true
+        self.reserve_state(sequence, memory)
     }
 
     /// The index of the first page that tokens at `positions` use in a group, and the frames of those pages.
@@ -245,20 +283,21 @@ impl Kv {
     /// Records that tokens up to `end` are stored, and lets go of pages that have left their window.
     pub fn commit(&mut self, sequence: &mut Sequence, end: usize) {
         sequence.len = end;
-        for (group, table) in sequence.tables.iter_mut().enumerate() {
+        self.commit_state(sequence);
+        for (group, table) in sequence.tables[..self.groups.len()].iter_mut().enumerate() {
             let passed = self.first_kept(group, end).saturating_sub(table.first);
             table.pages.drain(..passed).for_each(|page| self.pages.release(page, sequence.serial));
             table.first += passed;
         }
     }
 
-    /// Enters the stored start of `tokens` in the prefix tree; window pages only if `snapshot`.
+    /// Enters the stored start of `tokens` in the prefix tree; window pages and state only if `snapshot`.
     pub fn publish(&mut self, sequence: &mut Sequence, tokens: &[u32], snapshot: bool) {
         let mut node = NodeId::ROOT;
         for (index, chunk) in tokens[..sequence.len].chunks(PAGE_TOKENS).enumerate() {
             let parent = node;
             node = self.tree.insert(parent, chunk);
-            for (group, table) in sequence.tables.iter_mut().enumerate() {
+            for (group, table) in sequence.tables[..self.groups.len()].iter_mut().enumerate() {
                 if index < table.first || !(snapshot || self.groups[group] == CacheKind::Full) {
                     continue;
                 }
@@ -279,6 +318,9 @@ impl Kv {
                 }
             }
         }
+        if snapshot {
+            self.publish_state(sequence, node);
+        }
         self.tree.prune(node);
     }
 
@@ -296,6 +338,7 @@ impl Kv {
             return None;
         }
         sequence.len = len;
+        self.commit_state(&mut sequence);
         let places =
             sequence.tables.iter().flat_map(|table| &table.pages).map(|&page| self.pages.place(page)).collect();
         Some((sequence, places))

@@ -19,7 +19,7 @@ impl NodeId {
 struct Node {
     parent: Option<NodeId>,
     tokens: Vec<u32>,
-    /// One per cache group.
+    /// One per cache group, and then those of a recurrent state.
     pages: Vec<Option<PageId>>,
     children: Vec<NodeId>,
 }
@@ -65,6 +65,23 @@ impl PrefixTree {
         let nearest = [before.iter().rev().take(NEIGHBOURS).find(usable), after.iter().take(NEIGHBOURS).find(usable)];
         let matches = nearest.into_iter().flatten().map(|&child| (child, common_len(&self.node(child).tokens, tokens)));
         matches.max_by_key(|&(_, len)| len)
+    }
+
+    /// The children whose tokens start `tokens`, with their lengths, longest first.
+    pub fn starts(&self, parent: NodeId, mut tokens: &[u32]) -> impl Iterator<Item = (NodeId, usize)> {
+        std::iter::from_fn(move || {
+            loop {
+                let at = self.search(parent, tokens).map_or_else(|at| at.checked_sub(1), Some)?;
+                let child = self.node(parent).children[at];
+                let shared = common_len(&self.node(child).tokens, tokens);
+                if shared == self.node(child).tokens.len() {
+                    tokens = &tokens[..shared - 1];
+                    return Some((child, shared));
+                }
+                // A start of the tokens that is longer than this would have sorted after that child.
+                tokens = &tokens[..shared];
+            }
+        })
     }
 
     pub fn page(&self, node: NodeId, group: usize) -> Option<PageId> {

@@ -96,8 +96,9 @@ pub struct CacheLayout {
     pub slots: Vec<CacheSlot>,
     /// Pages in one sequence's recurrent state; 0 for most models.
     pub state_pages: usize,
-    /// Bytes from one head's state to the next; a multiple of 256.
+    /// Bytes from one head's state to the next; a multiple of 128.
     pub head_state_bytes: usize,
+    state_heads: usize,
 }
 
 impl CacheLayout {
@@ -107,16 +108,22 @@ impl CacheLayout {
         (head / per_page, head % per_page * self.head_state_bytes)
     }
 
+    /// The bytes at the start of a state's page that hold heads. The rest is whatever the frame held before.
+    pub fn state_bytes_in(&self, page: usize) -> usize {
+        let per_page = self.page_bytes / self.head_state_bytes;
+        per_page.min(self.state_heads - page * per_page) * self.head_state_bytes
+    }
+
     pub fn new(program: &Program, kv_type: KvType) -> Self {
         let layers = &program.layers;
-        let state_len = program.delta_nets().map(|op| op.shape.state_len()).fold(1, usize::max);
-        let head_state_bytes = (state_len * size_of::<f32>()).next_multiple_of(256);
+        let state_len = program.delta_nets().map(|op| op.shape.state_len()).fold(32, usize::max);
+        let head_state_bytes = state_len * size_of::<f32>();
         let bytes = |layer: &LayerCache| 2 * layer.heads.kv * kv_type.head_bytes(layer.heads);
         let storing = || layers.iter().filter(|layer| !matches!(layer.kind, CacheKind::SharedWith { .. }));
         let kind_bytes = |kind| storing().filter(|layer| layer.kind == kind).map(bytes).sum::<usize>();
         // The rarest kind fills one page exactly; each other kind wastes less than a page.
         let rarest = storing().map(|layer| kind_bytes(layer.kind)).min().unwrap_or(256);
-        let page_bytes = storing().map(bytes).fold(rarest.max(head_state_bytes), usize::max);
+        let page_bytes = storing().map(bytes).fold(rarest.max(head_state_bytes.next_multiple_of(256)), usize::max);
         let state_heads = program.delta_nets().map(|op| op.first_state + op.shape.heads).fold(0, usize::max);
         let state_pages = state_heads.div_ceil(page_bytes / head_state_bytes);
 
@@ -136,6 +143,6 @@ impl CacheLayout {
             groups[group].1 += bytes(layer);
         }
         let groups = groups.into_iter().map(|(kind, _)| kind).collect();
-        Self { kv_type, page_bytes, groups, slots, state_pages, head_state_bytes }
+        Self { kv_type, page_bytes, groups, slots, state_pages, head_state_bytes, state_heads }
     }
 }

@@ -78,6 +78,8 @@ pub struct Entry<T> {
     reached: usize,
     /// Where its tokens part from another sequence's: a place worth a snapshot.
     fork: usize,
+    /// Where a recurrent state is kept for prompts that differ from this one only at its very end; 0 if nowhere.
+    near_end: usize,
 }
 
 impl<T> Entry<T> {
@@ -161,7 +163,7 @@ impl<T> Scheduler<T> {
     }
 
     pub fn peak_pages(&self, tokens: usize) -> usize {
-        Kv::peak_pages(self.kv.groups(), tokens, self.config.chunk_rows)
+        Kv::peak_pages(self.kv.groups(), self.kv.state_pages(), tokens, self.config.chunk_rows)
     }
 
     pub fn get(&self, id: RequestId) -> Option<&Entry<T>> {
@@ -201,6 +203,7 @@ impl<T> Scheduler<T> {
             has_advanced: false,
             reached: 0,
             fork: 0,
+            near_end: 0,
         };
         self.entries.insert(id, entry);
     }
@@ -242,7 +245,8 @@ impl<T> Scheduler<T> {
 
     /// Keeps what is cached of a session's tokens on the device, in place of what it kept before.
     pub fn park_session(&mut self, session: SessionId, tokens: &[u32]) {
-        let sequence = self.kv.hold(tokens);
+        let mut sequence = self.kv.hold(tokens);
+        self.kv.hold_state_for_saving(&mut sequence, tokens);
         self.drop_session(session);
         self.sessions.insert(session, sequence);
         self.park(Parked::Session(session));

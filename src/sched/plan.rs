@@ -4,9 +4,13 @@ use std::ops::Range;
 
 use super::{Entry, RequestId, Scheduler, State};
 use crate::kv::{PageMemory, common_len};
+use crate::model::PAGE_TOKENS;
 
 /// Sharing fewer tokens than this is not worth waiting a pass for.
 const WORTH_WAITING: usize = 16;
+/// A repeated prompt, or a chat whose opening of a reply is written anew, parts from the first within this many tokens
+/// of its end.
+const UNSTEADY_TOKENS: usize = 8;
 /// Outputs in a pass beyond one per request; each needs a whole row of logits.
 pub const EXTRA_OUTPUTS: usize = 31;
 
@@ -17,7 +21,7 @@ pub struct Chunk {
     /// The positions whose logits are needed. They end where `positions` does.
     pub outputs: Range<usize>,
     pub is_decode: bool,
-    /// Another sequence parts from this one where the chunk ends.
+    /// Another sequence parts from this one where the chunk ends, or is likely to.
     ends_at_fork: bool,
 }
 
@@ -109,6 +113,10 @@ impl<T> Scheduler<T> {
             if hit.shared >= entry.sequence.computed() + WORTH_WAITING {
                 entry.fork = hit.shared;
             }
+            if self.kv.state_pages() > 0 {
+                // Only a state at the end of a page can be saved.
+                entry.near_end = entry.job.prompt_len.saturating_sub(UNSTEADY_TOKENS) / PAGE_TOKENS * PAGE_TOKENS;
+            }
             // A hit that was not taken is on the host and found no room.
             if hit.tokens <= entry.sequence.computed() || !(self.evict_parked() || self.kv.grow_pressing(memory)) {
                 return;
@@ -143,6 +151,9 @@ impl<T> Scheduler<T> {
         }
         if self.kv.needs_snapshots() && entry.fork > start {
             end = end.min(entry.fork);
+        }
+        if entry.near_end > start {
+            end = end.min(entry.near_end);
         }
         if end > start && self.add_chunk(id, start..end, now_us, memory) { end - start } else { 0 }
     }
@@ -202,7 +213,7 @@ impl<T> Entry<T> {
             positions,
             outputs: first_output..end,
             is_decode: self.state == State::Decode,
-            ends_at_fork: end == self.fork,
+            ends_at_fork: end == self.fork || end == self.near_end,
         }
     }
 }

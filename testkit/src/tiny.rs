@@ -21,7 +21,8 @@ use serde_json::{Map, Value, json};
 /// | `gemma3` | BF16 | five layers with a window of 40, then a full one |
 /// | `gemma3-multimodal` | F32 | the text part of a checkpoint; token 0 also ends a reply |
 /// | `qwen2` | F32 | biases without one on the output, YaRN, a window that is switched off |
-/// | `qwen3` | BF16 | head norms, a window in the second layer |
+/// | `qwen3` | BF16 | head norms |
+/// | `qwen3-windowed` | F32 | a window from the second layer on |
 /// | `qwen3-moe` | F32 | two of 20 experts, renormalized |
 /// | `qwen3-moe-mixed` | F16 | a dense layer, then two of three experts with their weights as they are |
 /// | `phi3` | F32 | fused tensors, a partial rotation, LongRoPE's long factors, a window |
@@ -30,7 +31,7 @@ use serde_json::{Map, Value, json};
 /// | `gemma4-multimodal` | F32 | values from the keys' matrix, settings by layer |
 /// | `qwen3.5` | F32 | three DeltaNet layers with grouped heads, and gated attention |
 /// | `qwen3.5-multimodal` | F16 | value heads larger than key heads, a tied head |
-pub const NAMES: [&str; 16] = [
+pub const NAMES: [&str; 17] = [
     "llama",
     "llama-biased",
     "llama-odd",
@@ -39,6 +40,7 @@ pub const NAMES: [&str; 16] = [
     "gemma3-multimodal",
     "qwen2",
     "qwen3",
+    "qwen3-windowed",
     "qwen3-moe",
     "qwen3-moe-mixed",
     "phi3",

@@ -1,5 +1,7 @@
 //! Writes a tiny model as GGUF, the way llama.cpp's converter lays it out. Tests may edit it before writing.
 
+mod families;
+
 use std::collections::BTreeMap;
 use std::f32::consts::TAU;
 use std::path::Path;
@@ -9,6 +11,20 @@ use serde_json::{Value, json};
 
 use crate::tiny::{self, Tiny};
 
+/// Those of [`tiny::NAMES`] that it can write.
+pub const NAMES: [&str; 11] = [
+    "llama",
+    "llama-biased",
+    "llama-odd",
+    "gemma3",
+    "qwen2",
+    "qwen3",
+    "qwen3-moe",
+    "phi3",
+    "gemma4",
+    "qwen3.5",
+    "phi3-short",
+];
 const ALIGNMENT: usize = 32;
 const SETTINGS: [(&str, &str); 11] = [
     ("max_position_embeddings", "context_length"),
@@ -63,14 +79,19 @@ pub struct Gguf {
 }
 
 impl Gguf {
-    /// One of the Llama models of [`tiny::NAMES`], or `gemma3`, with its matrices in `kind`.
+    /// One of [`NAMES`], with its matrices in `kind`.
     pub fn new(name: &str, kind: WeightType) -> Self {
         let model = tiny::get(name);
-        let architecture = if name == "gemma3" { "gemma3" } else { "llama" };
+        let architecture = families::architecture(model);
         let mut gguf = Self { version: 3, keys: BTreeMap::new(), tensors: Vec::new() };
         gguf.set("general.architecture", architecture);
         for (setting, key) in SETTINGS.into_iter().filter(|(setting, _)| !model.config[setting].is_null()) {
             gguf.set(&format!("{architecture}.{key}"), model.config[setting].clone());
+        }
+        gguf.set_tokenizer("byte-level", Some("smollm"));
+        if !["llama", "gemma3"].contains(&architecture) {
+            gguf.add_family(model, kind);
+            return gguf;
         }
         if let Some(factor) = model.config["rope_scaling"]["factor"].as_f64() {
             gguf.set(&format!("{architecture}.rope.scaling.type"), "linear");
@@ -80,7 +101,6 @@ impl Gguf {
             gguf.add_llama3_rope(&model.config);
         }
         gguf.add_weights(model, architecture == "llama", kind);
-        gguf.set_tokenizer("byte-level", Some("smollm"));
         gguf
     }
 

@@ -1,6 +1,7 @@
 //! The engine and its CPU back end, on tiny models.
 
 mod budgets;
+mod families;
 mod kernels;
 mod prefixes;
 mod requests;

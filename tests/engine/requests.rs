@@ -11,7 +11,7 @@ use testkit::tiny;
 fn prompt_logprobs_match_transformers() {
     for name in tiny::NAMES {
         let expected = tiny::get(name);
-        let host = Host::new(name, |_| ());
+        let host = Host::new(name, |options| options.context_tokens = Some(expected.tokens.len() + 1));
         let got = host.run(&Request { prompt_logprobs: true, ..request(expected.tokens.clone(), 0) });
         assert_eq!(
             (got.finish, got.tokens.len(), got.prompt_logprobs.len()),

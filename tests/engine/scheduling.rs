@@ -142,7 +142,7 @@ struct Clocked(Scheduler<()>);
 impl Clocked {
     fn new(slots: usize, policy: Policy, batching: Batching) -> Self {
         let ranking = Ranking { policy, ageing_us: 1000, time_slice_us: 100 };
-        Self(Scheduler::new(Config { slots, ranking, batching, chunk_rows: 10 }, Kv::new(vec![CacheKind::Full], 0)))
+        Self(Scheduler::new(Config { slots, ranking, batching, chunk_rows: 10 }, Kv::new(vec![CacheKind::Full], 0, 0)))
     }
 
     fn submit(&mut self, id: u64, priority: i32, prompt: usize, arrival_us: u64) {

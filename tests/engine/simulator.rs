@@ -97,7 +97,9 @@ impl Simulation {
             batching: if rng.bool() { Batching::IMMEDIATE } else { Batching { min: 3, timeout_us: 200, max: 5 } },
             chunk_rows: [7, 40, 150][rng.usize(..3)],
         };
-        let scheduler = Scheduler::new(config, Kv::new(kinds[seed as usize % 3].clone(), rng.usize(..40)));
+        let state_pages = if seed % 4 == 3 { rng.usize(1..4) } else { 0 };
+        let scheduler =
+            Scheduler::new(config, Kv::new(kinds[seed as usize % 4 % 3].clone(), state_pages, rng.usize(..40)));
         let least = scheduler.peak_pages(MAX_LEN);
         Self {
             memory: FakeMemory { limit: [2 * least, rng.usize(..3) * 10], spare: least, ..FakeMemory::default() },
@@ -167,6 +169,12 @@ impl Simulation {
             for chunk in &self.pass {
                 let (entry, kv) = (self.scheduler.get(chunk.id).unwrap(), &self.scheduler.kv);
                 let expected = hashes(&entry.job.tokens[..chunk.positions.end]);
+                for (page, (before, after)) in kv.state_frames(&entry.sequence).enumerate() {
+                    let state_at = |len: usize| Some([!expected[len.checked_sub(1)?] ^ page as u64; PAGE_TOKENS]);
+                    let frames = &mut self.memory.frames[0];
+                    assert_eq!(before.map(|frame| frames[frame]), state_at(chunk.positions.start), "a state is wrong");
+                    frames[after] = state_at(chunk.positions.end).unwrap();
+                }
                 for (group, kind) in kv.groups().iter().enumerate() {
                     let (first, frames) = kv.frames(&entry.sequence, group, chunk.positions.clone());
                     let frames: Vec<usize> = frames.collect();

@@ -30,7 +30,7 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_steady_decode_pass_allocates_nothing() {
-    for model in ["llama", "gemma3"] {
+    for model in ["llama", "gemma3", "gemma4", "qwen3-moe", "qwen3.5"] {
         let host = Host::new(model, |options| options.slots = 8);
         let streamed =
             |seed| Request { stream: true, stop: vec!["never said".into()], ..request(tokens(20, seed), 150) };

@@ -23,7 +23,7 @@ fn keys_that_are_not_implemented_or_not_possible_are_refused_by_name() {
         ("llama.expert_count", json!(8), Unsupported, "llama.expert_count is 8"),
         ("llama.logit_scale", json!(0.5), Unsupported, "llama.logit_scale"),
         ("llama.rope.dimension_count", json!(8), Unsupported, "llama.rope.dimension_count is 8"),
-        ("llama.rope.scaling.type", json!("yarn"), Unsupported, "yarn"),
+        ("llama.rope.scaling.type", json!("dynamic"), Unsupported, "dynamic"),
         ("llama.attention.head_count", json!([4, 2]), Unsupported, "differs by layer"),
         ("tokenizer.ggml.model", json!("bert"), Unsupported, "bert"),
         ("tokenizer.ggml.pre", json!("falcon"), Unsupported, "falcon"),

@@ -5,7 +5,7 @@ use engine::backend::cpu::{Cpu, InstructionSet};
 use engine::model::{self, Activation, CacheKind, KvType, Model, Op};
 use engine::weights::{Tensor, WeightType};
 use testkit::tiny::{self, Tiny};
-use testkit::tiny_gguf::Gguf;
+use testkit::tiny_gguf::{self, Gguf};
 use testkit::{Reference, Rig, Row};
 
 use crate::support::{Folder, load_file};
@@ -70,7 +70,7 @@ fn folders_match_transformers_on_the_cpu_in_their_own_type() {
 
 #[test]
 fn gguf_files_match_transformers() {
-    let in_f32 = ["llama", "llama-biased", "llama-odd", "gemma3"].map(|name| (name, WeightType::F32));
+    let in_f32 = tiny_gguf::NAMES.map(|name| (name, WeightType::F32));
     let in_others = [WeightType::F16, WeightType::Bf16, WeightType::Q8_0].map(|kind| ("llama", kind));
     for (name, kind) in in_f32.into_iter().chain(in_others) {
         let model = load_file(&Gguf::new(name, kind).to_bytes()).unwrap();
@@ -98,7 +98,7 @@ fn quantizing_on_load_equals_a_file_quantized_beforehand() {
 /// Shows that the comparisons above can fail.
 #[test]
 fn a_fault_in_any_one_part_exceeds_the_tolerance() {
-    for name in ["llama-biased", "gemma3-multimodal"] {
+    for name in ["llama-biased", "gemma3-multimodal", "gemma4", "qwen3.5", "qwen3-moe"] {
         let (folder, expected) = (Folder::new(name), tiny::get(name));
         let assert_caught = |part: &str, fault: &dyn Fn(&mut Model)| {
             let mut model = folder.load().unwrap();
@@ -108,7 +108,10 @@ fn a_fault_in_any_one_part_exceeds_the_tolerance() {
         };
         let model = folder.load().unwrap();
         for (index, tensor) in model.tensors.iter().enumerate() {
-            if let Tensor::Vector(values) = tensor {
+            // Gemma 4's norm on values has no weights to lose.
+            if let Tensor::Vector(values) = tensor
+                && values.iter().any(|&value| value != 1.0)
+            {
                 let neutral = vec![values[0].round(); values.len()];
                 assert_caught(&format!("tensor {index}"), &|model| {
                     model.tensors[index] = Tensor::Vector(neutral.clone())
@@ -132,6 +135,11 @@ fn a_fault_in_any_one_part_exceeds_the_tolerance() {
                 Op::Qkv(qkv) => qkv.query_scale *= 1.1,
                 Op::GateUp { activation: activation @ Activation::Silu, .. } => *activation = Activation::GeluTanh,
                 Op::GateUp { activation, .. } => *activation = Activation::Silu,
+                Op::Attend { is_gated: is_gated @ true, .. } => *is_gated = false,
+                Op::DeltaNet(op) => op.shape.is_tiled ^= true,
+                Op::Route { renormalizes, .. } => *renormalizes ^= true,
+                Op::LayerInputs { table, .. } => table.scale *= 1.1,
+                Op::CapLogits { cap } => *cap *= 1.1,
                 _ => continue,
             }
             assert_caught(&format!("op {index}"), &|model| model.program.ops[index] = faulty.clone());
@@ -141,4 +149,20 @@ fn a_fault_in_any_one_part_exceeds_the_tolerance() {
 
 fn cpu() -> impl Backend {
     Cpu::new(InstructionSet::available()[0], 1).unwrap()
+}
+
+#[test]
+fn zz_outside() {
+    for entry in std::fs::read_dir("/tmp/fam_gguf").unwrap() {
+        let path = entry.unwrap().path();
+        let file = path.file_name().unwrap().to_str().unwrap().to_owned();
+        let name = file.trim_end_matches(".gguf").trim_end_matches("@fused");
+        let model = if path.is_dir() { Ok(load_as_f32(name)) } else { load_file(&std::fs::read(&path).unwrap()) };
+        match model {
+            Ok(model) => {
+                println!("{file}: {}", error(&run(&mut cpu(), &model, &tiny::get(name).tokens), tiny::get(name)))
+            }
+            Err(error) => println!("{file}: {error}"),
+        }
+    }
 }

@@ -38,7 +38,7 @@ enum Work {
 
 pub struct Stepper {
     shared: Arc<Shared>,
-    program: Program,
+    pub program: Program,
     pub memory: Memory,
     pub scheduler: Scheduler<Reply>,
     pass: Option<RunningPass>,

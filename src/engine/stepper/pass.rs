@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Stepper, Work};
 use crate::Result;
-use crate::backend::{Input, Pass, Progress};
+use crate::backend::{Input, Pass, Progress, StatePage};
 use crate::engine::request::Finish;
 use crate::error::error;
 use crate::kv::{Place, Tier};
@@ -97,6 +97,11 @@ impl Stepper {
                 self.batch
                     .push_table(first, frames.map(|frame| self.memory.address(Place { tier: Tier::Device, frame })));
             }
+            let address = |frame| self.memory.address(Place { tier: Tier::Device, frame });
+            let states = self.scheduler.kv.state_frames(&entry.sequence);
+            self.batch
+                .states
+                .extend(states.map(|(before, after)| StatePage { before: before.map(address), after: address(after) }));
             let output =
                 |position| entry.data.output(&entry.job, position, rows.start + position - chunk.positions.start);
             self.batch.outputs.extend(chunk.outputs.clone().map(output));

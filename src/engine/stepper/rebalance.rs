@@ -22,7 +22,8 @@ impl Stepper {
         if keep > beside_all_layers {
             // Room for the next pass as well, or a layer would come back only to leave again.
             let sizes = &self.shared.sizes;
-            let growth = self.scheduler.running().len() * sizes.cache.groups.len() + sizes.peak_pages(sizes.chunk_rows);
+            let growth = self.scheduler.running().len() * (sizes.cache.groups.len() + sizes.cache.state_pages)
+                + sizes.peak_pages(sizes.chunk_rows);
             let needed = footprint.slabs_for(pages.held + if is_idle { 0 } else { growth });
             keep = keep.min(self.memory.tiers.fewest_slabs_from(needed));
         }

@@ -1,0 +1,86 @@
+//! Recurrent state in the cache. It sums up a whole prefix, so it serves only a sequence of exactly its length.
+//!
+//! After its groups' tables, a sequence has one for its state and one for the next. A pass reads the first and writes
+//! the second, so a state is never changed once it exists. A node of the tree names a state's pages after its groups'.
+
+use super::tree::NodeId;
+use super::{Kv, PageMemory, Sequence, Table, Tier};
+use crate::model::PAGE_TOKENS;
+
+impl Kv {
+    pub fn state_pages(&self) -> usize {
+        self.state_pages
+    }
+
+    /// The frames of each page of the state that a pass starts from, which an empty sequence lacks, and ends with.
+    pub fn state_frames(&self, sequence: &Sequence) -> impl Iterator<Item = (Option<usize>, usize)> {
+        let frame = |table: usize, index: usize| {
+            sequence.tables[self.groups.len() + table].pages.get(index).map(|&page| self.pages.place(page).frame)
+        };
+        (0..self.state_pages).map(move |index| (frame(0, index), frame(1, index).expect("the pass was reserved")))
+    }
+
+    /// The longest start of `tokens` that has a whole state, and its node. The last lookup found their keys.
+    pub(super) fn last_state(&self, tokens: &[u32]) -> Option<(usize, NodeId)> {
+        let lanes = self.groups.len()..self.groups.len() + self.state_pages;
+        tokens.chunks(PAGE_TOKENS).enumerate().rev().find_map(|(index, chunk)| {
+            let parent = self.parent_of(index);
+            let has_keys = |len: usize, group| {
+                self.tree.longest_match(parent, &chunk[..len], Some(group)).is_some_and(|(_, shared)| shared == len)
+            };
+            let is_usable = |&(node, len): &(NodeId, usize)| {
+                lanes.clone().all(|lane| self.tree.page(node, lane).is_some())
+                    && (0..self.groups.len()).all(|group| has_keys(len, group))
+            };
+            let (node, len) = self.tree.starts(parent, chunk).find(is_usable)?;
+            Some((index * PAGE_TOKENS + len, node))
+        })
+    }
+
+    /// The state that the last lookup found after `tokens`.
+    pub(super) fn found_state(&self, tokens: &[u32]) -> Table {
+        let pages =
+            |(_, node)| (0..self.state_pages).filter_map(move |index| self.tree.page(node, self.groups.len() + index));
+        Table { first: 0, pages: self.last_state(tokens).into_iter().flat_map(pages).collect() }
+    }
+
+    pub(super) fn reserve_state(&mut self, sequence: &mut Sequence, memory: &mut dyn PageMemory) -> bool {
+        let Some(next) = sequence.tables.get_mut(self.groups.len() + 1) else { return true };
+        while next.pages.len() < self.state_pages {
+            let lane = self.groups.len() + next.pages.len();
+            let Some(page) = self.pages.create(lane, sequence.serial, &mut self.tree, memory) else { return false };
+            next.pages.push(page);
+        }
+        true
+    }
+
+    pub(super) fn commit_state(&mut self, sequence: &mut Sequence) {
+        if let [state, next] = &mut sequence.tables[self.groups.len()..] {
+            state.pages.drain(..).for_each(|page| self.pages.release(page, sequence.serial));
+            std::mem::swap(state, next);
+        }
+    }
+
+    /// `node` ends where the sequence does.
+    pub(super) fn publish_state(&mut self, sequence: &Sequence, node: NodeId) {
+        let pages = sequence.tables.get(self.groups.len()).into_iter().flat_map(|state| &state.pages);
+        for (lane, &page) in (self.groups.len()..).zip(pages) {
+            if self.tree.page(node, lane).is_none() {
+                self.pages.publish(page, node, PAGE_TOKENS, &mut self.tree);
+            }
+        }
+    }
+
+    /// Makes a sequence that will never run keep, in place of a next state, the one that saving `tokens` would use.
+    pub fn hold_state_for_saving(&mut self, sequence: &mut Sequence, tokens: &[u32]) {
+        if self.state_pages == 0 {
+            return;
+        }
+        let len = self.whole_pages(tokens);
+        let state = self.found_state(&tokens[..len]);
+        if state.pages.iter().all(|&page| self.pages.place(page).tier == Tier::Device) {
+            state.pages.iter().for_each(|&page| self.pages.hold(page));
+            sequence.tables[self.groups.len() + 1] = state;
+        }
+    }
+}

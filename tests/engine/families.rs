@@ -1,0 +1,109 @@
+//! The families whose layers keep more than keys and values, or read only some of their weights.
+
+use std::time::Duration;
+
+use engine::{Budget, Completion, Request, SessionId};
+use testkit::host::{Host, assert_same, request, tokens};
+
+const MODELS: [&str; 3] = ["gemma4", "qwen3.5", "qwen3-moe"];
+
+fn ram(bytes: u64) -> Budget {
+    Budget { ram_bytes: Some(bytes as usize), vram_bytes: None }
+}
+
+fn after(prefix: &[u32], seed: u64, added: usize) -> Request {
+    request([prefix, &tokens(added, seed)].concat(), 12)
+}
+
+fn turn(host: &Host, session: SessionId, seed: u64) -> Completion {
+    host.run(&Request { session: Some(session), ..request(tokens(75, seed), 9) })
+}
+
+#[test]
+fn chunks_pauses_hits_and_preemption_change_no_reply() {
+    let prefix = tokens(70, 0);
+    let requests: Vec<Request> = (1..9).map(|seed| after(&prefix[..seed * 8], seed as u64, 11 * seed)).collect();
+    for model in MODELS {
+        let expected = Host::new(model, |_| ()).run_alone(&requests);
+        let mut host = Host::new(model, |options| (options.threads, options.chunk_tokens) = (Some(2), Some(37)));
+        assert_same(&host.run_all(&requests), &expected);
+        let again = host.run_all(&requests);
+        assert_same(&again, &expected);
+        assert!(again[7].cached_tokens >= 128, "{model}");
+
+        host.clear_cache().unwrap();
+        host.submit_all(&requests);
+        host.steps(8);
+        host.budget = Some(Duration::ZERO);
+        // A pass that is under way is abandoned.
+        host.steps(20);
+        host.set_budget(ram(host.stats().minimum_budget_bytes + 16 * host.stats().page_bytes)).unwrap();
+        assert_same(&host.run_all(&[]), &expected);
+        assert!(host.stats().preemptions > 0, "{model}");
+    }
+}
+
+#[test]
+fn a_recurrent_state_serves_the_ends_of_prompts_and_replies_and_forks() {
+    let (host, prompt) = (Host::new("qwen3.5", |_| ()), tokens(150, 1));
+    let reply = host.run(&request(prompt.clone(), 20)).tokens;
+    let requests = [
+        after(&[&prompt[..], &reply].concat(), 2, 5),
+        after(&prompt, 3, 5),
+        request(prompt.clone(), 3),
+        after(&prompt[..146], 4, 5),
+        after(&prompt[..77], 5, 5),
+        after(&prompt[..77], 6, 5),
+    ];
+    let got: Vec<Completion> = requests.iter().map(|request| host.run(request)).collect();
+    assert_eq!(got.iter().map(|completion| completion.cached_tokens).collect::<Vec<_>>(), [169, 150, 128, 128, 0, 77]);
+    assert_same(&got, &host.run_alone(&requests));
+}
+
+#[test]
+fn a_saved_session_continues_exactly_from_its_pages() {
+    for model in MODELS {
+        let host = Host::new(model, |_| ());
+        let session = host.create_session();
+        (0..2).for_each(|seed| _ = turn(&host, session, seed));
+        host.clear_cache().unwrap();
+        let saved = host.save_session(session, true).unwrap();
+        let other = Host::new(model, |options| options.chunk_tokens = Some(17));
+        let got = turn(&other, other.restore_session(&saved).unwrap(), 2);
+        assert!(got.cached_tokens >= 128, "{model}: {}", got.cached_tokens);
+        assert_same(&[got], &[turn(&host, session, 2)]);
+    }
+}
+
+#[test]
+fn a_session_saved_under_other_rope_factors_is_recomputed() {
+    let [short, long] =
+        [512, 513].map(|context| Host::new("phi3-short", |options| options.context_tokens = Some(context)));
+    let session = short.create_session();
+    turn(&short, session, 0);
+    let saved = short.save_session(session, true).unwrap();
+    let [under_short, under_long] = [&short, &long].map(|host| turn(host, host.restore_session(&saved).unwrap(), 1));
+    assert!(under_short.cached_tokens > 0 && under_long.cached_tokens == 0);
+    assert_ne!(under_short.logprobs, under_long.logprobs);
+}
+
+#[test]
+fn only_the_experts_that_a_pass_is_routed_to_are_fetched() {
+    let (host, one_token) = (Host::new("qwen3-moe", |_| ()), [request(vec![17], 1)]);
+    let (expected, whole) = (host.run_alone(&one_token), host.stats());
+    // Two of 20 experts in each of two layers, each three f32 matrices of 32 by 64.
+    let (routed, expert_bytes) = (4, 3 * 32 * 64 * 4);
+    // Giving up any expert costs room for all of one layer's, and for one layer without them.
+    host.set_budget(ram(whole.ram_bytes - 4 * expert_bytes)).unwrap();
+    host.run(&request(tokens(3, 1), 30));
+    host.run(&request(tokens(3, 2), 30));
+    let mut fetched = Vec::new();
+    for _ in 0..2 {
+        let before = host.stats();
+        assert_same(&host.run_alone(&one_token), &expected);
+        fetched.push(host.stats().layer_misses - before.layer_misses);
+    }
+    assert!(host.stats().layers_in_file == 0 && host.stats().layer_bytes_in_file > 0, "{:?}", host.stats());
+    assert!((1..=routed).contains(&fetched[0]), "{fetched:?}");
+    assert_eq!(fetched[1], 0, "recently used experts stay");
+}
