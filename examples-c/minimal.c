@@ -31,7 +31,8 @@ int main(int argc, char **argv) {
     for (uint64_t unfinished = 3; unfinished > 0;) {
         check(engine_step(engine, 4000, &unfinished, &error));  // 4 ms; a game would draw its frame next.
         EngineRequestId id;
-        for (const char *piece; check(engine_poll_text(engine, &id, &piece, NULL, &error)), piece; engine_free(piece))
+        const char *piece;
+        for (; check(engine_poll_text(engine, &id, &piece, NULL, NULL, &error)), piece; engine_free(piece))
             printf("\033[3%dm%s\033[0m", (int)id, piece), fflush(stdout);  // A colour for each chat.
     }
     for (const EngineCompletion *done; check(engine_poll_completed(engine, &done, &error)), done; engine_free(done))

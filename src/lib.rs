@@ -18,5 +18,6 @@ pub mod weights;
 
 pub use engine::*;
 pub use error::{Error, ErrorKind, Result};
+pub use model::Source;
 pub use sample::Sampling;
 pub use sched::{Batching, Policy, RequestId, SessionId, State};

@@ -1,6 +1,9 @@
 //! What this machine has to spare, and threads.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{Builder, JoinHandle};
 
 use sysinfo::System;
@@ -27,6 +30,35 @@ pub fn on_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Resul
     let builder = Builder::new().name(format!("{THREAD_PREFIX}call")).stack_size(STACK_BYTES);
     let run = || std::thread::scope(|scope| Ok(builder.spawn_scoped(scope, work)?.join()));
     relay(run).map_err(no_thread)?.expect("panics are caught on the thread")
+}
+
+/// Work on a thread of its own while the caller does something else. Dropping it waits for the thread.
+pub struct Beside<T> {
+    thread: Option<JoinHandle<Result<T>>>,
+    has_failed: Arc<AtomicBool>,
+}
+
+impl<T: Send + 'static> Beside<T> {
+    pub fn start(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
+        let has_failed = Arc::<AtomicBool>::default();
+        let flag = has_failed.clone();
+        let thread = spawn("engine-beside", move || catch_panic(work).inspect_err(|_| flag.store(true, Relaxed)))?;
+        Ok(Self { thread: Some(thread), has_failed })
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
+    }
+
+    pub fn finish(mut self) -> Result<T> {
+        self.thread.take().and_then(|thread| thread.join().ok()).expect("panics are caught on the thread")
+    }
+}
+
+impl<T> Drop for Beside<T> {
+    fn drop(&mut self) {
+        drop(self.thread.take().map(JoinHandle::join));
+    }
 }
 
 fn no_thread(cause: std::io::Error) -> crate::Error {

@@ -1,11 +1,12 @@
 //! `chat`: one conversation in the terminal.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, ensure};
-use engine::{Completion, Engine, Finish, Prompt, Request, Sampling};
+use engine::{AdapterChoice, Completion, Engine, Finish, Prompt, Request, Sampling};
 use serde_json::json;
 
 use crate::flags::EngineFlags;
@@ -31,6 +32,9 @@ pub struct Chat {
     /// The longest reply [default: until the model stops]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
+    /// A LoRA adapter to reply with: a PEFT folder or a GGUF file
+    #[arg(long, value_name = "PATH")]
+    adapter: Option<PathBuf>,
     #[command(flatten)]
     engine: EngineFlags,
 }
@@ -41,6 +45,7 @@ impl Chat {
         sampling.check()?;
         let engine = self.engine.load()?;
         ensure!(engine.info().has_chat_template, "this model has no chat template; give raw text to `run` instead");
+        let adapter = self.adapter.as_ref().map(|path| engine.load_adapter(path)).transpose()?;
         ctrlc::set_handler(|| {
             if !IS_REPLYING.swap(false, Relaxed) {
                 let _ = writeln!(io::stderr());
@@ -61,6 +66,8 @@ impl Chat {
                 seed: self.seed,
                 max_tokens: self.max_tokens,
                 stream: true,
+                stream_reasoning: true,
+                adapter: adapter.map(|id| AdapterChoice { id, scale: 1.0 }),
                 drop_old_turns: true,
                 ..Request::new(Prompt::Chat(engine::text::Chat { messages, ..Default::default() }))
             };
@@ -82,18 +89,23 @@ impl Chat {
         self.engine.finish_trace(&engine)
     }
 
+    /// Reasoning goes to standard error.
     fn stream(&self, engine: &Engine, request: Request) -> Result<Completion> {
         IS_REPLYING.store(true, Relaxed);
-        let (id, mut output) = (engine.submit(request)?, io::stdout());
+        let (id, mut output, mut is_reasoning) = (engine.submit(request)?, io::stdout(), false);
         loop {
             if !IS_REPLYING.load(Relaxed) {
                 engine.cancel(id)?;
             }
             crate::run::step(engine, self.engine.step_budget())?;
             let completion = engine.poll_completed();
-            while let Some((_, piece)) = engine.poll_text() {
+            while let Some(piece) = engine.poll_text() {
+                if std::mem::replace(&mut is_reasoning, piece.is_reasoning) && !is_reasoning {
+                    writeln!(io::stderr(), "\n")?;
+                }
+                let output: &mut dyn Write = if is_reasoning { &mut io::stderr() } else { &mut output };
                 // A model must not be able to send the terminal commands.
-                write!(output, "{}", piece.replace(|c: char| c.is_control() && !"\n\t".contains(c), ""))?;
+                write!(output, "{}", piece.text.replace(|c: char| c.is_control() && !"\n\t".contains(c), ""))?;
                 output.flush()?;
             }
             if let Some(completion) = completion {

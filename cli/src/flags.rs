@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use engine::model::KvType;
 use engine::weights::WeightType;
-use engine::{Batching, Budget, Device, Engine, Options, Policy, Span};
+use engine::{Batching, Budget, Device, Engine, Options, Policy, Source, Span};
 
 use crate::{hub, note};
 
@@ -33,9 +33,15 @@ type Quant = Option<WeightType>;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine")]
 pub struct EngineFlags {
-    /// A GGUF file, a model folder, or a hub name such as HuggingFaceTB/SmolLM2-360M-Instruct
+    /// A GGUF file, a model folder, or a hub name such as HuggingFaceTB/SmolLM2-360M-Instruct or OWNER/REPO:Q4_K_M
     #[arg(help_heading = None)]
     model: PathBuf,
+    /// Where a GGUF file starts within MODEL, such as a game's archive
+    #[arg(long, value_name = "BYTES")]
+    model_offset: Option<u64>,
+    /// A Jinja file to use in place of the model's own chat template
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
     /// `auto` takes CUDA when it works, and otherwise the CPU
     #[arg(long, default_value = "auto", value_parser = one_of(DEVICES))]
     device: Device,
@@ -117,8 +123,16 @@ fn bytes(text: &str) -> Result<usize> {
 impl EngineFlags {
     pub fn options(&self) -> Result<Options> {
         ensure!(self.speculate == "off", "--speculate {} is not supported yet; use off", self.speculate);
-        let (defaults, preset) = (Options::new(hub::resolve(&self.model)?), self.batch_preset);
+        let read =
+            |path: &PathBuf| std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
+        let chat_template = self.chat_template.as_ref().map(read).transpose()?;
+        let source = match (hub::resolve(&self.model)?, self.model_offset) {
+            (path, Some(offset)) => Source::Range { path, offset, bytes: None },
+            (path, None) => Source::Path(path),
+        };
+        let (defaults, preset) = (Options::new(source), self.batch_preset);
         Ok(Options {
+            chat_template,
             quantize: self.quant,
             device: self.device,
             threads: self.threads,

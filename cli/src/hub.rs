@@ -18,7 +18,7 @@ use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use crate::note;
+use crate::{gguf_names, note};
 
 /// Fetched first, so that a folder with all the required files has these too.
 const OPTIONAL: [&str; 5] = [
@@ -32,15 +32,18 @@ const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(300));
 
-/// A path as it is; `owner/repo` or `owner/repo/file.gguf` as the path of its copy.
+/// A path as it is; `owner/repo`, `owner/repo:Q4_K_M` or `owner/repo/file.gguf` as the path of its copy.
 pub fn resolve(model: &Path) -> Result<PathBuf> {
     let Some(name) = Name::parse(model) else { return Ok(model.into()) };
     name.fetch().with_context(|| format!("{} is not a path here, and cannot be fetched from the hub", model.display()))
 }
 
+#[derive(Clone)]
 struct Name {
     repo: String,
     gguf: Option<String>,
+    /// A type such as `Q4_K_M`, until the file that has it is known.
+    kind: Option<String>,
 }
 
 fn is_plain(part: &str) -> bool {
@@ -50,29 +53,45 @@ fn is_plain(part: &str) -> bool {
 impl Name {
     /// Whatever begins with a local folder is a path, so that a mistyped one is not sent to the hub.
     fn parse(model: &Path) -> Option<Self> {
-        let parts: Vec<&str> = model.to_str()?.split('/').collect();
+        let text = model.to_str()?;
+        let (path, kind) = text.split_once(':').map_or((text, None), |(path, kind)| (path, Some(kind.to_owned())));
+        let parts: Vec<&str> = path.split('/').collect();
         let [owner, repo, file @ ..] = &parts[..] else { return None };
         let gguf = (!file.is_empty()).then(|| file.join("/"));
         let is_name = parts.iter().all(|part| is_plain(part))
             && model.extension().is_some_and(|extension| extension == "gguf") == gguf.is_some()
+            && kind.as_ref().is_none_or(|kind| is_plain(kind) && gguf.is_none())
             && !Path::new(owner).exists();
-        is_name.then(|| Self { repo: format!("{owner}/{repo}"), gguf })
+        is_name.then(|| Self { repo: format!("{owner}/{repo}"), gguf, kind })
+    }
+
+    /// The same model, named by one of `files` in place of its type.
+    fn among(&self, files: &[&str]) -> Option<Self> {
+        let Some(kind) = &self.kind else { return Some(self.clone()) };
+        let file = gguf_names::choose(files, kind).filter(|file| file.split('/').all(is_plain))?;
+        Some(Self { repo: self.repo.clone(), gguf: Some(file.into()), kind: None })
+    }
+
+    /// This model, if all of it is in a snapshot.
+    fn within(&self, folder: &Path) -> Option<Self> {
+        let files = files_below(folder);
+        self.among(&files.iter().map(String::as_str).collect::<Vec<_>>()).filter(|name| name.is_complete(folder))
     }
 
     fn fetch(&self) -> Result<PathBuf> {
         let root = cache()?.join(format!("models--{}", self.repo.replace('/', "--")));
         let (main, snapshots) = (root.join("refs/main"), root.join("snapshots"));
         let cached = fs::read_to_string(&main).ok().map(|commit| snapshots.join(commit.trim()));
-        let folder = match cached.filter(|folder| self.is_complete(folder)) {
-            Some(folder) => folder,
+        let (name, folder) = match cached.and_then(|folder| Some((self.within(&folder)?, folder))) {
+            Some(found) => found,
             None => {
-                let commit = self.download(&Client::new()?, &snapshots)?;
+                let (name, commit) = self.download(&Client::new()?, &snapshots)?;
                 fs::create_dir_all(root.join("refs"))?;
                 fs::write(main, &commit)?;
-                snapshots.join(commit)
+                (name, snapshots.join(commit))
             }
         };
-        Ok(self.gguf.iter().fold(folder, |folder, file| folder.join(file)))
+        Ok(name.gguf.iter().fold(folder, |folder, file| folder.join(file)))
     }
 
     /// What the model cannot load without. Its shards are known once `folder` has their index.
@@ -82,7 +101,7 @@ impl Name {
             weight_map: BTreeMap<String, String>,
         }
         if let Some(file) = &self.gguf {
-            return Ok([file.clone()].into());
+            return Ok(gguf_names::parts(file));
         }
         let weights = match fs::read(folder.join(INDEX)) {
             Ok(index) if !folder.join(WEIGHTS).exists() => {
@@ -98,8 +117,8 @@ impl Name {
         self.required(folder).is_ok_and(|files| files.iter().all(|file| folder.join(file).exists()))
     }
 
-    /// Returns the commit.
-    fn download(&self, client: &Client, snapshots: &Path) -> Result<String> {
+    /// Returns the model as [`Name::among`] names it, and the commit.
+    fn download(&self, client: &Client, snapshots: &Path) -> Result<(Self, String)> {
         #[derive(Deserialize)]
         struct Listing {
             sha: String,
@@ -119,19 +138,39 @@ impl Name {
             let saved = client.save(&format!("{}/resolve/{sha}/{file}", self.repo), &path);
             saved.with_context(|| format!("downloading {}", path.display()))
         };
-        if self.gguf.is_none() {
+        let lacks = |what: &str| {
+            let ggufs = files.iter().filter(|file| file.ends_with(".gguf"));
+            let choices: String = ggufs.map(|file| format!("\n  try {}/{file}", self.repo)).collect();
+            anyhow!("the repository has no {what}{choices}")
+        };
+        let name = self.among(&files);
+        let name =
+            name.ok_or_else(|| lacks(&format!("single model of type {}", self.kind.as_deref().unwrap_or_default())))?;
+        if name.gguf.is_none() {
             let index = (!files.contains(&WEIGHTS)).then_some(INDEX);
             OPTIONAL.into_iter().chain(index).filter(|file| files.contains(file)).try_for_each(get)?;
         }
-        let required = self.required(&folder)?;
+        let required = name.required(&folder)?;
         if let Some(missing) = required.iter().find(|file| !files.contains(&file.as_str())) {
-            let ggufs = files.iter().filter(|file| file.ends_with(".gguf"));
-            let choices: String = ggufs.map(|file| format!("\n  try {}/{file}", self.repo)).collect();
-            return Err(anyhow!("the repository has no {missing}{choices}"));
+            return Err(lacks(missing));
         }
         required.iter().try_for_each(|file| get(file))?;
-        Ok(sha)
+        Ok((name, sha))
     }
+}
+
+/// Paths from `folder`, as the hub spells them.
+fn files_below(folder: &Path) -> Vec<String> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name().display().to_string();
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            files.extend(files_below(&entry.path()).into_iter().map(|file| format!("{name}/{file}")));
+        } else {
+            files.push(name);
+        }
+    }
+    files
 }
 
 fn setting(name: &str) -> Option<String> {

@@ -21,7 +21,7 @@ impl Inspect {
     pub fn execute(self) -> Result<()> {
         let options = self.engine.options()?;
         let plan = engine::plan(&options)?;
-        let model = engine::model::load(&options.model, options.quantize)?;
+        let model = engine::model::load(options.model.clone(), options.quantize)?;
         let (info, mut output) = (&model.info, io::stdout());
         if self.json {
             let model = json!({

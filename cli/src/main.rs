@@ -3,6 +3,7 @@
 mod bench;
 mod chat;
 mod flags;
+mod gguf_names;
 mod hub;
 mod inspect;
 mod lines;

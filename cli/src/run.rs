@@ -2,23 +2,32 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use engine::{Engine, RequestId, SessionId};
 
 use crate::flags::EngineFlags;
 use crate::lines::Lines;
-use crate::wire::{Job, Label, error_line, result_line, salvage_id};
+use crate::wire::{Adapters, Job, Label, error_line, result_line, salvage_id};
 
 #[derive(clap::Args)]
 pub struct Run {
     /// Prints a last line of statistics
     #[arg(long)]
     stats: bool,
+    /// Loads a LoRA adapter, a PEFT folder or a GGUF file, for requests to name; may be repeated
+    #[arg(long, value_name = "NAME=PATH", value_parser = named_path)]
+    adapter: Vec<(String, PathBuf)>,
     #[command(flatten)]
     engine: EngineFlags,
+}
+
+fn named_path(text: &str) -> Result<(String, PathBuf)> {
+    let (name, path) = text.split_once('=').context("give it a name, as in pirate=adapters/pirate")?;
+    Ok((name.into(), path.into()))
 }
 
 struct Conversation {
@@ -87,6 +96,7 @@ impl Ledger {
 
 struct Runner {
     engine: Engine,
+    adapters: Adapters,
     ledger: Mutex<Ledger>,
     changed: Condvar,
 }
@@ -106,7 +116,9 @@ impl Runner {
         let mut arrived = VecDeque::new();
         while let Some(line) = lines.next_line()? {
             if !line.trim_ascii().is_empty() {
-                arrived.push_back(Job::parse(&line).map_err(|cause| error_line(&salvage_id(&line), cause)));
+                arrived.push_back(
+                    Job::parse(&line, &self.adapters).map_err(|cause| error_line(&salvage_id(&line), cause)),
+                );
             }
             while !arrived.is_empty() && !lines.has_buffered_line() {
                 let mut ledger = self.ledger_once(|ledger| ledger.unanswered < capacity);
@@ -154,8 +166,14 @@ pub fn step(engine: &Engine, budget: Option<Duration>) -> Result<usize> {
 
 impl Run {
     pub fn execute(self) -> Result<()> {
-        let runner =
-            Arc::new(Runner { engine: self.engine.load()?, ledger: Mutex::default(), changed: Condvar::new() });
+        let (engine, mut adapters) = (self.engine.load()?, Adapters::new());
+        for (name, path) in &self.adapter {
+            ensure!(
+                adapters.insert(name.clone(), engine.load_adapter(path)?).is_none(),
+                "two adapters are named {name}"
+            );
+        }
+        let runner = Arc::new(Runner { engine, adapters, ledger: Mutex::default(), changed: Condvar::new() });
         let reader = runner.clone();
         // Never joined: after a closed pipe it may be waiting for input that no one needs.
         std::thread::spawn(move || {

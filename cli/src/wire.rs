@@ -1,8 +1,10 @@
 //! Requests and results as JSON.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, anyhow, bail, ensure};
 use engine::text::Chat;
-use engine::{Completion, Finish, Prompt, Request, Sampling};
+use engine::{AdapterChoice, AdapterId, Completion, Embedding, Finish, Pooling, Prompt, Request, Sampling};
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
@@ -35,7 +37,21 @@ struct Fields {
     parse_special: Option<bool>,
     template_variables: Option<Map<String, Value>>,
     session: Option<String>,
+    adapter: Option<String>,
+    adapter_scale: Option<f32>,
+    pooling: Option<PoolingName>,
+    normalize: Option<bool>,
 }
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum PoolingName {
+    Mean,
+    Last,
+}
+
+/// By the names that `--adapter` gave them.
+pub type Adapters = BTreeMap<String, AdapterId>;
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
@@ -59,7 +75,7 @@ pub struct Label {
 }
 
 impl Job {
-    pub fn parse(line: &[u8]) -> Result<Self> {
+    pub fn parse(line: &[u8], adapters: &Adapters) -> Result<Self> {
         ensure!(line.len() <= MAX_LINE_BYTES, "the line is too long; the limit is {MAX_LINE_BYTES} bytes");
         let text = str::from_utf8(line).map_err(|cause| anyhow!("the line is not UTF-8: {cause}"))?;
         ensure!(text.trim_start().starts_with('{'), "invalid JSON: a request is an object, all on one line");
@@ -69,16 +85,28 @@ impl Job {
             cause => anyhow!("invalid JSON: {cause}"),
         })?;
         json.end().map_err(|cause| anyhow!("invalid JSON: {cause}"))?;
-        fields.into_job()
+        fields.into_job(adapters)
     }
 }
 
 impl Fields {
-    fn into_job(self) -> Result<Job> {
+    fn into_job(self, adapters: &Adapters) -> Result<Job> {
         ensure!(self.json_schema.is_none(), "json_schema is not supported yet");
         ensure!(self.template_variables.is_none() || self.messages.is_some(), "template_variables needs messages");
         ensure!(self.drop_old_turns != Some(true) || self.messages.is_some(), "drop_old_turns needs messages");
         ensure!(self.parse_special != Some(true) || self.prompt.is_some(), "parse_special applies only to prompt");
+        ensure!(self.adapter_scale.is_none() || self.adapter.is_some(), "adapter_scale needs adapter");
+        ensure!(self.normalize.is_none() || self.pooling.is_some(), "normalize needs pooling");
+        let find = |name: String| {
+            adapters
+                .get(&name)
+                .ok_or_else(|| anyhow!("no adapter is named {name:.80?}; load it with --adapter NAME=PATH"))
+        };
+        let adapter = self.adapter.map(find).transpose()?;
+        let pooling = self.pooling.map(|name| match name {
+            PoolingName::Mean => Pooling::Mean,
+            PoolingName::Last => Pooling::Last,
+        });
         let defaults = Request::new(match (self.prompt, self.messages, self.tokens) {
             (Some(text), None, None) => Prompt::Text(text),
             (None, Some(messages), None) => {
@@ -108,6 +136,8 @@ impl Fields {
             deadline_us: self.deadline_us,
             drop_old_turns: self.drop_old_turns.unwrap_or_default(),
             parse_special: self.parse_special.unwrap_or_default(),
+            adapter: adapter.map(|&id| AdapterChoice { id, scale: self.adapter_scale.unwrap_or(1.0) }),
+            embedding: pooling.map(|pooling| Embedding { pooling, normalize: self.normalize.unwrap_or(true) }),
             ..defaults
         };
         let Request { logprobs, prompt_logprobs, .. } = request;
@@ -148,6 +178,10 @@ pub fn error_line(id: &Value, cause: impl std::fmt::Display) -> String {
 struct Outcome<'a> {
     id: &'a Value,
     text: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reasoning: &'a str,
+    #[serde(skip_serializing_if = "<[f32]>::is_empty")]
+    embedding: &'a [f32],
     tokens: &'a [u32],
     prompt_tokens: &'a [u32],
     finish_reason: &'a str,
@@ -176,6 +210,8 @@ pub fn result_line(label: &Label, completion: &Completion) -> String {
     let outcome = Outcome {
         id: &label.id,
         text: &completion.text,
+        reasoning: &completion.reasoning,
+        embedding: &completion.embedding,
         tokens: &completion.tokens,
         prompt_tokens: &completion.prompt_tokens,
         finish_reason,

@@ -16,10 +16,10 @@ use crate::backend::cuda::{self, Cuda};
 use crate::error::error;
 use crate::float_env::with_default_float_mode;
 use crate::kv::{Kv, Tier};
-use crate::model::{self, Model};
+use crate::model::{self, Model, Targets, UnreadText};
 use crate::pool::SharedPool;
 use crate::sched::{Config, Ranking, Scheduler};
-use crate::system::{default_threads, on_large_stack};
+use crate::system::{Beside, default_threads, on_large_stack};
 use crate::tier::Home;
 use crate::{ErrorKind, Result};
 
@@ -33,7 +33,7 @@ struct Setup {
 }
 
 impl Setup {
-    fn new(options: &Options, model: &Model, device: Device) -> Result<Self> {
+    fn new(options: &Options, model: &Model<()>, device: Device) -> Result<Self> {
         let set = instruction_set(options.instruction_set.as_deref())?;
         let pool = SharedPool::new(options.threads.unwrap_or_else(default_threads))?;
         let mut backend: Box<dyn Backend> = match device {
@@ -79,17 +79,18 @@ fn choose_device<T>(options: &Options, mut attempt: impl FnMut(Device) -> Result
     }
 }
 
-fn read_model(options: &Options) -> Result<Model> {
+fn read_model(options: &Options) -> Result<(Model<()>, UnreadText)> {
     options.check()?;
-    let mut model = on_large_stack(|| model::load(&options.model, options.quantize))?;
+    let (mut model, text) = on_large_stack(|| model::open(&options.model, options.quantize))?;
     model.program.fit_context(options.context_tokens.unwrap_or(model.info.context_tokens));
-    Ok(model)
+    Ok((model, text))
 }
 
 /// What the model would need, without loading its weights.
 pub fn plan(options: &Options) -> Result<Plan> {
     with_default_float_mode(|| {
-        let model = read_model(options)?;
+        let (model, text) = read_model(options)?;
+        on_large_stack(|| text.read())?;
         let (setup, ..) = choose_device(options, |device| Setup::new(options, &model, device))?;
         Ok(setup.sizes.plan(options, setup.budget_bytes))
     })
@@ -98,14 +99,20 @@ pub fn plan(options: &Options) -> Result<Plan> {
 impl Engine {
     pub fn create(options: &Options, progress: &mut LoadProgress) -> Result<Self> {
         with_default_float_mode(|| {
-            let model = read_model(options)?;
-            let (memory, device, device_reason) = choose_device(options, |device| {
+            let (model, text) = read_model(options)?;
+            // The tokenizer is built while the weights are packed, and a fault in it ends the packing.
+            let text = Beside::start(move || text.read())?;
+            let placed = choose_device(options, |device| {
                 let Setup { backend, pool, weights, sizes, budget_bytes } = Setup::new(options, &model, device)?;
-                sizes.check_budget(budget_bytes[Tier::Device as usize], 0)?;
+                sizes.check_budget(budget_bytes[Tier::Device as usize], 0, 0)?;
                 let mut memory = Memory::new(backend, pool, sizes, weights, budget_bytes);
-                memory.load(&model.program, progress)?;
+                memory.load(&model.program, &mut |loaded| !text.has_failed() && progress(loaded))?;
                 Ok(memory)
-            })?;
+            });
+            let mut model = model.with_text(text.finish()?);
+            let (memory, device, device_reason) = placed?;
+            options.chat_template.iter().try_for_each(|source| model.text.set_chat_template(source))?;
+            let adapter_targets = Targets::new(&model);
             let device_name = memory.backend.info().name.clone();
             options.log(LogLevel::Info, &format!("running {} on {device_name}, as {device_reason}", model.info.name));
             if let (missing @ 1.., bytes) = memory.tiers.layers_in(Home::File) {
@@ -139,6 +146,7 @@ impl Engine {
                 options: options.clone(),
                 info,
                 text: model.text,
+                adapter_targets,
                 sizes,
                 epoch: Instant::now(),
                 seeds: RandomState::new(),

@@ -3,8 +3,9 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
+use super::adapters::Adapters;
 use super::prepare::{Prepared, Submitted};
-use super::request::{Completion, Finish, Status};
+use super::request::{Completion, Finish, Piece, Status};
 use super::session::Sessions;
 use super::stats::Meter;
 use crate::Error;
@@ -30,14 +31,16 @@ pub struct Mailbox {
     pub cancels: Vec<RequestId>,
     pub flush: Option<RequestId>,
     pub completions: VecDeque<Completion>,
-    /// Streamed pieces: whose each is and its length, and all their bytes in one queue, so that none is allocated.
-    pieces: VecDeque<(RequestId, usize)>,
+    /// Streamed pieces: whose each is, its length and whether it is reasoning. Their bytes share one queue, so that
+    /// none is allocated.
+    pieces: VecDeque<(RequestId, usize, bool)>,
     piece_bytes: VecDeque<u8>,
     /// What the host has asked for, by [`crate::kv::Tier`].
     pub budget_bytes: [usize; 2],
     /// How many requests have been promised each number of pages.
     promises: BTreeMap<usize, usize>,
     pub pinned_pages: usize,
+    pub adapters: Adapters,
     pub sessions: Sessions,
     pub meter: Meter,
     /// Counts changes that give a sleeping stepper something to do.
@@ -95,16 +98,19 @@ impl Mailbox {
         self.tickets.get(&id).map(|ticket| ticket.status).or((1..=self.last_id).contains(&id.0).then_some(completed))
     }
 
-    pub fn push_piece(&mut self, id: RequestId, text: &str) {
-        if !text.is_empty() {
-            self.pieces.push_back((id, text.len()));
-            self.piece_bytes.extend(text.as_bytes());
+    pub fn push_pieces(&mut self, id: RequestId, [reasoning, answer]: [&str; 2]) {
+        for (text, is_reasoning) in [(reasoning, true), (answer, false)] {
+            if !text.is_empty() {
+                self.pieces.push_back((id, text.len(), is_reasoning));
+                self.piece_bytes.extend(text.as_bytes());
+            }
         }
     }
 
-    pub fn pop_piece(&mut self) -> Option<(RequestId, String)> {
-        let (id, len) = self.pieces.pop_front()?;
-        Some((id, String::from_utf8(self.piece_bytes.drain(..len).collect()).expect("pieces are whole UTF-8")))
+    pub fn pop_piece(&mut self) -> Option<Piece> {
+        let (id, len, is_reasoning) = self.pieces.pop_front()?;
+        let text = String::from_utf8(self.piece_bytes.drain(..len).collect()).expect("pieces are whole UTF-8");
+        Some(Piece { id, text, is_reasoning })
     }
 
     pub fn has_events(&self) -> bool {

@@ -1,7 +1,9 @@
 //! The engine as hosts see it. Every method may be called from any thread.
 
+mod adapters;
 mod create;
 mod driver;
+mod embedding;
 mod loading;
 mod mailbox;
 mod memory;
@@ -21,13 +23,16 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use adapters::HeldAdapter;
+pub use adapters::{AdapterChoice, AdapterId};
 pub use create::plan;
 use driver::Driver;
+pub use embedding::{Embedding, Pooling};
 pub use loading::Loading;
 use mailbox::Mailbox;
 pub use options::{Budget, Device, LoadProgress, Log, LogLevel, Options};
 use prepare::Submitted;
-pub use request::{Completion, Finish, MAX_STOPS, Prompt, Request, Status, Timings};
+pub use request::{Completion, Finish, MAX_STOPS, Piece, Prompt, Request, Status, Timings};
 pub use session::SessionInfo;
 pub use sizes::Plan;
 use sizes::Sizes;
@@ -38,7 +43,7 @@ pub use trace::{Span, trace_json};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::kv::Tier;
-use crate::model::ModelInfo;
+use crate::model::{ModelInfo, Targets};
 use crate::sched::RequestId;
 use crate::system::{on_large_stack, spawn};
 use crate::text::{Encode, Text};
@@ -65,6 +70,7 @@ struct Shared {
     options: Options,
     info: Info,
     text: Text,
+    adapter_targets: Targets,
     sizes: Sizes,
     epoch: Instant,
     seeds: RandomState,
@@ -150,11 +156,12 @@ impl Engine {
             QueueFull,
             "the queue is full: {max_queue} requests wait for {slots} slots"
         );
+        let adapter = mailbox.adapters.hold(request.adapter)?;
         let history = request.session.map(|session| mailbox.sessions.begin_turn(session)).transpose()?;
         let arrival_us = shared.now_us();
         let id = mailbox.open_ticket(arrival_us, request.session);
         let is_quick = matches!(&request.prompt, Prompt::Tokens(tokens) if tokens.len() <= INLINE_TOKENS);
-        let submitted = Submitted { id, request, arrival_us, history };
+        let submitted = Submitted { id, request, arrival_us, history, adapter };
         if is_quick {
             drop(mailbox);
             shared.prepare(submitted);
@@ -202,7 +209,7 @@ impl Engine {
     }
 
     /// The next piece of any streaming request. All of a request's pieces are queued before its completion is.
-    pub fn poll_text(&self) -> Option<(RequestId, String)> {
+    pub fn poll_text(&self) -> Option<Piece> {
         self.shared.mailbox().pop_piece()
     }
 
@@ -221,7 +228,8 @@ impl Engine {
         stats.requests_pending = stats.queue_length.saturating_sub(stats.requests_preempted);
         (stats.slots, stats.queue_capacity) = (self.shared.options.slots as u64, self.shared.options.max_queue as u64);
         stats.sessions = mailbox.sessions.count() as u64;
-        stats.minimum_budget_bytes = self.shared.sizes.minimum_bytes(mailbox.reserved_pages()) as u64;
+        stats.minimum_budget_bytes =
+            (self.shared.sizes.minimum_bytes(mailbox.reserved_pages()) + mailbox.adapters.bytes) as u64;
         stats
     }
 
@@ -242,9 +250,10 @@ impl Engine {
     pub fn cached_tokens(&self, mut request: Request) -> Result<(usize, usize)> {
         request.check(self.shared.info.vocabulary)?;
         let history = request.session.map(|session| self.shared.mailbox().sessions.history(session)).transpose()?;
+        let scope = HeldAdapter::scope(self.shared.mailbox().adapters.hold(request.adapter)?.as_ref());
         let tokens = on_large_stack(|| self.shared.encode(&mut request, history.as_deref()))?.tokens;
-        let reusable = &tokens[..if request.prompt_logprobs { 0 } else { tokens.len().saturating_sub(1) }];
-        self.driver.between_steps(|stepper| Ok((stepper.scheduler.kv.lookup(reusable).tokens, tokens.len())))
+        let reusable = &tokens[..if request.needs_every_row() { 0 } else { tokens.len().saturating_sub(1) }];
+        self.driver.between_steps(|stepper| Ok((stepper.scheduler.kv.lookup(scope, reusable).tokens, tokens.len())))
     }
 
     /// Releases the prompt that a completed request pinned.
@@ -269,7 +278,11 @@ impl Engine {
         self.shared.change(|mailbox| {
             let wanted = sizes.by_tier(budget);
             let budget_bytes = [0, 1].map(|tier| wanted[tier].unwrap_or(mailbox.budget_bytes[tier]));
-            sizes.check_budget(budget_bytes[Tier::Device as usize], mailbox.reserved_pages())?;
+            sizes.check_budget(
+                budget_bytes[Tier::Device as usize],
+                mailbox.reserved_pages(),
+                mailbox.adapters.bytes,
+            )?;
             mailbox.meter.stats.memory_pending |= u64::from(budget_bytes != mailbox.budget_bytes);
             mailbox.budget_bytes = budget_bytes;
             Ok(())

@@ -1,11 +1,9 @@
 //! What a host chooses when it creates an engine.
 
-use std::path::PathBuf;
-
 use crate::Result;
 use crate::backend::cuda::HostLayers;
 use crate::error::ensure;
-use crate::model::KvType;
+use crate::model::{KvType, Source};
 use crate::sched::{Batching, Policy};
 use crate::weights::WeightType;
 
@@ -33,8 +31,9 @@ pub struct Budget {
 
 #[derive(Clone)]
 pub struct Options {
-    /// A GGUF file or a model folder.
-    pub model: PathBuf,
+    pub model: Source,
+    /// Jinja source that takes the place of the model's own chat template.
+    pub chat_template: Option<String>,
     /// Quantizes float weights on load.
     pub quantize: Option<WeightType>,
     pub device: Device,
@@ -67,9 +66,10 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn new(model: impl Into<PathBuf>) -> Self {
+    pub fn new(model: impl Into<Source>) -> Self {
         Self {
             model: model.into(),
+            chat_template: None,
             quantize: None,
             device: Device::Auto,
             cuda_context: 0,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::Shared;
+use super::adapters::HeldAdapter;
 use super::reply::Reply;
 use super::request::{Finish, Prompt, Request};
 use super::session::History;
@@ -13,13 +14,14 @@ use crate::Result;
 use crate::error::{catch_panic, ensure, error};
 use crate::kv::Tier;
 use crate::sched::{Job, RequestId};
-use crate::text::{Chat, Encode, Text};
+use crate::text::{Chat, Encode, ReplyParts, Text};
 
 pub struct Submitted {
     pub id: RequestId,
     pub request: Request,
     pub arrival_us: u64,
     pub history: Option<Arc<History>>,
+    pub adapter: Option<HeldAdapter>,
 }
 
 pub struct Prepared {
@@ -59,8 +61,10 @@ impl Shared {
             // A reply of unstated length is promised only its start.
             let promised_tokens = if prepared.reply.has_max_tokens() { job.max_len } else { job.prompt_len + 1 };
             let pages = self.sizes.peak_pages(promised_tokens);
-            let (needed, budget) =
-                (self.sizes.footprint.minimum_bytes(pages), mailbox.budget_bytes[Tier::Device as usize]);
+            let (needed, budget) = (
+                self.sizes.footprint.minimum_bytes(pages) + mailbox.adapters.bytes,
+                mailbox.budget_bytes[Tier::Device as usize],
+            );
             ensure!(
                 needed <= budget,
                 OutOfMemory,
@@ -78,7 +82,8 @@ impl Shared {
         self.announce_events();
     }
 
-    fn make_job(&self, Submitted { id, mut request, arrival_us, history }: Submitted) -> Result<Prepared> {
+    fn make_job(&self, Submitted { id, mut request, arrival_us, history, adapter }: Submitted) -> Result<Prepared> {
+        request.max_tokens = request.embedding.map_or(request.max_tokens, |_| Some(0));
         let context = self.sizes.context_tokens;
         let mut encoded = self.encode(&mut request, history.as_deref())?;
         let prompt_len = encoded.tokens.len();
@@ -99,10 +104,14 @@ impl Shared {
             priority: request.priority,
             arrival_us,
             deadline_us: request.deadline_us.map(|after_us| arrival_us.saturating_add(after_us)),
-            scores_prompt: request.prompt_logprobs,
+            scores_prompt: request.needs_every_row(),
+            pools: request.embedding.is_some(),
+            scope: HeldAdapter::scope(adapter.as_ref()),
         };
         let seed = request.seed.unwrap_or_else(|| self.seeds.hash_one(id));
-        Ok(Prepared { id, job, reply: Reply::new(request, seed, encoded, expected_tokens) })
+        let chat_prompt = encoded.messages.as_ref().map(|_| &job.tokens[..]);
+        let text = ReplyParts::new(&self.text, chat_prompt, std::mem::take(&mut request.stop), expected_tokens);
+        Ok(Prepared { id, job, reply: Reply::new(request, seed, encoded, adapter, text, expected_tokens) })
     }
 
     /// Takes the prompt out of the request.
@@ -117,7 +126,9 @@ impl Shared {
             Prompt::Tokens(tokens) => return raw(&tokens),
             Prompt::Text(text) => {
                 let options = Encode { add_start: history.tokens.is_empty(), parse_special: request.parse_special };
-                return raw(&self.text.encode(&text, options)?);
+                let mut tokens = self.text.encode(&text, options)?;
+                tokens.extend(request.embedding.iter().flat_map(|_| self.text.closing_tokens()));
+                return raw(&tokens);
             }
             Prompt::Chat(chat) => chat,
             Prompt::ChatJson(json) => parse_chat(&json)?,

@@ -2,13 +2,15 @@
 
 use serde_json::Value;
 
+use super::adapters::HeldAdapter;
+use super::embedding::check_finite;
 use super::prepare::Encoded;
 use super::request::{Completion, Finish, Request, Timings};
 use crate::backend::{Output, Pick};
 use crate::error::error;
 use crate::sample::Choice;
 use crate::sched::{Entry, Job, RequestId};
-use crate::text::{ReplyText, Text};
+use crate::text::{ReplyParts, Text};
 
 pub struct Reply {
     /// Without its prompt and stop strings.
@@ -17,8 +19,12 @@ pub struct Reply {
     pub messages: Option<Vec<Value>>,
     seed: u64,
     dropped_messages: usize,
-    text: ReplyText,
-    streamed_bytes: usize,
+    pub adapter: Option<HeldAdapter>,
+    text: ReplyParts,
+    /// Of the reasoning and of the answer.
+    streamed_bytes: [usize; 2],
+    /// The sum of the states pooled so far; empty before the first.
+    pub pooled: Vec<f32>,
     logprobs: Vec<f32>,
     prompt_logprobs: Vec<f32>,
     pub first_token_us: Option<u64>,
@@ -26,15 +32,24 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn new(mut request: Request, seed: u64, encoded: Encoded, expected_tokens: usize) -> Self {
+    pub fn new(
+        request: Request,
+        seed: u64,
+        encoded: Encoded,
+        adapter: Option<HeldAdapter>,
+        text: ReplyParts,
+        expected_tokens: usize,
+    ) -> Self {
         Self {
-            text: ReplyText::new(std::mem::take(&mut request.stop), expected_tokens, encoded.messages.is_some()),
+            adapter,
+            text,
+            pooled: Vec::new(),
             logprobs: Vec::with_capacity(if request.logprobs { expected_tokens } else { 0 }),
             request,
             messages: encoded.messages,
             seed,
             dropped_messages: encoded.dropped_messages,
-            streamed_bytes: 0,
+            streamed_bytes: [0; 2],
             prompt_logprobs: Vec::new(),
             first_token_us: None,
             last_token_us: None,
@@ -86,16 +101,26 @@ impl Reply {
         (Some(token), finish)
     }
 
-    /// Text that has settled since the last call, if the request streams.
-    pub fn take_piece(&mut self) -> &str {
-        let settled = if self.request.stream { self.text.settled() } else { "" };
-        &settled[std::mem::replace(&mut self.streamed_bytes, settled.len())..]
+    /// Call once `pooled` includes the states before `end`. Returns why the request ends if it does.
+    pub fn take_pooled(&mut self, job: &Job, end: usize) -> Option<Finish> {
+        if let Err(cause) = check_finite(&self.pooled) {
+            return Some(Finish::Failed(cause));
+        }
+        self.request.embedding.filter(|_| end == job.prompt_len)?.finish(&mut self.pooled, job.prompt_len);
+        Some(Finish::MaxTokens)
     }
 
-    /// Releases any held text for [`Reply::take_piece`].
-    pub fn end_text(&mut self) -> &str {
+    /// The reasoning and the answer that have settled since the last call, as far as the request streams them.
+    pub fn take_pieces(&mut self) -> [&str; 2] {
+        let reasoning = if self.request.stream_reasoning { self.text.reasoning() } else { "" };
+        let settled = [reasoning, if self.request.stream { self.text.answer() } else { "" }];
+        [0, 1].map(|part| &settled[part][std::mem::replace(&mut self.streamed_bytes[part], settled[part].len())..])
+    }
+
+    /// Releases any held text for [`Reply::take_pieces`].
+    pub fn end_text(&mut self) -> &ReplyParts {
         self.text.finish();
-        self.text.settled()
+        &self.text
     }
 }
 
@@ -104,8 +129,10 @@ pub fn into_completion(id: RequestId, entry: Entry<Reply>, finish: Finish, now_u
     let since_arrival = |at_us: u64| at_us.saturating_sub(arrival_us);
     Completion {
         id,
+        embedding: if finish.is_complete() { reply.pooled } else { Vec::new() },
         finish,
-        text: reply.text.settled().to_owned(),
+        text: reply.text.answer().to_owned(),
+        reasoning: reply.text.reasoning().to_owned(),
         tokens: tokens.split_off(prompt_len),
         prompt_tokens: tokens,
         logprobs: reply.logprobs,

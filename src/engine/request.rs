@@ -1,5 +1,6 @@
 //! The one request type, and what comes back for it.
 
+use super::{AdapterChoice, Embedding, Pooling};
 use crate::error::ensure;
 use crate::sample::Sampling;
 use crate::sched::{RequestId, SessionId, State};
@@ -41,12 +42,17 @@ pub struct Request {
     pub deadline_us: Option<u64>,
     /// Delivers the reply piece by piece as well.
     pub stream: bool,
+    /// Delivers its reasoning in pieces too.
+    pub stream_reasoning: bool,
     pub logprobs: bool,
     pub prompt_logprobs: bool,
     /// Lets a chat that does not fit the context lose its oldest turns.
     pub drop_old_turns: bool,
     /// Keeps the prompt's KV on the device until it is unpinned.
     pub pin: bool,
+    pub adapter: Option<AdapterChoice>,
+    /// Asks for the prompt's embedding in place of a reply.
+    pub embedding: Option<Embedding>,
 }
 
 impl Request {
@@ -67,12 +73,28 @@ impl Request {
             prompt_logprobs: false,
             drop_old_turns: false,
             pin: false,
+            stream_reasoning: false,
+            adapter: None,
+            embedding: None,
         }
+    }
+
+    /// Whether the cache cannot stand in for any of the prompt.
+    pub(super) fn needs_every_row(&self) -> bool {
+        self.prompt_logprobs || self.embedding.is_some_and(|embedding| embedding.pooling == Pooling::Mean)
     }
 
     /// What can be refused without tokenizing.
     pub(super) fn check(&self, vocabulary: usize) -> Result<()> {
         self.sampling.check()?;
+        let scale = self.adapter.map_or(0.0, |adapter| adapter.scale);
+        ensure!(scale.is_finite(), InvalidArgument, "the adapter's scale is {scale}; it must be finite");
+        let is_plain = self.session.is_none() && !self.prompt_logprobs;
+        ensure!(
+            is_plain || self.embedding.is_none(),
+            InvalidArgument,
+            "an embedding cannot have a session or prompt_logprobs"
+        );
         let stops = self.stop.len();
         ensure!(stops <= MAX_STOPS, InvalidArgument, "there are {stops} stop strings; the limit is {MAX_STOPS}");
         for bytes in self.stop.iter().map(String::len) {
@@ -143,7 +165,12 @@ pub struct Timings {
 pub struct Completion {
     pub id: RequestId,
     pub finish: Finish,
+    /// The answer, without any reasoning.
     pub text: String,
+    /// What a chat reply thought before its answer.
+    pub reasoning: String,
+    /// Empty unless it was asked for and the whole prompt was computed.
+    pub embedding: Vec<f32>,
     /// Includes a final end token, and the tokens of a stop string.
     pub tokens: Vec<u32>,
     pub prompt_tokens: Vec<u32>,
@@ -164,6 +191,8 @@ impl Completion {
             id,
             finish,
             text: String::new(),
+            reasoning: String::new(),
+            embedding: Vec::new(),
             tokens: Vec::new(),
             prompt_tokens: Vec::new(),
             logprobs: Vec::new(),
@@ -174,6 +203,14 @@ impl Completion {
             timings: Timings::default(),
         }
     }
+}
+
+/// Whole characters of a streaming reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Piece {
+    pub id: RequestId,
+    pub text: String,
+    pub is_reasoning: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

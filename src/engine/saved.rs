@@ -65,8 +65,8 @@ impl Engine {
         let mut bytes = self.driver.between_steps(|stepper| {
             stepper.memory.finish_copies()?;
             let tokens = if with_kv { &history.tokens[..] } else { &[] };
-            let whole = stepper.scheduler.kv.whole_pages(tokens);
-            let (kv_tokens, tables) = stepper.scheduler.kv.locate(&tokens[..whole]);
+            let whole = stepper.scheduler.kv.whole_pages(history.scope, tokens);
+            let (kv_tokens, tables) = stepper.scheduler.kv.locate(history.scope, &tokens[..whole]);
             let header = Header {
                 model: self.info().model.name.clone(),
                 model_fingerprint: self.model_fingerprint(),
@@ -141,7 +141,7 @@ impl Engine {
             }
             let history = Arc::new(header.history);
             let id = self.shared.mailbox().sessions.add(history.clone());
-            stepper.scheduler.park_session(id, &history.tokens);
+            stepper.scheduler.park_session(id, history.scope, &history.tokens);
             Ok(id)
         })
     }
@@ -159,12 +159,13 @@ impl Engine {
                 == pages.len();
         ensure!(is_whole, BadFile, "the saved session is damaged: its pages do not match its header");
         let tokens = &header.history.tokens[..len];
-        if stepper.scheduler.kv.lookup(tokens).tokens == len {
+        if stepper.scheduler.kv.lookup(header.history.scope, tokens).tokens == len {
             return Ok(());
         }
         // Frames that a cancelled request has given up may still be written by a paused pass.
         stepper.finish_pass()?;
-        let Some((mut sequence, places)) = stepper.scheduler.kv.import(len, &header.first_pages, &mut stepper.memory)
+        let Some((mut sequence, places)) =
+            stepper.scheduler.kv.import(header.history.scope, len, &header.first_pages, &mut stepper.memory)
         else {
             return Ok(());
         };

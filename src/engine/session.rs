@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 use super::Engine;
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::sched::SessionId;
+use crate::kv::Scope;
+use crate::sched::{Job, SessionId};
+use crate::text::ReplyParts;
 
 /// How long the history was after a turn.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -27,6 +29,8 @@ pub struct History {
     /// Empty in a session of raw text.
     pub messages: Vec<Value>,
     pub turns: Vec<Mark>,
+    /// That of the last turn's adapter.
+    pub scope: Scope,
 }
 
 #[derive(Clone, Debug)]
@@ -85,20 +89,30 @@ impl Sessions {
     pub fn add_turn(
         &mut self,
         id: SessionId,
-        tokens: &[u32],
+        job: &Job,
         messages: Option<Vec<Value>>,
-        reply: Option<&str>,
+        reply: Option<&ReplyParts>,
     ) -> bool {
         let Some(session) = self.open.get_mut(&id) else { return false };
         let history = Arc::make_mut(&mut session.history);
-        tokens.clone_into(&mut history.tokens);
+        job.tokens.clone_into(&mut history.tokens);
+        history.scope = job.scope;
         if let Some(messages) = messages {
             history.messages.extend(messages);
-            history.messages.extend(reply.map(|text| json!({"role": "assistant", "content": text})));
+            history.messages.extend(reply.map(assistant_message));
         }
-        history.turns.push(Mark { messages: history.messages.len(), tokens: tokens.len() });
+        history.turns.push(Mark { messages: history.messages.len(), tokens: job.tokens.len() });
         true
     }
+}
+
+/// Templates find reasoning under this name, and decide themselves how long to keep it.
+fn assistant_message(reply: &ReplyParts) -> Value {
+    let mut message = json!({"role": "assistant", "content": reply.answer()});
+    if !reply.reasoning().is_empty() {
+        message["reasoning_content"] = reply.reasoning().into();
+    }
+    message
 }
 
 impl Engine {
@@ -111,7 +125,7 @@ impl Engine {
         self.driver.between_steps(|stepper| {
             let history = self.shared.mailbox().sessions.history(id)?;
             let fork = self.shared.mailbox().sessions.add(history.clone());
-            stepper.scheduler.park_session(fork, &history.tokens);
+            stepper.scheduler.park_session(fork, history.scope, &history.tokens);
             Ok(fork)
         })
     }
@@ -127,7 +141,7 @@ impl Engine {
             let mark = history.turns.last().copied().unwrap_or_default();
             history.messages.truncate(mark.messages);
             history.tokens.truncate(mark.tokens);
-            stepper.scheduler.park_session(id, &history.tokens);
+            stepper.scheduler.park_session(id, history.scope, &history.tokens);
             Ok(())
         })
     }

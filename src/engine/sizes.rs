@@ -59,7 +59,7 @@ pub struct Plan {
 }
 
 impl Sizes {
-    pub fn new(options: &Options, model: &Model, weights: &Weights, backend: &dyn Backend) -> Result<Self> {
+    pub fn new(options: &Options, model: &Model<()>, weights: &Weights, backend: &dyn Backend) -> Result<Self> {
         let context_tokens = options.context_tokens.unwrap_or(model.info.context_tokens);
         within("context_tokens", context_tokens, 2, model.info.context_tokens)?;
         let chunk_rows = options.chunk_tokens.unwrap_or(backend.info().best_pass_rows);
@@ -89,8 +89,9 @@ impl Sizes {
         self.footprint.minimum_bytes(pages.max(self.peak_pages(PAGE_TOKENS)))
     }
 
-    pub fn check_budget(&self, budget_bytes: usize, pages: usize) -> Result<()> {
-        let (name, minimum) = (if self.has_host_tier { "VRAM" } else { "RAM" }, self.minimum_bytes(pages));
+    pub fn check_budget(&self, budget_bytes: usize, pages: usize, adapter_bytes: usize) -> Result<()> {
+        let (name, minimum) =
+            (if self.has_host_tier { "VRAM" } else { "RAM" }, self.minimum_bytes(pages) + adapter_bytes);
         ensure!(
             budget_bytes >= minimum,
             OutOfMemory,

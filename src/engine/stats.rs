@@ -88,6 +88,7 @@ pub struct Stats {
     pub weight_bytes: u64,
     pub kv_bytes: u64,
     pub scratch_bytes: u64,
+    pub adapter_bytes: u64,
     pub layers_in_vram: u64,
     pub layers_in_ram: u64,
     pub layers_in_file: u64,

@@ -30,7 +30,7 @@ pub struct EngineCompletion {
     pub status: EngineStatus,
     pub error: *const c_char,
     pub error_len: u64,
-    /// The whole reply, without a stop string or end token.
+    /// The whole reply, without its reasoning, a stop string or end token.
     pub text: *const c_char,
     pub text_len: u64,
     /// The generated ids, with those of a stop string or end token.
@@ -54,6 +54,12 @@ pub struct EngineCompletion {
     pub queued_us: u64,
     pub first_token_us: u64,
     pub total_us: u64,
+    /// What a chat reply thought before its answer, such as the text within `<think>` and `</think>`.
+    pub reasoning: *const c_char,
+    pub reasoning_len: u64,
+    /// For a request with `pooling` that ended with ENGINE_FINISH_MAX_TOKENS.
+    pub embedding: *const f32,
+    pub embedding_count: u64,
 }
 
 fn lend(completion: Completion) -> *const EngineCompletion {
@@ -90,6 +96,10 @@ fn lend(completion: Completion) -> *const EngineCompletion {
         queued_us: completion.timings.queued_us,
         first_token_us: completion.timings.first_token_us,
         total_us: completion.timings.total_us,
+        reasoning_len: completion.reasoning.len() as u64,
+        reasoning: loan.keep_text(completion.reasoning),
+        embedding_count: completion.embedding.len() as u64,
+        embedding: loan.keep(completion.embedding),
     };
     loan.lend(result)
 }
@@ -110,21 +120,24 @@ pub extern "C" fn engine_poll_completed(
 
 /// Takes the next piece of text from any request with `stream` set, or gives NULL if there is none. Free it with
 /// engine_free. A piece is whole UTF-8 and never part of a stop string. A request's pieces add up to its completion's
-/// text, and all are queued before the completion is.
+/// text, and all are queued before the completion is. Those of its reasoning come first, and only with
+/// `stream_reasoning`.
 #[unsafe(no_mangle)]
 pub extern "C" fn engine_poll_text(
     engine: EngineHandle,
     id: Option<&mut EngineRequestId>,
     text: Option<&mut *const c_char>,
     text_len: Option<&mut u64>,
+    is_reasoning: Option<&mut u32>,
     error: Option<&mut *const c_char>,
 ) -> EngineStatus {
     with_engine(engine, error, |engine| {
         let text = required("text", text)?;
         let piece = engine.poll_text();
-        put(id, piece.as_ref().map_or(0, |(request, _)| request.0));
-        put(text_len, piece.as_ref().map_or(0, |(_, piece)| piece.len() as u64));
-        *text = piece.map_or(ptr::null(), |(_, piece)| lend_text(piece, None));
+        put(id, piece.as_ref().map_or(0, |piece| piece.id.0));
+        put(text_len, piece.as_ref().map_or(0, |piece| piece.text.len() as u64));
+        put(is_reasoning, piece.as_ref().is_some_and(|piece| piece.is_reasoning).into());
+        *text = piece.map_or(ptr::null(), |piece| lend_text(piece.text, None));
         Ok(())
     })
 }

@@ -1,11 +1,11 @@
 //! Checks what the host passes in, and turns it into Rust's types.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 
 use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET};
-use crate::Result;
 use crate::error::{ensure, error};
 use crate::text::MAX_TEXT_BYTES;
+use crate::{Result, Source};
 
 /// # Safety
 /// `items` is null, or points to `len` items that outlive the call.
@@ -38,6 +38,13 @@ pub unsafe fn text<'a>(name: &str, bytes: *const c_char, mut len: u64) -> Result
 pub unsafe fn optional_text(name: &str, bytes: *const c_char, len: u64) -> Result<Option<String>> {
     // SAFETY: passed on from the caller.
     (!bytes.is_null()).then(|| unsafe { text(name, bytes, len) }.map(str::to_owned)).transpose()
+}
+
+/// # Safety
+/// `bytes` is null, or points to `len` bytes that stay as they are until the source and its clones are dropped.
+pub unsafe fn borrowed_source(name: &str, bytes: *const c_void, len: u64) -> Result<Source> {
+    // SAFETY: passed on from the caller.
+    unsafe { slice::<u8>(name, bytes.cast(), len, isize::MAX as usize) }.map(Source::memory)
 }
 
 /// The value for one of a family of constants.

@@ -13,6 +13,8 @@ pub type EngineHandle = u64;
 pub type EngineRequestId = u64;
 /// Counts up from 1 in each engine.
 pub type EngineSessionId = u64;
+/// Counts up from 1 in each engine.
+pub type EngineAdapterId = u64;
 
 /// Rises whenever this header gains something. A library runs programs built for its own version or an earlier one.
 pub const ENGINE_ABI_VERSION: u32 = 1;

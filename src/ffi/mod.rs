@@ -21,6 +21,8 @@ mod info;
 
 mod sessions;
 
+mod adapters;
+
 mod memory;
 
 // What they share.

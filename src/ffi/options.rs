@@ -5,12 +5,13 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::barrier::{call_back, guard};
-use super::input::{choice, count_if_set, if_set, optional_text, text};
+use super::input::{borrowed_source, choice, count_if_set, if_set, optional_text, text};
 use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET, EngineStatus};
 use super::sized;
+use crate::error::ensure;
 use crate::model::KvType;
 use crate::weights::WeightType;
-use crate::{Batching, Budget, Device, Log, LogLevel, Options, Policy, Result};
+use crate::{Batching, Budget, Device, Log, LogLevel, Options, Policy, Result, Source};
 
 /// CUDA when it works, and otherwise the CPU; engine_info tells which, and why.
 pub const ENGINE_DEVICE_AUTO: u32 = 0;
@@ -72,12 +73,13 @@ pub type EngineLogCallback =
 /// else to cancel.
 pub type EngineProgressCallback = Option<unsafe extern "C" fn(user_data: *mut c_void, loaded: f32) -> u32>;
 
-/// Begin with engine_options_init; only `model` has no default.
+/// Begin with engine_options_init; only `model`, or `model_bytes` in its place, has no default.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct EngineOptions {
     pub size: u64,
-    /// A GGUF file or a model folder. Its files are mapped, and must not change while the engine lives.
+    /// A model folder, a GGUF file, or any part of a split one. Its files are mapped, and must not change while the
+    /// engine lives.
     pub model: *const c_char,
     pub model_len: u64,
     /// An ENGINE_DEVICE_ value.
@@ -126,6 +128,15 @@ pub struct EngineOptions {
     pub on_progress: EngineProgressCallback,
     /// Passed to both callbacks.
     pub user_data: *mut c_void,
+    /// A GGUF file in memory, at any alignment. It is not copied: keep it unchanged until engine_destroy returns.
+    pub model_bytes: *const c_void,
+    /// Where a GGUF file starts within the file `model`, such as a game's archive. Any alignment will do.
+    pub model_offset: u64,
+    /// The length of `model_bytes`, or of the range at `model_offset`. Unset: up to the file's end.
+    pub model_byte_count: u64,
+    /// Jinja source to use in place of the model's own chat template. NULL: the model's.
+    pub chat_template: *const c_char,
+    pub chat_template_len: u64,
 }
 
 const DEFAULTS: EngineOptions = EngineOptions {
@@ -157,6 +168,11 @@ const DEFAULTS: EngineOptions = EngineOptions {
     on_log: None,
     on_progress: None,
     user_data: ptr::null_mut(),
+    model_bytes: ptr::null(),
+    model_offset: 0,
+    model_byte_count: ENGINE_UNSET,
+    chat_template: ptr::null(),
+    chat_template_len: ENGINE_NUL_TERMINATED,
 };
 
 /// Sets every default. Pass `sizeof(EngineOptions)`.
@@ -176,10 +192,11 @@ pub unsafe extern "C" fn engine_options_init(
 /// `options` is null, or follows the header's rules.
 pub(super) unsafe fn read(options: *const EngineOptions) -> Result<(Options, Option<impl Fn(f32) -> bool>)> {
     // SAFETY: the struct is as long as it says, and so is its text.
-    let (given, model, instruction_set) = unsafe {
+    let (given, model, instruction_set, chat_template) = unsafe {
         let given = sized::read(options, DEFAULTS)?;
         let instruction_set = optional_text("instruction_set", given.instruction_set, given.instruction_set_len)?;
-        (given, text("model", given.model, given.model_len)?, instruction_set)
+        let chat_template = optional_text("chat_template", given.chat_template, given.chat_template_len)?;
+        (given, read_source(&given)?, instruction_set, chat_template)
     };
     let defaults = Options::new(model);
     let preset = choice("batch_preset", "ENGINE_BATCH_", given.batch_preset, PRESETS)?;
@@ -189,6 +206,7 @@ pub(super) unsafe fn read(options: *const EngineOptions) -> Result<(Options, Opt
         cuda_context: given.cuda_context.expose_provenance(),
         threads: count_if_set(given.threads),
         instruction_set,
+        chat_template,
         kv_type: choice("kv_type", "ENGINE_KV_", given.kv_type, KV_TYPES)?,
         context_tokens: count_if_set(given.context_tokens),
         slots: count_if_set(given.slots).unwrap_or(defaults.slots),
@@ -213,6 +231,27 @@ pub(super) unsafe fn read(options: *const EngineOptions) -> Result<(Options, Opt
         move |loaded| call_back(|| unsafe { on_progress(given.user_data, loaded) }) == 0
     });
     Ok((options, progress))
+}
+
+unsafe fn read_source(given: &EngineOptions) -> Result<Source> {
+    let (offset, bytes) = (given.model_offset, if_set(given.model_byte_count));
+    if given.model_bytes.is_null() {
+        // SAFETY: the path is as long as the struct says.
+        let path = unsafe { text("model", given.model, given.model_len) }?.into();
+        return Ok(if (offset, bytes) == (0, None) {
+            Source::Path(path)
+        } else {
+            Source::Range { path, offset, bytes }
+        });
+    }
+    ensure!(
+        given.model.is_null() && offset == 0,
+        InvalidArgument,
+        "set model_bytes, or model and model_offset, not both"
+    );
+    ensure!(bytes.is_some(), InvalidArgument, "model_bytes needs model_byte_count");
+    // SAFETY: the header has the host keep the buffer for as long as the engine.
+    unsafe { borrowed_source("model_bytes", given.model_bytes, given.model_byte_count) }
 }
 
 pub(super) fn budget(vram_bytes: u64, ram_bytes: u64) -> Budget {

@@ -6,12 +6,25 @@ use std::ptr;
 use serde_json::json;
 
 use super::barrier::guard;
-use super::input::{count_if_set, if_set, optional_text, slice, text};
-use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET, EngineSessionId, EngineStatus};
+use super::input::{choice, count_if_set, if_set, optional_text, slice, text};
+use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET, EngineAdapterId, EngineSessionId, EngineStatus};
 use super::sized;
 use crate::error::{ensure, error};
 use crate::text::{Chat, MAX_TEXT_BYTES};
-use crate::{MAX_STOPS, Prompt, Request, Result, Sampling, SessionId};
+use crate::{AdapterChoice, AdapterId, Embedding, MAX_STOPS, Pooling, Prompt, Request, Result, Sampling, SessionId};
+
+/// The request is for a reply.
+pub const ENGINE_POOLING_NONE: u32 = 0;
+/// The mean of the final hidden states of all tokens.
+pub const ENGINE_POOLING_MEAN: u32 = 1;
+/// The final hidden state of the last token.
+pub const ENGINE_POOLING_LAST: u32 = 2;
+
+const POOLINGS: &[(u32, Option<Pooling>)] = &[
+    (ENGINE_POOLING_NONE, None),
+    (ENGINE_POOLING_MEAN, Some(Pooling::Mean)),
+    (ENGINE_POOLING_LAST, Some(Pooling::Last)),
+];
 
 /// Begin with engine_request_init, then set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`.
 /// Control tokens that are spelled out in a message stay plain text.
@@ -71,6 +84,16 @@ pub struct EngineRequest {
     pub drop_old_turns: u32,
     /// Flag: keeps the prompt's KV on the device until engine_unpin.
     pub pin: u32,
+    /// From engine_adapter_load. 0: none.
+    pub adapter: EngineAdapterId,
+    /// The default, 1, applies the adapter as it was trained, and 0 not at all.
+    pub adapter_scale: f32,
+    /// Flag: delivers a chat reply's reasoning through engine_poll_text too.
+    pub stream_reasoning: u32,
+    /// An ENGINE_POOLING_ value. With one, the request gives the prompt's embedding and no reply.
+    pub pooling: u32,
+    /// Flag, set by default: scales the embedding to length 1.
+    pub normalize: u32,
 }
 
 fn defaults() -> EngineRequest {
@@ -106,6 +129,11 @@ fn defaults() -> EngineRequest {
         parse_special: 0,
         drop_old_turns: 0,
         pin: 0,
+        adapter: 0,
+        adapter_scale: 1.0,
+        stream_reasoning: 0,
+        pooling: ENGINE_POOLING_NONE,
+        normalize: 1,
     }
 }
 
@@ -129,6 +157,7 @@ pub(super) unsafe fn read(request: *const EngineRequest) -> Result<Request> {
         (given, read_prompt(&given)?, read_stop(&given)?)
     };
     let EngineRequest { temperature, top_k, top_p, min_p, .. } = given;
+    let pooling = choice("pooling", "ENGINE_POOLING_", given.pooling, POOLINGS)?;
     Ok(Request {
         prompt,
         parse_special: given.parse_special != 0,
@@ -145,6 +174,10 @@ pub(super) unsafe fn read(request: *const EngineRequest) -> Result<Request> {
         prompt_logprobs: given.prompt_logprobs != 0,
         drop_old_turns: given.drop_old_turns != 0,
         pin: given.pin != 0,
+        stream_reasoning: given.stream_reasoning != 0,
+        adapter: (given.adapter != 0)
+            .then_some(AdapterChoice { id: AdapterId(given.adapter), scale: given.adapter_scale }),
+        embedding: pooling.map(|pooling| Embedding { pooling, normalize: given.normalize != 0 }),
     })
 }
 

@@ -26,11 +26,11 @@ macro_rules! versioned {
 }
 
 versioned! {
-    super::options::EngineOptions: "EngineOptions", 200;
-    super::request::EngineRequest: "EngineRequest", 192;
+    super::options::EngineOptions: "EngineOptions", 240;
+    super::request::EngineRequest: "EngineRequest", 216;
     super::running::EngineRequestStatus: "EngineRequestStatus", 40;
     crate::Plan: "EnginePlan", 112;
-    crate::Stats: "EngineStats", 600;
+    crate::Stats: "EngineStats", 608;
 }
 
 fn check_pointer<T: Versioned>(pointer: *const T) -> Result<()> {

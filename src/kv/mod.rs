@@ -15,8 +15,8 @@ use std::ops::Range;
 
 pub use pages::{Need, PageCounts, PageMemory, Place, Tier};
 use pages::{PageId, Pages};
-pub use tree::common_len;
 use tree::{NodeId, PrefixTree};
+pub use tree::{Scope, common_len};
 
 use crate::model::{CacheKind, PAGE_TOKENS};
 
@@ -40,6 +40,7 @@ impl Table {
 #[derive(Debug)]
 pub struct Sequence {
     serial: u64,
+    scope: Scope,
     len: usize,
     tables: Vec<Table>,
 }
@@ -70,7 +71,7 @@ pub struct Kv {
     pages: Pages,
     tree: PrefixTree,
     serials: u64,
-    /// The tree's nodes for the whole pages of the last lookup.
+    /// The last lookup's root, then the tree's nodes for its whole pages.
     path: Vec<NodeId>,
     /// Per group, the first index from which the last lookup found every page.
     unbroken_from: Vec<usize>,
@@ -123,22 +124,23 @@ impl Kv {
     }
 
     /// An empty sequence, with room in its tables for `tokens` tokens.
-    pub fn sequence(&mut self, tokens: usize) -> Sequence {
+    pub fn sequence(&mut self, scope: Scope, tokens: usize) -> Sequence {
         self.serials += 1;
         let table = |kind| Table { first: 0, pages: Vec::with_capacity(Self::peak_pages(&[kind], 0, tokens, 1)) };
         let mut tables: Vec<Table> = self.groups.iter().copied().map(table).collect();
         if self.state_pages > 0 {
             tables.extend([(); 2].map(|()| Table { first: 0, pages: Vec::with_capacity(self.state_pages) }));
         }
-        Sequence { serial: self.serials, len: 0, tables }
+        Sequence { serial: self.serials, scope, len: 0, tables }
     }
 
     /// How much of `tokens` is cached.
-    pub fn lookup(&mut self, tokens: &[u32]) -> Hit {
+    pub fn lookup(&mut self, scope: Scope, tokens: &[u32]) -> Hit {
         self.path.clear();
         self.unbroken_from.fill(0);
         let mut hit = Hit::default();
-        let mut parent = NodeId::ROOT;
+        let Some(mut parent) = self.tree.root(scope) else { return hit };
+        self.path.push(parent);
         for (index, chunk) in tokens.chunks(PAGE_TOKENS).enumerate() {
             let start = index * PAGE_TOKENS;
             hit.shared = start + self.tree.longest_match(parent, chunk, None).map_or(0, |(_, len)| len);
@@ -164,19 +166,14 @@ impl Kv {
     }
 
     /// The longest cached start of `tokens` that ends where a page does. It is the last lookup.
-    pub fn whole_pages(&mut self, tokens: &[u32]) -> usize {
+    pub fn whole_pages(&mut self, scope: Scope, tokens: &[u32]) -> usize {
         let mut len = tokens.len();
         loop {
-            len = self.lookup(&tokens[..len / PAGE_TOKENS * PAGE_TOKENS]).tokens;
+            len = self.lookup(scope, &tokens[..len / PAGE_TOKENS * PAGE_TOKENS]).tokens;
             if len.is_multiple_of(PAGE_TOKENS) {
                 return len;
             }
         }
-    }
-
-    /// The node that a page of the last lookup hangs from.
-    fn parent_of(&self, index: usize) -> NodeId {
-        index.checked_sub(1).map_or(NodeId::ROOT, |before| self.path[before])
     }
 
     /// A table for each group and any state, for the `len` tokens that the last lookup of `tokens` found.
@@ -189,7 +186,7 @@ impl Kv {
     fn found_table(&self, tokens: &[u32], len: usize, group: usize) -> Table {
         let end = len.div_ceil(PAGE_TOKENS);
         let page = |index: usize| {
-            let parent = self.parent_of(index);
+            let parent = self.path[index];
             let chunk = &tokens[index * PAGE_TOKENS..len.min((index + 1) * PAGE_TOKENS)];
             let (node, _) = self.tree.longest_match(parent, chunk, Some(group)).filter(|&(_, n)| n == chunk.len())?;
             self.tree.page(node, group)
@@ -205,8 +202,8 @@ impl Kv {
 
     /// The longest cached start of `tokens`: its length, and for each group and any state, the index of the first
     /// page and the places.
-    pub fn locate(&mut self, tokens: &[u32]) -> (usize, Vec<(usize, Vec<Place>)>) {
-        let len = self.lookup(tokens).tokens;
+    pub fn locate(&mut self, scope: Scope, tokens: &[u32]) -> (usize, Vec<(usize, Vec<Place>)>) {
+        let len = self.lookup(scope, tokens).tokens;
         let places = |table: Table| (table.first, table.pages.iter().map(|&page| self.pages.place(page)).collect());
         (len, self.found_tables(tokens, len).into_iter().map(places).collect())
     }
@@ -219,7 +216,7 @@ impl Kv {
         tokens: &[u32],
         mut memory: Option<&mut dyn PageMemory>,
     ) -> Hit {
-        let hit = self.lookup(tokens);
+        let hit = self.lookup(sequence.scope, tokens);
         if hit.tokens <= sequence.len {
             return hit;
         }
@@ -242,8 +239,8 @@ impl Kv {
     }
 
     /// A sequence that only keeps the cached start of `tokens` on the device.
-    pub fn hold(&mut self, tokens: &[u32]) -> Sequence {
-        let mut sequence = self.sequence(0);
+    pub fn hold(&mut self, scope: Scope, tokens: &[u32]) -> Sequence {
+        let mut sequence = self.sequence(scope, 0);
         self.catch_up(&mut sequence, tokens, None);
         sequence
     }
@@ -293,7 +290,7 @@ impl Kv {
 
     /// Enters the stored start of `tokens` in the prefix tree; window pages and state only if `snapshot`.
     pub fn publish(&mut self, sequence: &mut Sequence, tokens: &[u32], snapshot: bool) {
-        let mut node = NodeId::ROOT;
+        let mut node = self.tree.insert_root(sequence.scope);
         for (index, chunk) in tokens[..sequence.len].chunks(PAGE_TOKENS).enumerate() {
             let parent = node;
             node = self.tree.insert(parent, chunk);
@@ -327,11 +324,12 @@ impl Kv {
     /// A sequence of `len` tokens with fresh pages from the index `firsts[group]` on, for the caller to fill.
     pub fn import(
         &mut self,
+        scope: Scope,
         len: usize,
         firsts: &[usize],
         memory: &mut dyn PageMemory,
     ) -> Option<(Sequence, Vec<Place>)> {
-        let mut sequence = self.sequence(0);
+        let mut sequence = self.sequence(scope, 0);
         sequence.tables.iter_mut().zip(firsts).for_each(|(table, &first)| table.first = first);
         if !self.reserve(&mut sequence, len, memory) {
             self.release(&mut sequence);

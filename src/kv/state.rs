@@ -24,7 +24,7 @@ impl Kv {
     pub(super) fn last_state(&self, tokens: &[u32]) -> Option<(usize, NodeId)> {
         let lanes = self.groups.len()..self.groups.len() + self.state_pages;
         tokens.chunks(PAGE_TOKENS).enumerate().rev().find_map(|(index, chunk)| {
-            let parent = self.parent_of(index);
+            let parent = self.path[index];
             let has_keys = |len: usize, group| {
                 self.tree.longest_match(parent, &chunk[..len], Some(group)).is_some_and(|(_, shared)| shared == len)
             };
@@ -76,7 +76,7 @@ impl Kv {
         if self.state_pages == 0 {
             return;
         }
-        let len = self.whole_pages(tokens);
+        let len = self.whole_pages(sequence.scope, tokens);
         let state = self.found_state(&tokens[..len]);
         if state.pages.iter().all(|&page| self.pages.place(page).tier == Tier::Device) {
             state.pages.iter().for_each(|&page| self.pages.hold(page));

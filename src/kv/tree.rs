@@ -1,6 +1,7 @@
 //! The prefix tree: a node per page of tokens, found by comparing the tokens themselves.
 //!
-//! Only a node with a whole page of tokens has children. Siblings are sorted, so those that share the longest start
+//! Below a scope's root, only a node with a whole page of tokens has children.
+//! Siblings are sorted, so those that share the longest start
 //! with some tokens lie next to where those tokens would go.
 
 use super::pages::PageId;
@@ -12,7 +13,15 @@ const NEIGHBOURS: usize = 8;
 pub struct NodeId(u32);
 
 impl NodeId {
-    pub const ROOT: Self = Self(0);
+    const ROOT: Self = Self(0);
+}
+
+/// What keys and values depend on besides their tokens: an adapter and its scale. Scopes share no pages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Scope(pub [u32; 4]);
+
+impl Scope {
+    pub const PLAIN: Self = Self([0; 4]);
 }
 
 #[derive(Default)]
@@ -52,6 +61,15 @@ impl PrefixTree {
 
     fn search(&self, parent: NodeId, tokens: &[u32]) -> Result<usize, usize> {
         self.node(parent).children.binary_search_by(|&child| self.node(child).tokens[..].cmp(tokens))
+    }
+
+    /// The node that a scope's first pages hang from: a child of the root, with the scope in place of tokens.
+    pub fn root(&self, scope: Scope) -> Option<NodeId> {
+        self.child(NodeId::ROOT, &scope.0)
+    }
+
+    pub fn insert_root(&mut self, scope: Scope) -> NodeId {
+        self.insert(NodeId::ROOT, &scope.0)
     }
 
     pub fn child(&self, parent: NodeId, tokens: &[u32]) -> Option<NodeId> {

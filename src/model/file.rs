@@ -13,12 +13,20 @@ pub const MAX_SETTINGS_BYTES: usize = 8 << 20;
 const BYTE_ORDER_MARK: &str = "\u{FEFF}";
 
 pub fn map(path: &Path) -> Result<FileBytes> {
+    let bytes = map_unchecked(path)?;
+    refuse_stand_ins(&bytes, path.display()).map(|()| bytes)
+}
+
+/// Whatever it holds.
+pub fn map_unchecked(path: &Path) -> Result<FileBytes> {
     let name = path.display();
     // Opening a pipe would wait for ever.
     let metadata = path.metadata().map_err(|cause| error!(Io, "cannot read {name}: {cause}"))?;
     ensure!(metadata.is_file(), Io, "cannot read {name}: it is not a regular file");
-    let bytes = FileBytes::map(path)?;
+    FileBytes::map(path)
+}
 
+pub fn refuse_stand_ins(bytes: &[u8], name: impl std::fmt::Display) -> Result<()> {
     let start = String::from_utf8_lossy(&bytes[..bytes.len().min(256)]).to_ascii_lowercase();
     let start = start.trim_start_matches(BYTE_ORDER_MARK).trim_start();
     ensure!(
@@ -31,7 +39,7 @@ pub fn map(path: &Path) -> Result<FileBytes> {
         BadFile,
         "{name} is an HTML page, not a model file; download the raw file"
     );
-    Ok(bytes)
+    Ok(())
 }
 
 /// Hands a text file, without any byte order mark, to `parse`.

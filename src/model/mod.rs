@@ -6,6 +6,7 @@
 //! gguf/ ───┘                                  └─ the container's tokenizer ─ Text
 //! ```
 
+mod adapter;
 mod cache_layout;
 mod config;
 mod decoder;
@@ -15,15 +16,16 @@ mod folder;
 mod gguf;
 mod program;
 mod rope;
+mod source;
 mod weights;
 
-use std::path::Path;
-
+pub(crate) use adapter::Targets;
 pub use cache_layout::{CacheKind, CacheLayout, CacheSlot, Heads, KvType, LayerCache, PAGE_TOKENS};
 pub use program::{
     Activation, DeltaNet, DeltaShape, Expert, MAX_ADAPTABLE, Matrix, Norm, Op, Program, ProjectInput, Qkv, Rope, SIDES,
     TensorId, TokenTable, Vector,
 };
+pub use source::Source;
 
 use crate::Result;
 use crate::text::Text;
@@ -31,12 +33,13 @@ use crate::weights::{Tensor, WeightType};
 
 const MAX_CONTEXT_TOKENS: usize = 1 << 30;
 
-pub struct Model {
+/// A `Model<()>` still lacks its text, and the vocabulary's part of its fingerprint.
+pub struct Model<T = Text> {
     pub info: ModelInfo,
     pub program: Program,
     /// By [`TensorId`], in the order that the program first uses them.
     pub tensors: Vec<Tensor>,
-    pub text: Text,
+    pub text: T,
 }
 
 #[derive(Clone, Debug)]
@@ -61,13 +64,43 @@ struct Description {
 
 /// Maps and checks a model folder or GGUF file, without reading the bulk of its weights.
 /// `quantize` applies to matrices that the files hold as floats.
-pub fn load(path: &Path, quantize: Option<WeightType>) -> Result<Model> {
-    if path.is_dir() { folder::load(path, quantize) } else { gguf::load(path, quantize) }
+pub fn load(source: impl Into<Source>, quantize: Option<WeightType>) -> Result<Model> {
+    let (model, text) = open(&source.into(), quantize)?;
+    Ok(model.with_text(text.read()?))
+}
+
+/// [`load`], up to the part that costs the most.
+pub(crate) fn open(source: &Source, quantize: Option<WeightType>) -> Result<(Model<()>, UnreadText)> {
+    source.folder().map_or_else(|| gguf::open(source, quantize), |folder| folder::open(folder, quantize))
+}
+
+pub(crate) struct UnreadText {
+    read: Box<dyn FnOnce() -> Result<Text> + Send>,
+    /// Holds the rest of the fingerprint.
+    hasher: blake3::Hasher,
+}
+
+impl UnreadText {
+    /// The text, and the whole model's fingerprint.
+    pub fn read(mut self) -> Result<(Text, [u8; 32])> {
+        let text = (self.read)()?;
+        text.vocabulary().hash_into(&mut self.hasher);
+        Ok((text, self.hasher.finalize().into()))
+    }
+}
+
+impl Model<()> {
+    pub(crate) fn with_text(self, (text, fingerprint): (Text, [u8; 32])) -> Model {
+        Model { info: ModelInfo { fingerprint, ..self.info }, program: self.program, tensors: self.tensors, text }
+    }
 }
 
 impl Description {
-    /// `read_text` is given the embedding's rows, and runs last as it costs the most.
-    fn into_model(self, read_text: impl FnOnce(usize) -> Result<Text>) -> Result<Model> {
+    /// `read_text` is given the embedding's rows.
+    fn into_model(
+        self,
+        read_text: impl FnOnce(usize) -> Result<Text> + Send + 'static,
+    ) -> Result<(Model<()>, UnreadText)> {
         let Self { name, family, mut config, mut weights } = self;
         config.fill_absent((family.defaults)());
         config.refuse_unimplemented(family.implements)?;
@@ -80,19 +113,16 @@ impl Description {
         weights.hash_samples(&mut hasher);
         let context_tokens = rope::context_tokens(&config)?;
 
-        let text = read_text(program.vocabulary)?;
-        let vocabulary = text.vocabulary();
-        let spellings: Vec<&str> = vocabulary.ids().map(|id| vocabulary.spelling(id)).collect();
-        hasher.update(spellings.join("\0").as_bytes());
-
+        let rows = program.vocabulary;
         let info = ModelInfo {
             name,
             architecture: family.name.to_owned(),
             context_tokens,
             parameters: weights.parameters(),
             weight_type: weights.dominant_type(),
-            fingerprint: hasher.finalize().into(),
+            fingerprint: [0; 32],
         };
-        Ok(Model { info, program, tensors: weights.into_tensors(), text })
+        let text = UnreadText { read: Box::new(move || read_text(rows)), hasher };
+        Ok((Model { info, program, tensors: weights.into_tensors(), text: () }, text))
     }
 }

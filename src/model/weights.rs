@@ -264,6 +264,16 @@ impl Weights {
         WeightType::ALL.into_iter().max_by_key(parameters).unwrap_or(WeightType::F32)
     }
 
+    /// Each tensor that has not been taken, with its data if it is a matrix.
+    pub fn into_matrices(self) -> impl Iterator<Item = (String, Option<TensorData>)> {
+        self.unused.into_iter().map(|(name, FileTensor { bytes, kind, shape })| match shape[..] {
+            [rows, columns] if !bytes.is_empty() => {
+                (name, Some(TensorData { bytes, kind, rows, columns, order: RowOrder::Plain }))
+            }
+            _ => (name, None),
+        })
+    }
+
     pub fn into_tensors(self) -> Vec<Tensor> {
         self.files.iter().for_each(|file| file.release(0..file.len()));
         self.listed

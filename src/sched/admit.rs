@@ -1,6 +1,6 @@
 //! Who gets a slot, and who loses one.
 
-use super::{Entry, Parked, RequestId, Scheduler, State};
+use super::{Entry, Job, Parked, RequestId, Scheduler, State};
 use crate::kv::PageMemory;
 use crate::model::PAGE_TOKENS;
 
@@ -36,13 +36,13 @@ impl<T> Scheduler<T> {
             return true;
         }
         let mut pages = self.pinned_pages();
-        let mut earlier: Vec<&[u32]> = Vec::with_capacity(self.running.len());
+        let mut earlier: Vec<&Job> = Vec::with_capacity(self.running.len());
         for entry in self.running().map(|(_, entry)| entry).chain([entry]) {
-            let tokens = &entry.job.tokens[..];
-            let shared = earlier.iter().rev().take(8).map(|other| crate::kv::common_len(other, tokens)).max();
+            let job = &entry.job;
+            let shared = earlier.iter().rev().take(8).map(|other| job.shared_with(job.tokens.len(), other)).max();
             let shared_pages = shared.filter(|_| !entry.job.scores_prompt).unwrap_or(0) / PAGE_TOKENS;
             pages += needed(entry) - shared_pages * self.kv.full_groups();
-            earlier.push(tokens);
+            earlier.push(job);
         }
         pages <= limit
     }
@@ -73,7 +73,7 @@ impl<T> Scheduler<T> {
         self.preempted -= usize::from(entry.state == State::Preempted);
         if entry.started_us.is_none() {
             entry.started_us = Some(now_us);
-            entry.sequence = self.kv.sequence(entry.job.max_len);
+            entry.sequence = self.kv.sequence(entry.job.scope, entry.job.max_len);
         }
         entry.state = if entry.is_decoding() { State::Decode } else { State::Prefill };
         (entry.rank, entry.since_us, entry.served_us, entry.has_advanced) = (rank, now_us, now_us, false);

@@ -15,7 +15,7 @@ use collector::Collector;
 pub use plan::{Chunk, EXTRA_OUTPUTS, PassLimits};
 pub use policy::{Policy, Ranking};
 
-use crate::kv::{Kv, PageMemory, Sequence, Tier};
+use crate::kv::{Kv, PageMemory, Scope, Sequence, Tier};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
@@ -54,6 +54,16 @@ pub struct Job {
     pub deadline_us: Option<u64>,
     /// Every prompt row needs its logits, so the cache cannot stand in for it.
     pub scores_prompt: bool,
+    /// Its outputs are pooled states, which need no room for logits.
+    pub pools: bool,
+    pub scope: Scope,
+}
+
+impl Job {
+    /// How many of the first `len` tokens have the same keys and values in `other`.
+    fn shared_with(&self, len: usize, other: &Self) -> usize {
+        if self.scope == other.scope { crate::kv::common_len(&self.tokens[..len], &other.tokens) } else { 0 }
+    }
 }
 
 pub struct Entry<T> {
@@ -192,7 +202,7 @@ impl<T> Scheduler<T> {
         let entry = Entry {
             rank: self.config.ranking.initial(job.priority, job.max_len),
             since_us: job.arrival_us,
-            sequence: self.kv.sequence(0),
+            sequence: self.kv.sequence(job.scope, 0),
             job,
             data,
             state: State::Pending,
@@ -244,8 +254,8 @@ impl<T> Scheduler<T> {
     }
 
     /// Keeps what is cached of a session's tokens on the device, in place of what it kept before.
-    pub fn park_session(&mut self, session: SessionId, tokens: &[u32]) {
-        let mut sequence = self.kv.hold(tokens);
+    pub fn park_session(&mut self, session: SessionId, scope: Scope, tokens: &[u32]) {
+        let mut sequence = self.kv.hold(scope, tokens);
         self.kv.hold_state_for_saving(&mut sequence, tokens);
         self.drop_session(session);
         self.sessions.insert(session, sequence);
@@ -260,8 +270,8 @@ impl<T> Scheduler<T> {
     }
 
     /// Keeps what is cached of `tokens` on the device, whatever else needs the room.
-    pub fn pin(&mut self, id: RequestId, tokens: &[u32]) {
-        let sequence = self.kv.hold(tokens);
+    pub fn pin(&mut self, id: RequestId, scope: Scope, tokens: &[u32]) {
+        let sequence = self.kv.hold(scope, tokens);
         self.pins.insert(id, sequence);
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Entry, RequestId, Scheduler, State};
-use crate::kv::{PageMemory, common_len};
+use crate::kv::PageMemory;
 use crate::model::PAGE_TOKENS;
 
 /// Sharing fewer tokens than this is not worth waiting a pass for.
@@ -20,6 +20,8 @@ pub struct Chunk {
     pub positions: Range<usize>,
     /// The positions whose logits are needed. They end where `positions` does.
     pub outputs: Range<usize>,
+    /// Whether its outputs are pooled instead.
+    pub pools: bool,
     pub is_decode: bool,
     /// Another sequence parts from this one where the chunk ends, or is likely to.
     ends_at_fork: bool,
@@ -133,7 +135,7 @@ impl<T> Scheduler<T> {
                 return 0;
             }
             // A request that shares what another is about to compute waits, and then takes it from the cache.
-            let shared = common_len(entry.reusable(), &self.entries[&chunk.id].job.tokens);
+            let shared = entry.job.shared_with(entry.reusable().len(), &self.entries[&chunk.id].job);
             if shared >= start.max(chunk.positions.start) + WORTH_WAITING {
                 if self.kv.needs_snapshots() && shared <= chunk.positions.end {
                     *chunk = Chunk {
@@ -145,8 +147,13 @@ impl<T> Scheduler<T> {
             }
         }
         let mut end = start + entry.gap().min(rows).min(self.config.chunk_rows);
-        if entry.is_scoring() {
-            let outputs: usize = self.chunks.iter().map(|chunk| chunk.outputs.len().saturating_sub(1)).sum();
+        if entry.is_scoring() && !entry.job.pools {
+            let outputs: usize = self
+                .chunks
+                .iter()
+                .filter(|chunk| !chunk.pools)
+                .map(|chunk| chunk.outputs.len().saturating_sub(1))
+                .sum();
             end = end.min(start.max(entry.reached) + 1 + EXTRA_OUTPUTS - outputs);
         }
         if self.kv.needs_snapshots() && entry.fork > start {
@@ -212,6 +219,7 @@ impl<T> Entry<T> {
             id,
             positions,
             outputs: first_output..end,
+            pools: self.job.pools,
             is_decode: self.state == State::Decode,
             ends_at_fork: end == self.fork || end == self.near_end,
         }

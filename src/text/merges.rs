@@ -3,8 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use hashbrown::HashMap;
-
 use super::{MAX_TOKENS, TokenKind, Vocabulary};
 use crate::Result;
 use crate::error::{ensure, error};
@@ -15,9 +13,20 @@ pub struct Merge {
     token: u32,
 }
 
+/// One way to make a token, in a chain of all its ways.
+#[derive(Clone, Copy)]
+pub struct Way {
+    left_bytes: u32,
+    rank: u32,
+    next: u32,
+}
+
+const END_OF_CHAIN: u32 = u32::MAX;
+
 pub enum Merges {
-    /// Only the listed pairs join.
-    Listed(HashMap<(u32, u32), Merge>),
+    /// Only the listed pairs join. They are filed under the token that they make, which is the order of the list, so
+    /// that loading needs no table of pairs and next to no lookups.
+    Listed { first_ways: Vec<u32>, ways: Vec<Way> },
     /// Any pair that spells a token joins, at that token's rank.
     Ranked(Vec<u32>),
 }
@@ -32,25 +41,28 @@ impl Merges {
     ) -> Result<Self> {
         let count = pairs.len();
         ensure!(count <= Self::MAX_PAIRS, BadFile, "{count} merges are past the limit of {}", Self::MAX_PAIRS);
-        let mut merges = Vec::with_capacity(count);
-        let (mut joined, mut token) = (String::new(), 0);
+        let (mut first_ways, mut ways) = (vec![END_OF_CHAIN; vocabulary.ids().len()], Vec::with_capacity(count));
+        let mut token = 0;
         for (rank, pair) in (0..).zip(pairs) {
             let (left, right) = pair?;
-            let id = |spelling: &str| {
-                vocabulary
-                    .id(spelling)
-                    .ok_or_else(|| error!(BadFile, "merge {rank} needs {spelling:.80?}, which is not a token"))
+            let is_made = |&guess: &u32| {
+                vocabulary.spelling(guess).split_at_checked(left.len()) == Some((left, right))
+                    && vocabulary.kind(guess) != TokenKind::Unused
             };
-            let pair = (id(left)?, id(right)?);
-            join(left, right, &mut joined);
-            // Merges mostly come in the order of their tokens, and a right guess saves several cache misses.
-            token = (token..=token + 1)
-                .find(|&guess| vocabulary.spelling(guess) == joined)
-                .map_or_else(|| id(&joined), Ok)?;
-            merges.push((pair, Merge { rank, token }));
+            let look_up = || vocabulary.id(&[left, right].concat());
+            token = [token, token + 1].into_iter().find(is_made).or_else(look_up).ok_or_else(|| {
+                error!(BadFile, "merge {rank} needs {:.80?}, which is not a token", [left, right].concat())
+            })?;
+            let first = &mut first_ways[token as usize];
+            match find_way(&ways, *first, left.len()) {
+                Some(repeated) => ways[repeated].rank = rank,
+                None => {
+                    let next = std::mem::replace(first, ways.len() as u32);
+                    ways.push(Way { left_bytes: left.len() as u32, rank, next });
+                }
+            }
         }
-        // In a loop of their own, the insertions' cache misses overlap.
-        Ok(Self::Listed(merges.into_iter().collect()))
+        Ok(Self::Listed { first_ways, ways })
     }
 
     /// From SentencePiece's score for each token; higher scores join first.
@@ -62,20 +74,25 @@ impl Merges {
     }
 
     fn find(&self, vocabulary: &Vocabulary, left: u32, right: u32, joined: &mut String) -> Option<Merge> {
-        match self {
-            Self::Listed(merges) => merges.get(&(left, right)).copied(),
-            Self::Ranked(ranks) => {
-                join(vocabulary.spelling(left), vocabulary.spelling(right), joined);
-                let token = vocabulary.id(joined).filter(|&token| vocabulary.kind(token) != TokenKind::Control)?;
-                Some(Merge { rank: *ranks.get(token as usize)?, token })
+        let left = vocabulary.spelling(left);
+        joined.clear();
+        joined.extend([left, vocabulary.spelling(right)]);
+        let token = vocabulary.id(joined).filter(|&token| vocabulary.kind(token) != TokenKind::Control)?;
+        let rank = match self {
+            Self::Listed { first_ways, ways } => {
+                ways[find_way(ways, *first_ways.get(token as usize)?, left.len())?].rank
             }
-        }
+            Self::Ranked(ranks) => *ranks.get(token as usize)?,
+        };
+        Some(Merge { rank, token })
     }
 }
 
-fn join(left: &str, right: &str, joined: &mut String) {
-    joined.clear();
-    joined.extend([left, right]);
+fn find_way(ways: &[Way], mut at: u32, left_bytes: usize) -> Option<usize> {
+    while ways.get(at as usize)?.left_bytes as usize != left_bytes {
+        at = ways[at as usize].next;
+    }
+    Some(at as usize)
 }
 
 /// A link in a word's list of tokens. The links at the word's ends point outside it.

@@ -2,6 +2,7 @@
 
 mod chat;
 mod merges;
+mod reasoning;
 mod reply;
 mod split;
 mod strftime;
@@ -12,9 +13,10 @@ mod vocabulary;
 
 pub use chat::Chat;
 pub(crate) use merges::Merges;
+pub use reasoning::ReplyParts;
 pub use reply::ReplyText;
 pub(crate) use split::{Split, patterns};
-pub(crate) use template::Template;
+use template::Template;
 pub(crate) use tokenizer::{AddedToken, LeadingSpace, Rules, Tokenizer};
 pub(crate) use vocabulary::{Alphabet, MAX_TOKENS, TokenKind, Vocabulary};
 
@@ -36,15 +38,29 @@ pub struct Encode {
 pub struct Text {
     tokenizer: Tokenizer,
     template: Option<Template>,
+    /// Such as `bos_token`, with their spellings.
+    named_tokens: Vec<(String, String)>,
     end_tokens: Vec<u32>,
+    markers: Option<reasoning::Markers>,
 }
 
 impl Text {
-    pub(crate) fn new(tokenizer: Tokenizer, template: Option<Template>, mut end_tokens: Vec<u32>) -> Self {
+    pub(crate) fn new(tokenizer: Tokenizer, named_tokens: Vec<(String, String)>, mut end_tokens: Vec<u32>) -> Self {
         end_tokens.retain(|&token| tokenizer.model_has(token));
         end_tokens.sort_unstable();
         end_tokens.dedup();
-        Self { tokenizer, template, end_tokens }
+        let markers = reasoning::Markers::find(tokenizer.vocabulary());
+        Self { tokenizer, template: None, named_tokens, end_tokens, markers }
+    }
+
+    pub fn set_chat_template(&mut self, source: &str) -> Result<()> {
+        self.template = Some(Template::new(source.trim_start_matches('\u{FEFF}'), self.named_tokens.clone())?);
+        Ok(())
+    }
+
+    /// What the tokenizer puts after a text that is not to be continued. Embedding models are trained with them.
+    pub fn closing_tokens(&self) -> &[u32] {
+        self.tokenizer.closing_tokens()
     }
 
     pub fn encode(&self, text: &str, options: Encode) -> Result<Vec<u32>> {
@@ -54,8 +70,9 @@ impl Text {
     /// The chat as its template writes it, up to where the reply begins. Only the template makes control tokens.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
         let template = self.template.as_ref();
-        let template =
-            template.ok_or_else(|| error!(Unsupported, "this model has no chat template; send raw text instead"))?;
+        let template = template.ok_or_else(|| {
+            error!(Unsupported, "this model has no chat template; send raw text instead, or give one")
+        })?;
         let prompt = chat::Prompt::from_marked(&template.render(chat.marked_variables(&self.tokenizer)?)?);
         self.tokenizer.encode(&prompt.text, false, |spelling| !prompt.was_typed(spelling))
     }

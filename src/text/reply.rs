@@ -89,6 +89,17 @@ impl ReplyText {
         &self.text[..self.settled_bytes]
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.text.is_empty() && self.unfinished.1 == 0
+    }
+
+    /// Forgets whole characters that nobody has been given.
+    pub(super) fn clear(&mut self) {
+        self.text.clear();
+        self.settled_bytes = 0;
+        self.stops.iter_mut().for_each(|stop| stop.matched = 0);
+    }
+
     fn push_byte(&mut self, byte: u8) {
         let (mut bytes, held) = std::mem::take(&mut self.unfinished);
         bytes[held] = byte;

@@ -33,7 +33,7 @@ impl Template {
     }
 
     pub(super) fn render(&self, variables: BTreeMap<String, Value>) -> Result<String> {
-        let faulty = |cause| error!(BadFile, "the model's chat template is faulty: {cause}");
+        let faulty = |cause| error!(BadFile, "the chat template is faulty: {cause}");
         let environment =
             self.compiled.get_or_init(|| self.compile().map_err(faulty)).as_ref().map_err(Error::clone)?;
         let mut output = BoundedOutput(Vec::new());

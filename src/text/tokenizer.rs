@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, MatchKind};
+use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
 use super::merges::Word;
 use super::{Alphabet, MAX_TEXT_BYTES, Merges, Split, TokenKind, Vocabulary};
@@ -45,6 +46,9 @@ pub struct Rules {
     /// Stands for a run of characters that have no tokens; without it they are dropped.
     pub unknown: Option<u32>,
     pub start_tokens: Vec<u32>,
+    pub closing_tokens: Vec<u32>,
+    /// Text is first brought to Unicode's composed form, NFC.
+    pub composes: bool,
 }
 
 pub struct Tokenizer {
@@ -73,7 +77,7 @@ impl Tokenizer {
         // Added tokens may lie past the embedding, as Gemma 3's image token does; only using one is an error.
         let last_ordinary = vocabulary.ids().rfind(|&id| vocabulary.kind(id) == TokenKind::Ordinary);
         let last_ordinary = last_ordinary.ok_or_else(|| error!(BadFile, "the tokenizer has no tokens"))?;
-        let last = rules.start_tokens.iter().copied().fold(last_ordinary, u32::max);
+        let last = rules.start_tokens.iter().chain(&rules.closing_tokens).copied().fold(last_ordinary, u32::max);
         ensure!(
             (last as usize) < embedding_rows,
             BadFile,
@@ -115,6 +119,10 @@ impl Tokenizer {
 
     pub fn longest_token_bytes(&self) -> usize {
         self.longest_token_bytes
+    }
+
+    pub fn closing_tokens(&self) -> &[u32] {
+        &self.rules.closing_tokens
     }
 
     pub fn model_has(&self, token: u32) -> bool {
@@ -196,8 +204,10 @@ impl Tokenizer {
         if text.is_empty() {
             return;
         }
+        let is_as_wanted = !self.rules.composes || is_nfc_quick(text.chars()) == IsNormalized::Yes;
+        let text = if is_as_wanted { Cow::Borrowed(text) } else { text.nfc().collect() };
         let (mut text, blank) = match self.alphabet {
-            Alphabet::ByteLevel => (Cow::Borrowed(text), " "),
+            Alphabet::ByteLevel => (text, " "),
             Alphabet::SentencePiece => (text.replace(' ', Alphabet::SPACE).into(), Alphabet::SPACE),
         };
         if space == LeadingSpace::Always || (space == LeadingSpace::IfMissing && !text.starts_with(blank)) {

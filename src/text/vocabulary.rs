@@ -62,7 +62,14 @@ impl Alphabet {
                 let digits = spelling.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
                 match digits.filter(|digits| digits.len() == 2).map(|digits| u8::from_str_radix(digits, 16)) {
                     Some(Ok(byte)) => out.push(byte),
-                    _ => out.extend_from_slice(spelling.replace(Self::SPACE, " ").as_bytes()),
+                    _ => out.extend(
+                        spelling
+                            .split_inclusive('▁')
+                            .flat_map(|piece| {
+                                piece.strip_suffix(Self::SPACE).map_or([piece, ""], |word| [word, " "]).map(str::bytes)
+                            })
+                            .flatten(),
+                    ),
                 }
             }
         }
@@ -143,6 +150,15 @@ impl Vocabulary {
 
     pub fn kind(&self, id: u32) -> TokenKind {
         self.entries.get(id as usize).map_or(TokenKind::Unused, |entry| entry.kind)
+    }
+
+    pub fn hash_into(&self, hasher: &mut blake3::Hasher) {
+        let mut spelled = Vec::with_capacity(self.spellings.len() + self.entries.len());
+        for entry in &self.entries {
+            spelled.extend_from_slice(entry.spelling(&self.spellings).as_bytes());
+            spelled.push(0);
+        }
+        hasher.update(&spelled);
     }
 
     /// Every id up to the last one in use.

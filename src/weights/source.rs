@@ -14,7 +14,7 @@ use crate::error::error;
 
 enum Storage {
     Mapped(Mmap),
-    Owned(Vec<u8>),
+    Held(Box<dyn AsRef<[u8]> + Send + Sync>),
 }
 
 /// A range of a mapped file or of a buffer, cheap to clone.
@@ -30,6 +30,10 @@ impl FileBytes {
         let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
         let map = map.map_err(|cause| error!(Io, "cannot read {}: {cause}", path.display()))?;
         Ok(Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
+    }
+
+    pub fn owning(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self { range: 0..bytes.as_ref().len(), storage: Arc::new(Storage::Held(Box::new(bytes))) }
     }
 
     /// `None` if the range is not inside these bytes.
@@ -56,7 +60,7 @@ impl FileBytes {
 
 impl From<Vec<u8>> for FileBytes {
     fn from(bytes: Vec<u8>) -> Self {
-        Self { range: 0..bytes.len(), storage: Arc::new(Storage::Owned(bytes)) }
+        Self::owning(bytes)
     }
 }
 
@@ -66,7 +70,7 @@ impl Deref for FileBytes {
     fn deref(&self) -> &[u8] {
         match &*self.storage {
             Storage::Mapped(map) => &map[self.range.clone()],
-            Storage::Owned(bytes) => &bytes[self.range.clone()],
+            Storage::Held(bytes) => &(**bytes).as_ref()[self.range.clone()],
         }
     }
 }

@@ -10,6 +10,7 @@ mod rig;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 pub mod stand_in;
 pub mod tiny;
+pub mod tiny_adapter;
 pub mod tiny_gguf;
 
 pub use reference::Reference;

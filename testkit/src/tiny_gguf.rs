@@ -178,13 +178,25 @@ impl Gguf {
         [file, data].concat()
     }
 
+    /// Only the first part has the model's keys.
+    pub fn split(&self, count: usize) -> Vec<Self> {
+        let part = |(index, tensors): (usize, &[GgufTensor])| {
+            let keys = if index == 0 { self.keys.clone() } else { BTreeMap::new() };
+            let mut part = Self { version: self.version, keys, tensors: tensors.to_vec() };
+            part.set("split.no", index);
+            part.set("split.count", count);
+            part
+        };
+        self.tensors.chunks(self.tensors.len().div_ceil(count)).enumerate().map(part).collect()
+    }
+
     pub fn write(&self, path: &Path) {
         std::fs::write(path, self.to_bytes()).expect("a writable folder");
     }
 
     fn add_weights(&mut self, model: &Tiny, is_llama: bool, kind: WeightType) {
         for tensor in &model.tensors {
-            let mut name = RENAMES.iter().fold(tensor.name.clone(), |name, (from, to)| name.replace(from, to));
+            let mut name = gguf_name(&tensor.name);
             let mut values = tensor.values();
             if is_llama {
                 name = name.replace("post_attention_norm", "ffn_norm");
@@ -220,12 +232,16 @@ impl Gguf {
     }
 }
 
+pub(crate) fn gguf_name(name: &str) -> String {
+    RENAMES.iter().fold(name.to_owned(), |name, (from, to)| name.replace(from, to))
+}
+
 fn number(value: &Value) -> f32 {
     value.as_f64().expect("a number") as f32
 }
 
 /// Within each head, takes rows in turn from its first half and its second.
-fn interleave_halves(values: &[f32], rows: usize, heads: usize) -> Vec<f32> {
+pub(crate) fn interleave_halves(values: &[f32], rows: usize, heads: usize) -> Vec<f32> {
     let row_len = values.len() / rows;
     let pairs = values.chunks(values.len() / heads).flat_map(|head| {
         let (first, second) = head.split_at(head.len() / 2);

@@ -100,7 +100,7 @@ static void null_pointers(void) {
     FAILS(engine_info(engine, NULL, &error), INVALID_ARGUMENT, "NULL");
     FAILS(engine_session_create(engine, NULL, &error), INVALID_ARGUMENT, "NULL");
     FAILS(engine_tokenize(engine, NULL, 3, 0, 0, &tokens, NULL, &error), INVALID_ARGUMENT, "NULL");
-    FAILS(engine_poll_text(engine, NULL, NULL, NULL, &error), INVALID_ARGUMENT, "NULL");
+    FAILS(engine_poll_text(engine, NULL, NULL, NULL, NULL, &error), INVALID_ARGUMENT, "NULL");
     CHECK(engine_submit(engine, NULL, NULL, NULL) == ENGINE_ERROR_INVALID_ARGUMENT && stats_of(engine).sessions == 0);
 
     submit(engine, token_request(2, 0));

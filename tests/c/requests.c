@@ -77,7 +77,8 @@ static void streamed_pieces_add_up_under_the_smallest_steps(void) {
     char text[1024];
     uint64_t len = 0, piece_len, steps = 0;
     for (uint64_t unfinished = 1; unfinished; steps++) OK(engine_step(engine, 0, &unfinished, &error));
-    for (const char *piece; OK(engine_poll_text(engine, &from, &piece, &piece_len, &error)), piece; len += piece_len) {
+    const char *piece;
+    for (; OK(engine_poll_text(engine, &from, &piece, &piece_len, NULL, &error)), piece; len += piece_len) {
         CHECK(from == id && piece[piece_len] == 0);
         memcpy(text + len, piece, piece_len);
         engine_free(piece);

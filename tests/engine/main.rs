@@ -1,6 +1,8 @@
 //! The engine and its CPU back end, on tiny models.
 
+mod adapters;
 mod budgets;
+mod embeddings;
 mod families;
 mod kernels;
 mod prefixes;

@@ -58,7 +58,7 @@ fn replies_without_a_seed_differ_and_with_one_repeat() {
 fn streamed_pieces_join_to_the_text_and_stop_before_a_stop_string() {
     let host = Host::new("llama", |_| ());
     let plain = Request { stream: true, ..request(tokens(9, 1), 200) };
-    let streamed = || std::iter::from_fn(|| host.poll_text()).map(|(_, piece)| piece).collect::<String>();
+    let streamed = || std::iter::from_fn(|| host.poll_text()).map(|piece| piece.text).collect::<String>();
     let whole = host.run(&plain);
     assert_eq!((&streamed(), &whole.text), (&whole.text, &host.detokenize(&whole.tokens, false).unwrap()));
 

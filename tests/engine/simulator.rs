@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use engine::kv::{Kv, Need, PageMemory, Place, Tier};
+use engine::kv::{Kv, Need, PageMemory, Place, Scope, Tier};
 use engine::model::{CacheKind, PAGE_TOKENS};
 use engine::sched::{Chunk, Config, EXTRA_OUTPUTS, Job, PassLimits, Ranking, Scheduler};
 use engine::{Batching, Policy, RequestId, SessionId};
@@ -137,6 +137,8 @@ impl Simulation {
             arrival_us: self.now_us,
             deadline_us: (self.rng.u8(..10) == 0).then(|| self.now_us + self.rng.u64(..2000)),
             scores_prompt: self.rng.u8(..8) == 0,
+            pools: false,
+            scope: Scope([u32::from(self.rng.u8(..5) == 0); 4]),
         };
         self.live.push(RequestId(self.ended.len() as u64));
         self.scheduler.submit(RequestId(self.ended.len() as u64), job, Vec::new());
@@ -176,18 +178,15 @@ impl Simulation {
                     frames[after] = state_at(chunk.positions.end).unwrap();
                 }
                 for (group, kind) in kv.groups().iter().enumerate() {
+                    let salt = group as u64 ^ u64::from(entry.job.scope.0[0]) << 32;
                     let (first, frames) = kv.frames(&entry.sequence, group, chunk.positions.clone());
                     let frames: Vec<usize> = frames.collect();
                     let start = if reading { kind.first_visible(chunk.positions.start) } else { chunk.positions.start };
                     for (position, hash) in expected.iter().enumerate().skip(start) {
                         let slot =
                             &mut self.memory.frames[0][frames[position / PAGE_TOKENS - first]][position % PAGE_TOKENS];
-                        assert!(
-                            !reading || *slot == hash ^ group as u64,
-                            "{:?} reads a wrong key at {position}",
-                            chunk.id
-                        );
-                        *slot = hash ^ group as u64;
+                        assert!(!reading || *slot == hash ^ salt, "{:?} reads a wrong key at {position}", chunk.id);
+                        *slot = hash ^ salt;
                     }
                 }
             }
@@ -211,7 +210,7 @@ impl Simulation {
                 match self.rng.u8(..12) {
                     0..3 => self.park(tokens),
                     3 if self.pins.len() < 2 => {
-                        self.scheduler.pin(chunk.id, &tokens);
+                        self.scheduler.pin(chunk.id, Scope::PLAIN, &tokens);
                         self.pins.push(chunk.id);
                     }
                     _ => self.recent[self.rng.usize(..4)] = tokens,
@@ -223,7 +222,7 @@ impl Simulation {
     /// Stands for a session's turn, fork or rewind.
     fn park(&mut self, tokens: Vec<u32>) {
         let session = self.rng.u64(..5);
-        self.scheduler.park_session(SessionId(session), &tokens);
+        self.scheduler.park_session(SessionId(session), Scope::PLAIN, &tokens);
         self.sessions.insert(session, tokens);
     }
 

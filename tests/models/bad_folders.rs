@@ -17,8 +17,8 @@ fn missing_files_are_named() {
         assert_refused(Folder::new("llama").remove(file).load(), Io, file);
     }
     let folder = Folder::new("llama");
-    assert_refused(model::load(&folder.path("absent"), None), Io, "absent");
-    assert_refused(model::load(&folder.path("model.safetensors"), None), BadFile, "give the path of its folder");
+    assert_refused(model::load(folder.path("absent"), None), Io, "absent");
+    assert_refused(model::load(folder.path("model.safetensors"), None), BadFile, "give the path of its folder");
     let sharded = |shard: &str| {
         let index = json!({"weight_map": {"a": shard}}).to_string();
         Folder::new("llama").remove("model.safetensors").put("model.safetensors.index.json", index).load()
@@ -127,7 +127,7 @@ fn tokenizers_that_do_not_fit_are_refused_by_name() {
         ("model.vocab.extra", json!(336), BadFile, "token id 336, but the embedding has 336 rows"),
         ("model.vocab.extra", json!(4_000_000_000u32), BadFile, "limit"),
         ("model.vocab.extra", json!(5), BadFile, "two different tokens"),
-        ("model.merges", json!(["a nothing"]), BadFile, "\"nothing\""),
+        ("model.merges", json!(["a nothing"]), BadFile, "\"anothing\""),
         ("model", json!({"type": "Unigram", "vocab": [["a", -1.0]]}), Unsupported, "Unigram"),
         ("model.dropout", json!(0.1), Unsupported, "dropout"),
         ("normalizer", json!({"type": "Lowercase"}), Unsupported, "Lowercase"),

@@ -49,11 +49,18 @@ fn gguf_tokenizers_match_transformers() {
         ("gpt2-class", Some("gpt-2")),
         ("tiktoken", Some("llama-bpe")),
         ("tekken", Some("tekken")),
+        ("qwen2", Some("qwen2")),
+        ("qwen3.5", Some("qwen35")),
+        ("phi4", Some("gpt-4o")),
         ("gemma", None),
+        ("gemma", Some("gemma4")),
     ] {
         let mut gguf = Gguf::new("llama", WeightType::F16);
         gguf.set_tokenizer(name, pre_tokenizer);
         gguf.set("tokenizer.ggml.add_space_prefix", false);
+        if pre_tokenizer == Some("gemma4") {
+            gguf.set("tokenizer.ggml.model", "gemma4");
+        }
         let text = load_file(&gguf.to_bytes()).unwrap().text;
         // GGUF cannot say that a token swallows the spaces beside it.
         assert_texts_match(&text, name, |input| !input.contains("<mask>"));

@@ -6,9 +6,11 @@ use std::net::TcpListener;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use engine::weights::WeightType;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use testkit::tiny;
+use testkit::tiny_gguf::Gguf;
 
 use crate::{Ended, cli, feed};
 
@@ -103,6 +105,25 @@ fn one_gguf_file_is_fetched_by_name() {
     assert!(hub.cli(&["fetch", "maker/tiny/unneeded.gguf"], "secret").text().ends_with("c0ffee/unneeded.gguf\n"));
     assert_eq!(hub.downloads.lock().unwrap().len(), 1);
     hub.cli(&["fetch", "maker/tiny/other.gguf"], "secret").assert_fails_with("try maker/tiny/unneeded.gguf");
+}
+
+#[test]
+fn a_type_names_its_file_with_all_its_parts_and_then_needs_no_hub() {
+    let hub = Hub::start();
+    let served = hub.home.path().join("served");
+    for (index, part) in Gguf::new("llama", WeightType::Q4_0).split(2).iter().enumerate() {
+        part.write(&served.join(format!("Tiny-Q4_0-0000{}-of-00002.gguf", index + 1)));
+    }
+    for other in ["Tiny-UD-Q4_0", "mmproj-Tiny-Q4_0", "Tiny-Q4_0_4_8", "Tiny-BF16", "Tiny-Q8_0", "Other.Q8_0"] {
+        fs::write(served.join(format!("{other}.gguf")), "").unwrap();
+    }
+    for token in ["secret", "expired"] {
+        assert!(hub.cli(&["run", "maker/tiny:q4_0", "--device", "cpu"], token).results()[0]["text"].is_string());
+    }
+    assert_eq!(hub.downloads.lock().unwrap().len(), 2);
+    for absent_or_ambiguous in ["maker/tiny:F16", "maker/tiny:Q8_0"] {
+        hub.cli(&["fetch", absent_or_ambiguous], "secret").assert_fails_with("try maker/tiny/Tiny-BF16.gguf");
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod commands;
 mod hub;
 mod real_models;
 mod run;
+mod sources;
 
 use std::io::Write;
 use std::path::Path;

@@ -2,6 +2,7 @@
 //!
 //! Work that takes time comes in pieces and stops at a deadline. Room is always freed before it is taken.
 
+mod adapters;
 mod experts;
 mod layers;
 mod slabs;
@@ -35,6 +36,7 @@ pub struct Memory {
     /// Each layer's packed copy, on the device or on the host.
     buffers: Vec<Option<BufferId>>,
     ring: Option<BufferId>,
+    adapters: Vec<adapters::AdapterMemory>,
     filling: Option<layers::Filling>,
     experts: experts::Experts,
     /// Where the overflow for experts starts in the ring.
@@ -96,6 +98,7 @@ impl Memory {
             core: None,
             buffers: vec![None; weights.layers.len()],
             ring: None,
+            adapters: Vec::new(),
             filling: None,
             addresses: vec![Address::start_of(BufferId(0)); weights.tensors],
             streams: Vec::new(),
@@ -126,8 +129,8 @@ impl Memory {
     }
 
     fn apply_budget(&mut self) {
-        let allowed =
-            |tier: usize| self.squeezed[tier].map_or(usize::MAX, |(bytes, _)| bytes).min(self.budget_bytes[tier]);
+        let own = [self.budget_bytes[0].saturating_sub(self.adapter_bytes()), self.budget_bytes[1]];
+        let allowed = |tier: usize| self.squeezed[tier].map_or(usize::MAX, |(bytes, _)| bytes).min(own[tier]);
         self.tiers.set_budget([allowed(0), allowed(1)]);
     }
 
@@ -210,7 +213,8 @@ impl Memory {
 
     pub fn is_settled(&self) -> bool {
         let slabs_freed = self.slabs.iter().zip(self.live_slabs).all(|(slabs, live)| slabs.len() == live);
-        slabs_freed && self.copies.is_empty() && self.layers_are_settled() && self.failure.is_none()
+        let adapters_placed = self.adapters.iter().all(adapters::AdapterMemory::is_settled);
+        slabs_freed && adapters_placed && self.copies.is_empty() && self.layers_are_settled() && self.failure.is_none()
     }
 
     /// Does queued copies and layer moves, at least a piece, until the deadline. Returns whether none remain.
@@ -220,7 +224,12 @@ impl Memory {
         }
         let start = Instant::now();
         self.failure.take().map_or(Ok(()), Err)?;
-        while self.copy_piece(deadline)? || self.free_spare_slab() || self.move_piece(deadline)?.is_some() {
+        while self.copy_piece(deadline)?
+            || self.free_spare_slab()
+            || self.free_unused_adapter()
+            || self.move_piece(deadline)?.is_some()
+            || self.write_adapter_piece()?
+        {
             if crate::pool::is_past(deadline) {
                 break;
             }
@@ -236,7 +245,9 @@ impl Memory {
             let (layers, bytes) = self.tiers.layers_in(home);
             [self.tiers.budget_bytes(tier), self.used_bytes(tier), layers, bytes].map(|count| count as u64)
         };
-        let (device, host) = (tier(Tier::Device, Home::Device), tier(Tier::Host, Home::Host));
+        let (mut device, host) = (tier(Tier::Device, Home::Device), tier(Tier::Host, Home::Host));
+        stats.adapter_bytes = self.allocated_adapter_bytes() as u64;
+        (device[0], device[1]) = (device[0] + self.adapter_bytes() as u64, device[1] + stats.adapter_bytes);
         let (vram, ram) = if self.sizes.has_host_tier { (device, host) } else { ([0; 4], device) };
         [stats.vram_budget_bytes, stats.vram_bytes, stats.layers_in_vram, stats.layer_bytes_in_vram] = vram;
         [stats.ram_budget_bytes, stats.ram_bytes, stats.layers_in_ram, stats.layer_bytes_in_ram] = ram;

@@ -20,6 +20,17 @@ fn publish_state(mailbox: &mut Mailbox, id: RequestId, entry: &Entry<Reply>) {
 }
 
 impl Stepper {
+    /// Gives each request that pooled in the finished pass its new sum.
+    pub(super) fn read_pools(&mut self) -> crate::Result<()> {
+        for (pool, chunk) in self.chunks.iter().filter(|chunk| chunk.pools && !chunk.outputs.is_empty()).enumerate() {
+            if let Some(entry) = self.scheduler.get_mut(chunk.id) {
+                entry.data.pooled.resize(self.program.width, 0.0);
+                self.memory.backend.read_pool(pool, &mut entry.data.pooled)?;
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn commit_pass(&mut self, time: Duration) {
         let (shared, now_us) = (self.shared.clone(), self.shared.now_us());
         let mut mailbox = shared.mailbox();
@@ -31,6 +42,9 @@ impl Stepper {
                 if let Some(entry) = entry.as_mut().filter(|_| finish.is_none()) {
                     (token, finish) = entry.data.take_pick(&entry.job, position, pick, &shared.text);
                 }
+            }
+            if let Some(entry) = entry.filter(|_| chunk.pools) {
+                finish = entry.data.take_pooled(&entry.job, chunk.positions.end);
             }
             // A failed chunk is not committed, so that its NaNs never reach the prefix cache.
             if !matches!(finish, Some(Finish::Failed(_)))
@@ -44,7 +58,7 @@ impl Stepper {
                         Some(last_us) => mailbox.meter.between_tokens.record(now_us - last_us),
                     }
                 }
-                mailbox.push_piece(chunk.id, entry.data.take_piece());
+                mailbox.push_pieces(chunk.id, entry.data.take_pieces());
                 publish_state(&mut mailbox, chunk.id, entry);
             }
             self.ending.extend(finish.map(|finish| (chunk.id, finish)));
@@ -79,15 +93,16 @@ impl Stepper {
             let (session, messages) = (reply.request.session.filter(|_| finish.is_complete()), reply.messages.take());
             let text = (tokens.len() > entry.job.prompt_len).then_some(reply.end_text());
             let mut mailbox = shared.mailbox();
-            if let Some(session) = session.filter(|&session| mailbox.sessions.add_turn(session, tokens, messages, text))
+            if let Some(session) =
+                session.filter(|&session| mailbox.sessions.add_turn(session, &entry.job, messages, text))
             {
-                self.scheduler.park_session(session, tokens);
+                self.scheduler.park_session(session, entry.job.scope, tokens);
             }
             if reply.request.pin && finish.is_complete() {
-                self.scheduler.pin(id, &tokens[..entry.job.prompt_len]);
+                self.scheduler.pin(id, entry.job.scope, &tokens[..entry.job.prompt_len]);
             }
             mailbox.pinned_pages = self.scheduler.pinned_pages();
-            mailbox.push_piece(id, reply.take_piece());
+            mailbox.push_pieces(id, reply.take_pieces());
             mailbox.complete(into_completion(id, entry, finish, now_us), now_us);
         }
         self.ending = ending;

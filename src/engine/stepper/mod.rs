@@ -169,6 +169,7 @@ impl Stepper {
         let shared = self.shared.clone();
         let mut mailbox = shared.mailbox();
         mailbox.pinned_pages = self.scheduler.pinned_pages();
+        mailbox.adapters.bytes = self.memory.adapter_bytes();
         let pending =
             self.budget_changed || !self.memory.is_settled() || mailbox.budget_bytes != self.memory.budget_bytes();
         mailbox.meter.stats.memory_pending = pending.into();

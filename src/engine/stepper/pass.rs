@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Stepper, Work};
 use crate::Result;
 use crate::backend::{Input, Pass, Progress, StatePage};
+use crate::engine::adapters::HeldAdapter;
 use crate::engine::request::Finish;
 use crate::error::error;
 use crate::kv::{Place, Tier};
@@ -88,6 +89,8 @@ impl Stepper {
 
     fn build_batch(&mut self) {
         self.batch.clear();
+        // Pools follow every output.
+        self.chunks.sort_unstable_by_key(|chunk| chunk.pools);
         for chunk in &self.chunks {
             let entry = self.scheduler.get(chunk.id).expect("planned requests exist");
             let inputs = entry.job.tokens[chunk.positions.clone()].iter().map(|&token| Input::Token(token));
@@ -102,6 +105,14 @@ impl Stepper {
             self.batch
                 .states
                 .extend(states.map(|(before, after)| StatePage { before: before.map(address), after: address(after) }));
+            self.batch.spans.last_mut().expect("a span was pushed").adapter =
+                entry.data.adapter.as_ref().map(HeldAdapter::adapted);
+            if chunk.pools && !chunk.outputs.is_empty() {
+                self.batch.pools.push(rows.end - chunk.outputs.len()..rows.end);
+                self.batch.pooled_before.extend(&entry.data.pooled);
+                self.batch.pooled_before.resize(self.batch.pools.len() * self.program.width, 0.0);
+                continue;
+            }
             let output =
                 |position| entry.data.output(&entry.job, position, rows.start + position - chunk.positions.start);
             self.batch.outputs.extend(chunk.outputs.clone().map(output));
@@ -139,6 +150,7 @@ impl Stepper {
         let work = self.advance(&mut state, deadline)?;
         state.time += start.elapsed();
         if matches!(work, Work::PassEnded) {
+            self.read_pools()?;
             self.commit_pass(state.time);
         } else {
             state.left_running = (matches!(work, Work::Paused) && !is_past(deadline)).then(Instant::now);

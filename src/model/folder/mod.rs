@@ -11,14 +11,15 @@ use serde_json::{Map, Value};
 
 use super::config::Config;
 use super::weights::{Container, Weights};
-use super::{Description, Model, families, file};
+use super::{Description, Model, UnreadText, families, file};
 use crate::Result;
 use crate::error::ensure;
 use crate::weights::WeightType;
+pub use tensors::read_file as read_tensors;
 
 type Settings = Map<String, Value>;
 
-pub fn load(folder: &Path, quantize: Option<WeightType>) -> Result<Model> {
+pub fn open(folder: &Path, quantize: Option<WeightType>) -> Result<(Model<()>, UnreadText)> {
     let config_path = folder.join("config.json");
     ensure!(
         file::exists(&config_path),
@@ -34,8 +35,9 @@ pub fn load(folder: &Path, quantize: Option<WeightType>) -> Result<Model> {
 
     let mut weights = Weights::new(Container::Folder, quantize);
     tensors::read(folder, &mut weights)?;
-    Description { name: model_name(folder), family, config, weights }
-        .into_model(|rows| text::read(folder, &settings, rows))
+    let folder = folder.to_owned();
+    Description { name: model_name(&folder), family, config, weights }
+        .into_model(move |rows| text::read(&folder, &settings, rows))
 }
 
 /// A multimodal checkpoint keeps its language model's settings in `text_config`.

@@ -13,6 +13,7 @@ pub fn read(normalizer: &Value, pre_tokenizer: &Value, settings: &Settings, rule
     let (mut alphabet, mut splits) = (None, Vec::new());
     for step in steps(normalizer, "normalizers")? {
         match step["type"].as_str() {
+            Some("NFC") => rules.composes = true,
             Some("Prepend") if step["prepend"] == Alphabet::SPACE => set_spaces(rules, LeadingSpace::Always, true),
             Some("Replace") if step["pattern"]["String"] == " " && step["content"] == Alphabet::SPACE => {
                 alphabet = Some(Alphabet::SentencePiece);
@@ -27,6 +28,12 @@ pub fn read(normalizer: &Value, pre_tokenizer: &Value, settings: &Settings, rule
             (Some("Digits"), None) => Some(patterns::DIGITS),
             (Some("Split"), None) if step["behavior"] == "Isolated" && step["pattern"]["Regex"].is_string() => {
                 step["pattern"]["Regex"].as_str()
+            }
+            // Phi-4's keep only the matches, of patterns that leave nothing between them.
+            (Some("Split"), None) if step["behavior"] == "Removed" && step["invert"] == true => {
+                let known =
+                    [patterns::LLAMA3, patterns::O200K].into_iter().find(|&known| step["pattern"]["Regex"] == known);
+                Some(known.ok_or_else(|| unsupported("pre-tokenizer", step))?)
             }
             // Gemma's: the normalizer has left no space to split at.
             (Some("Split"), Some(Alphabet::SentencePiece))
@@ -55,7 +62,7 @@ pub fn read(normalizer: &Value, pre_tokenizer: &Value, settings: &Settings, rule
     let alphabet =
         alphabet.ok_or_else(|| error!(Unsupported, "only byte-level and SentencePiece tokenizers are supported"))?;
 
-    // Two of transformers' classes overrule the file, and ids must be the same as theirs.
+    // Some of transformers' classes overrule the file, and ids must be the same as theirs.
     let class = settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default().trim_end_matches("Fast");
     let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
     if class == "LlamaTokenizer" && alphabet == Alphabet::SentencePiece {
@@ -64,28 +71,38 @@ pub fn read(normalizer: &Value, pre_tokenizer: &Value, settings: &Settings, rule
         splits.clear();
     } else if class == "GPT2Tokenizer" && splits.last() == Some(&patterns::GPT2) {
         splits = vec![patterns::GPT2];
+    } else if matches!(class, "Qwen2Tokenizer" | "Qwen3_5Tokenizer") && alphabet == Alphabet::ByteLevel {
+        splits = vec![if class == "Qwen2Tokenizer" { patterns::QWEN2 } else { patterns::QWEN3_5 }];
+        rules.composes = true;
     }
     rules.splits = splits.into_iter().map(Split::new).collect::<Result<_>>()?;
     Ok(alphabet)
 }
 
-/// The tokens that go before a text. Any that would follow it are left out: a prompt is there to be continued.
-pub fn start_tokens(post_processor: &Value) -> Result<Vec<u32>> {
-    let mut tokens = Vec::new();
+/// The tokens that go before a text, and those that go after it.
+pub fn surrounding_tokens(post_processor: &Value) -> Result<[Vec<u32>; 2]> {
+    let mut sides = [Vec::new(), Vec::new()];
     for step in steps(post_processor, "processors")? {
         match (step["type"].as_str(), step["single"].as_array()) {
             (Some("ByteLevel"), _) => {}
             (Some("TemplateProcessing"), Some(parts)) => {
-                for name in parts.iter().map_while(|part| part["SpecialToken"]["id"].as_str()) {
-                    let ids = serde_json::from_value::<Vec<u32>>(step["special_tokens"][name]["ids"].clone());
-                    tokens.extend(ids.map_err(|_| error!(BadFile, "the post-processor has no ids for {name:.40}"))?);
-                    ensure!(tokens.len() <= MAX_STEPS, Unsupported, "the post-processor adds over {MAX_STEPS} tokens");
+                for (tokens, parts) in sides.iter_mut().zip(parts.split(|part| part["SpecialToken"].is_null())) {
+                    for name in parts.iter().filter_map(|part| part["SpecialToken"]["id"].as_str()) {
+                        let ids = serde_json::from_value::<Vec<u32>>(step["special_tokens"][name]["ids"].clone());
+                        tokens
+                            .extend(ids.map_err(|_| error!(BadFile, "the post-processor has no ids for {name:.40}"))?);
+                        ensure!(
+                            tokens.len() <= MAX_STEPS,
+                            Unsupported,
+                            "the post-processor adds over {MAX_STEPS} tokens"
+                        );
+                    }
                 }
             }
             _ => return Err(unsupported("post-processor", step)),
         }
     }
-    Ok(tokens)
+    Ok(sides)
 }
 
 /// The steps of a `Sequence`, or the one step of anything else.

@@ -15,7 +15,7 @@ use crate::weights::WeightType;
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// Modules around the language model, whose names come first in a tensor's.
-const WRAPPERS: [&str; 2] = ["model.", "language_model."];
+const WRAPPERS: [&str; 3] = ["base_model.", "model.", "language_model."];
 /// Modules for images and sound, and a head that drafts further tokens.
 const OTHER_PARTS: [&str; 7] =
     ["vision_tower.", "multi_modal_projector.", "embed_vision.", "visual.", "audio_tower.", "embed_audio.", "mtp."];
@@ -46,7 +46,7 @@ pub fn read(folder: &Path, weights: &mut Weights) -> Result<()> {
     Ok(())
 }
 
-fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
+pub fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
     let bytes = file::map(path)?;
     let path = path.display();
     let header_bytes = bytes.first_chunk().map_or(0, |&len| u64::from_le_bytes(len));

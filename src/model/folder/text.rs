@@ -8,7 +8,7 @@ use super::{Settings, tokenizer_json};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::model::file::{self, MAX_SETTINGS_BYTES};
-use crate::text::{Template, Text};
+use crate::text::Text;
 
 pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<Text> {
     let tokenizer_path = folder.join("tokenizer.json");
@@ -20,10 +20,13 @@ pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<T
     );
     let mut settings = optional_settings(folder, "special_tokens_map.json")?;
     settings.extend(optional_settings(folder, "tokenizer_config.json")?);
-    // transformers takes a Mistral tokenizer as it is, whatever class the file names.
-    if config.get("model_type").is_some_and(|name| name == "mistral") {
-        settings.remove("tokenizer_class");
-    }
+    // For these families transformers disregards the class that the file names.
+    match config.get("model_type").and_then(Value::as_str) {
+        Some("mistral" | "phi3") => settings.remove("tokenizer_class"),
+        Some("qwen2") => settings.insert("tokenizer_class".into(), "Qwen2Tokenizer".into()),
+        Some("qwen3_5") => settings.insert("tokenizer_class".into(), "Qwen3_5Tokenizer".into()),
+        _ => None,
+    };
     let named_tokens = named_tokens(&settings);
     let tokenizer = tokenizer_json::read(&tokenizer_path, &settings, &named_tokens, embedding_rows)?;
 
@@ -35,9 +38,9 @@ pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<T
     let named_end = named_tokens.iter().find(|(name, _)| name == "eos_token");
     end_tokens.extend(named_end.and_then(|(_, spelling)| tokenizer.vocabulary().id(spelling)));
 
-    let template =
-        template_source(folder, &settings)?.map(|source| Template::new(&source, named_tokens)).transpose()?;
-    Ok(Text::new(tokenizer, template, end_tokens))
+    let mut text = Text::new(tokenizer, named_tokens, end_tokens);
+    template_source(folder, &settings)?.iter().try_for_each(|source| text.set_chat_template(source))?;
+    Ok(text)
 }
 
 fn optional_settings(folder: &Path, name: &str) -> Result<Settings> {

@@ -84,10 +84,12 @@ fn build(
 
     let mut vocabulary = model.vocab.0;
     let merges = Merges::listed(&vocabulary, model.merges.iter().map(Ok))?;
+    let [start_tokens, closing_tokens] = pipeline::surrounding_tokens(&file.post_processor)?;
     let mut rules = Rules {
         prefers_whole_words: model.ignore_merges,
         unknown: model.unk_token.and_then(|spelling| vocabulary.id(&spelling)),
-        start_tokens: pipeline::start_tokens(&file.post_processor)?,
+        start_tokens,
+        closing_tokens,
         ..Rules::default()
     };
     for token in &file.added_tokens {

@@ -1,15 +1,18 @@
 //! A GGUF file: settings, tokenizer and tensors in one.
 
+mod parts;
 mod reader;
 mod settings;
 mod text;
 
-use std::path::Path;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
 
-use reader::{Header, TensorEntry, Value};
+use reader::TensorEntry;
+pub use reader::{Header, Value};
 
 use super::weights::{Container, Weights};
-use super::{Description, Model, families, file};
+use super::{Description, Model, Source, UnreadText, families, file};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::weights::{FileBytes, WeightType};
@@ -18,27 +21,62 @@ use crate::weights::{FileBytes, WeightType};
 const TYPE_NAMES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS \
     IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - TQ1_0 TQ2_0 - - - MXFP4";
 
-pub fn load(path: &Path, quantize: Option<WeightType>) -> Result<Model> {
-    let bytes = file::map(path)?;
-    let file_name = path.file_stem().unwrap_or_default().to_string_lossy();
-    read(&bytes, &file_name, quantize).map_err(|error| error.within(path.display()))
+pub fn open(source: &Source, quantize: Option<WeightType>) -> Result<(Model<()>, UnreadText)> {
+    let bytes = source.bytes()?;
+    let header = Header::parse(&bytes).map_err(|error| error.within(source))?;
+    let mut weights = Weights::new(Container::Gguf, quantize);
+    let place = parts::place(&header).map_err(|error| error.within(source))?;
+    if place.1 > 1 {
+        let paths = parts::paths(source, place).map_err(|error| error.within(source))?;
+        if place.0 > 0 {
+            // Starting again from a file that is not the first part would never end.
+            add_part(&paths, 0, &mut weights)?;
+            return open(&Source::from(&paths[0]), quantize);
+        }
+        (1..paths.len()).try_for_each(|index| add_part(&paths, index, &mut weights))?;
+    }
+    describe(source, &header, &bytes, weights).map_err(|error| error.within(source))
 }
 
-fn read(bytes: &FileBytes, file_name: &str, quantize: Option<WeightType>) -> Result<Model> {
-    let header = Header::parse(bytes)?;
-    let parts = header.optional("split.count", Value::integer::<u64>)?.unwrap_or(1);
-    ensure!(parts <= 1, Unsupported, "this is one of {parts} parts; split GGUF is not supported, so merge them first");
-    let architecture = header.required("general.architecture", Value::string)?;
-    let family = families::find(Container::Gguf, architecture)?;
+fn add_part(paths: &[PathBuf], index: usize, weights: &mut Weights) -> Result<()> {
+    let bytes = file::map(&paths[index])?;
+    let added = Header::parse(&bytes).and_then(|header| {
+        parts::check_place(&header, (index, paths.len()))?;
+        add_tensors(&header, &bytes, weights)
+    });
+    added.map_err(|error| error.within(paths[index].display()))
+}
 
-    let mut weights = Weights::new(Container::Gguf, quantize);
+pub fn add_tensors(header: &Header, bytes: &FileBytes, weights: &mut Weights) -> Result<()> {
     weights.add_file(bytes.clone());
     for tensor in &header.tensors {
         weights.add(tensor.name, weight_type(tensor)?, tensor.shape.clone(), bytes, tensor.start)?;
     }
-    let config = settings::read(&header, architecture, &weights)?;
-    let name = header.optional("general.name", Value::string)?.unwrap_or(file_name).to_owned();
-    Description { name, family, config, weights }.into_model(|rows| text::read(&header, rows))
+    Ok(())
+}
+
+/// `weights` has the tensors of any later parts.
+fn describe(
+    source: &Source,
+    header: &Header,
+    bytes: &FileBytes,
+    mut weights: Weights,
+) -> Result<(Model<()>, UnreadText)> {
+    let is_adapter = header.keys.contains_key("adapter.type");
+    ensure!(!is_adapter, InvalidArgument, "this is an adapter; load its base model, and then this as an adapter");
+    let architecture = header.required("general.architecture", Value::string)?;
+    let family = families::find(Container::Gguf, architecture)?;
+    add_tensors(header, bytes, &mut weights)?;
+    let config = settings::read(header, architecture, &weights)?;
+    let file_name = source.path().and_then(Path::file_stem).map_or(architecture.into(), OsStr::to_string_lossy);
+    let name = header.optional("general.name", Value::string)?.unwrap_or(&file_name).to_owned();
+    let (source, bytes) = (source.to_string(), bytes.clone());
+    Description { name, family, config, weights }.into_model(move |rows| {
+        let header = Header::parse(&bytes)?;
+        let text = text::read(&header, rows).map_err(|error| error.within(source));
+        bytes.release(0..header.tensors.iter().map(|tensor| tensor.start).fold(bytes.len(), usize::min));
+        text
+    })
 }
 
 fn weight_type(tensor: &TensorEntry) -> Result<WeightType> {

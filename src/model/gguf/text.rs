@@ -4,42 +4,66 @@ use super::reader::{Header, Value};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::text::{
-    AddedToken, Alphabet, LeadingSpace, Merges, Rules, Split, Template, Text, TokenKind, Tokenizer, Vocabulary,
-    patterns,
+    AddedToken, Alphabet, LeadingSpace, Merges, Rules, Split, Text, TokenKind, Tokenizer, Vocabulary, patterns,
 };
 
 /// What a value of `tokenizer.ggml.pre` stands for.
 struct PreTokenizer {
     names: &'static [&'static str],
     patterns: &'static [&'static str],
-    /// Tokenizers that come from tiktoken prefer whole words, and add a start token unless the file says otherwise.
-    is_tiktoken: bool,
+    lineage: Lineage,
 }
 
-const PRE_TOKENIZERS: [PreTokenizer; 4] = [
-    PreTokenizer { names: &["gpt-2"], patterns: &[patterns::GPT2], is_tiktoken: false },
-    PreTokenizer { names: &["smollm"], patterns: &[patterns::DIGIT, patterns::GPT2], is_tiktoken: false },
-    PreTokenizer { names: &["llama-bpe", "llama3", "llama-v3"], patterns: &[patterns::LLAMA3], is_tiktoken: true },
-    PreTokenizer { names: &["tekken"], patterns: &[patterns::TEKKEN], is_tiktoken: true },
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Lineage {
+    Plain,
+    /// Prefers whole words, and adds a start token unless the file says otherwise.
+    Tiktoken,
+    /// Composes characters first.
+    Qwen,
+}
+
+const PRE_TOKENIZERS: [PreTokenizer; 8] = [
+    PreTokenizer { names: &["gpt-2"], patterns: &[patterns::GPT2], lineage: Lineage::Plain },
+    PreTokenizer { names: &["smollm"], patterns: &[patterns::DIGIT, patterns::GPT2], lineage: Lineage::Plain },
+    PreTokenizer {
+        names: &["llama-bpe", "llama3", "llama-v3"],
+        patterns: &[patterns::LLAMA3],
+        lineage: Lineage::Tiktoken,
+    },
+    PreTokenizer { names: &["tekken"], patterns: &[patterns::TEKKEN], lineage: Lineage::Tiktoken },
+    PreTokenizer { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[patterns::QWEN2], lineage: Lineage::Qwen },
+    PreTokenizer { names: &["qwen35"], patterns: &[patterns::QWEN3_5], lineage: Lineage::Qwen },
+    PreTokenizer { names: &["dbrx", "smaug-bpe"], patterns: &[patterns::LLAMA3], lineage: Lineage::Plain },
+    PreTokenizer { names: &["gpt-4o"], patterns: &[patterns::O200K], lineage: Lineage::Plain },
 ];
 
 /// Converters often record one end token of several, so control tokens with these spellings end a reply too.
-const END_SPELLINGS: [&str; 6] =
-    ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<end_of_turn>", "<eos>"];
+const END_SPELLINGS: &str =
+    "<|im_end|> <|eot_id|> <|eom_id|> <|end_of_text|> <end_of_turn> <eos> <|end|> <turn|> <|tool_response>";
+/// It ends a reply in Qwen and Phi, but not in every model that has it.
+const END_OF_TEXT: &str = "<|endoftext|>";
 
 pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
     let token = |role: &str| header.optional(&format!("tokenizer.ggml.{role}_token_id"), Value::integer::<i64>);
     let token = |role: &str| token(role).map(|id| id.and_then(|id| u32::try_from(id).ok()));
     let flag = |name: &str| header.optional(&format!("tokenizer.ggml.{name}"), Value::flag);
     let mut rules = Rules::default();
-    let vocabulary = read_vocabulary(header, &mut rules)?;
+    let model = header.required("tokenizer.ggml.model", Value::string)?;
+    let is_phi = header.optional("general.architecture", Value::string)? == Some("phi3");
+    let vocabulary = read_vocabulary(header, model, &mut rules)?;
 
-    let (alphabet, merges, adds_start) = match header.required("tokenizer.ggml.model", Value::string)? {
+    let (alphabet, merges, adds_start) = match model {
         "gpt2" => {
             let pre_tokenizer = pre_tokenizer(header)?;
             rules.splits = pre_tokenizer.patterns.iter().map(|pattern| Split::new(pattern)).collect::<Result<_>>()?;
-            rules.prefers_whole_words = pre_tokenizer.is_tiktoken;
-            (Alphabet::ByteLevel, listed_merges(header, &vocabulary)?, pre_tokenizer.is_tiktoken)
+            rules.prefers_whole_words = pre_tokenizer.lineage == Lineage::Tiktoken;
+            rules.composes = pre_tokenizer.lineage == Lineage::Qwen;
+            (Alphabet::ByteLevel, listed_merges(header, &vocabulary)?, rules.prefers_whole_words)
+        }
+        "gemma4" => {
+            rules.unknown = token("unknown")?;
+            (Alphabet::SentencePiece, listed_merges(header, &vocabulary)?, true)
         }
         "llama" => {
             if flag("add_space_prefix")?.unwrap_or(true) {
@@ -50,19 +74,32 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
                 Unsupported,
                 "remove_extra_whitespaces is not supported"
             );
+            // GGUF cannot say that Phi-3's added tokens swallow the white space after them.
+            for added in rules.added.iter_mut().filter(|_| is_phi) {
+                added.strips_right = !["<unk>", "<s>", END_OF_TEXT].contains(&vocabulary.spelling(added.id));
+            }
             rules.unknown = token("unknown")?;
             (Alphabet::SentencePiece, scored_merges(header, &vocabulary)?, true)
         }
         other => {
-            return Err(error!(Unsupported, "the tokenizer \"{other:.40}\" is not supported; supported: gpt2, llama"));
+            return Err(error!(
+                Unsupported,
+                "the tokenizer \"{other:.40}\" is not supported; supported: gpt2, llama, gemma4"
+            ));
         }
     };
     if flag("add_bos_token")?.unwrap_or(adds_start) {
         rules.start_tokens.extend(token("bos")?);
     }
+    if flag("add_eos_token")? == Some(true) {
+        rules.closing_tokens.extend(token("eos")?);
+    }
 
     let mut end_tokens: Vec<u32> = [token("eos")?, token("eot")?, token("eom")?].into_iter().flatten().collect();
-    let spelled = END_SPELLINGS.iter().filter_map(|spelling| vocabulary.id(spelling));
+    let spelled = END_SPELLINGS
+        .split(' ')
+        .chain((is_phi || rules.composes).then_some(END_OF_TEXT))
+        .filter_map(|spelling| vocabulary.id(spelling));
     end_tokens.extend(spelled.filter(|&id| vocabulary.kind(id) == TokenKind::Control));
 
     let mut named_tokens = Vec::new();
@@ -70,12 +107,16 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
     {
         named_tokens.extend(token(role)?.map(|id| (name.to_owned(), vocabulary.spelling(id).to_owned())));
     }
-    let template = header.optional("tokenizer.chat_template", Value::string)?;
-    let template = template.map(|source| Template::new(source, named_tokens)).transpose()?;
-    Ok(Text::new(Tokenizer::new(vocabulary, alphabet, merges, rules, embedding_rows)?, template, end_tokens))
+    let mut text =
+        Text::new(Tokenizer::new(vocabulary, alphabet, merges, rules, embedding_rows)?, named_tokens, end_tokens);
+    header
+        .optional("tokenizer.chat_template", Value::string)?
+        .iter()
+        .try_for_each(|source| text.set_chat_template(source))?;
+    Ok(text)
 }
 
-fn read_vocabulary(header: &Header, rules: &mut Rules) -> Result<Vocabulary> {
+fn read_vocabulary(header: &Header, model: &str, rules: &mut Rules) -> Result<Vocabulary> {
     let spellings = header.required("tokenizer.ggml.tokens", Value::array)?;
     let types = header
         .required("tokenizer.ggml.token_type", |value| value.array().filter(|types| types.len() == spellings.len()))?;
@@ -85,6 +126,13 @@ fn read_vocabulary(header: &Header, rules: &mut Rules) -> Result<Vocabulary> {
         let kind = match kind.integer::<u8>() {
             Some(1 | 6) => TokenKind::Ordinary,
             Some(2 | 3) => TokenKind::Control,
+            // The converter gives this type to Gemma 4's channel and tool tokens, so that llama.cpp prints them.
+            Some(4)
+                if model == "gemma4"
+                    && spelling.string().is_some_and(|text| text.starts_with("<|") || text.ends_with("|>")) =>
+            {
+                TokenKind::Control
+            }
             Some(4) => TokenKind::Added,
             Some(0 | 5) => continue,
             _ => return Err(error!(BadFile, "token {id} has an unknown type")),

@@ -1,8 +1,11 @@
 use std::fs;
 use std::process::Command;
 
+use engine::weights::WeightType;
 use tempfile::TempDir;
 use testkit::tiny;
+use testkit::tiny_adapter::ADAPTERS;
+use testkit::tiny_gguf::Gguf;
 
 use crate::{STRICT, in_project, library_folder, output_of};
 
@@ -13,9 +16,14 @@ const STATIC: &[&str] = &["-l:libengine.a", "-ldl"];
 fn workplace() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let (path, llama) = (|name: &str| folder.path().join(name), tiny::get("llama"));
-    for name in ["llama", "mistral"] {
+    for name in ["llama", "llama-biased", "mistral"] {
         tiny::write(name, &path(name));
     }
+    llama.write(&path("thinker"));
+    tiny::add_markers(&path("thinker"), ["<think>", "</think>"], false);
+    ADAPTERS["plain"].write(&path("adapter"));
+    ADAPTERS["plain"].to_gguf().write(&path("adapter.gguf"));
+    fs::write(path("archive"), [&b"PAK"[..], &Gguf::new("llama", WeightType::Q8_0).to_bytes(), b"!"].concat()).unwrap();
     llama.write(&path("truncated"));
     fs::File::options().write(true).open(path("truncated/model.safetensors")).unwrap().set_len(20_000).unwrap();
     let mut unsupported = llama.clone();
@@ -50,6 +58,11 @@ fn the_static_library_does_the_same() {
 #[test]
 fn sessions_cache_and_budgets_work_from_c() {
     assert_eq!(run("tests/c/state.c", SHARED), "");
+}
+
+#[test]
+fn sources_reasoning_adapters_and_embeddings_work_from_c() {
+    assert_eq!(run("tests/c/features.c", SHARED), "");
 }
 
 #[test]

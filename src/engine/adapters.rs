@@ -1,0 +1,107 @@
+//! Low-rank adapters, from their loading to the end of the last request that uses them.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use super::Engine;
+use crate::Result;
+use crate::backend::{Adapted, Adapter};
+use crate::error::error;
+use crate::kv::{Scope, Tier};
+use crate::model::Source;
+use crate::system::on_large_stack;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AdapterId(pub u64);
+
+/// A request's adapter. A scale of 1 applies it as it was trained, and 0 not at all.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AdapterChoice {
+    pub id: AdapterId,
+    pub scale: f32,
+}
+
+/// Its memory is freed once only [`super::memory::Memory`] refers to it.
+pub struct LoadedAdapter {
+    fingerprint: [u8; 32],
+    /// Set by the step that finishes writing it to the device, which is before any pass is planned.
+    pub placed: OnceLock<Arc<Adapter>>,
+}
+
+/// An [`AdapterChoice`] that keeps its adapter loaded.
+#[derive(Clone)]
+pub struct HeldAdapter {
+    loaded: Arc<LoadedAdapter>,
+    scale: f32,
+}
+
+impl HeldAdapter {
+    pub fn adapted(&self) -> Adapted {
+        Adapted {
+            adapter: self.loaded.placed.get().expect("memory is settled before a pass").clone(),
+            scale: self.scale,
+        }
+    }
+
+    /// It follows from the contents, so cached and saved KV is found again when the adapter is loaded again.
+    pub fn scope(adapter: Option<&Self>) -> Scope {
+        adapter.map_or(Scope::PLAIN, |Self { loaded, scale }| {
+            let hash = blake3::keyed_hash(&loaded.fingerprint, &scale.to_le_bytes());
+            Scope(bytemuck::pod_read_unaligned(&hash.as_bytes()[..size_of::<Scope>()]))
+        })
+    }
+}
+
+/// The adapters that requests may name.
+#[derive(Default)]
+pub struct Adapters {
+    last_id: u64,
+    open: HashMap<AdapterId, Arc<LoadedAdapter>>,
+    /// What the device's budget must leave for these, and for unloaded ones that are still in use.
+    pub bytes: usize,
+}
+
+impl Adapters {
+    fn get(&self, id: AdapterId) -> Result<&Arc<LoadedAdapter>> {
+        self.open.get(&id).ok_or_else(|| error!(NotFound, "no adapter has the id {}", id.0))
+    }
+
+    pub fn hold(&self, choice: Option<AdapterChoice>) -> Result<Option<HeldAdapter>> {
+        let Some(AdapterChoice { id, scale }) = choice else { return Ok(None) };
+        Ok(Some(HeldAdapter { loaded: self.get(id)?.clone(), scale }).filter(|_| scale != 0.0))
+    }
+}
+
+impl Engine {
+    /// Reads a PEFT folder or a GGUF adapter while steps go on. Requests may name it at once: the next steps make
+    /// room for it within the budget and move it to the device.
+    pub fn load_adapter(&self, source: impl Into<Source>) -> Result<AdapterId> {
+        let (shared, source) = (&self.shared, source.into());
+        let (packed, fingerprint) = on_large_stack(|| shared.adapter_targets.read(&source))?;
+        self.driver.between_steps(|stepper| {
+            let bytes = stepper.memory.backend.allocated_size(packed.bundle.bytes());
+            let mut mailbox = shared.mailbox();
+            let (budget_bytes, adapter_bytes) =
+                (mailbox.budget_bytes[Tier::Device as usize], mailbox.adapters.bytes + bytes);
+            let fits = shared.sizes.check_budget(budget_bytes, mailbox.reserved_pages(), adapter_bytes);
+            fits.map_err(|error| error.within(format_args!("there is no room for an adapter of {bytes} bytes")))?;
+
+            let (adapters, loaded) =
+                (&mut mailbox.adapters, Arc::new(LoadedAdapter { fingerprint, placed: OnceLock::new() }));
+            (adapters.last_id, adapters.bytes) = (adapters.last_id + 1, adapter_bytes);
+            adapters.open.insert(AdapterId(adapters.last_id), loaded.clone());
+            stepper.change_memory(|memory| memory.add_adapter(loaded, packed));
+            Ok(AdapterId(adapters.last_id))
+        })
+    }
+
+    /// Requests that were submitted with it go on; a step frees its memory once they have ended.
+    pub fn unload_adapter(&self, id: AdapterId) -> Result<()> {
+        self.driver.between_steps(|_| {
+            let adapters = &mut self.shared.mailbox().adapters;
+            adapters.get(id)?;
+            adapters.open.remove(&id);
+            Ok(())
+        })
+    }
+}

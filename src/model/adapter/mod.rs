@@ -1,0 +1,176 @@
+//! Reads a LoRA adapter, from a PEFT folder or a GGUF file, and fits it to a model from either container.
+
+mod gguf;
+mod peft;
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::weights::{Container, Weights};
+use super::{Matrix, Model, Op, ProjectInput, Source};
+use crate::Result;
+use crate::backend::LowRank;
+use crate::error::{ensure, error};
+use crate::weights::{Factors, PackedAdapter, RowOrder, TensorData};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Role {
+    Query,
+    Key,
+    Value,
+    Output,
+    Gate,
+    Up,
+    Down,
+}
+
+/// A module's name in PEFT and in GGUF, and the matrices that its rows are, one after another.
+const MODULES: [([&str; 2], &[Role]); 9] = [
+    (["self_attn.q_proj", "attn_q"], &[Role::Query]),
+    (["self_attn.k_proj", "attn_k"], &[Role::Key]),
+    (["self_attn.v_proj", "attn_v"], &[Role::Value]),
+    (["self_attn.qkv_proj", "attn_qkv"], &[Role::Query, Role::Key, Role::Value]),
+    (["self_attn.o_proj", "attn_output"], &[Role::Output]),
+    (["mlp.gate_proj", "ffn_gate"], &[Role::Gate]),
+    (["mlp.up_proj", "ffn_up"], &[Role::Up]),
+    (["mlp.gate_up_proj", "ffn_up"], &[Role::Gate, Role::Up]),
+    (["mlp.down_proj", "ffn_down"], &[Role::Down]),
+];
+
+/// What a module's product is multiplied by, given its name and its rank.
+type Scaling = dyn Fn(&str, usize) -> f32;
+
+/// An adapter's files, before they meet a model.
+struct AdapterFiles {
+    tensors: Weights,
+    /// How the names of a module's two tensors end.
+    suffixes: [&'static str; 2],
+    scaling: Box<Scaling>,
+    /// Whether queries and keys have the row order that GGUF gives Llama's.
+    is_permuted: bool,
+}
+
+/// The matrices of a model that an adapter may name.
+pub struct Targets {
+    architecture: String,
+    /// By layer and role, each with its head size if it is rotated.
+    matrices: HashMap<(usize, Role), (Matrix, Option<usize>)>,
+}
+
+impl Targets {
+    pub fn new<T>(model: &Model<T>) -> Self {
+        let (program, mut matrices) = (&model.program, HashMap::new());
+        for (layer, ops) in program.layer_ops.iter().cloned().enumerate() {
+            for op in &program.ops[ops] {
+                let (roles, head_size): (&[Role], _) = match op {
+                    Op::Qkv(qkv) => (&[Role::Query, Role::Key, Role::Value], Some(program.heads(qkv.layer).size)),
+                    Op::GateUp { .. } => (&[Role::Gate, Role::Up], None),
+                    Op::Project { input: ProjectInput::Attended, .. } => (&[Role::Output], None),
+                    Op::Project { .. } => (&[Role::Down], None),
+                    _ => continue,
+                };
+                for (&role, &matrix) in roles.iter().zip(op.adaptable()) {
+                    matrices.entry((layer, role)).or_insert((matrix, head_size.filter(|_| role != Role::Value)));
+                }
+            }
+        }
+        Self { architecture: model.info.architecture.clone(), matrices }
+    }
+
+    /// The adapter, and a hash of all that it adds to the model.
+    pub fn read(&self, source: &Source) -> Result<(PackedAdapter, [u8; 32])> {
+        let files = match source.folder() {
+            Some(folder) => peft::open(folder)?,
+            None => gguf::open(&source.bytes()?, &self.architecture).map_err(|error| error.within(source))?,
+        };
+        let factors = self.fit(files).map_err(|error| error.within(source))?;
+        let mut hasher = blake3::Hasher::new();
+        for Factors { matrix, down, up } in &factors {
+            hasher.update(format!("{} {}", matrix.id.0, down.len()).as_bytes());
+            hasher.update(bytemuck::cast_slice(down)).update(bytemuck::cast_slice(up));
+        }
+        Ok((PackedAdapter::new(factors), hasher.finalize().into()))
+    }
+
+    /// Checks every name and shape before it reads any values.
+    fn fit(&self, files: AdapterFiles) -> Result<Vec<Factors>> {
+        let container = files.tensors.container;
+        let mut modules = BTreeMap::<String, [Option<TensorData>; 2]>::new();
+        for (name, data) in files.tensors.into_matrices() {
+            let factor = (0..2).find_map(|index| Some((name.strip_suffix(files.suffixes[index])?, index)));
+            let (Some((module, index)), Some(data)) = (factor, data) else {
+                return Err(error!(
+                    Unsupported,
+                    "tensor {name} is not supported; an adapter may hold only LoRA's A and B matrices"
+                ));
+            };
+            modules.entry(module.to_owned()).or_default()[index] = Some(data);
+        }
+        ensure!(!modules.is_empty(), BadFile, "the adapter has no tensors for the language model");
+
+        let mut parts = BTreeMap::new();
+        for (module, pair) in &modules {
+            let [Some(down), Some(up)] = pair else {
+                return Err(error!(BadFile, "{module} lacks its A or its B matrix"));
+            };
+            let (rank, most) = (down.rows, LowRank::MAX_RANK);
+            ensure!(rank <= most, Unsupported, "{module} has rank {rank}; the limit is {most}");
+            ensure!(up.columns == rank, BadFile, "{module} has rank {rank} in A and {} in B", up.columns);
+            let mut first_row = 0;
+            for (matrix, head_size) in self.find(container, module, [up.rows, down.columns])? {
+                let permuted =
+                    head_size.filter(|_| files.is_permuted).map(|head_size| RowOrder::PairsAdjacent { head_size });
+                let bytes = up.bytes.slice(first_row * up.row_bytes()..(first_row + matrix.rows) * up.row_bytes());
+                let bytes = bytes.expect("the matrices' rows add up to the module's");
+                let up = TensorData { bytes, rows: matrix.rows, order: permuted.unwrap_or(RowOrder::Plain), ..*up };
+                let is_new = parts.insert(matrix.id.0, (module, matrix, down, up)).is_none();
+                ensure!(is_new, BadFile, "{module} adapts a matrix that another of its modules adapts too");
+                first_row += matrix.rows;
+            }
+        }
+        let read = |(module, matrix, down, up): (&String, Matrix, &TensorData, TensorData)| {
+            let scaling = (files.scaling)(module, down.rows);
+            let (down, up) = (values(down, 1.0), values(&up, scaling));
+            let is_finite = down.iter().chain(&up).all(|value| value.is_finite());
+            ensure!(is_finite, BadFile, "{module} holds a value that is not finite");
+            Ok(Factors { matrix, down, up })
+        };
+        parts.into_values().map(read).collect()
+    }
+
+    fn find(&self, container: Container, module: &str, shape: [usize; 2]) -> Result<Vec<(Matrix, Option<usize>)>> {
+        let (column, prefix) = if container == Container::Gguf { (1, "blk.") } else { (0, "layers.") };
+        let in_layer = |(layer, name): (&str, _)| Some((layer.parse::<usize>().ok()?, name));
+        let (layer, name) =
+            module.strip_prefix(prefix).and_then(|rest| in_layer(rest.split_once('.')?)).unwrap_or_default();
+        let named = || MODULES.iter().filter(|(names, _)| names[column] == name);
+        if named().next().is_none() {
+            let mut supported = MODULES.map(|(names, _)| names[column]).to_vec();
+            supported.dedup();
+            return Err(error!(
+                Unsupported,
+                "adapting {module} is not supported; supported in each layer: {}",
+                supported.join(", ")
+            ));
+        }
+        let matrices = |roles: &[Role]| roles.iter().map(|&role| self.matrices.get(&(layer, role)).copied()).collect();
+        let shape_of = |parts: &[(Matrix, _)]| [parts.iter().map(|(matrix, _)| matrix.rows).sum(), parts[0].0.columns];
+        let candidates: Vec<Vec<_>> = named().filter_map(|(_, roles)| matrices(roles)).collect();
+        candidates.iter().find(|parts| shape_of(parts) == shape).cloned().ok_or_else(|| {
+            let own =
+                candidates.first().map_or("has no such matrix".into(), |parts| format!("needs {:?}", shape_of(parts)));
+            error!(
+                InvalidArgument,
+                "the adapter is for another model: {module} has shape {shape:?}, and this model {own}"
+            )
+        })
+    }
+}
+
+fn values(data: &TensorData, scale: f32) -> Vec<f32> {
+    let mut values = vec![0.0; data.rows * data.columns];
+    for (row, out) in values.chunks_exact_mut(data.columns).enumerate() {
+        data.kind.decode(data.row(row), out);
+        out.iter_mut().for_each(|value| *value *= scale);
+    }
+    values
+}

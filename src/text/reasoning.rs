@@ -1,0 +1,112 @@
+//! Parts a chat reply into the reasoning that it may start with, and the answer.
+
+use super::{ReplyText, Text, Vocabulary};
+
+/// The tokens that open and close reasoning, and the label that follows the first.
+const SPELLINGS: [(&str, &str, &str); 3] =
+    [("<think>", "</think>", ""), ("<|channel>", "<channel|>", "thought\n"), ("[THINK]", "[/THINK]", "")];
+/// The opening token, its label and some white space fit in this many.
+const OPENING_TOKENS: usize = 12;
+
+#[derive(Clone, Copy)]
+pub struct Markers {
+    open: u32,
+    close: u32,
+    label: &'static str,
+}
+
+impl Markers {
+    pub fn find(vocabulary: &Vocabulary) -> Option<Self> {
+        let markers =
+            |(open, close, label)| Some(Self { open: vocabulary.id(open)?, close: vocabulary.id(close)?, label });
+        SPELLINGS.into_iter().find_map(markers)
+    }
+
+    /// If the prompt ends by opening the reasoning: the part of the label that is still to come.
+    fn opened_by(self, text: &Text, prompt: &[u32]) -> Option<&'static str> {
+        let after = prompt.iter().rev().take(OPENING_TOKENS).position(|&token| token == self.open)?;
+        let written = text.decode(&prompt[prompt.len() - after..], true);
+        let is_whole = written.strip_prefix(self.label).is_some_and(|rest| rest.trim().is_empty());
+        if is_whole { Some("") } else { self.label.strip_prefix(&written) }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    /// Nothing but white space has come, so the reasoning may yet open.
+    Undecided(Markers),
+    Reasoning(Markers),
+    AnswerAfterReasoning,
+    Answer,
+}
+
+/// Both parts of one reply as its tokens arrive. Each only grows, and has no white space next to a marker.
+pub struct ReplyParts {
+    phase: Phase,
+    label: &'static str,
+    reasoning: ReplyText,
+    answer: ReplyText,
+}
+
+impl ReplyParts {
+    /// Stop strings end only the answer. The continuation of raw text, which has no `chat_prompt`, is all answer.
+    pub fn new(text: &Text, chat_prompt: Option<&[u32]>, stops: Vec<String>, expected_tokens: usize) -> Self {
+        let (phase, label) = match text.markers.zip(chat_prompt) {
+            None => (Phase::Answer, ""),
+            Some((markers, prompt)) => match markers.opened_by(text, prompt) {
+                Some(label) => (Phase::Reasoning(markers), label),
+                None => (Phase::Undecided(markers), markers.label),
+            },
+        };
+        let expected_reasoning = if matches!(phase, Phase::Answer) { 0 } else { expected_tokens };
+        let reasoning = ReplyText::new(Vec::new(), expected_reasoning, false);
+        Self { phase, label, reasoning, answer: ReplyText::new(stops, expected_tokens, chat_prompt.is_some()) }
+    }
+
+    /// True once a stop string has matched.
+    pub fn push(&mut self, text: &Text, token: u32) -> bool {
+        let is_blank = text.tokenizer.bytes(token, false).iter().all(u8::is_ascii_whitespace);
+        match self.phase {
+            Phase::Undecided(markers) if token == markers.open => {
+                self.answer.clear();
+                self.phase = Phase::Reasoning(markers);
+            }
+            Phase::Reasoning(markers) if token == markers.close => {
+                self.reasoning.finish();
+                self.phase = Phase::AnswerAfterReasoning;
+            }
+            Phase::Reasoning(_) => _ = self.reasoning.push(text, token),
+            // The blank line after the reasoning must not match a stop string.
+            Phase::AnswerAfterReasoning if is_blank && self.answer.is_empty() => {}
+            Phase::Undecided(_) | Phase::AnswerAfterReasoning | Phase::Answer => {
+                if !is_blank && matches!(self.phase, Phase::Undecided(_)) {
+                    self.phase = Phase::Answer;
+                }
+                return self.answer.push(text, token);
+            }
+        }
+        false
+    }
+
+    /// Releases held text.
+    pub fn finish(&mut self) {
+        self.reasoning.finish();
+        self.answer.finish();
+        if matches!(self.phase, Phase::Undecided(_)) {
+            self.phase = Phase::Answer;
+        }
+    }
+
+    pub fn reasoning(&self) -> &str {
+        let settled = self.reasoning.settled();
+        if self.label.starts_with(settled) { "" } else { settled.strip_prefix(self.label).unwrap_or(settled).trim() }
+    }
+
+    pub fn answer(&self) -> &str {
+        match self.phase {
+            Phase::Undecided(_) | Phase::Reasoning(_) => "",
+            Phase::AnswerAfterReasoning => self.answer.settled().trim_start(),
+            Phase::Answer => self.answer.settled(),
+        }
+    }
+}
