@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::Shared;
@@ -15,8 +15,8 @@ use crate::{ErrorKind, Result};
 
 /// How long the background thread works before it reads the clock for its duty, and lets other calls in.
 const BACKGROUND_SLICE: Duration = Duration::from_millis(4);
-/// How often it looks at a GPU that is working.
-const GPU_POLL: Duration = Duration::from_micros(50);
+/// How often to look at a GPU that is working, or at a stepper that another call holds.
+const POLL: Duration = Duration::from_micros(50);
 
 pub struct Driver {
     shared: Arc<Shared>,
@@ -34,7 +34,7 @@ impl Driver {
     /// Runs `work` between two steps. It may leave the next step something to do.
     pub fn between_steps<T>(&self, work: impl FnOnce(&mut Stepper) -> Result<T>) -> Result<T> {
         self.waiting.fetch_add(1, Relaxed);
-        let outcome = self.with_stepper(|stepper| {
+        let outcome = self.with_stepper(self.stepper.lock().unwrap_or_else(PoisonError::into_inner), |stepper| {
             let outcome = work(stepper);
             stepper.publish_stats();
             outcome
@@ -45,8 +45,11 @@ impl Driver {
     }
 
     /// After a bug or a lost device the stepper cannot be trusted, so every request ends and the engine only reports it.
-    fn with_stepper<T>(&self, work: impl FnOnce(&mut Stepper) -> Result<T>) -> Result<T> {
-        let mut stepper = self.stepper.lock().unwrap_or_else(PoisonError::into_inner);
+    fn with_stepper<T>(
+        &self,
+        mut stepper: MutexGuard<Stepper>,
+        work: impl FnOnce(&mut Stepper) -> Result<T>,
+    ) -> Result<T> {
         self.shared.mailbox().failure.clone().map_or(Ok(()), Err)?;
         let outcome = catch_panic(|| with_default_float_mode(|| work(&mut stepper)));
         let mut warnings = std::mem::take(&mut stepper.memory.warnings);
@@ -68,11 +71,25 @@ impl Driver {
         outcome
     }
 
-    fn step_once(&self, deadline: Option<Instant>) -> Result<Outcome> {
-        while self.waiting.load(Relaxed) > 0 && !crate::pool::is_past(deadline) {
-            std::thread::yield_now();
+    /// Calls that want the stepper go first. One that outlasts the deadline, such as a save, costs the step its turn.
+    fn take_turn(&self, deadline: Option<Instant>) -> Option<MutexGuard<'_, Stepper>> {
+        loop {
+            // Work under the lock catches its panics, so the lock is never poisoned.
+            if self.waiting.load(Relaxed) == 0
+                && let Ok(stepper) = self.stepper.try_lock()
+            {
+                return Some(stepper);
+            }
+            if deadline.is_some_and(|deadline| Instant::now() + 2 * POLL > deadline) {
+                return None;
+            }
+            std::thread::sleep(POLL);
         }
-        self.with_stepper(|stepper| stepper.step(deadline))
+    }
+
+    fn step_once(&self, deadline: Option<Instant>) -> Result<Outcome> {
+        let Some(stepper) = self.take_turn(deadline) else { return Ok(Outcome::Busy) };
+        self.with_stepper(stepper, |stepper| stepper.step(deadline))
     }
 
     /// Sleeps until the mail has changed since `changes`, or until a time.
@@ -111,12 +128,15 @@ impl Driver {
 
     pub fn step_until_stopped(&self, duty_percent: u32) {
         while !self.shared.mailbox().stopping {
+            let Some(stepper) = self.take_turn(Some(Instant::now() + BACKGROUND_SLICE)) else { continue };
             let start = Instant::now();
-            let Ok(outcome) = self.step_once(Some(start + BACKGROUND_SLICE)) else { return };
+            let Ok(outcome) = self.with_stepper(stepper, |stepper| stepper.step(Some(start + BACKGROUND_SLICE))) else {
+                return;
+            };
             let worked = start.elapsed();
             let gpu_is_working = outcome == Outcome::Busy && worked < BACKGROUND_SLICE;
             let rest =
-                worked * (100 - duty_percent) / duty_percent + if gpu_is_working { GPU_POLL } else { Duration::ZERO };
+                worked * (100 - duty_percent) / duty_percent + if gpu_is_working { POLL } else { Duration::ZERO };
             if !rest.is_zero() {
                 drop(self.shared.wait_while(&self.shared.changed, Some(rest), |mailbox| !mailbox.stopping));
             }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::adapters::Adapters;
 use super::prepare::{Prepared, Submitted};
-use super::request::{Completion, Finish, Piece, Status};
+use super::request::{Completion, Finish, Piece, Request, Status};
 use super::session::Sessions;
 use super::stats::Meter;
 use crate::Error;
@@ -15,6 +15,7 @@ use crate::sched::{RequestId, SessionId, State};
 pub struct Ticket {
     pub status: Status,
     pub arrival_us: u64,
+    priority: i32,
     pub session: Option<SessionId>,
     /// Whether the scheduler has it, so that only a step can end it.
     pub is_scheduled: bool,
@@ -26,7 +27,8 @@ pub struct Ticket {
 pub struct Mailbox {
     pub last_id: u64,
     pub tickets: HashMap<RequestId, Ticket>,
-    pub submitted: VecDeque<Submitted>,
+    /// Yet to be prepared, most urgent first.
+    pub submitted: BTreeMap<(i32, RequestId), Submitted>,
     pub prepared: VecDeque<Prepared>,
     pub cancels: Vec<RequestId>,
     pub flush: Option<RequestId>,
@@ -51,9 +53,11 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn open_ticket(&mut self, arrival_us: u64, session: Option<SessionId>) -> RequestId {
+    pub fn open_ticket(&mut self, arrival_us: u64, request: &Request) -> RequestId {
+        let (session, priority) = (request.session, request.priority);
         self.last_id += 1;
-        let ticket = Ticket { status: Status::default(), arrival_us, session, is_scheduled: false, promised_pages: 0 };
+        let ticket =
+            Ticket { status: Status::default(), arrival_us, priority, session, is_scheduled: false, promised_pages: 0 };
         self.tickets.insert(RequestId(self.last_id), ticket);
         RequestId(self.last_id)
     }
@@ -76,6 +80,7 @@ impl Mailbox {
     /// The one place where a request ends; a second call for it does nothing.
     pub fn complete(&mut self, mut completion: Completion, now_us: u64) {
         let Some(ticket) = self.tickets.remove(&completion.id) else { return };
+        self.submitted.remove(&(ticket.priority, completion.id));
         if let Some(count) = self.promises.get_mut(&ticket.promised_pages) {
             *count -= 1;
             if *count == 0 {

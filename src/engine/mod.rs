@@ -159,14 +159,14 @@ impl Engine {
         let adapter = mailbox.adapters.hold(request.adapter)?;
         let history = request.session.map(|session| mailbox.sessions.begin_turn(session)).transpose()?;
         let arrival_us = shared.now_us();
-        let id = mailbox.open_ticket(arrival_us, request.session);
+        let id = mailbox.open_ticket(arrival_us, &request);
         let is_quick = matches!(&request.prompt, Prompt::Tokens(tokens) if tokens.len() <= INLINE_TOKENS);
         let submitted = Submitted { id, request, arrival_us, history, adapter };
         if is_quick {
             drop(mailbox);
             shared.prepare(submitted);
         } else {
-            mailbox.submitted.push_back(submitted);
+            mailbox.submitted.insert((submitted.request.priority, id), submitted);
             drop(mailbox);
             shared.submissions.notify_one();
         }
@@ -267,7 +267,7 @@ impl Engine {
     /// Drops all cached KV that no request, session or pin holds.
     pub fn clear_cache(&self) -> Result<()> {
         self.driver.between_steps(|stepper| {
-            stepper.scheduler.kv.clear();
+            stepper.clear_cache();
             Ok(())
         })
     }

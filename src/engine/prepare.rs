@@ -43,9 +43,12 @@ impl Shared {
         loop {
             let mut mailbox =
                 self.wait_while(&self.submissions, None, |mailbox| mailbox.submitted.is_empty() && !mailbox.stopping);
-            let Some(submitted) = mailbox.submitted.pop_front().filter(|_| !mailbox.stopping) else { return };
-            if mailbox.tickets.contains_key(&submitted.id) {
-                drop(mailbox);
+            let Some((_, submitted)) = mailbox.submitted.pop_first().filter(|_| !mailbox.stopping) else { return };
+            drop(mailbox);
+            let now_us = self.now_us();
+            if submitted.request.deadline_us.is_some_and(|after_us| now_us - submitted.arrival_us >= after_us) {
+                self.change(|mailbox| mailbox.end_unscheduled(submitted.id, Finish::Deadline, now_us));
+            } else {
                 self.prepare(submitted);
             }
         }
@@ -106,6 +109,7 @@ impl Shared {
             deadline_us: request.deadline_us.map(|after_us| arrival_us.saturating_add(after_us)),
             scores_prompt: request.needs_every_row(),
             pools: request.embedding.is_some(),
+            pins: request.pin,
             scope: HeldAdapter::scope(adapter.as_ref()),
         };
         let seed = request.seed.unwrap_or_else(|| self.seeds.hash_one(id));

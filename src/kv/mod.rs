@@ -13,8 +13,8 @@ mod tree;
 
 use std::ops::Range;
 
-pub use pages::{Need, PageCounts, PageMemory, Place, Tier};
-use pages::{PageId, Pages};
+use pages::Pages;
+pub use pages::{Need, PageCounts, PageId, PageMemory, Place, Tier};
 use tree::{NodeId, PrefixTree};
 pub use tree::{Scope, common_len};
 
@@ -51,8 +51,8 @@ impl Sequence {
         self.len
     }
 
-    pub fn pages(&self) -> usize {
-        self.tables.iter().map(|table| table.pages.len()).sum()
+    pub fn pages(&self) -> impl Iterator<Item = PageId> {
+        self.tables.iter().flat_map(|table| &table.pages).copied()
     }
 }
 
@@ -93,6 +93,10 @@ impl Kv {
             unbroken_from: vec![0; groups.len()],
             groups,
         }
+    }
+
+    pub fn idle_allowance(&self) -> usize {
+        self.pages.idle_allowance
     }
 
     pub fn counts(&self) -> PageCounts {
@@ -186,10 +190,11 @@ impl Kv {
     fn found_table(&self, tokens: &[u32], len: usize, group: usize) -> Table {
         let end = len.div_ceil(PAGE_TOKENS);
         let page = |index: usize| {
-            let parent = self.path[index];
-            let chunk = &tokens[index * PAGE_TOKENS..len.min((index + 1) * PAGE_TOKENS)];
-            let (node, _) = self.tree.longest_match(parent, chunk, Some(group)).filter(|&(_, n)| n == chunk.len())?;
-            self.tree.page(node, group)
+            // The search looks at near siblings only, so it must be the lookup's own to be sure of its result.
+            let start = index * PAGE_TOKENS;
+            let chunk = &tokens[start..tokens.len().min(start + PAGE_TOKENS)];
+            let (node, shared) = self.tree.longest_match(self.path[index], chunk, Some(group))?;
+            self.tree.page(node, group).filter(|_| shared >= PAGE_TOKENS.min(len - start))
         };
         let mut pages: Vec<PageId> = (self.first_kept(group, len)..end).rev().map_while(page).collect();
         pages.reverse();
@@ -337,8 +342,7 @@ impl Kv {
         }
         sequence.len = len;
         self.commit_state(&mut sequence);
-        let places =
-            sequence.tables.iter().flat_map(|table| &table.pages).map(|&page| self.pages.place(page)).collect();
+        let places = sequence.pages().map(|page| self.pages.place(page)).collect();
         Some((sequence, places))
     }
 
@@ -375,7 +379,6 @@ impl Kv {
 
     /// Panics unless every page is accounted for by the tree and by `sequences`, which must be all that exist.
     pub fn audit<'a>(&self, sequences: impl Iterator<Item = &'a Sequence>) {
-        let held = sequences.flat_map(|sequence| &sequence.tables).flat_map(|table| &table.pages).copied();
-        self.pages.audit(held, &self.tree);
+        self.pages.audit(sequences.flat_map(Sequence::pages), &self.tree);
     }
 }

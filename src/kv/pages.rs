@@ -54,7 +54,7 @@ pub struct PageCounts {
     pub swapped_in: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PageId(u32);
 
 struct Page {
@@ -83,7 +83,7 @@ pub struct Pages {
     pages: Vec<Page>,
     unused: Vec<PageId>,
     tiers: [Frames; 2],
-    idle_allowance: usize,
+    pub idle_allowance: usize,
     totals: PageCounts,
 }
 

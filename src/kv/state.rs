@@ -24,15 +24,9 @@ impl Kv {
     pub(super) fn last_state(&self, tokens: &[u32]) -> Option<(usize, NodeId)> {
         let lanes = self.groups.len()..self.groups.len() + self.state_pages;
         tokens.chunks(PAGE_TOKENS).enumerate().rev().find_map(|(index, chunk)| {
-            let parent = self.path[index];
-            let has_keys = |len: usize, group| {
-                self.tree.longest_match(parent, &chunk[..len], Some(group)).is_some_and(|(_, shared)| shared == len)
-            };
-            let is_usable = |&(node, len): &(NodeId, usize)| {
-                lanes.clone().all(|lane| self.tree.page(node, lane).is_some())
-                    && (0..self.groups.len()).all(|group| has_keys(len, group))
-            };
-            let (node, len) = self.tree.starts(parent, chunk).find(is_usable)?;
+            let is_whole =
+                |&(node, _): &(NodeId, usize)| lanes.clone().all(|lane| self.tree.page(node, lane).is_some());
+            let (node, len) = self.tree.starts(self.path[index], chunk).find(is_whole)?;
             Some((index * PAGE_TOKENS + len, node))
         })
     }

@@ -266,7 +266,7 @@ impl Weights {
 
     /// Each tensor that has not been taken, with its data if it is a matrix.
     pub fn into_matrices(self) -> impl Iterator<Item = (String, Option<TensorData>)> {
-        self.unused.into_iter().map(|(name, FileTensor { bytes, kind, shape })| match shape[..] {
+        self.unused.into_iter().map(|(name, FileTensor { bytes, kind, shape, .. })| match shape[..] {
             [rows, columns] if !bytes.is_empty() => {
                 (name, Some(TensorData { bytes, kind, rows, columns, order: RowOrder::Plain }))
             }

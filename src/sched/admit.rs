@@ -1,24 +1,42 @@
 //! Who gets a slot, and who loses one.
 
-use super::{Entry, Job, Parked, RequestId, Scheduler, State};
+use super::{Entry, Parked, RequestId, Scheduler, State, Waiting};
 use crate::kv::PageMemory;
 use crate::model::PAGE_TOKENS;
 
+/// Running requests that a request is compared with, to find the pages that it shares.
+const NEIGHBOURS: usize = 8;
+
 impl<T> Scheduler<T> {
+    /// The best priority and the best rank take slots in turn: an urgent request does not wait for an old backlog,
+    /// and the backlog does not starve.
     pub(super) fn admit(&mut self, now_us: u64, memory: &mut dyn PageMemory) {
         for id in self.collector.take_due(now_us) {
             self.queue.insert(self.entries[&id].queue_key(id));
         }
-        while let Some(&(key, id)) = self.queue.first() {
-            let rank = key - i128::from(now_us);
-            if self.running.is_empty() || (self.running.len() < self.slots() && self.has_pages_for(id, memory)) {
-                self.start(id, rank, now_us);
-            } else if let Some((victim, rank)) = self.victim_for(id, rank, now_us) {
+        let mut claimed = None;
+        while let Some((oldest, urgent)) = self.queue.heads() {
+            let next = if self.is_ranks_turn { oldest } else { urgent };
+            if self.running.len() < self.slots() {
+                self.entry(next.id).pinned_tokens = self.pins.shared_with(&self.entries[&next.id].job);
+                let pages = *claimed.get_or_insert_with(|| self.claimed_pages()) + self.claim(next.id, &self.running);
+                if self.running.is_empty() || pages <= memory.frame_limit() {
+                    self.start(next, next != urgent, now_us);
+                    (self.is_ranks_turn, claimed) = (next != oldest, Some(pages));
+                    continue;
+                }
+            }
+            if let Some(victim) = self.less_urgent_than(urgent) {
+                self.preempt(victim, now_us);
+                self.is_ranks_turn = false;
+            } else if let Some((victim, rank)) = self.past_its_turn(oldest.rank - i128::from(now_us), now_us) {
                 self.entry(victim).rank = rank;
                 self.preempt(victim, now_us);
+                self.is_ranks_turn = true;
             } else {
                 break;
             }
+            claimed = None;
         }
     }
 
@@ -26,35 +44,31 @@ impl<T> Scheduler<T> {
         self.entries.get_mut(&id).expect("listed requests exist")
     }
 
-    /// Whether its known tokens fit beside those of the running requests, once idle and parked pages give way.
-    fn has_pages_for(&mut self, id: RequestId, memory: &dyn PageMemory) -> bool {
-        let needed = |entry: &Entry<T>| self.peak_pages(entry.job.tokens.len() + 1);
-        let (entry, limit) = (&self.entries[&id], memory.frame_limit());
-        // Counting shared pages once for each holder is quick, and enough when memory is plentiful.
-        if self.running().map(|(_, entry)| needed(entry)).sum::<usize>() + needed(entry) + self.pinned_pages() <= limit
-        {
-            return true;
-        }
-        let mut pages = self.pinned_pages();
-        let mut earlier: Vec<&Job> = Vec::with_capacity(self.running.len());
-        for entry in self.running().map(|(_, entry)| entry).chain([entry]) {
-            let job = &entry.job;
-            let shared = earlier.iter().rev().take(8).map(|other| job.shared_with(job.tokens.len(), other)).max();
-            let shared_pages = shared.filter(|_| !entry.job.scores_prompt).unwrap_or(0) / PAGE_TOKENS;
-            pages += needed(entry) - shared_pages * self.kv.full_groups();
-            earlier.push(job);
-        }
-        pages <= limit
+    /// The pages that pins and the running requests' known tokens need. Idle and parked pages give way.
+    fn claimed_pages(&self) -> usize {
+        let claims = self.running.iter().enumerate().map(|(index, &id)| self.claim(id, &self.running[..index]));
+        self.pinned_pages() + claims.sum::<usize>()
     }
 
-    /// A running request that should give way to the first waiting one, and the rank that it then waits with.
-    fn victim_for(&self, id: RequestId, rank: i128, now_us: u64) -> Option<(RequestId, i128)> {
-        let (ranking, priority) = (self.config.ranking, self.entries[&id].job.priority);
-        let (last, least_urgent) = self.running().last()?;
-        // Comparing ranks as well protects a request that has earned its slot by waiting.
-        if priority < least_urgent.job.priority && rank < least_urgent.rank {
-            return Some((last, least_urgent.rank));
-        }
+    /// The pages that a request needs besides those of pins and of `others`.
+    fn claim(&self, id: RequestId, others: &[RequestId]) -> usize {
+        let Entry { job, pinned_tokens, .. } = &self.entries[&id];
+        let shared_with = |other| job.shared_with(job.tokens.len(), &self.entries[other].job);
+        let shared = others.iter().rev().take(NEIGHBOURS).map(shared_with).fold(*pinned_tokens, usize::max);
+        let shared_pages = if job.scores_prompt { 0 } else { shared / PAGE_TOKENS * self.kv.full_groups() };
+        self.peak_pages(job.tokens.len() + 1) - shared_pages
+    }
+
+    /// The least urgent running request, if it should give way. One that has aged in first gets some work done.
+    fn less_urgent_than(&self, waiting: Waiting) -> Option<RequestId> {
+        let from_last = self.running.iter().rev().map(|id| (*id, &self.entries[id]));
+        let mut outranked = from_last.take_while(|(_, entry)| entry.job.priority > waiting.priority);
+        outranked.find(|(_, entry)| entry.has_advanced || !entry.has_aged_in).map(|(id, _)| id)
+    }
+
+    /// A request whose time slice is over while one of `rank` waits, and the rank that it then waits with.
+    fn past_its_turn(&self, rank: i128, now_us: u64) -> Option<(RequestId, i128)> {
+        let ranking = self.config.ranking;
         let fresh_rank = |entry: &Entry<T>| ranking.initial(entry.job.priority, entry.job.max_len);
         // Recomputing is not a turn: two requests that evict each other's pages would otherwise never finish.
         let has_had_its_turn = |(_, entry): &(RequestId, &Entry<T>)| {
@@ -66,8 +80,9 @@ impl<T> Scheduler<T> {
         Some((victim, fresh_rank(entry)))
     }
 
-    fn start(&mut self, id: RequestId, rank: i128, now_us: u64) {
-        self.queue.pop_first();
+    fn start(&mut self, waiting: Waiting, has_aged_in: bool, now_us: u64) {
+        let Waiting { id, rank, priority } = waiting;
+        self.queue.remove(waiting);
         self.unpark(Parked::Request(id));
         let entry = self.entries.get_mut(&id).expect("queued requests exist");
         self.preempted -= usize::from(entry.state == State::Preempted);
@@ -76,10 +91,9 @@ impl<T> Scheduler<T> {
             entry.sequence = self.kv.sequence(entry.job.scope, entry.job.max_len);
         }
         entry.state = if entry.is_decoding() { State::Decode } else { State::Prefill };
-        (entry.rank, entry.since_us, entry.served_us, entry.has_advanced) = (rank, now_us, now_us, false);
-        let level = |entry: &Entry<T>| self.config.ranking.level(entry.job.priority, entry.rank);
-        let own = level(&self.entries[&id]);
-        let at = self.running.iter().rposition(|other| level(&self.entries[other]) <= own).map_or(0, |at| at + 1);
+        (entry.rank, entry.since_us, entry.served_us) = (rank - i128::from(now_us), now_us, now_us);
+        (entry.has_advanced, entry.has_aged_in) = (false, has_aged_in);
+        let at = self.running.partition_point(|other| self.entries[other].job.priority <= priority);
         self.running.insert(at, id);
     }
 

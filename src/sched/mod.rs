@@ -5,15 +5,19 @@
 
 mod admit;
 mod collector;
+mod pins;
 mod plan;
 mod policy;
+mod queue;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 pub use collector::Batching;
 use collector::Collector;
+use pins::Pins;
 pub use plan::{Chunk, EXTRA_OUTPUTS, PassLimits};
 pub use policy::{Policy, Ranking};
+use queue::{Queue, Waiting};
 
 use crate::kv::{Kv, PageMemory, Scope, Sequence, Tier};
 
@@ -56,6 +60,8 @@ pub struct Job {
     pub scores_prompt: bool,
     /// Its outputs are pooled states, which need no room for logits.
     pub pools: bool,
+    /// Its prompt is pinned once it is computed.
+    pub pins: bool,
     pub scope: Scope,
 }
 
@@ -84,6 +90,10 @@ pub struct Entry<T> {
     served_us: u64,
     /// Whether it has got further than ever since it last got a slot.
     has_advanced: bool,
+    /// Whether it got its slot ahead of a more urgent request, by having waited.
+    has_aged_in: bool,
+    /// Its tokens that a pin held when it asked for a slot.
+    pinned_tokens: usize,
     /// The furthest that it has ever been computed.
     reached: usize,
     /// Where its tokens part from another sequence's: a place worth a snapshot.
@@ -93,8 +103,8 @@ pub struct Entry<T> {
 }
 
 impl<T> Entry<T> {
-    fn queue_key(&self, id: RequestId) -> (i128, RequestId) {
-        (self.rank + i128::from(self.since_us), id)
+    fn queue_key(&self, id: RequestId) -> Waiting {
+        Waiting { rank: self.rank + i128::from(self.since_us), id, priority: self.job.priority }
     }
 
     /// Tokens known but not computed.
@@ -129,14 +139,16 @@ pub struct Scheduler<T> {
     config: Config,
     entries: HashMap<RequestId, Entry<T>>,
     collector: Collector,
-    queue: BTreeSet<(i128, RequestId)>,
+    queue: Queue,
+    /// Whether the next slot goes to the best rank, not the best priority.
+    is_ranks_turn: bool,
     /// Most urgent first.
     running: Vec<RequestId>,
     deadlines: BTreeSet<(u64, RequestId)>,
     preempted: usize,
     newly_preempted: Vec<RequestId>,
     sessions: HashMap<SessionId, Sequence>,
-    pins: HashMap<RequestId, Sequence>,
+    pins: Pins,
     parked: BTreeMap<u64, Parked>,
     parked_at: HashMap<Parked, u64>,
     parkings: u64,
@@ -153,13 +165,14 @@ impl<T> Scheduler<T> {
             config,
             entries: HashMap::new(),
             collector: Collector::new(config.batching),
-            queue: BTreeSet::new(),
+            queue: Queue::default(),
+            is_ranks_turn: false,
             running: Vec::new(),
             deadlines: BTreeSet::new(),
             preempted: 0,
             newly_preempted: Vec::new(),
             sessions: HashMap::new(),
-            pins: HashMap::new(),
+            pins: Pins::default(),
             parked: BTreeMap::new(),
             parked_at: HashMap::new(),
             parkings: 0,
@@ -211,6 +224,8 @@ impl<T> Scheduler<T> {
             started_us: None,
             served_us: 0,
             has_advanced: false,
+            has_aged_in: false,
+            pinned_tokens: 0,
             reached: 0,
             fork: 0,
             near_end: 0,
@@ -236,7 +251,7 @@ impl<T> Scheduler<T> {
     pub fn remove(&mut self, id: RequestId, keep: bool) -> Option<Entry<T>> {
         let mut entry = self.entries.remove(&id)?;
         self.collector.remove(id);
-        self.queue.remove(&entry.queue_key(id));
+        self.queue.remove(entry.queue_key(id));
         self.running.retain(|&running| running != id);
         self.deadlines.remove(&(entry.job.deadline_us.unwrap_or(0), id));
         self.unpark(Parked::Request(id));
@@ -269,19 +284,12 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Keeps what is cached of `tokens` on the device, whatever else needs the room.
-    pub fn pin(&mut self, id: RequestId, scope: Scope, tokens: &[u32]) {
-        let sequence = self.kv.hold(scope, tokens);
-        self.pins.insert(id, sequence);
-    }
-
     pub fn unpin(&mut self, id: RequestId) -> bool {
-        self.pins.remove(&id).map(|mut sequence| self.kv.release(&mut sequence)).is_some()
+        self.pins.remove(id, &mut self.kv)
     }
 
-    /// Pages that pins share count once for each.
     pub fn pinned_pages(&self) -> usize {
-        self.pins.values().map(Sequence::pages).sum()
+        self.pins.pages()
     }
 
     /// Frees the device's frames from `frames` on, between passes. Pinned pages must fit.
@@ -328,9 +336,9 @@ impl<T> Scheduler<T> {
         assert_eq!(count(&[State::Prefill, State::Decode]), self.running.len());
         assert_eq!(count(&[State::Preempted]), self.preempted);
         assert!(self.running.len() <= self.slots());
-        assert!(self.queue.iter().all(|&key| self.entries[&key.1].queue_key(key.1) == key));
+        assert!(self.queue.iter().all(|key| self.entries[&key.id].queue_key(key.id) == key));
         assert_eq!(self.parked.len(), self.parked_at.len());
         let sequences = self.entries.values().map(|entry| &entry.sequence);
-        self.kv.audit(sequences.chain(self.sessions.values()).chain(self.pins.values()));
+        self.kv.audit(sequences.chain(self.sessions.values()).chain(self.pins.sequences()));
     }
 }

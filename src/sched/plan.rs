@@ -196,6 +196,9 @@ impl<T> Scheduler<T> {
         if !chunk.is_decode {
             let snapshot = chunk.ends_at_fork || chunk.positions.end == entry.job.prompt_len;
             self.kv.publish(&mut entry.sequence, &entry.job.tokens, snapshot);
+            if entry.job.pins && chunk.positions.end == entry.job.prompt_len {
+                self.pins.add(chunk.id, &entry.job, &mut self.kv);
+            }
         }
         entry.job.tokens.extend(token);
         entry.has_advanced |= chunk.positions.end > entry.reached;

@@ -31,11 +31,6 @@ impl Ranking {
         level * i128::from(priority) + size
     }
 
-    /// The priority that a request runs with: its own, or a better one that it has aged into.
-    pub fn level(&self, priority: i32, rank: i128) -> i128 {
-        (-(-rank).div_euclid(self.ageing_us.into())).min(priority.into())
-    }
-
     pub fn slice_is_over(&self, running_us: u64) -> bool {
         self.policy == Policy::RoundRobin && running_us >= self.time_slice_us
     }

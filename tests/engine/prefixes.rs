@@ -107,3 +107,57 @@ fn the_cache_keeps_to_its_allowance_and_evicts_the_least_recently_used() {
     assert_eq!((cached(&pinned), host.stats().kv_bytes), (0, 0));
     assert!(host.unpin(pin).is_err());
 }
+
+#[test]
+fn a_short_prompt_hits_among_many_long_ones_whose_windows_have_moved_on() {
+    for (model, seed) in ["mistral", "gemma3"].into_iter().flat_map(|model| (0..4).map(move |seed| (model, seed))) {
+        let host = Host::new(model, |_| ());
+        let system = tokens(10, seed);
+        (20..40).for_each(|first| _ = host.run(&after(&system, first, 150)));
+        let short = [after(&system, 100, 5), after(&system, 101, 5), after(&system, 5, 5)];
+        let got: Vec<_> = short.iter().map(|request| host.run(request)).collect();
+        assert_eq!(got[1].cached_tokens, 10, "{model}");
+        assert_same(&got, &host.run_alone(&short));
+    }
+}
+
+#[test]
+fn pins_that_share_a_world_pay_for_it_once_and_leave_room_for_a_crowd() {
+    let host = Host::new("llama", |options| options.chunk_tokens = Some(64));
+    let (world, empty) = (tokens(640, 1), host.stats());
+    let characters: Vec<_> = (3..23).map(|seed| Request { pin: true, ..after(&world, seed, 4) }).collect();
+    let ram_bytes = Some((empty.ram_bytes + 96 * empty.page_bytes) as usize);
+    host.set_budget(engine::Budget { ram_bytes, vram_bytes: None }).unwrap();
+    host.run_all(&characters);
+    assert_eq!(host.stats().pages_in_use, 20 + 20);
+    assert!(host.stats().minimum_budget_bytes <= empty.minimum_budget_bytes + 48 * empty.page_bytes);
+    host.submit_all(&(30..40).map(|seed| after(&world, seed, 4)).collect::<Vec<_>>());
+    host.steps(2);
+    assert_eq!(host.stats().slots_used, 10);
+}
+
+#[test]
+fn a_pin_holds_the_prompt_from_the_start_of_a_long_reply_and_ends_with_a_cancel() {
+    let host = Host::new("mistral", |_| ());
+    let pinned = Request { pin: true, ..request(tokens(100, 1), 200) };
+    for is_cancelled in [true, false] {
+        let id = host.submit(pinned.clone()).unwrap();
+        host.steps(150);
+        host.clear_cache().unwrap();
+        if is_cancelled {
+            host.cancel(id).unwrap();
+        }
+        host.finish();
+        host.clear_cache().unwrap();
+        assert_eq!(host.cached_tokens(pinned.clone()).unwrap().0, if is_cancelled { 0 } else { 99 });
+    }
+}
+
+#[test]
+fn a_burst_leaves_no_more_cached_than_the_allowance() {
+    let page_bytes = Host::new("llama", |_| ()).stats().page_bytes;
+    let host = Host::new("llama", |options| options.prefix_cache_bytes = Some(16 * page_bytes as usize));
+    host.run_all(&(0..30).map(|seed| request(tokens(100, seed), 30)).collect::<Vec<_>>());
+    host.steps(1);
+    assert_eq!(host.stats().kv_bytes, 16 * page_bytes);
+}

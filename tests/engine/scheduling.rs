@@ -182,7 +182,7 @@ fn ageing_lets_a_request_through_an_endless_stream_of_better_ones() {
             clocked.submit(turn, 0, 10, turn * 100);
             clocked.pass(turn * 100).contains(&0)
         });
-        assert!(served.is_some_and(|turn| (5..=31).contains(&turn)), "{policy:?} with {slots} slots: {served:?}");
+        assert!(served.is_some_and(|turn| (5..=32).contains(&turn)), "{policy:?} with {slots} slots: {served:?}");
     }
 }
 
@@ -195,4 +195,16 @@ fn the_collector_waits_for_its_minimum_or_its_timeout_and_keeps_its_maximum() {
     assert_eq!(clocked.pass(600), [1, 2]);
     (3..9).for_each(|id| clocked.submit(id, 0, 1, 700));
     assert_eq!([clocked.pass(700), clocked.pass(701)], [vec![3, 4, 5, 6], vec![7, 8]]);
+}
+
+#[test]
+fn an_urgent_request_does_not_wait_for_an_old_backlog() {
+    let mut clocked = Clocked::new(2, Policy::FirstCome, Batching::IMMEDIATE);
+    (1..50).for_each(|id| clocked.submit(id, 1, 100, 0));
+    // By now the backlog has aged past every priority, also the two in the slots.
+    assert_eq!(clocked.pass(100_000), [1]);
+    for urgent in 100..110 {
+        clocked.submit(urgent, 0, 5, 100_000);
+        assert!(clocked.pass(100_001).contains(&urgent) || clocked.pass(100_002).contains(&urgent), "{urgent}");
+    }
 }

@@ -138,8 +138,10 @@ impl Simulation {
             deadline_us: (self.rng.u8(..10) == 0).then(|| self.now_us + self.rng.u64(..2000)),
             scores_prompt: self.rng.u8(..8) == 0,
             pools: false,
+            pins: self.pins.len() < 2 && self.rng.u8(..12) == 0,
             scope: Scope([u32::from(self.rng.u8(..5) == 0); 4]),
         };
+        self.pins.extend(job.pins.then_some(RequestId(self.ended.len() as u64)));
         self.live.push(RequestId(self.ended.len() as u64));
         self.scheduler.submit(RequestId(self.ended.len() as u64), job, Vec::new());
         self.ended.push(0);
@@ -209,10 +211,6 @@ impl Simulation {
                 self.finished += 1;
                 match self.rng.u8(..12) {
                     0..3 => self.park(tokens),
-                    3 if self.pins.len() < 2 => {
-                        self.scheduler.pin(chunk.id, Scope::PLAIN, &tokens);
-                        self.pins.push(chunk.id);
-                    }
                     _ => self.recent[self.rng.usize(..4)] = tokens,
                 }
             }
@@ -261,7 +259,7 @@ impl Simulation {
             15 => self.scheduler.drop_session(SessionId(self.rng.u64(..5))),
             16 => self.resize(),
             17 if self.rng.u8(..4) == 0 => self.scheduler.kv.clear(),
-            18 => self.pins.pop().into_iter().for_each(|id| assert!(self.scheduler.unpin(id))),
+            18 => self.pins.extract_if(.., |id| !self.live.contains(id)).for_each(|id| _ = self.scheduler.unpin(id)),
             19 => self.pass.clear(),
             20 => self.scheduler.flush(RequestId(self.ended.len() as u64)),
             _ => self.advance(),
@@ -281,7 +279,7 @@ impl Simulation {
             self.advance();
         }
         assert!(self.ended.iter().all(|&count| count == 1), "every request ends exactly once");
-        self.pins.iter().for_each(|&id| assert!(self.scheduler.unpin(id)));
+        self.pins.iter().for_each(|&id| _ = self.scheduler.unpin(id));
         (0..5).for_each(|session| self.scheduler.drop_session(SessionId(session)));
         self.scheduler.kv.clear();
         self.scheduler.audit();

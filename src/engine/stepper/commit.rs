@@ -65,7 +65,9 @@ impl Stepper {
         }
         let (rows, decode_rows) = (self.batch.inputs.len(), self.chunks.iter().filter(|chunk| chunk.is_decode).count());
         mailbox.meter.count_pass(self.chunks.len(), rows - decode_rows, decode_rows, time.as_secs_f64());
+        mailbox.pinned_pages = self.scheduler.pinned_pages();
         self.cost.learn(rows, time);
+        self.has_given_way = false;
         drop(mailbox);
         self.end_requests();
         shared.announce_events();
@@ -89,6 +91,7 @@ impl Stepper {
         for (id, finish) in ending.drain(..) {
             let Some(mut entry) = self.scheduler.remove(id, !matches!(finish, Finish::Failed(_))) else { continue };
             self.lengths = (self.lengths.0 + 1, self.lengths.1 + entry.job.tokens.len());
+            self.last_length = entry.job.tokens.len();
             let (reply, tokens) = (&mut entry.data, &entry.job.tokens);
             let (session, messages) = (reply.request.session.filter(|_| finish.is_complete()), reply.messages.take());
             let text = (tokens.len() > entry.job.prompt_len).then_some(reply.end_text());
@@ -98,8 +101,8 @@ impl Stepper {
             {
                 self.scheduler.park_session(session, entry.job.scope, tokens);
             }
-            if reply.request.pin && finish.is_complete() {
-                self.scheduler.pin(id, entry.job.scope, &tokens[..entry.job.prompt_len]);
+            if !finish.is_complete() {
+                self.scheduler.unpin(id);
             }
             mailbox.pinned_pages = self.scheduler.pinned_pages();
             mailbox.push_pieces(id, reply.take_pieces());

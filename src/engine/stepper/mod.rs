@@ -53,6 +53,12 @@ pub struct Stepper {
     budget_changed: bool,
     /// Ended requests and their tokens.
     lengths: (usize, usize),
+    /// The tokens of the request that ended last.
+    last_length: usize,
+    /// Whether the cache has been cleared since memory was last rebalanced.
+    cache_cleared: bool,
+    /// Whether a pass has been abandoned for a more urgent request since the last one finished.
+    has_given_way: bool,
 }
 
 impl Stepper {
@@ -70,6 +76,9 @@ impl Stepper {
             changes_seen: None,
             budget_changed: false,
             lengths: (0, 0),
+            last_length: 0,
+            cache_cleared: false,
+            has_given_way: false,
         };
         stepper.publish_stats();
         stepper
@@ -153,15 +162,24 @@ impl Stepper {
     pub fn change_memory(&mut self, change: impl FnOnce(&mut Memory)) {
         change(&mut self.memory);
         self.budget_changed = true;
-        if self.memory.must_give_back() || self.pass.as_ref().is_some_and(RunningPass::has_not_begun) {
+        if self.memory.must_give_back() {
             self.pass = None;
         }
     }
 
-    /// Ends the requests that were to run when memory ran out. Later ones try again.
+    pub fn clear_cache(&mut self) {
+        self.scheduler.kv.clear();
+        self.cache_cleared = true;
+    }
+
+    /// Ends the requests that were running when memory ran out; the others try again. If none could even start, all end.
     fn fail_running(&mut self, error: &Error) {
         self.pass = None;
-        self.ending.extend(self.scheduler.entries().map(|(id, _)| (id, Finish::Failed(error.clone()))));
+        let failed = |(id, _)| (id, Finish::Failed(error.clone()));
+        self.ending.extend(self.scheduler.running().map(failed));
+        if self.ending.is_empty() {
+            self.ending.extend(self.scheduler.entries().map(failed));
+        }
         self.end_requests();
     }
 
@@ -170,8 +188,9 @@ impl Stepper {
         let mut mailbox = shared.mailbox();
         mailbox.pinned_pages = self.scheduler.pinned_pages();
         mailbox.adapters.bytes = self.memory.adapter_bytes();
-        let pending =
-            self.budget_changed || !self.memory.is_settled() || mailbox.budget_bytes != self.memory.budget_bytes();
+        // A planned pass has copies of its own, which are no change of plan.
+        let is_moving = self.pass.is_none() && !self.memory.is_settled();
+        let pending = self.budget_changed || is_moving || mailbox.budget_bytes != self.memory.budget_bytes();
         mailbox.meter.stats.memory_pending = pending.into();
         self.report(&mut mailbox.meter.stats);
     }

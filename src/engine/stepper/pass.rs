@@ -55,12 +55,6 @@ pub struct RunningPass {
     pub time: Duration,
 }
 
-impl RunningPass {
-    pub fn has_not_begun(&self) -> bool {
-        !self.has_begun
-    }
-}
-
 impl Stepper {
     /// Returns whether anything came of it.
     pub(super) fn plan_pass(&mut self) -> bool {
@@ -129,9 +123,10 @@ impl Stepper {
             |priority| live().filter(|(_, entry)| entry.job.priority > priority).map(|(rows, _)| rows).sum::<usize>();
         let left = Duration::from_secs_f64(self.cost.seconds_per_row * rows as f64).saturating_sub(pass.time);
         let is_long = rows >= LEAST_PROMPT_ROWS && (left > WORTH_ABANDONING || self.cost.seconds_per_row == 0.0);
-        // A pass that already serves that priority is kept, so a stream of urgent requests cannot stop all progress.
         let live_rows = live().map(|(rows, _)| rows).sum::<usize>();
-        let in_the_way = is_long && arrived_priority.is_some_and(|priority| outranked(priority) == live_rows);
+        let is_outranked = arrived_priority.is_some_and(|priority| outranked(priority) == live_rows);
+        // Only once between finished passes, so that a stream of urgent requests cannot stop all progress.
+        let in_the_way = is_long && is_outranked && !std::mem::replace(&mut self.has_given_way, true);
         if in_the_way || 2 * live_rows < rows {
             self.pass = None;
         }
