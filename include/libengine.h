@@ -21,8 +21,9 @@
 //     engine_free(done);
 //     engine_destroy(engine, NULL);
 //
-// Arguments   Handle, inputs, outputs, then `error`. Inputs are copied before the call returns. Outputs are written
-//             only on success, and may be NULL unless you must free or close what they receive. A flag is 0 or not 0.
+// Arguments   Handle, inputs, outputs, then `error`. Inputs other than `model_bytes` are copied before the call
+//             returns. Outputs are written only on success, and may be NULL unless you must free or close what they
+//             receive. A flag is 0 or not 0.
 // Errors      A call returns ENGINE_OK or an ENGINE_ERROR_ status. On failure, unless `error` is NULL, `*error` gets a
 //             message. A refused call changes nothing. After ENGINE_ERROR_DEVICE or ENGINE_ERROR_INTERNAL from a step,
 //             every request has completed as failed; poll them, then destroy the engine.
@@ -94,6 +95,15 @@
 
 #define ENGINE_LOG_INFO 1
 
+// The request is for a reply.
+#define ENGINE_POOLING_NONE 0
+
+// The mean of the final hidden states of all tokens.
+#define ENGINE_POOLING_MEAN 1
+
+// The final hidden state of the last token.
+#define ENGINE_POOLING_LAST 2
+
 // The budget for a step of one whole pass: a token for each running reply, and a chunk of prompt.
 #define ENGINE_WHOLE_PASS UINT64_MAX
 
@@ -148,10 +158,11 @@ typedef void (*EngineLogCallback)(void *user_data, uint32_t level, const char *m
 // else to cancel.
 typedef uint32_t (*EngineProgressCallback)(void *user_data, float loaded);
 
-// Begin with engine_options_init; only `model` has no default.
+// Begin with engine_options_init; only `model`, or `model_bytes` in its place, has no default.
 typedef struct EngineOptions {
     uint64_t size;
-    // A GGUF file or a model folder. Its files are mapped, and must not change while the engine lives.
+    // A model folder, a GGUF file, or any part of a split one. Its files are mapped, and must not change while the
+    // engine lives.
     const char *model;
     uint64_t model_len;
     // An ENGINE_DEVICE_ value.
@@ -200,6 +211,15 @@ typedef struct EngineOptions {
     EngineProgressCallback on_progress;
     // Passed to both callbacks.
     void *user_data;
+    // A GGUF file in memory, at any alignment. It is not copied: keep it unchanged until engine_destroy returns.
+    const void *model_bytes;
+    // Where a GGUF file starts within the file `model`, such as a game's archive. Any alignment will do.
+    uint64_t model_offset;
+    // The length of `model_bytes`, or of the range at `model_offset`. Unset: up to the file's end.
+    uint64_t model_byte_count;
+    // Jinja source to use in place of the model's own chat template. NULL: the model's.
+    const char *chat_template;
+    uint64_t chat_template_len;
 } EngineOptions;
 
 // An engine. It is never 0, and never reused: a destroyed one gives ENGINE_ERROR_INVALID_ARGUMENT.
@@ -234,6 +254,9 @@ typedef struct EnginePlan {
 
 // Counts up from 1 in each engine.
 typedef uint64_t EngineSessionId;
+
+// Counts up from 1 in each engine.
+typedef uint64_t EngineAdapterId;
 
 // Begin with engine_request_init, then set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`.
 // Control tokens that are spelled out in a message stay plain text.
@@ -291,6 +314,16 @@ typedef struct EngineRequest {
     uint32_t drop_old_turns;
     // Flag: keeps the prompt's KV on the device until engine_unpin.
     uint32_t pin;
+    // From engine_adapter_load. 0: none.
+    EngineAdapterId adapter;
+    // The default, 1, applies the adapter as it was trained, and 0 not at all.
+    float adapter_scale;
+    // Flag: delivers a chat reply's reasoning through engine_poll_text too.
+    uint32_t stream_reasoning;
+    // An ENGINE_POOLING_ value. With one, the request gives the prompt's embedding and no reply.
+    uint32_t pooling;
+    // Flag, set by default: scales the embedding to length 1.
+    uint32_t normalize;
 } EngineRequest;
 
 // Counts up from 1 in each engine.
@@ -318,7 +351,7 @@ typedef struct EngineCompletion {
     EngineStatus status;
     const char *error;
     uint64_t error_len;
-    // The whole reply, without a stop string or end token.
+    // The whole reply, without its reasoning, a stop string or end token.
     const char *text;
     uint64_t text_len;
     // The generated ids, with those of a stop string or end token.
@@ -342,6 +375,12 @@ typedef struct EngineCompletion {
     uint64_t queued_us;
     uint64_t first_token_us;
     uint64_t total_us;
+    // What a chat reply thought before its answer, such as the text within `<think>` and `</think>`.
+    const char *reasoning;
+    uint64_t reasoning_len;
+    // For a request with `pooling` that ended with ENGINE_FINISH_MAX_TOKENS.
+    const float *embedding;
+    uint64_t embedding_count;
 } EngineCompletion;
 
 // Counts run from creation. Percentiles are within 2% of the true value, and never below it.
@@ -420,6 +459,7 @@ typedef struct EngineStats {
     uint64_t weight_bytes;
     uint64_t kv_bytes;
     uint64_t scratch_bytes;
+    uint64_t adapter_bytes;
     uint64_t layers_in_vram;
     uint64_t layers_in_ram;
     uint64_t layers_in_file;
@@ -606,11 +646,13 @@ EngineStatus engine_poll_completed(EngineHandle engine, const struct EngineCompl
 
 // Takes the next piece of text from any request with `stream` set, or gives NULL if there is none. Free it with
 // engine_free. A piece is whole UTF-8 and never part of a stop string. A request's pieces add up to its completion's
-// text, and all are queued before the completion is.
+// text, and all are queued before the completion is. Those of its reasoning come first, and only with
+// `stream_reasoning`.
 EngineStatus engine_poll_text(EngineHandle engine,
                               EngineRequestId *id,
                               const char **text,
                               uint64_t *text_len,
+                              uint32_t *is_reasoning,
                               const char **error);
 
 // Gives the statistics as of the last step. Set `stats->size` first.
@@ -701,6 +743,26 @@ EngineStatus engine_session_restore_file(EngineHandle engine,
                                          uint64_t path_len,
                                          EngineSessionId *session,
                                          const char **error);
+
+// Reads a LoRA adapter from a PEFT folder or a GGUF file, on this thread while steps go on, and adds it between steps.
+// Requests may name it at once; the next steps move it to the device. Its files are not needed afterwards.
+//
+// ENGINE_ERROR_OUT_OF_MEMORY: the budget has no room for it.
+EngineStatus engine_adapter_load(EngineHandle engine,
+                                 const char *path,
+                                 uint64_t path_len,
+                                 EngineAdapterId *adapter,
+                                 const char **error);
+
+// The same, from the bytes of a GGUF file.
+EngineStatus engine_adapter_load_bytes(EngineHandle engine,
+                                       const void *bytes,
+                                       uint64_t byte_count,
+                                       EngineAdapterId *adapter,
+                                       const char **error);
+
+// Requests that were submitted with it go on, and a step frees its memory once they have ended. Runs between steps.
+EngineStatus engine_adapter_unload(EngineHandle engine, EngineAdapterId adapter, const char **error);
 
 // Tells how many of a request's prompt tokens would come from the cache now, and how many it has, without submitting
 // it. It blocks while it tokenizes, and runs between steps.

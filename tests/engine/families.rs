@@ -37,7 +37,7 @@ fn chunks_pauses_hits_and_preemption_change_no_reply() {
         host.budget = Some(Duration::ZERO);
         // A pass that is under way is abandoned.
         host.steps(20);
-        host.set_budget(ram(host.stats().minimum_budget_bytes + 16 * host.stats().page_bytes)).unwrap();
+        host.set_budget(ram(host.stats().minimum_budget_bytes)).unwrap();
         assert_same(&host.run_all(&[]), &expected);
         assert!(host.stats().preemptions > 0, "{model}");
     }
@@ -93,7 +93,7 @@ fn only_the_experts_that_a_pass_is_routed_to_are_fetched() {
     let (expected, whole) = (host.run_alone(&one_token), host.stats());
     // Two of 20 experts in each of two layers, each three f32 matrices of 32 by 64.
     let (routed, expert_bytes) = (4, 3 * 32 * 64 * 4);
-    // Giving up any expert costs room for all of one layer's, and for one layer without them.
+    // Giving up any expert costs room for all of one layer's, and for one layer without them. That leaves one shelf.
     host.set_budget(ram(whole.ram_bytes - 4 * expert_bytes)).unwrap();
     host.run(&request(tokens(3, 1), 30));
     host.run(&request(tokens(3, 2), 30));
@@ -104,6 +104,6 @@ fn only_the_experts_that_a_pass_is_routed_to_are_fetched() {
         fetched.push(host.stats().layer_misses - before.layer_misses);
     }
     assert!(host.stats().layers_in_file == 0 && host.stats().layer_bytes_in_file > 0, "{:?}", host.stats());
-    assert!((1..=routed).contains(&fetched[0]), "{fetched:?}");
-    assert_eq!(fetched[1], 0, "recently used experts stay");
+    assert!((3..=routed).contains(&fetched[0]), "{fetched:?}");
+    assert_eq!(fetched[1], routed / 2, "the layer with the shelf keeps its recently used experts");
 }

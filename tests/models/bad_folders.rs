@@ -72,7 +72,7 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
         ("qwen3.5", "linear_key_head_dim", json!(48), "multiples of 32"),
         ("qwen3.5", "model_type", json!("qwen3_5_moe"), "qwen3_5_moe"),
         ("llama", "head_dim", json!(15), "heads of size 15"),
-        ("llama-biased", "rope_parameters.mrope_section", json!([1]), "rope_parameters.mrope_section"),
+        ("llama-biased", "rope_parameters.alpha", json!(1000), "rope_parameters.alpha"),
         ("llama-biased", "attention_bias", json!(false), "k_proj.bias"),
         ("gemma3-multimodal", "text_config.rope_scaling", json!({"factor": 8.0}), "rope_scaling"),
         ("gemma3", "final_logit_softcapping", json!(30.0), "final_logit_softcapping"),

@@ -19,7 +19,7 @@ fn edited(edit: impl FnOnce(&mut Gguf)) -> Result<Model> {
 fn keys_that_are_not_implemented_or_not_possible_are_refused_by_name() {
     for (key, value, kind, cause) in [
         ("general.architecture", json!("made-up"), Unsupported, "\"made-up\" is not supported; supported: llama"),
-        ("split.count", json!(3), Unsupported, "one of 3 parts"),
+        ("split.count", json!(3), BadFile, "one of 3 parts"),
         ("llama.expert_count", json!(8), Unsupported, "llama.expert_count is 8"),
         ("llama.logit_scale", json!(0.5), Unsupported, "llama.logit_scale"),
         ("llama.rope.dimension_count", json!(8), Unsupported, "llama.rope.dimension_count is 8"),

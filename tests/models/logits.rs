@@ -150,19 +150,3 @@ fn a_fault_in_any_one_part_exceeds_the_tolerance() {
 fn cpu() -> impl Backend {
     Cpu::new(InstructionSet::available()[0], 1).unwrap()
 }
-
-#[test]
-fn zz_outside() {
-    for entry in std::fs::read_dir("/tmp/fam_gguf").unwrap() {
-        let path = entry.unwrap().path();
-        let file = path.file_name().unwrap().to_str().unwrap().to_owned();
-        let name = file.trim_end_matches(".gguf").trim_end_matches("@fused");
-        let model = if path.is_dir() { Ok(load_as_f32(name)) } else { load_file(&std::fs::read(&path).unwrap()) };
-        match model {
-            Ok(model) => {
-                println!("{file}: {}", error(&run(&mut cpu(), &model, &tiny::get(name).tokens), tiny::get(name)))
-            }
-            Err(error) => println!("{file}: {error}"),
-        }
-    }
-}
