@@ -8,6 +8,8 @@ constexpr u32 BLOCK = 32;
 constexpr float ROUNDER = 12582912.0f;
 constexpr int ROUNDER_BITS = 0x4b400000;
 constexpr u32 INFINITY_BITS = 0x7f800000;
+// The lanes of a sum across a row.
+constexpr u32 SUM_LANES = 16;
 
 DEVICE u32 divide_up(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
 // Rows of floats are followed by zeros up to this length.
@@ -15,6 +17,7 @@ DEVICE u32 padded(u32 columns) { return divide_up(columns, BLOCK) * BLOCK; }
 DEVICE float minus_infinity() { return -__uint_as_float(INFINITY_BITS); }
 // Orders like the magnitude, with NaN above everything.
 DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
+DEVICE int signed_byte(u32 word, u32 index) { return int(word << (24 - 8 * index)) >> 24; }
 
 template <class T> DEVICE T load(const void *from) { return *static_cast<const T *>(from); }
 template <class T> DEVICE void store(void *to, T value) { *static_cast<T *>(to) = value; }
@@ -24,6 +27,9 @@ template <class T> DEVICE T load_constant(const void *from) { return __ldg(stati
 DEVICE float4 add(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 DEVICE float4 multiply(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 DEVICE float4 multiply(float4 a, float b) { return multiply(a, float4{b, b, b, b}); }
+DEVICE float4 multiply_add(float4 a, float b, float4 c) {
+    return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
+}
 
 DEVICE u32 f16_pair(float low, float high) { return to_f16(low) | u32(to_f16(high)) << 16; }
 // Keeps a NaN.
@@ -49,10 +55,19 @@ DEVICE float exponential(float x) {
     return x < -60.0f ? 0.0f : result;
 }
 
-// What RMS normalization multiplies a row by. The whole warp must call it.
-DEVICE float inverse_rms(const float *row, u32 columns, float epsilon) {
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + exponential(-x)); }
+
+enum Activation { SILU, GELU };
+
+DEVICE float activate(float x, Activation activation) {
+    float power = activation == SILU ? -x : x * fmaf(x * x, -0.07135482f, -1.5957691f);
+    return x / (1.0f + exponential(power));
+}
+
+// The whole warp must call it.
+DEVICE float sum_of_squares(const float *row, u32 columns) {
     // The chain of sums is serial, so loads go out in batches to pay for their latency once.
-    constexpr u32 LANES = 16, BATCH = 32;
+    constexpr u32 LANES = SUM_LANES, BATCH = 32;
     float sum = 0.0f;
     for (u32 first = lane_index() % LANES; first < columns; first += LANES * BATCH) {
         float values[BATCH];
@@ -61,7 +76,12 @@ DEVICE float inverse_rms(const float *row, u32 columns, float epsilon) {
 #pragma unroll
         for (u32 i = 0; i < BATCH; i++) sum = fmaf(values[i], values[i], sum);
     }
-    return 1.0f / sqrtf(reduce_lanes<LANES>(sum, Add()) / float(columns) + epsilon);
+    return reduce_lanes<LANES>(sum, Add());
+}
+
+// What RMS normalization multiplies a row by. The whole warp must call it.
+DEVICE float inverse_rms(const float *row, u32 columns, float epsilon) {
+    return 1.0f / sqrtf(sum_of_squares(row, columns) / float(columns) + epsilon);
 }
 
 // Rounds to int8 the values of a block whose largest `magnitude_bits` is known.

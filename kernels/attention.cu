@@ -6,6 +6,7 @@
 //   2. The warps agree on each query's largest score, and leave f16 weights in shared memory.
 //   3. Each warp takes slices of 8 dimensions, and sums weights times values over ascending pages.
 //   4. The segment is folded into the running result.
+// The last block to finish a row's segments for a kv head can then fold them, in place of `fold_partials`.
 #include "cache.cuh"
 #include "input.cuh"
 
@@ -25,12 +26,24 @@ struct Partials {
     float *outputs;   // [partial][query head][head_size]
 };
 
+struct FoldArgs {
+    Partials partials;
+    const u32 *row_partials;  // Row r owns the partials from entry r up to entry r + 1.
+    const float *gate;        // Null, or rows like `attended`, whose sigmoid multiplies it.
+    float *attended;          // [row][padded(heads * head_size)]
+    PackedInput next;         // If it has data, the result is also packed into it.
+    u32 heads, head_size;
+};
+
 struct AttendArgs {
     LayerCache cache;
     const float *queries;  // [row][padded(query heads * head_size)]
     const Task *tasks;
     const Member *members;
-    Partials partials;
+    FoldArgs fold;
+    // [row][kv head]. Null unless each task's queries fit one block, and a kv head's queries are whole blocks of
+    // columns.
+    u32 *counters;
 };
 
 // The factors that fold a newer (max, sum, output) into an older one.
@@ -46,6 +59,33 @@ struct Fold {
 
     DEVICE float apply(float running, float segment) const { return fmaf(segment, newer, running * older); }
 };
+
+// Folds a row's partials, oldest first. The whole warp must call it, as for `pack_quad`.
+DEVICE void fold_quad(const FoldArgs &args, u32 row, u32 quad, bool live) {
+    u32 columns = args.heads * args.head_size;
+    // Head sizes are even, so a pair of columns never straddles two heads.
+    auto fold_pair = [&](u32 column) {
+        float2 running = {minus_infinity(), 0.0f}, output = {};
+        if (!live || column >= columns) return output;
+#pragma unroll 4
+        for (u32 partial = args.row_partials[row]; partial < args.row_partials[row + 1]; partial++) {
+            float2 newer = load<float2>(args.partials.outputs + u64(partial) * columns + column);
+            Fold fold;
+            fold.include(running, args.partials.weights[u64(partial) * args.heads + column / args.head_size]);
+            output = {fold.apply(output.x, newer.x), fold.apply(output.y, newer.y)};
+        }
+        return float2{output.x / running.y, output.y / running.y};
+    };
+    float2 low = fold_pair(quad * 4), high = fold_pair(quad * 4 + 2);
+    float4 result = {low.x, low.y, high.x, high.y};
+    u64 at = u64(row) * padded(columns) + quad * 4;
+    if (live && args.gate) {
+        float4 gate = load<float4>(args.gate + at);
+        result = multiply(result, float4{sigmoid(gate.x), sigmoid(gate.y), sigmoid(gate.z), sigmoid(gate.w)});
+    }
+    if (live) store(args.attended + at, result);
+    if (args.next.data) pack_quad(args.next, row, quad, result, live);
+}
 
 // c += a * b over 32 elements, of which lane t holds 8t..8t+7 in both operands. `a` is [query][t].
 template <u32 TILES> DEVICE void multiply_32(float (&c)[TILES][4], const uint4 (*a)[4], uint4 b) {
@@ -78,6 +118,7 @@ template <class Cache, u32 TILES> struct Attention {
             sums[SEGMENT_PAGES][QUERIES];
         uint2 visible[QUERIES];           // The first key, and the one after the last.
         const u8 *values[SEGMENT_PAGES];  // Null for a page outside the task.
+        bool is_last[QUERIES];            // By member.
     };
 
     const AttendArgs &args;
@@ -247,14 +288,32 @@ template <class Cache, u32 TILES> struct Attention {
         for (u32 own = 0; own < OWN; own++) {
             if (!exists(own_query(own))) continue;
             u64 index = u64(member(own_query(own)).partial) * args.cache.query_heads + head(own_query(own));
-            if (warp_index() == 0 && lane_t() == 0) args.partials.weights[index] = running[own];
+            if (warp_index() == 0 && lane_t() == 0) args.fold.partials.weights[index] = running[own];
 #pragma unroll
             for (u32 slice = 0; slice < SLICES; slice++) {
                 u32 dimension = slice_start(slice) + lane_t() * 2;
                 float2 pair = {outputs[slice][own / 2][own % 2 * 2], outputs[slice][own / 2][own % 2 * 2 + 1]};
                 if (dimension < args.cache.head_size)
-                    store(args.partials.outputs + index * args.cache.head_size + dimension, pair);
+                    store(args.fold.partials.outputs + index * args.cache.head_size + dimension, pair);
             }
+        }
+    }
+
+    DEVICE void fold_finished_rows() const {
+        auto row_of = [&](u32 index) { return args.members[task.first_member + index].row; };
+        publish_writes();
+        if (threadIdx.x < task.members) {
+            u32 row = row_of(threadIdx.x), partials = args.fold.row_partials[row + 1] - args.fold.row_partials[row];
+            shared.is_last[threadIdx.x] =
+                arrives_last(args.counters + row * args.cache.kv_heads + blockIdx.y, partials);
+        }
+        __syncthreads();  // It is known which rows are finished.
+        u32 quads = per_kv() * args.cache.head_size / 4;
+#pragma unroll 1
+        for (u32 first = warp_index() * WARP; first < task.members * quads; first += blockDim.x) {
+            u32 own = first + lane_index(), index = min(own / quads, task.members - 1);
+            fold_quad(args.fold, row_of(index), blockIdx.y * quads + own % quads,
+                      own / quads == index && shared.is_last[index]);
         }
     }
 
@@ -271,6 +330,7 @@ template <class Cache, u32 TILES> struct Attention {
             block.fold_segment(segment);
         }
         block.store_partials();
+        if (args.counters) block.fold_finished_rows();
     }
 };
 
@@ -281,33 +341,8 @@ KERNEL(attend_32_q8, AttendArgs, SEGMENT_PAGES *WARP, 1) { Attention<CacheQ8, 2>
 
 constexpr u32 FOLD_THREADS = 128;
 
-struct FoldArgs {
-    Partials partials;
-    const u32 *row_partials;  // Row r owns the partials from entry r up to entry r + 1.
-    float *attended;          // [row][padded(heads * head_size)]
-    PackedInput next;         // If it has data, the result is also packed into it.
-    u32 heads, head_size;
-};
-
-// Folds each row's partials, oldest first. The grid is (rows, quads / 128).
+// The grid is (rows, quads / 128).
 KERNEL(fold_partials, FoldArgs, FOLD_THREADS, 1) {
-    u32 row = blockIdx.x, quad = blockIdx.y * FOLD_THREADS + threadIdx.x, columns = args.heads * args.head_size;
-    // Head sizes are even, so a pair of columns never straddles two heads.
-    auto fold_pair = [&](u32 column) {
-        float2 running = {minus_infinity(), 0.0f}, output = {};
-        if (column >= columns) return output;
-#pragma unroll 4
-        for (u32 partial = args.row_partials[row]; partial < args.row_partials[row + 1]; partial++) {
-            float2 newer = load<float2>(args.partials.outputs + u64(partial) * columns + column);
-            Fold fold;
-            fold.include(running, args.partials.weights[u64(partial) * args.heads + column / args.head_size]);
-            output = {fold.apply(output.x, newer.x), fold.apply(output.y, newer.y)};
-        }
-        return float2{output.x / running.y, output.y / running.y};
-    };
-    float2 low = fold_pair(quad * 4), high = fold_pair(quad * 4 + 2);
-    float4 result = {low.x, low.y, high.x, high.y};
-    bool live = quad * 4 < padded(columns);
-    if (live) store(args.attended + u64(row) * padded(columns) + quad * 4, result);
-    if (args.next.data) pack_quad(args.next, row, quad, result, live);
+    u32 quad = blockIdx.y * FOLD_THREADS + threadIdx.x;
+    fold_quad(args, blockIdx.x, quad, quad * 4 < padded(args.heads * args.head_size));
 }

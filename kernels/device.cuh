@@ -79,6 +79,11 @@ DEVICE void mma_m16n8k8_f16(float (&c)[4], u32 a0, u32 a1, u32 b) {
 #define AMPERE_ASM(...) __trap()
 #endif
 
+DEVICE void mma_m16n8k16_s8(int (&c)[4], u32 a0, u32 a1, u32 b) {
+    AMPERE_ASM("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a0), "r"(a1), "r"(b));
+}
+
 #define LARGE_MMA(shape_and_types, accumulator)                                                                        \
     AMPERE_ASM("mma.sync.aligned." shape_and_types                                                                     \
                " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : accumulator(c[0]),                 \

@@ -1,4 +1,4 @@
-// Work on whole rows between the products. Each block takes one token.
+// Work on whole rows between the products. The grid's first index is the row.
 #include "decoders.cuh"
 
 constexpr u32 ROW_THREADS = 256;
@@ -9,39 +9,77 @@ struct EmbedArgs {
     float *residual;
     u32 columns;
     float scale;
+    u64 format;
 };
 
 template <class Decoder> DEVICE void embed(const EmbedArgs &args) {
     u32 token = args.tokens[blockIdx.x], stride = padded(args.columns);
-    Strip<Decoder> strip(args.table, token / STRIP, stride / BLOCK);
+    Strip<Decoder> strip(args.table, u32(args.format), token / STRIP, stride / BLOCK);
     for (u32 column = threadIdx.x; column < stride; column += ROW_THREADS) {
-        float value = Decoder::value(strip.block(column / BLOCK), token % STRIP, column % BLOCK);
+        float value = strip.decoder.value(strip.block(column / BLOCK), token % STRIP, column % BLOCK);
         args.residual[u64(blockIdx.x) * stride + column] = value * args.scale;
     }
 }
 
 #define EMBED_KERNEL(Decoder, name)                                                                                    \
     KERNEL(embed_##name, EmbedArgs, ROW_THREADS, 1) { embed<Decoder>(args); }
-FOR_EACH_DECODER(EMBED_KERNEL)
+FOR_EACH_FORM(EMBED_KERNEL)
 
 struct PackArgs {
     Rows from;
     PackedInput to;
+    const u32 *places;  // If not null, [row][copy]: the token that each copy becomes.
+    u64 copies;
 };
 
-KERNEL(pack_rows, PackArgs, ROW_THREADS, 1) { pack_row(args.from, args.to, blockIdx.x); }
+// The grid is (rows, copies).
+KERNEL(pack_rows, PackArgs, ROW_THREADS, 1) {
+    u32 token = args.places ? args.places[blockIdx.x * args.copies + blockIdx.y] : blockIdx.x;
+    visit_normalized(args.from.after(blockIdx.x), 1, block_shared<float[1]>(),
+                     [&](u32, u32 quad, float4 x, bool live) { pack_quad(args.to, token, quad, x, live); });
+}
 
-struct AddNormalizedArgs {
-    Rows from;
-    float *residual;
+struct NormalizeArgs {
+    Rows from;  // Its columns are those of one run.
+    // Rows like `from`'s, or null. The result is multiplied by the gate's SiLU, or added to the addend.
+    const float *gate, *addend;
+    float *out;  // Not `from`.
+    u64 stride;
 };
 
-KERNEL(add_normalized, AddNormalizedArgs, ROW_THREADS, 1) {
-    u64 start = u64(blockIdx.x) * padded(args.from.columns);
-    const float *row = args.from.data + start;
-    float factor = inverse_rms(row, args.from.columns, args.from.epsilon);
+// The grid is (rows, runs).
+KERNEL(normalize_runs, NormalizeArgs, ROW_THREADS, 1) {
+    u64 start = blockIdx.x * args.stride + blockIdx.y * args.from.columns;
+    float factor = inverse_rms(args.from.data + start, args.from.columns, args.from.epsilon);
     for (u32 column = threadIdx.x; column < args.from.columns; column += ROW_THREADS) {
-        args.residual[start + column] += row[column] * factor * args.from.norm[column];
+        float x = args.from.data[start + column] * factor * args.from.norm[column];
+        if (args.gate) x = activate(args.gate[start + column], SILU) * x;
+        args.out[start + column] = args.addend ? args.addend[start + column] + x : x;
+    }
+}
+
+enum Mapping : u32 { MAP_SCALE, MAP_CAP, MAP_SILU, MAP_GELU };
+
+struct MapArgs {
+    float *rows;
+    const float *factors;  // What an activation is multiplied by.
+    u32 columns, factor_stride, mapping;
+    float constant;
+};
+
+// Changes each element in place. The grid is (rows, columns / 256).
+KERNEL(map_rows, MapArgs, ROW_THREADS, 1) {
+    u32 column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column >= args.columns) return;
+    float &x = args.rows[u64(blockIdx.x) * padded(args.columns) + column];
+    if (args.mapping == MAP_SCALE) {
+        x *= args.constant;
+    } else if (args.mapping == MAP_CAP) {
+        float e = exponential(x * (2.0f / args.constant));
+        x = args.constant * ((e - 1.0f) / (e + 1.0f));
+    } else {
+        x = activate(x, args.mapping == MAP_SILU ? SILU : GELU) *
+            args.factors[u64(blockIdx.x) * args.factor_stride + column];
     }
 }
 
@@ -56,4 +94,22 @@ KERNEL(gather_rows, GatherArgs, ROW_THREADS, 1) {
     const float *row = args.from + args.rows[blockIdx.x] * args.stride;
     for (u32 column = threadIdx.x; column < args.stride; column += ROW_THREADS)
         args.to[blockIdx.x * args.stride + column] = row[column];
+}
+
+struct PoolArgs {
+    const float *rows;
+    const u32 *starts;    // Pool p has the rows from entry p up to entry p + 1.
+    const float *before;  // [pool][columns], as is `sums`.
+    float *sums;
+    u64 columns;
+};
+
+// The grid is (pools, columns / 256).
+KERNEL(sum_pools, PoolArgs, ROW_THREADS, 1) {
+    u32 column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column >= args.columns) return;
+    float sum = args.before[blockIdx.x * args.columns + column];
+    for (u32 row = args.starts[blockIdx.x]; row < args.starts[blockIdx.x + 1]; row++)
+        sum += args.rows[u64(row) * padded(u32(args.columns)) + column];
+    args.sums[blockIdx.x * args.columns + column] = sum;
 }

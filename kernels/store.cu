@@ -10,23 +10,25 @@ struct Slot {
 
 struct StoreArgs {
     LayerCache cache;
-    float *queries, *keys;  // [token][padded(heads * head_size)]
-    const float *values;
-    const float *query_norm, *key_norm;  // Or null.
-    const float *angles;                 // [token][cosines, then sines]
-    const Slot *slots;                   // [token]
-    float query_epsilon, key_epsilon, query_scale;
-    u32 pairs;
+    float *queries, *keys, *values;  // [token][padded(heads * head_size)]
+    const float *norms[3];           // For each of those, or null.
+    const float *angles;             // [token][cosines, then sines]
+    const Slot *slots;               // [token]
+    float epsilons[3], query_scale;
+    u32 pairs, stored_heads;  // None are stored by a layer that reads another's.
 };
 
-DEVICE void rotate_head(const StoreArgs &args, float *head, const float *norm, float epsilon, float scale) {
+DEVICE void normalize_head(const StoreArgs &args, float *head, u32 part) {
+    const float *norm = args.norms[part];
+    if (!norm) return;
+    float factor = inverse_rms(head, args.cache.head_size, args.epsilons[part]);
+    __syncwarp();
+    for (u32 i = lane_index(); i < args.cache.head_size; i += WARP) head[i] = head[i] * factor * norm[i];
+    __syncwarp();
+}
+
+DEVICE void rotate_head(const StoreArgs &args, float *head, float scale) {
     u32 size = args.cache.head_size, pairs = args.pairs;
-    if (norm) {
-        float factor = inverse_rms(head, size, epsilon);
-        __syncwarp();
-        for (u32 i = lane_index(); i < size; i += WARP) head[i] = head[i] * factor * norm[i];
-        __syncwarp();
-    }
     const float *angles = args.angles + u64(blockIdx.x) * 2 * pairs;
     for (u32 i = lane_index(); i < pairs; i += WARP) {
         float a = head[i], b = head[i + pairs], cosine = angles[i], sine = angles[i + pairs];
@@ -48,14 +50,17 @@ template <class Cache> DEVICE void rotate_and_store(const StoreArgs &args) {
     u32 head = blockIdx.y * STORE_WARPS + warp_index(), size = cache.head_size;
     if (head < cache.query_heads) {
         float *query = args.queries + u64(blockIdx.x) * padded(cache.query_heads * size) + head * size;
-        return rotate_head(args, query, args.query_norm, args.query_epsilon, args.query_scale);
+        normalize_head(args, query, 0);
+        return rotate_head(args, query, args.query_scale);
     }
     head -= cache.query_heads;
-    if (head >= cache.kv_heads) return;
+    if (head >= args.stored_heads) return;
 
     u64 start = u64(blockIdx.x) * padded(cache.kv_heads * size) + head * size;
-    rotate_head(args, args.keys + start, args.key_norm, args.key_epsilon, 1.0f);
-    const float *key = args.keys + start, *value = args.values + start;
+    float *key = args.keys + start, *value = args.values + start;
+    normalize_head(args, key, 1);
+    normalize_head(args, value, 2);
+    rotate_head(args, key, 1.0f);
     Slot slot = args.slots[blockIdx.x];
     u8 *keys = cache.keys(slot.page, head), *values = keys + cache.half_bytes;
     u32 largest_value = largest_magnitude(value, size);

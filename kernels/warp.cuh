@@ -24,6 +24,16 @@ DEVICE void mma_s8(int (&c)[4], uint4 a, uint2 b) {
     }
 }
 
+// As `mma_s8`, over half of K.
+DEVICE void mma_s8_half(int (&c)[4], u32 upper_rows, u32 lower_rows, u32 b) {
+    if (is_turing()) {
+        mma_m8n8k16_s8(c[0], c[1], upper_rows, b);
+        mma_m8n8k16_s8(c[2], c[3], lower_rows, b);
+    } else {
+        mma_m16n8k16_s8(c, upper_rows, lower_rows, b);
+    }
+}
+
 DEVICE void mma_f16(float (&c)[4], uint4 a, uint2 b) {
     if (is_turing()) {
         mma_m16n8k8_f16(c, a.x, a.y, b.x);
@@ -64,7 +74,25 @@ struct Larger {
     template <class T> DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
 };
 
+constexpr u32 PREFETCH_BYTES = WARP * 128;
+
 // Asks ahead for the start of a range. At 4 KB a warp, what all warps ask for fits a small card's L2 cache.
 DEVICE void prefetch_range(const u8 *start, u32 bytes) {
     if (lane_index() * 128 < bytes) prefetch(start + lane_index() * 128);
+}
+
+// The last of several blocks to finish may go on to use what they all wrote, which saves a launch. The whole block
+// calls `publish_writes`, then one thread `arrives_last`, and the others learn its answer across a barrier. No block
+// waits for another. The counter starts at zero, and is left at zero.
+DEVICE void publish_writes() {
+    __threadfence();
+    __syncthreads();
+}
+
+DEVICE bool arrives_last(u32 *counter, u32 arrivals) {
+    __threadfence();
+    bool is_last = atomicAdd(counter, 1u) + 1 == arrivals;
+    if (is_last) *counter = 0;
+    __threadfence();
+    return is_last;
 }

@@ -112,7 +112,7 @@ pub struct Transfers {
 /// Calls take effect in order, and may come from a different thread each time. While a pass is paused, the only
 /// memory calls are `allocate`, `read`, and after [`Progress::Waiting`] `write` and `copy` to the ring or to an
 /// expert's place. Exhausted memory is `OutOfMemory` and leaves the back end usable.
-pub trait Backend: Send {
+pub trait Backend: std::any::Any + Send {
     fn info(&self) -> &DeviceInfo;
 
     /// Bytes that could be allocated now.

@@ -6,7 +6,7 @@ pub use blocks::{attention_options, delta_net, experts, layer_inputs};
 use engine::backend::{Backend, Input, Output};
 use engine::model::{CacheKind, Heads, KvType};
 use engine::sample::{Choice, Sampling};
-use engine::weights::{Tensor, WeightType};
+use engine::weights::{BLOCK, Tensor, WeightType};
 
 use crate::random::{RandomModel, Shape};
 use crate::{Feed, Rig, Row, reference};
@@ -74,11 +74,15 @@ pub(crate) fn same(what: impl std::fmt::Debug, got: &[Row], expected: &[Row]) ->
     if got == expected { Ok(()) } else { Err(format!("{what:?}: equal logits gave different picks").into()) }
 }
 
+/// The types whose rows may end inside a group. [`quantized_types`] has the others too.
+fn short_block_types() -> impl Iterator<Item = WeightType> {
+    WeightType::ALL.into_iter().filter(|kind| kind.file_block().0 == BLOCK)
+}
+
 /// Programs without attention: embedding, norms, activations and every kind of product, at many row counts.
 pub fn products(pair: &mut Pair) -> Outcome {
     use WeightType::{Bf16, F16, F32, Q4_0, Q8_0};
-    let mixes =
-        WeightType::ALL[..5].iter().map(|&kind| vec![kind]).chain([vec![Q8_0, Q4_0, Q4_0], vec![F16, Q8_0, F32]]);
+    let mixes = short_block_types().map(|kind| vec![kind]).chain([vec![Q8_0, Q4_0, Q4_0], vec![F16, Q8_0, F32]]);
     for (seed, kinds) in mixes.enumerate() {
         for extras in [false, true] {
             let quantized = kinds.iter().filter(|kind| kind.is_quantized()).count();
@@ -160,7 +164,7 @@ fn mixed_model(kinds: Vec<WeightType>) -> RandomModel {
 
 /// A row's bits do not depend on chunk size, batch mates, pauses or an abandoned pass.
 pub fn invariance(pair: &mut Pair) -> Outcome {
-    for (kinds, kv_type) in [(vec![WeightType::Q8_0], KvType::F16), (WeightType::ALL[..5].to_vec(), KvType::Q8)] {
+    for (kinds, kv_type) in [(vec![WeightType::Q8_0], KvType::F16), (short_block_types().collect(), KvType::Q8)] {
         let model = mixed_model(kinds);
         let mut rig = rig(pair.subject, &model, kv_type)?;
         let (tokens, others) = (tokens(280, 4), tokens(280, 5));

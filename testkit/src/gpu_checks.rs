@@ -9,8 +9,9 @@ use crate::checks::{Check, Outcome, Pair, ROUNDING, compare, rig, same, tokens};
 use crate::random::{RandomModel, Shape};
 use crate::{Feed, reference};
 
-pub const ALL: [(&str, Check); 6] = [
+pub const ALL: [(&str, Check); 7] = [
     ("product shapes", product_shapes),
+    ("mixed types", mixed_types),
     ("many heads", many_heads),
     ("unusual programs", unusual_programs),
     ("large activations", large_activations),
@@ -20,8 +21,11 @@ pub const ALL: [(&str, Check); 6] = [
 
 /// Rows of more groups than a block has warps, and a head with enough rows to fill any card with the widest kernel.
 pub fn product_shapes(pair: &mut Pair) -> Outcome {
-    for &kind in &WeightType::ALL[..5] {
+    use WeightType::{Bf16, F16, F32, Q4_0, Q4K, Q5_1, Q6K, Q8_0};
+    // One type for each decoder.
+    for kind in [F32, F16, Bf16, Q8_0, Q4_0, Q4K, Q6K, Q5_1] {
         for (width, hidden, vocabulary) in [(2336, 96, 301), (96, 32, 13_001)] {
+            let [width, hidden] = [width, hidden].map(|len: usize| len.next_multiple_of(kind.file_block().0));
             let shape = Shape { width, hidden, vocabulary, layers: vec![None], ..Shape::small(kind) };
             let model = RandomModel::new(&shape, 11);
             let tokens = tokens(67, 12);
@@ -35,6 +39,19 @@ pub fn product_shapes(pair: &mut Pair) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// Quantized types that share a launch in small passes and not in large ones, with a partial last round of groups.
+pub fn mixed_types(pair: &mut Pair) -> Outcome {
+    let kinds: Vec<WeightType> = WeightType::ALL.into_iter().filter(|kind| kind.is_quantized()).rev().collect();
+    let shape =
+        Shape { width: 256, hidden: 2304, layers: vec![None; 4], kinds, extras: true, ..Shape::small(WeightType::F32) };
+    let (model, tokens) = (RandomModel::new(&shape, 22), tokens(9, 23));
+    let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 9)?;
+    let mut rig = rig(pair.subject, &model, KvType::F16)?;
+    [7, 9]
+        .into_iter()
+        .try_for_each(|rows| compare(rows, &rig.run_sequence(0, &tokens[..rows], rows)?, &expected[..rows], 0.0))
 }
 
 /// More columns than one block folds, and more query heads on one key head than one block holds.

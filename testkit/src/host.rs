@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use engine::text::Chat;
-use engine::{Completion, Device, Engine, Finish, Options, Prompt, Request, RequestId, Sampling};
+use engine::{Completion, Device, Embedding, Engine, Finish, Options, Pooling, Prompt, Request, RequestId, Sampling};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -92,6 +92,10 @@ pub fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
         logprobs: true,
         ..Request::new(Prompt::Tokens(prompt))
     }
+}
+
+pub fn embed(tokens: Vec<u32>, pooling: Pooling, normalize: bool) -> Request {
+    Request { embedding: Some(Embedding { pooling, normalize }), ..Request::new(Prompt::Tokens(tokens)) }
 }
 
 pub fn chat(messages: &[(&str, &str)], max_tokens: usize) -> Request {

@@ -46,6 +46,8 @@ pub struct Counters {
     pub bytes_to_host: u64,
     pub graphs_built: u64,
     pub graph_launches: u64,
+    /// Nodes whose grid or arguments were changed.
+    pub graph_updates: u64,
     /// Calls made in [`StandIn::host_context`].
     pub host_context_calls: u64,
     // The present state.
@@ -92,7 +94,7 @@ unsafe extern "C" {
 static CONTROLS: LazyLock<Mutex<Controls>> = LazyLock::new(|| {
     const RTLD_NOW: c_int = 2;
     let path = CString::new(folder().join("libcuda.so").into_os_string().into_vec()).expect("a path has no zeros");
-    // SAFETY: the strings end in zeros, and the functions have these signatures in driver.cpp.
+    // SAFETY: the strings end in zeros, and the functions have these signatures in controls.h.
     unsafe {
         unsafe fn function<F>(library: *mut c_void, name: &CStr) -> F {
             // SAFETY: the caller gives a loaded library and a function pointer type.
@@ -128,7 +130,7 @@ impl StandIn {
     pub fn change(&self, change: impl FnOnce(&mut Settings)) {
         let mut settings = self.state().0;
         change(&mut settings);
-        // SAFETY: the struct has the layout of its namesake in driver.cpp.
+        // SAFETY: the struct has the layout of its namesake in controls.h.
         unsafe { (self.0.set)(&settings) };
     }
 
@@ -151,7 +153,7 @@ impl StandIn {
 
     fn state(&self) -> (Settings, Counters) {
         let (mut settings, mut counters) = Default::default();
-        // SAFETY: the structs have the layouts of their namesakes in driver.cpp.
+        // SAFETY: the structs have the layouts of their namesakes in controls.h.
         unsafe { (self.0.get)(&mut settings, &mut counters) };
         (settings, counters)
     }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use engine::weights::WeightType;
+use engine::{AdapterChoice, AdapterId, Engine, Request, Result};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -28,6 +29,16 @@ pub struct TinyAdapter {
     pub mean_state: Vec<f32>,
     pub plain_mean_state: Vec<f32>,
     pub plain_last_state: Vec<f32>,
+}
+
+pub fn load(engine: &Engine, adapter: &TinyAdapter) -> Result<AdapterId> {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    adapter.write(folder.path());
+    engine.load_adapter(folder.path())
+}
+
+pub fn with(id: AdapterId, scale: f32, request: Request) -> Request {
+    Request { adapter: Some(AdapterChoice { id, scale }), ..request }
 }
 
 impl TinyAdapter {

@@ -1,10 +1,10 @@
 //! Results against the reference, as an Ampere card and as a Turing card would compute them.
 
 use engine::backend::cpu::{Cpu, InstructionSet};
-use engine::backend::cuda::Cuda;
+use engine::backend::cuda::{Cuda, Tile};
 use testkit::checks::{self, Check, Pair};
 use testkit::stand_in::StandIn;
-use testkit::{Reference, gpu_checks};
+use testkit::{Reference, gpu_checks, request_checks};
 
 fn run(check: Check, compute_capability: u64) {
     let stand_in = StandIn::take();
@@ -30,6 +30,13 @@ tests! { 86:
     sampling_matches_a_sort = checks::sampling,
     a_picked_token_feeds_the_next_pass = checks::picked_inputs,
     non_finite_logits_pick_nothing = checks::non_finite_logits,
+    attention_options_match_the_reference = checks::attention_options,
+    layer_inputs_match_the_reference = checks::layer_inputs,
+    the_delta_rule_matches_the_reference = checks::delta_net,
+    experts_match_the_reference = checks::experts,
+    adapters_match_the_reference = request_checks::adapters,
+    pools_match_the_reference = request_checks::pooling,
+    mixed_types_match_the_reference = gpu_checks::mixed_types,
     every_product_shape_gives_the_same_bits = gpu_checks::product_shapes,
     many_heads_match_the_reference = gpu_checks::many_heads,
     unusual_programs_match_the_reference = gpu_checks::unusual_programs,
@@ -40,6 +47,7 @@ tests! { 86:
 
 tests! { 75:
     turing_products_agree = checks::products,
+    turing_quantized_types_agree = checks::quantized_types,
     turing_heads_agree = gpu_checks::many_heads,
 }
 
@@ -48,4 +56,8 @@ fn quantized_products_equal_the_cpu_back_end_bit_for_bit() {
     let _stand_in = StandIn::take();
     let (subject, trusted) = (&mut Cuda::new().unwrap(), &mut Cpu::new(InstructionSet::available()[0], 2).unwrap());
     checks::products(&mut Pair { subject, trusted, same_floats: false }).unwrap();
+    for tile in [Tile::Narrow, Tile::Medium, Tile::Wide] {
+        subject.force_tile(Some(tile));
+        checks::quantized_types(&mut Pair { subject, trusted, same_floats: false }).unwrap();
+    }
 }

@@ -3,7 +3,11 @@
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod failures;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod families;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod kernels;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod library;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod passes;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
@@ -17,7 +21,7 @@ mod tiers;
 
 #[test]
 #[cfg_attr(not(target_os = "linux"), ignore = "the script needs Linux")]
-fn fatbin_was_built_from_these_sources() {
+fn fatbins_were_built_from_these_sources() {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/build-kernels");
     let result = std::process::Command::new(script).arg("--hashes").output().unwrap();
     assert!(result.status.success(), "{}", String::from_utf8_lossy(&result.stderr));

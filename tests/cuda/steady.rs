@@ -4,8 +4,14 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use testkit::host::{request, tokens};
+use engine::backend::cuda::Cuda;
+use engine::model::{Heads, KvType};
+use engine::weights::WeightType;
+use engine::{Request, Sampling};
+use testkit::host::{Host, assert_same, request, tokens};
+use testkit::random::{RandomModel, Shape};
 use testkit::stand_in::StandIn;
+use testkit::{Feed, Rig};
 
 use crate::support::{STEP_BUDGETS, on_cuda};
 
@@ -32,39 +38,92 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-#[test]
-fn steady_decode_replays_one_graph_allocates_nothing_and_waits_at_most_once() {
-    const PASSES: u64 = 20;
-    let stand_in = StandIn::take();
-    let cases = [("llama", 1, None), ("gemma3", 1, STEP_BUDGETS[2]), ("llama", 8, None)];
-    for (model, sequences, step_budget) in cases {
-        let mut host = on_cuda(model, |options| options.slots = 8);
-        host.budget = step_budget;
-        let decode = |passes: u64| {
-            let end = host.stats().batches + passes;
-            while host.stats().batches < end {
-                host.steps(1);
-            }
-        };
-        // The passes cross a page and a segment.
-        let prompt = |seed| [tokens(240, 1), vec![seed as u32]].concat();
-        host.submit_all(&(0..sequences).map(|seed| request(prompt(seed), 40)).collect::<Vec<_>>());
-        while host.stats().requests_decoding < sequences {
+/// Requires steady decoding to take one graph, at most one wait and no allocation a pass, and to copy back only picks.
+/// Returns the kernels in a layer.
+fn steady_kernels(stand_in: &StandIn, host: &Host, sequences: u64) -> f64 {
+    const PASSES: u64 = 12;
+    let decode = |passes: u64| {
+        let end = host.stats().batches + passes;
+        while host.stats().batches < end {
             host.steps(1);
         }
-        decode(3);
-        let (before, stats, mut allocating_passes) = (stand_in.counters(), host.stats(), 0);
-        for _ in 0..PASSES {
-            let allocations = HOST_ALLOCATIONS.get();
-            decode(1);
-            allocating_passes += u64::from(HOST_ALLOCATIONS.get() > allocations);
-        }
-        let (after, slabs) = (stand_in.counters(), host.stats().buffers_allocated - stats.buffers_allocated);
-        assert!(allocating_passes <= 2, "only a new page or segment may grow a list, not {allocating_passes} passes");
-        assert_eq!(after.allocations - before.allocations, slabs);
-        assert_eq!((after.graphs_built, after.graph_launches - before.graph_launches), (before.graphs_built, PASSES));
-        assert_eq!(after.waits - before.waits, if step_budget.is_some() { 0 } else { PASSES });
-        assert_eq!(after.bytes_to_host - before.bytes_to_host, PASSES * sequences * 12);
-        assert!(after.launches - before.launches <= PASSES * (11 * host.info().layers as u64 + 4), "{model}");
+    };
+    // The passes cross a page and a segment. The shared tokens are computed first, so that all replies start together.
+    host.run(&request(tokens(246, 1), 1));
+    let sampled = |seed| Request {
+        sampling: Sampling { temperature: seed as f32 % 2.0, top_k: 40, top_p: 0.9, min_p: 0.0 },
+        ..request([tokens(246, 1), vec![seed as u32]].concat(), 40)
+    };
+    host.submit_all(&(0..sequences).map(sampled).collect::<Vec<_>>());
+    while host.stats().requests_decoding < sequences {
+        host.steps(1);
     }
+    decode(3);
+    let (before, stats, mut allocating_passes, mut rewriting_passes) = (stand_in.counters(), host.stats(), 0, 0);
+    for _ in 0..PASSES {
+        let (allocations, updates) = (HOST_ALLOCATIONS.get(), stand_in.counters().graph_updates);
+        decode(1);
+        allocating_passes += u64::from(HOST_ALLOCATIONS.get() > allocations);
+        rewriting_passes += u64::from(stand_in.counters().graph_updates > updates);
+    }
+    let (after, slabs) = (stand_in.counters(), host.stats().buffers_allocated - stats.buffers_allocated);
+    assert!(allocating_passes <= 2, "only a new page or segment may grow a list, not {allocating_passes} passes");
+    assert!(rewriting_passes <= 2, "only a new segment may change the graph, not {rewriting_passes} passes");
+    assert_eq!(after.allocations - before.allocations, slabs);
+    assert_eq!((after.graphs_built, after.graph_launches - before.graph_launches), (before.graphs_built, PASSES));
+    assert_eq!(after.waits - before.waits, if host.budget.is_some() { 0 } else { PASSES });
+    assert_eq!(after.bytes_to_host - before.bytes_to_host, PASSES * sequences * 12);
+    // Beside the layers: the embedding, its packing, the logits and the pick.
+    (after.launches - before.launches - PASSES * 4) as f64 / (PASSES * host.info().layers as u64) as f64
+}
+
+#[test]
+fn steady_decode_replays_one_graph_of_six_kernels_a_layer_and_allocates_nothing() {
+    let stand_in = StandIn::take();
+    let cases = [
+        ("llama", 1, KvType::F16, None, 6.0),
+        ("llama", 8, KvType::Q8, None, 6.0),
+        ("gemma3", 1, KvType::F16, STEP_BUDGETS[2], 6.0),
+        // The two norms become kernels of their own.
+        ("llama", 9, KvType::F16, None, 8.0),
+    ];
+    for (model, sequences, kv_type, step_budget, kernels) in cases {
+        let mut host = on_cuda(model, |options| (options.slots, options.kv_type) = (9, kv_type));
+        host.budget = step_budget;
+        assert_eq!(steady_kernels(&stand_in, &host, sequences), kernels, "{sequences} of {model}");
+    }
+}
+
+#[test]
+fn routing_the_delta_rule_and_layer_inputs_stay_on_the_device() {
+    let stand_in = StandIn::take();
+    for (model, most) in [("qwen3-moe", 12.0), ("qwen3.5", 10.0), ("gemma4", 13.0)] {
+        let kernels = steady_kernels(&stand_in, &on_cuda(model, |_| ()), 2);
+        assert!(kernels <= most, "{model} takes {kernels} kernels a layer");
+    }
+}
+
+#[test]
+fn a_layer_that_mixes_quantized_types_still_takes_six_kernels() {
+    let stand_in = StandIn::take();
+    let (kinds, heads) =
+        (vec![WeightType::Q4K, WeightType::Q6K, WeightType::Q5_0], Heads { query: 4, kv: 2, size: 64 });
+    let model = RandomModel::new(&Shape { width: 256, hidden: 256, heads, kinds, ..Shape::small(WeightType::Q4K) }, 1);
+    let cuda = &mut Cuda::new().unwrap();
+    let mut rig = Rig::new(cuda, &model.program, &model.tensors, KvType::F16).unwrap();
+    let before = stand_in.counters().launches;
+    rig.run(&[Feed::new(0, 0, &[1])]).unwrap();
+    assert_eq!(stand_in.counters().launches - before, 6 * 2 + 4);
+}
+
+#[test]
+fn a_replayed_graph_replies_as_single_launches_do_across_a_segment() {
+    let stand_in = StandIn::take();
+    let (mut host, requests) = (on_cuda("llama", |_| ()), [request(tokens(250, 1), 12), request(tokens(3, 2), 16)]);
+    host.budget = STEP_BUDGETS[1];
+    let (graph_launches, expected) = (stand_in.counters().graph_launches, host.run_all(&requests));
+    assert_eq!(stand_in.counters().graph_launches, graph_launches);
+    host.budget = None;
+    assert_same(&host.run_all(&requests), &expected);
+    assert!(stand_in.counters().graph_launches > graph_launches + 10);
 }

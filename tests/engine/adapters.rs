@@ -2,21 +2,11 @@
 
 use engine::ErrorKind::{self, BadFile, InvalidArgument, NotFound, OutOfMemory, Unsupported};
 use engine::weights::WeightType;
-use engine::{AdapterChoice, AdapterId, Budget, Request, Result, Source};
+use engine::{AdapterId, Budget, Request, Result, Source};
 use serde_json::{Value, json};
 use testkit::host::{Host, assert_same, request, tokens};
-use testkit::tiny_adapter::{ADAPTERS, TinyAdapter};
+use testkit::tiny_adapter::{ADAPTERS, TinyAdapter, load, with};
 use testkit::tiny_gguf::Gguf;
-
-pub fn load(host: &Host, adapter: &TinyAdapter) -> Result<AdapterId> {
-    let folder = tempfile::tempdir().unwrap();
-    adapter.write(folder.path());
-    host.load_adapter(folder.path())
-}
-
-pub fn with(id: AdapterId, scale: f32, request: Request) -> Request {
-    Request { adapter: Some(AdapterChoice { id, scale }), ..request }
-}
 
 /// The f16 cache moves these models' results by about 0.002; an adapter moves them by about 1.
 #[track_caller]

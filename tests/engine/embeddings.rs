@@ -1,16 +1,12 @@
 //! Embeddings against transformers, and beside replies.
 
-use engine::{Embedding, ErrorKind, Pooling, Prompt, Request};
+use engine::{ErrorKind, Pooling, Prompt, Request};
 use serde_json::json;
-use testkit::host::{Host, assert_same, request, tokens};
-use testkit::tiny_adapter::ADAPTERS;
+use testkit::host::{Host, assert_same, embed, request, tokens};
+use testkit::tiny_adapter::{ADAPTERS, load, with};
 use testkit::tiny_gguf::Gguf;
 
-use crate::adapters::{assert_close, load, with};
-
-fn embed(tokens: Vec<u32>, pooling: Pooling, normalize: bool) -> Request {
-    Request { embedding: Some(Embedding { pooling, normalize }), ..Request::new(Prompt::Tokens(tokens)) }
-}
+use crate::adapters::assert_close;
 
 #[test]
 fn embeddings_match_transformers() {

@@ -53,6 +53,12 @@ impl Buffers {
         }
     }
 
+    /// As [`Buffers::on_device`], where failing is no fault and must cost nothing.
+    pub fn find_on_device(&self, Address { buffer, offset }: Address, bytes: usize) -> Option<u64> {
+        let Buffer::Device(region) = (*self.0.get(buffer.0 as usize)?)? else { return None };
+        (offset.checked_add(bytes)? <= region.bytes).then(|| region.address + offset as u64)
+    }
+
     pub fn on_host(&self, address: Address, bytes: usize) -> Result<HostAddress> {
         match self.locate(address, bytes)? {
             Location::Host(address) => Ok(address),

@@ -1,12 +1,14 @@
 //! A pass as a list of commands, which can be enqueued in slices or compared with an earlier pass's.
 
 use super::device::{HostAddress, Launch};
+use super::kernels::PARTS;
+use super::pacing::{Work, nominal_copy_seconds};
 use crate::weights::packed::Layout;
 
 /// Quantized matrices in RAM, to be multiplied there by the input that has just been downloaded.
 #[derive(Clone, Copy)]
 pub struct CpuProducts {
-    pub matrices: [Option<HostMatrix>; 3],
+    pub matrices: [Option<HostMatrix>; PARTS],
     pub rows: usize,
     pub columns: usize,
     /// Where the device wants the results, as `[strip][row][32]`.
@@ -24,20 +26,36 @@ pub struct HostMatrix {
 #[allow(clippy::large_enum_variant)]
 pub enum Action {
     Launch(Launch),
-    Upload { from: HostAddress, to: u64, bytes: usize },
-    Download { from: u64, bytes: usize },
+    Upload {
+        from: HostAddress,
+        to: u64,
+        bytes: usize,
+    },
+    Download {
+        from: u64,
+        bytes: usize,
+    },
     Multiply(CpuProducts),
+    /// The addresses of an op's experts, which were not settled when the pass began.
+    SendExperts {
+        to: u64,
+    },
 }
 
 pub struct Command {
     /// The op that it is part of.
     pub op: usize,
-    /// What a modest card would need for it.
-    pub nominal_seconds: f32,
+    pub work: Work,
     pub action: Action,
 }
 
 impl Command {
+    /// What a modest card would need for it.
+    pub fn nominal_seconds(&self) -> f32 {
+        let copying = if let Action::Upload { bytes, .. } = self.action { nominal_copy_seconds(bytes) } else { 0.0 };
+        self.work.nominal_seconds() + copying
+    }
+
     pub fn launch(&self) -> Option<&Launch> {
         match &self.action {
             Action::Launch(launch) => Some(launch),

@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::device::{Device, Kernel};
+use super::device::{Device, Kernel, Module};
 use crate::Result;
 use crate::model::KvType;
 use crate::weights::{BLOCK, WeightType};
@@ -11,11 +11,22 @@ use crate::weights::{BLOCK, WeightType};
 #[repr(C, align(16))]
 struct Aligned<Bytes: ?Sized>(Bytes);
 
-static ALIGNED_FATBIN: &Aligned<[u8]> = &Aligned(*include_bytes!("../../../kernels/module.fatbin"));
-pub static FATBIN: &[u8] = &ALIGNED_FATBIN.0;
+/// What `kernels/$source.cu` compiles to.
+macro_rules! fatbin {
+    ($source:ident) => {{
+        static ALIGNED: &Aligned<[u8]> =
+            &Aligned(*include_bytes!(concat!("../../../kernels/built/", stringify!($source), ".fatbin")));
+        &ALIGNED.0
+    }};
+}
 
 pub const TILE: usize = 8;
-pub const OWN_INPUT_BYTES: usize = 24 << 10;
+pub const PARTS: usize = 4;
+pub const ROW_THREADS: usize = 256;
+pub const LOWER_RANKS: usize = 8;
+pub const SCAN_COLUMNS: usize = 32;
+/// For a block: 8 warps, each with 8 products of 16 x 8 x 32.
+pub const PEAK_MULTIPLIES_A_ROUND: usize = 8 * 8 * 16 * 8 * 32;
 pub const STORE_WARPS: usize = 4;
 pub const FOLD_THREADS: usize = 128;
 pub const NO_TOKEN: u32 = u32::MAX;
@@ -40,18 +51,28 @@ impl Form {
     }
 
     pub fn tile_bytes(self, columns: usize) -> usize {
-        self.short_tile_bytes(TILE, columns)
-    }
-
-    /// Bytes of a tile of `tokens` rows.
-    pub fn short_tile_bytes(self, tokens: usize, columns: usize) -> usize {
-        let element_bytes = match self {
-            Self::Int8 => 1,
-            Self::Bf16 | Self::F16 => 2,
-            Self::F32 => 4,
+        let (element_bytes, floats) = match self {
+            Self::Int8 => (1, 4),
+            Self::Bf16 | Self::F16 => (2, 1),
+            Self::F32 => (4, 1),
         };
-        columns.div_ceil(BLOCK) * (tokens * BLOCK * element_bytes + TILE * size_of::<f32>())
+        columns.div_ceil(BLOCK) * TILE * (BLOCK * element_bytes + floats * size_of::<f32>())
     }
+}
+
+/// 0 for floats.
+pub fn pack_format(kind: WeightType) -> u32 {
+    kind.format().map_or(0, |format| {
+        let flags = u32::from(format.has_minimum) | u32::from(format.is_non_linear) << 1;
+        format.bits | (format.spans as u32) << 4 | (format.scales as u32) << 6 | flags << 8
+    })
+}
+
+pub enum Mapping {
+    Scale,
+    Cap,
+    Silu,
+    Gelu,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,14 +90,14 @@ pub enum Rule {
 }
 
 /// How a product is cut into blocks.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Shape {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tile {
     Narrow,
     Medium,
     Wide,
 }
 
-impl Shape {
+impl Tile {
     pub fn tokens(self) -> usize {
         [TILE, 4 * TILE, 8 * TILE][self as usize]
     }
@@ -99,21 +120,45 @@ macro_rules! mirrored {
 mirrored! {
     PackedInput { data: u64, form: u32, blocks: u32 }
     Rows { data: u64, norm: u64, columns: u32, epsilon: f32 }
-    Part { weights: u64, bias: u64, out: u64, strips: u32, finish: u32 }
-    ProductArgs { parts: [Part; 3], source: Rows, input: PackedInput, next: PackedInput, tokens: u32, paired: u32 }
-    EmbedArgs { table: u64, tokens: u64, residual: u64, columns: u32, scale: f32 }
-    PackArgs { from: Rows, to: PackedInput }
-    AddNormalizedArgs { from: Rows, residual: u64 }
+    Term { down: u64, up: u64, rank: u64 }
+    RowAdapter { first_term: u32, scale: f32 }
+    Adapters { rows: u64, terms: u64, lows: u64 }
+    LowerArgs { adapters: Adapters, input: PackedInput, first_matrix: u64 }
+    Route { expert: u32, weight: f32 }
+    ExpertTile { expert: u32, tokens: u32 }
+    RouteArgs { scores: u64, routes: u64, experts: u32, chosen: u32, renormalizes: u64 }
+    PlaceArgs { routes: u64, places: u64, tiles: u64, route_count: u32, tile_count: u32, experts: u64 }
+    CombineArgs { routes: u64, places: u64, outputs: u64, residual: u64, chosen: u32, columns: u32 }
+    Part { weights: u64, bias: u64, out: u64, strips: u32, finish: u32, format: u32, matrix: u32 }
+    Experts { tiles: u64, weights: u64 }
+    Tail { counter: u64, branch: Rows, residual: u64, next: Rows, to: PackedInput }
+    ProductArgs {
+        parts: [Part; PARTS], input: PackedInput, next: PackedInput, tokens: u32, paired: u32, adapters: Adapters,
+        experts: Experts, tail: Tail,
+    }
+    EmbedArgs { table: u64, tokens: u64, residual: u64, columns: u32, scale: f32, format: u64 }
+    PackArgs { from: Rows, to: PackedInput, places: u64, copies: u64 }
+    NormalizeArgs { from: Rows, gate: u64, addend: u64, out: u64, stride: u64 }
+    MapArgs { rows: u64, factors: u64, columns: u32, factor_stride: u32, mapping: u32, constant: f32 }
+    PoolArgs { rows: u64, starts: u64, before: u64, sums: u64, columns: u64 }
+    PeakArgs { out: u64, rounds: u32, seed: u32 }
+    DeltaArgs {
+        channels: u64, strengths: u64, steps: u64, filter: u64, decay_rates: u64, step_biases: u64, prepared: u64,
+        out: u64, row_spans: u64, spans: u64, states: u64, heads: u32, key_heads: u32, key_size: u32, value_size: u32,
+        taps: u32, is_tiled: u32, first_state: u32, state_pages: u32, page_heads: u32, head_bytes: u32,
+    }
     GatherArgs { from: u64, to: u64, rows: u64, stride: u64 }
     LayerCache { pages: u64, offset: u64, query_heads: u32, kv_heads: u32, head_size: u32, half_bytes: u32 }
     Slot { page: u32, token: u32 }
     StoreArgs {
-        cache: LayerCache, queries: u64, keys: u64, values: u64, query_norm: u64, key_norm: u64, angles: u64, slots: u64,
-        query_epsilon: f32, key_epsilon: f32, query_scale: f32, pairs: u32,
+        cache: LayerCache, queries: u64, keys: u64, values: u64, norms: [u64; 3], angles: u64, slots: u64,
+        epsilons: [f32; 3], query_scale: f32, pairs: u32, stored_heads: u32,
     }
     Partials { weights: u64, outputs: u64 }
-    AttendArgs { cache: LayerCache, queries: u64, tasks: u64, members: u64, partials: Partials }
-    FoldArgs { partials: Partials, row_partials: u64, attended: u64, next: PackedInput, heads: u32, head_size: u32 }
+    AttendArgs { cache: LayerCache, queries: u64, tasks: u64, members: u64, fold: FoldArgs, counters: u64 }
+    FoldArgs {
+        partials: Partials, row_partials: u64, gate: u64, attended: u64, next: PackedInput, heads: u32, head_size: u32,
+    }
     Choice {
         top_p: u64, random: u64, rule: u32, argument: u32, top_k: u32, min_mass: u32, inverse_temperature: f32,
         wants_logprob: u32,
@@ -122,11 +167,9 @@ mirrored! {
     SampleArgs { logits: u64, masses: u64, choices: u64, picks: u64, vocabulary: u64 }
 }
 
-pub struct WeightKernels {
-    pub embed: Kernel<EmbedArgs>,
-    /// By [`Shape`].
-    pub products: [Kernel<ProductArgs>; 3],
-}
+/// The names of the decoders: one for each [`Form`], then those of the types that have their own.
+const FORMS: [&str; 4] = ["quantized", "BF16", "F16", "F32"];
+const OWN_DECODERS: [WeightType; 4] = [WeightType::Q8_0, WeightType::Q4_0, WeightType::Q4K, WeightType::Q6K];
 
 pub struct CacheKernels {
     pub store: Kernel<StoreArgs>,
@@ -134,50 +177,87 @@ pub struct CacheKernels {
     pub attend_32: Kernel<AttendArgs>,
 }
 
-pub struct Kernels {
-    /// In the order of [`WeightType::ALL`], which is that of the type's variants.
-    weights: Vec<WeightKernels>,
-    cache_f16: CacheKernels,
-    cache_q8: CacheKernels,
-    pub finish_given: Kernel<ProductArgs>,
-    pub pack_rows: Kernel<PackArgs>,
-    pub add_normalized: Kernel<AddNormalizedArgs>,
-    pub gather_rows: Kernel<GatherArgs>,
-    pub fold_partials: Kernel<FoldArgs>,
-    pub sample: Kernel<SampleArgs>,
+/// Lists each source file with those of its kernels that come in one form.
+macro_rules! kernels {
+    ($($source:ident { $($name:ident: $args:ty = $threads:expr),* $(,)? })*) => {
+        struct Modules {
+            $($source: Module,)*
+        }
+
+        pub struct Kernels {
+            /// By decoder, and then by [`Tile`].
+            products: Vec<[Kernel<ProductArgs>; 3]>,
+            /// By [`Form`].
+            embeds: Vec<Kernel<EmbedArgs>>,
+            cache_f16: CacheKernels,
+            cache_q8: CacheKernels,
+            $($(pub $name: Kernel<$args>,)*)*
+        }
+
+        impl Kernels {
+            pub fn load(device: &mut Device) -> Result<Self> {
+                let modules = Modules { $($source: device.load(fatbin!($source))?,)* };
+                let decoders = FORMS.into_iter().chain(OWN_DECODERS.map(WeightType::name));
+                let embed = |name| device.kernel(modules.rows, &format!("embed_{name}"), ROW_THREADS as u32);
+                Ok(Self {
+                    embeds: FORMS.into_iter().map(embed).collect::<Result<_>>()?,
+                    products: decoders.map(|name| find_products(device, &modules, name)).collect::<Result<_>>()?,
+                    cache_f16: CacheKernels::find(device, &modules, "f16")?,
+                    cache_q8: CacheKernels::find(device, &modules, "q8")?,
+                    $($($name: device.kernel(modules.$source, stringify!($name), $threads as u32)?,)*)*
+                })
+            }
+        }
+    };
+}
+
+kernels! {
+    adapters { lower_input: LowerArgs = LOWER_RANKS * 16 }
+    attention { fold_partials: FoldArgs = FOLD_THREADS }
+    delta { delta_prepare: DeltaArgs = 128, delta_scan: DeltaArgs = SCAN_COLUMNS * 4 }
+    experts {
+        route: RouteArgs = ROW_THREADS,
+        place_routes: PlaceArgs = ROW_THREADS,
+        combine_experts: CombineArgs = ROW_THREADS,
+    }
+    peak { tensor_peak: PeakArgs = 256 }
+    product { finish_given: ProductArgs = 256 }
+    rows {
+        pack_rows: PackArgs = ROW_THREADS,
+        normalize_runs: NormalizeArgs = ROW_THREADS,
+        map_rows: MapArgs = ROW_THREADS,
+        gather_rows: GatherArgs = ROW_THREADS,
+        sum_pools: PoolArgs = ROW_THREADS,
+    }
+    sample { sample: SampleArgs = 1024 }
+    store {}
+}
+
+fn find_products(device: &mut Device, modules: &Modules, decoder: &str) -> Result<[Kernel<ProductArgs>; 3]> {
+    let mut product = |tile, threads| device.kernel(modules.product, &format!("product_{tile}_{decoder}"), threads);
+    Ok([product("narrow", 256)?, product("medium", 256)?, product("wide", 128)?])
+}
+
+impl CacheKernels {
+    fn find(device: &mut Device, modules: &Modules, name: &str) -> Result<Self> {
+        Ok(Self {
+            store: device.kernel(modules.store, &format!("store_{name}"), STORE_WARPS as u32 * 32)?,
+            attend_16: device.kernel(modules.attention, &format!("attend_16_{name}"), 256)?,
+            attend_32: device.kernel(modules.attention, &format!("attend_32_{name}"), 256)?,
+        })
+    }
 }
 
 impl Kernels {
-    pub fn find(device: &Device) -> Result<Self> {
-        let for_weights = |kind: WeightType| {
-            let product = |shape, threads| device.kernel(&format!("product_{shape}_{}", kind.name()), threads);
-            Ok(WeightKernels {
-                embed: device.kernel(&format!("embed_{}", kind.name()), 256)?,
-                products: [product("narrow", 256)?, product("medium", 256)?, product("wide", 128)?],
-            })
-        };
-        let for_cache = |name: &str| -> Result<_> {
-            Ok(CacheKernels {
-                store: device.kernel(&format!("store_{name}"), STORE_WARPS as u32 * 32)?,
-                attend_16: device.kernel(&format!("attend_16_{name}"), 256)?,
-                attend_32: device.kernel(&format!("attend_32_{name}"), 256)?,
-            })
-        };
-        Ok(Self {
-            weights: WeightType::ALL.into_iter().take(5).map(for_weights).collect::<Result<_>>()?,
-            cache_f16: for_cache("f16")?,
-            cache_q8: for_cache("q8")?,
-            finish_given: device.kernel("finish_given", 256)?,
-            pack_rows: device.kernel("pack_rows", 256)?,
-            add_normalized: device.kernel("add_normalized", 256)?,
-            gather_rows: device.kernel("gather_rows", 256)?,
-            fold_partials: device.kernel("fold_partials", FOLD_THREADS as u32)?,
-            sample: device.kernel("sample", 1024)?,
-        })
+    pub fn embed(&self, kind: WeightType) -> &Kernel<EmbedArgs> {
+        &self.embeds[Form::of(kind) as usize]
     }
 
-    pub fn for_weights(&self, kind: WeightType) -> &WeightKernels {
-        &self.weights[kind as usize]
+    /// For matrices of one form.
+    pub fn product(&self, mut kinds: impl Iterator<Item = WeightType>, tile: Tile) -> &Kernel<ProductArgs> {
+        let first = kinds.next().expect("a product has a matrix");
+        let own = OWN_DECODERS.iter().position(|&own| own == first).filter(|_| kinds.all(|kind| kind == first));
+        &self.products[own.map_or(Form::of(first) as usize, |own| FORMS.len() + own)][tile as usize]
     }
 
     pub fn for_cache(&self, kv_type: KvType) -> &CacheKernels {

@@ -7,6 +7,7 @@ mod device;
 #[allow(unsafe_code)]
 mod driver;
 mod kernels;
+mod measure;
 mod ops;
 mod pacing;
 mod ring;
@@ -20,8 +21,10 @@ use std::time::Instant;
 
 use self::buffers::{Buffer, Buffers, Location};
 use self::commands::Command;
-use self::device::{Device, Lane};
-use self::kernels::{FATBIN, Kernels, NO_TOKEN, Picked};
+use self::device::{Device, Event, Lane};
+pub use self::kernels::Tile;
+use self::kernels::{Kernels, NO_TOKEN, Picked, Route};
+pub use self::measure::KernelTime;
 use self::ops::Encoder;
 use self::pacing::Pacer;
 use self::ring::Ring;
@@ -75,8 +78,12 @@ pub struct Cuda {
     multiplier: Multiplier,
     cpu_products: u64,
     picks: Vec<Pick>,
-    /// The rows and the vocabulary of the logits that can be read.
+    /// The rows and the stride of the logits that can be read.
     logits: (usize, usize),
+    /// The same for the pools' sums.
+    pools: (usize, usize),
+    forced_tile: Option<Tile>,
+    measuring_events: Vec<Event>,
 }
 
 impl Cuda {
@@ -86,10 +93,10 @@ impl Cuda {
     }
 
     pub fn with(settings: Settings) -> Result<Self> {
-        let mut device = Device::open(FATBIN, settings.context)?;
-        let (kernels, staging, ring) = device
-            .make_current()
-            .and_then(|_current| Ok((Kernels::find(&device)?, Staging::new(&mut device)?, Ring::new(&mut device)?)))?;
+        let mut device = Device::open(settings.context)?;
+        let (kernels, staging, ring) = device.make_current().and_then(|_current| {
+            Ok((Kernels::load(&mut device)?, Staging::new(&mut device)?, Ring::new(&mut device)?))
+        })?;
         let name = device.properties.name.clone();
         let arithmetic = format!("cuda {ARITHMETIC_VERSION} {name} {:?}", device.properties.capability);
         Ok(Self {
@@ -109,21 +116,33 @@ impl Cuda {
             cpu_products: 0,
             picks: Vec::new(),
             logits: (0, 0),
+            pools: (0, 0),
+            forced_tile: None,
+            measuring_events: Vec::new(),
         })
     }
 
     fn collect_picks(&mut self, cursor: &Cursor, Pass { program, batch, .. }: Pass) -> Result<()> {
         self.picks.clear();
         if program.ops.last() == Some(&Op::Sample) && !batch.outputs.is_empty() {
-            let received = self.device.host_bytes(cursor.received()?, batch.outputs.len() * size_of::<Picked>())?;
+            let received = cursor.received(&self.device)?;
             let picks = received.chunks_exact(size_of::<Picked>()).map(bytemuck::pod_read_unaligned);
             self.picks.extend(picks.map(|picked: Picked| Pick {
                 token: (picked.token != NO_TOKEN).then_some(picked.token),
                 logprob: picked.below_max - libm::logf(picked.sum),
             }));
         }
-        self.logits = (batch.outputs.len(), program.vocabulary);
+        self.logits = (batch.outputs.len(), padded(program.vocabulary));
+        self.pools = (batch.pools.len(), program.width);
         Ok(())
+    }
+
+    /// Reads the start of a row of an area that has `rows` rows of `stride` floats.
+    fn read_row(&mut self, area: Area, (rows, stride): (usize, usize), row: usize, out: &mut [f32]) -> Result<()> {
+        ensure!(row < rows && out.len() <= stride, Internal, "the last pass left no row {row} of {} values", out.len());
+        let _current = self.device.make_current()?;
+        let from = self.scratch.address(area) + (row * stride * size_of::<f32>()) as u64;
+        self.device.read(from, bytemuck::cast_slice_mut(out))
     }
 }
 
@@ -142,13 +161,16 @@ impl Backend for Cuda {
     }
 
     fn scratch_needed(&self, program: &Program, cache: &CacheLayout, shape: PassShape) -> Result<usize> {
-        program.ops.iter().try_for_each(ops::check_supported)?;
         Ok(Needs::new(program, Extent::largest(program, cache, shape)).bytes())
     }
 
     fn reserve_scratch(&mut self, program: &Program, cache: &CacheLayout, shape: PassShape) -> Result<()> {
         let _current = self.device.make_current()?;
-        self.scratch.reserve(&mut self.device, &Needs::new(program, Extent::largest(program, cache, shape)))
+        self.scratch.reserve(
+            &mut self.device,
+            &mut self.staging,
+            &Needs::new(program, Extent::largest(program, cache, shape)),
+        )
     }
 
     fn allocated_size(&self, bytes: usize) -> usize {
@@ -213,15 +235,12 @@ impl Backend for Cuda {
     }
 
     fn begin(&mut self, pass: Pass) -> Result<()> {
-        let is_plain = !pass.batch.has_adapters() && pass.batch.pools.is_empty();
-        ensure!(is_plain, Unsupported, "adapters and embeddings do not run on CUDA; choose the CPU");
         let _current = self.device.make_current()?;
-        (self.cursor, self.logits) = (None, (0, 0));
+        (self.cursor, self.logits, self.pools) = (None, (0, 0), (0, 0));
         let Self { device, kernels, buffers, scratch, staging, tables, commands, .. } = self;
-        pass.program.ops.iter().try_for_each(ops::check_supported)?;
         self.ring.reset(device)?;
         tables.build(pass, buffers, &self.picks)?;
-        scratch.reserve(device, &Needs::new(pass.program, Extent::of(pass, tables)))?;
+        scratch.reserve(device, staging, &Needs::new(pass.program, Extent::of(pass, tables)))?;
         let uses_cpu = self.router.begin(pass);
         let multiprocessors = device.properties.multiprocessors;
         Encoder {
@@ -231,6 +250,7 @@ impl Backend for Cuda {
             tables,
             pass,
             multiprocessors,
+            forced_tile: self.forced_tile,
             uses_cpu,
             commands,
             state: Default::default(),
@@ -262,12 +282,22 @@ impl Backend for Cuda {
     }
 
     fn read_logits(&mut self, output: usize, out: &mut [f32]) -> Result<()> {
-        let (outputs, vocabulary) = self.logits;
-        let exists = output < outputs && out.len() <= vocabulary;
-        ensure!(exists, Internal, "the last pass has no output {output} with {} logits", out.len());
-        let from = self.scratch.address(Area::Logits) + (output * padded(vocabulary) * size_of::<f32>()) as u64;
-        let _current = self.device.make_current()?;
-        self.device.read(from, bytemuck::cast_slice_mut(out))
+        self.read_row(Area::Logits, self.logits, output, out)
+    }
+
+    fn read_pool(&mut self, pool: usize, out: &mut [f32]) -> Result<()> {
+        self.read_row(Area::Pools, self.pools, pool, out)
+    }
+
+    fn read_routes(&mut self, is_routed: &mut [bool]) -> Result<()> {
+        let cursor = self.cursor.as_ref().ok_or_else(|| error!(Internal, "no pass waits for experts"))?;
+        is_routed.fill(false);
+        for route in cursor.received(&self.device)?.chunks_exact(size_of::<Route>()) {
+            let Route { expert, .. } = bytemuck::pod_read_unaligned(route);
+            *is_routed.get_mut(expert as usize).ok_or_else(|| error!(Internal, "a row went to expert {expert}"))? =
+                true;
+        }
+        Ok(())
     }
 
     fn transfers(&self) -> Transfers {

@@ -5,6 +5,7 @@
 
 use std::time::Instant;
 
+use super::ops::dense_matrices;
 use super::pacing::{SIZE_CLASSES, size_class};
 use crate::backend::Pass;
 use crate::model::Op;
@@ -68,12 +69,14 @@ impl Router {
     pub fn begin(&mut self, pass: Pass) -> bool {
         self.timing = None;
         let in_ram = || pass.streams.iter().filter(|stream| stream.from.is_some());
-        let mut matrices = in_ram().flat_map(|stream| &pass.program.ops[stream.ops.clone()]).flat_map(Op::adaptable);
+        let ops = || in_ram().flat_map(|stream| &pass.program.ops[stream.ops.clone()]);
         let (host_bytes, rows) = (in_ram().map(|stream| stream.bytes).sum(), pass.batch.inputs.len());
-        if rows > MOST_CPU_ROWS
-            || self.setting == HostLayers::Stream
-            || !matrices.any(|matrix| matrix.kind.is_quantized())
-        {
+        // Adapters read the input as rounded on the device, and only the device knows which experts it needs.
+        let is_possible = rows <= MOST_CPU_ROWS
+            && !pass.batch.has_adapters()
+            && !ops().any(|op| matches!(op, Op::Experts { .. }))
+            && ops().flat_map(|op| dense_matrices(op).0).any(|matrix| matrix.kind.is_quantized());
+        if !is_possible || self.setting == HostLayers::Stream {
             return false;
         }
         if std::mem::replace(&mut self.host_bytes, host_bytes) != host_bytes {

@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::Cuda;
 use super::commands::{Action, Command, CpuProducts};
-use super::device::{HostAddress, Lane};
-use super::kernels::{Form, TILE};
+use super::device::{Device, HostAddress, Lane};
+use super::kernels::{Form, PARTS, TILE};
 use super::pacing::{Timed, size_class};
 use super::ring::Timeline;
+use super::tables::expert_addresses;
 use crate::Result;
 use crate::backend::{Pass, Progress};
 use crate::error::error;
@@ -29,8 +30,8 @@ pub struct Cursor {
     uses_cpu: bool,
     /// Whether the CPU has started on the next command.
     is_multiplying: bool,
-    /// Where the last download goes.
-    received: Option<HostAddress>,
+    /// Where the last download goes, and its bytes.
+    received: Option<(HostAddress, usize)>,
 }
 
 impl Cursor {
@@ -38,8 +39,10 @@ impl Cursor {
         Self { uses_cpu, ..Self::default() }
     }
 
-    pub fn received(&self) -> Result<HostAddress> {
-        self.received.ok_or_else(|| error!(Internal, "the pass has downloaded nothing"))
+    /// The device must have finished the download.
+    pub fn received<'a>(&self, device: &'a Device) -> Result<&'a [u8]> {
+        let (at, bytes) = self.received.ok_or_else(|| error!(Internal, "the pass has downloaded nothing"))?;
+        device.host_bytes(at, bytes)
     }
 }
 
@@ -94,7 +97,7 @@ impl Cuda {
         let end_op = ready.last().filter(|_| !cursor.uses_cpu).map_or(0, |command| command.op + 1);
         let streams = &pass.streams[..pass.streams.partition_point(|stream| stream.ops.start < end_op)];
         let (size_class, first) = (size_class(pass.batch.inputs.len()), cursor.next);
-        let nominal = |commands: &[Command]| commands.iter().map(|command| command.nominal_seconds).sum();
+        let nominal = |commands: &[Command]| commands.iter().map(Command::nominal_seconds).sum();
         let timer = timeline.deadline.map(|_| pacer.start(device, Lane::Compute)).transpose()?;
 
         let is_whole = first == 0 && ready.len() == commands.len() && pass.streams.is_empty();
@@ -102,7 +105,8 @@ impl Cuda {
             let launches = ready.iter().map_while(Command::launch);
             let seconds = pacer.command_seconds(size_class, nominal(ready));
             let may_build = timeline.has_room_for(GRAPH_BUILD_SECONDS);
-            if timeline.has_room_for(seconds) && device.replay(launches.clone(), may_build)? {
+            let is_all = launches.clone().count() + 1 >= ready.len();
+            if is_all && timeline.has_room_for(seconds) && device.replay(launches.clone(), may_build)? {
                 cursor.next = launches.count();
             }
         }
@@ -111,7 +115,7 @@ impl Cuda {
             if !ring.enter((device, pacer), streams, command.op, timeline)? {
                 break;
             }
-            let seconds = pacer.command_seconds(size_class, command.nominal_seconds);
+            let seconds = pacer.command_seconds(size_class, command.nominal_seconds());
             let is_due = cursor.next == first || matches!(command.action, Action::Download { .. });
             if !is_due && !timeline.has_room_for(seconds) {
                 break;
@@ -122,8 +126,16 @@ impl Cuda {
                     device.upload(Lane::Compute, from, to, bytes)?;
                     ring.bytes_streamed += bytes as u64;
                 }
-                Action::Download { from, bytes } => cursor.received = Some(staging.receive(device, from, bytes)?),
+                Action::Download { from, bytes } => {
+                    cursor.received = Some((staging.receive(device, from, bytes)?, bytes))
+                }
                 Action::Multiply(_) => break,
+                Action::SendExperts { to } => {
+                    let addresses = expert_addresses(pass, buffers, command.op);
+                    staging.send(device, to, addresses.clone().count() * size_of::<u64>(), |out| {
+                        out.as_chunks_mut().0.iter_mut().zip(addresses).for_each(|(out, at)| *out = at.to_le_bytes());
+                    })?;
+                }
             }
             timeline.commands += seconds;
             cursor.next += 1;
@@ -135,14 +147,14 @@ impl Cuda {
     /// Returns whether the products are done and on their way to the device.
     fn multiply_on_cpu(&mut self, cursor: &mut Cursor, job: CpuProducts, deadline: Option<Instant>) -> Result<bool> {
         let Self { device, staging, multiplier, .. } = self;
-        let mut matrices = [None; 3];
+        let mut matrices = [None; PARTS];
         job.matrices.iter().flatten().try_for_each(|matrix| device.wait_for_writes(matrix.start.memory))?;
         for (out, matrix) in matrices.iter_mut().zip(job.matrices.iter().flatten()) {
             *out = Some((matrix.layout, device.host_bytes(matrix.start, matrix.layout.matrix_bytes(matrix.rows))?));
         }
         if !std::mem::replace(&mut cursor.is_multiplying, true) {
             let (tile_bytes, record_bytes) = (Form::F32.tile_bytes(job.columns), Form::F32.tile_bytes(BLOCK));
-            let input = device.host_bytes(cursor.received()?, job.rows.div_ceil(TILE) * tile_bytes)?;
+            let input = cursor.received(device)?;
             multiplier.start(&matrices, job.rows, |row, block| {
                 let record = &input[row / TILE * tile_bytes + block * record_bytes..];
                 bytemuck::pod_read_unaligned(&record.as_chunks::<{ BLOCK * size_of::<f32>() }>().0[row % TILE])

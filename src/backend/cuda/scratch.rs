@@ -1,27 +1,34 @@
 //! The device buffers that ops pass data through. They grow only for a pass larger than was reserved for.
 
 use super::device::{Device, Region, allocated_size};
-use super::kernels::{Form, Picked, Shape, TILE};
+use super::kernels::{ExpertTile, Form, Picked, Route, TILE, Tile};
+use super::ops::dense_matrices;
 use super::route::MOST_CPU_ROWS;
+use super::staging::Staging;
 use super::tables::Tables;
 use crate::Result;
-use crate::backend::{Pass, PassShape};
-use crate::model::{CacheLayout, Matrix, Op, Program};
+use crate::backend::{LowRank, Pass, PassShape};
+use crate::model::{CacheLayout, MAX_ADAPTABLE, Matrix, Op, Program, SIDES};
 use crate::weights::BLOCK;
 
 /// Rows of floats are padded to whole blocks.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Area {
-    #[default]
     Residual,
     /// The residual rows that `KeepOutputRows` kept.
     Kept,
+    LayerInputs,
+    KeptLayerInputs,
+    Side0,
+    Side1,
+    Side2,
+    Side3,
     Queries,
     Keys,
     Values,
     Attended,
     Hidden,
-    /// A projection on its way to a post-norm.
+    /// Rows between two kernels of one op.
     Projected,
     Logits,
     Masses,
@@ -33,11 +40,28 @@ pub enum Area {
     Given,
     PartialWeights,
     PartialOutputs,
+    /// What adapters make of a product's input.
+    Lows,
+    /// The delta rule's queries, keys and values.
+    Prepared,
+    Routes,
+    Places,
+    ExpertTiles,
+    Pools,
+    /// Of blocks that have finished. They are zero between kernels.
+    Counters,
     Picks,
     Tables,
 }
 
 const AREAS: usize = Area::Tables as usize + 1;
+pub const QKV_AREAS: [Area; 3] = [Area::Queries, Area::Keys, Area::Values];
+pub const SIDE_AREAS: [Area; SIDES] = [Area::Side0, Area::Side1, Area::Side2, Area::Side3];
+
+/// The most tiles that this many routes can take.
+pub fn expert_tiles(routes: usize, experts: usize) -> usize {
+    routes.min(routes / TILE + experts)
+}
 
 /// Floats from one row to the next.
 pub fn padded(columns: usize) -> usize {
@@ -45,25 +69,32 @@ pub fn padded(columns: usize) -> usize {
 }
 
 #[derive(Default)]
-pub struct Scratch([Region; AREAS]);
+pub struct Scratch {
+    regions: [Region; AREAS],
+    zeroed_counter_bytes: usize,
+}
 
 impl Scratch {
     pub fn address(&self, area: Area) -> u64 {
-        self.0[area as usize].address
+        self.regions[area as usize].address
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|region| region.bytes).sum()
+        self.regions.iter().map(|region| region.bytes).sum()
     }
 
-    pub fn reserve(&mut self, device: &mut Device, needs: &Needs) -> Result<()> {
-        for (region, needed) in self.0.iter_mut().zip(needs.0) {
+    pub fn reserve(&mut self, device: &mut Device, staging: &mut Staging, needs: &Needs) -> Result<()> {
+        for (region, needed) in self.regions.iter_mut().zip(needs.0) {
             if needed > region.bytes {
                 // Growing by half keeps a lengthening context from allocating again and again.
                 let roomy = allocated_size(needed.max(region.bytes + region.bytes / 2));
-                device.free(std::mem::take(region))?;
-                *region = device.allocate(roomy)?;
+                *region = device.allocate(roomy).and_then(|larger| device.free(*region).map(|()| larger))?;
             }
+        }
+        let counters = self.regions[Area::Counters as usize];
+        if self.zeroed_counter_bytes < counters.bytes {
+            staging.send(device, counters.address, counters.bytes, |out| out.fill(0))?;
+            self.zeroed_counter_bytes = counters.bytes;
         }
         Ok(())
     }
@@ -73,7 +104,9 @@ impl Scratch {
 #[derive(Clone, Copy)]
 pub struct Extent {
     rows: usize,
+    kept: usize,
     outputs: usize,
+    pools: usize,
     draws: usize,
     partials: usize,
     table_bytes: usize,
@@ -83,7 +116,9 @@ impl Extent {
     pub fn of(Pass { batch, .. }: Pass, tables: &Tables) -> Self {
         Self {
             rows: batch.inputs.len(),
+            kept: tables.kept_rows,
             outputs: batch.outputs.len(),
+            pools: batch.pools.len(),
             draws: tables.draws,
             partials: tables.groups.iter().map(|group| group.partials).max().unwrap_or(0),
             table_bytes: tables.bytes.len(),
@@ -92,7 +127,7 @@ impl Extent {
 
     pub fn largest(program: &Program, cache: &CacheLayout, shape: PassShape) -> Self {
         let (PassShape { rows, outputs, .. }, table_bytes) = (shape, Tables::most_bytes(program, cache, shape));
-        Self { rows, outputs, draws: outputs, partials: shape.partials(), table_bytes }
+        Self { rows, kept: rows, outputs, pools: outputs, draws: outputs, partials: shape.partials(), table_bytes }
     }
 }
 
@@ -109,58 +144,81 @@ impl Needs {
     }
 }
 
-fn needs(program: &Program, Extent { mut rows, outputs, draws, partials, table_bytes }: Extent) -> [usize; AREAS] {
+fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
+    let Extent { mut rows, kept, outputs, pools, draws, partials, table_bytes } = extent;
     let mut needs = [0; AREAS];
     let mut need = |area: Area, bytes: usize| needs[area as usize] = needs[area as usize].max(bytes);
     let floats = |rows: usize, columns: usize| rows * padded(columns) * size_of::<f32>();
     // A block reads all its tiles, also those past the last row.
     let packed = |rows: usize, matrix: &Matrix| {
-        let block_tokens = if rows <= TILE { TILE } else { Shape::Wide.tokens() };
-        rows.next_multiple_of(block_tokens) / TILE * Form::of(matrix.kind).tile_bytes(matrix.columns)
+        rows.next_multiple_of(Tile::Wide.tokens()) / TILE * Form::of(matrix.kind).tile_bytes(matrix.columns)
     };
-    let cpu_rows = rows.min(MOST_CPU_ROWS);
-    need(Area::Tables, table_bytes.next_multiple_of(64 << 10));
+    need(Area::Tables, table_bytes.next_multiple_of(16 << 10));
     need(Area::Residual, floats(rows, program.width));
+    need(Area::Lows, floats(rows * MAX_ADAPTABLE, LowRank::MAX_RANK));
+    need(Area::Counters, size_of::<u32>());
+    let mut routes = 0;
     for op in &program.ops {
-        need(Area::Given, op.adaptable().map(|matrix| floats(cpu_rows, matrix.rows)).sum());
-        op.adaptable()
-            .for_each(|matrix| need(Area::Input, cpu_rows.div_ceil(TILE) * Form::F32.tile_bytes(matrix.columns)));
+        let (matrices, cpu_rows) = (|| dense_matrices(op).0, rows.min(MOST_CPU_ROWS));
+        matrices().for_each(|matrix| need(Area::Input, packed(rows, matrix)));
+        if !matches!(op, Op::Logits { .. }) {
+            need(Area::Given, matrices().map(|matrix| floats(cpu_rows, matrix.rows)).sum());
+            matrices()
+                .for_each(|matrix| need(Area::Input, cpu_rows.div_ceil(TILE) * Form::F32.tile_bytes(matrix.columns)));
+        }
+        let mut store = |areas: &[Area]| {
+            areas.iter().zip(matrices()).for_each(|(&area, matrix)| need(area, floats(rows, matrix.rows)))
+        };
         match op {
-            Op::Qkv(qkv) => {
-                for (area, matrix) in [Area::Queries, Area::Keys, Area::Values].into_iter().zip(&qkv.matrices) {
-                    need(area, floats(rows, matrix.rows));
-                    need(Area::Input, packed(rows, matrix));
-                }
-            }
+            Op::Embed { .. } | Op::Scale { .. } | Op::CapLogits { .. } => {}
+            Op::Qkv(_) => store(&QKV_AREAS),
+            Op::Linear { .. } => store(&SIDE_AREAS),
+            Op::GateUp { .. } | Op::GateLayerInput { .. } => store(&[Area::Hidden]),
             Op::Attend { layer, .. } => {
                 let heads = program.heads(*layer);
-                let results = partials * heads.query;
-                need(Area::PartialWeights, results * 2 * size_of::<f32>());
-                need(Area::PartialOutputs, results * heads.size * size_of::<f32>());
+                need(Area::PartialWeights, partials * heads.query * 2 * size_of::<f32>());
+                need(Area::PartialOutputs, partials * heads.query * heads.size * size_of::<f32>());
                 need(Area::Attended, floats(rows, heads.query * heads.size));
+                need(Area::Counters, rows * heads.kv * size_of::<u32>());
             }
-            Op::GateUp { gate, up, .. } => {
-                need(Area::Input, packed(rows, gate).max(packed(rows, up)));
-                need(Area::Hidden, floats(rows, gate.rows));
+            Op::DeltaNet(op) => {
+                let shape = op.shape;
+                need(Area::Prepared, rows * shape.heads * (shape.head_channels() + 4) * size_of::<f32>());
+                need(Area::Projected, floats(rows, shape.heads * shape.value_size));
+                need(Area::Attended, floats(rows, shape.heads * shape.value_size));
+            }
+            Op::LayerInputs { table, .. } => {
+                need(Area::LayerInputs, floats(rows, table.data.columns));
+                need(Area::KeptLayerInputs, floats(kept, table.data.columns));
+            }
+            Op::Route { chosen, .. } => routes = rows * chosen,
+            Op::Experts { experts, .. } => {
+                let (places, expert) = (expert_tiles(routes, experts.len()) * TILE, experts[0]);
+                need(Area::Routes, routes * size_of::<Route>());
+                need(Area::Places, routes * size_of::<u32>());
+                need(Area::ExpertTiles, places / TILE * size_of::<ExpertTile>());
+                need(Area::Input, packed(places, &expert.gate).max(packed(places, &expert.up)));
+                need(Area::Hidden, floats(places, expert.gate.rows));
+                need(Area::Handoff, packed(places, &expert.down));
+                need(Area::Projected, floats(places, program.width));
             }
             Op::Project { matrix, post_norm, .. } => {
-                need(Area::Input, packed(rows, matrix));
                 need(Area::Handoff, packed(rows, matrix));
                 need(Area::Projected, post_norm.map_or(0, |_| floats(rows, matrix.rows)));
             }
             Op::KeepOutputRows => {
-                rows = outputs;
+                rows = kept;
                 need(Area::Kept, floats(rows, program.width));
             }
             Op::Logits { head, .. } => {
-                need(Area::Input, packed(rows, head));
-                need(Area::Logits, floats(rows, head.rows));
+                need(Area::Logits, floats(outputs, head.rows));
+                need(Area::Projected, floats(if pools > 0 { rows } else { 0 }, program.width));
+                need(Area::Pools, floats(pools, program.width));
             }
             Op::Sample => {
                 need(Area::Masses, floats(draws, program.vocabulary));
                 need(Area::Picks, outputs * size_of::<Picked>());
             }
-            _ => {}
         }
     }
     needs

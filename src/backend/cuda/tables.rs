@@ -1,13 +1,19 @@
 //! What the kernels need to know about a batch, gathered so that one copy takes it all to the device.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 
 use super::buffers::Buffers;
-use super::kernels::{self, LARGEST_VOCABULARY, Rule, Slot};
+use super::kernels::{self, LARGEST_VOCABULARY, RowAdapter, Rule, Slot, Term};
+use super::ops::matrix_bytes;
+use super::scratch::padded;
 use crate::Result;
-use crate::backend::{AttentionPlan, AttentionTask, Input, Member, Output, Pass, PassShape, Pick, TileLimits};
+use crate::backend::{
+    Adapter, AttentionPlan, AttentionTask, Input, LowRank, Member, Output, Pass, PassShape, Pick, TileLimits,
+};
 use crate::error::{ensure, error};
-use crate::model::{CacheKind, CacheLayout, PAGE_TOKENS, Program};
+use crate::model::{CacheKind, CacheLayout, MAX_ADAPTABLE, Matrix, Op, PAGE_TOKENS, Program};
 use crate::sample::Choice;
 
 /// Queries in the larger attention kernel's block. A task's rows are chosen to fill one.
@@ -35,14 +41,29 @@ pub struct Tables {
     pub bytes: Vec<u8>,
     pub tokens: u64,
     pub pages: u64,
-    pub output_rows: u64,
+    pub kept: u64,
+    pub kept_rows: usize,
+    /// Rows of a token table.
+    pub looked_up: u64,
+    pub pool_starts: u64,
+    pub pooled_before: u64,
+    pub row_spans: u64,
+    pub spans: u64,
+    pub states: u64,
+    /// `[adapter][op][matrix]`. The first adapter adds nothing.
+    pub terms: u64,
+    /// For all rows, and for the kept ones.
+    pub row_adapters: [u64; 2],
+    /// By op.
+    pub experts: Vec<u64>,
     pub choices: u64,
     pub draws: usize,
     /// One per rope.
     pub angles: Vec<u64>,
     pub groups: Vec<GroupTables>,
     plan: AttentionPlan,
-    row_angles: Vec<f32>,
+    span_adapters: Vec<RowAdapter>,
+    row_values: Vec<f32>,
 }
 
 impl Tables {
@@ -94,18 +115,41 @@ impl Tables {
         let bytes = &mut self.bytes;
         bytes.clear();
         self.tokens = append_each(bytes, batch.inputs.iter().map(token))?;
-        self.output_rows = append_each(bytes, batch.outputs.iter().map(|output| Ok(output.row as u32)))?;
+        self.kept = append_each(bytes, batch.kept_rows().map(|row| Ok(row as u32)))?;
+        self.kept_rows = batch.kept_rows().count();
+        let start = |pool: usize| Ok(batch.pools[..pool].iter().map(|rows| rows.len() as u32).sum::<u32>());
+        self.pool_starts = append_each(bytes, (0..=batch.pools.len()).map(start))?;
+        self.pooled_before = append(bytes, &batch.pooled_before);
         self.choices = append_each(bytes, batch.outputs.iter().map(choice))?;
         self.draws = draws as usize;
 
         self.angles.clear();
         for rope in &program.ropes {
             self.angles.push(start_table(bytes));
-            self.row_angles.resize(2 * rope.frequencies.len(), 0.0);
+            self.row_values.resize(2 * rope.frequencies.len(), 0.0);
             for (_, position) in batch.rows() {
-                rope.angles(position as u32, &mut self.row_angles);
-                bytes.extend_from_slice(bytemuck::cast_slice(&self.row_angles));
+                rope.angles(position as u32, &mut self.row_values);
+                bytes.extend_from_slice(bytemuck::cast_slice(&self.row_values));
             }
+        }
+
+        self.experts.clear();
+        for (index, op) in program.ops.iter().enumerate() {
+            self.experts.push(append_each(bytes, expert_addresses(pass, buffers, index).map(Ok))?);
+            if let Op::LayerInputs { table, .. } = op {
+                self.looked_up = start_table(bytes);
+                self.row_values.resize(table.data.columns, 0.0);
+                for input in &batch.inputs {
+                    table.row(token(input)?, &mut self.row_values);
+                    bytes.extend_from_slice(bytemuck::cast_slice(&self.row_values));
+                }
+            }
+        }
+        if cache.state_pages > 0 {
+            self.add_states(pass, buffers)?;
+        }
+        if batch.has_adapters() {
+            self.add_adapters(pass, buffers)?;
         }
 
         self.groups.clear();
@@ -126,11 +170,71 @@ impl Tables {
             let plan = shape.partials() * size_of::<(AttentionTask, Member)>() + (rows + 1) * size_of::<u32>();
             pages * size_of::<u64>() + rows * size_of::<Slot>() + plan
         };
-        let tables = 4 + program.ropes.len() + 4 * cache.groups.len();
-        (rows * (1 + angles) + outputs) * size_of::<u32>()
+        let for_op = |op: &Op| match op {
+            Op::LayerInputs { table, .. } => rows * table.data.columns * size_of::<f32>(),
+            Op::Experts { experts, .. } => (experts.len() * size_of::<[u64; 3]>()).next_multiple_of(ALIGNMENT),
+            _ => 0,
+        };
+        let pools = (outputs * (program.width + 1) + 1) * size_of::<u32>();
+        let states = (rows + 2 * outputs) * size_of::<u32>() + outputs * cache.state_pages * size_of::<[u64; 2]>();
+        let terms = (outputs + 1) * program.ops.len() * MAX_ADAPTABLE * size_of::<Term>();
+        let tables = 14 + program.ropes.len() + 4 * cache.groups.len();
+        rows * ((2 + angles) * size_of::<u32>() + 2 * size_of::<RowAdapter>())
+            + pools
+            + states
+            + terms
+            + program.ops.iter().map(for_op).sum::<usize>()
             + outputs * size_of::<kernels::Choice>()
             + cache.groups.iter().map(group).sum::<usize>()
             + tables * ALIGNMENT
+    }
+
+    fn add_states(&mut self, Pass { cache, batch, .. }: Pass, buffers: &Buffers) -> Result<()> {
+        let (bytes, page) = (&mut self.bytes, |page| buffers.on_device(page, cache.page_bytes));
+        self.row_spans = append_each(bytes, batch.rows().map(|(span, _)| Ok(span as u32)))?;
+        self.spans =
+            append_each(bytes, batch.spans.iter().map(|span| Ok([span.rows.start as u32, span.rows.end as u32])))?;
+        let states = batch.states.iter().map(|state| Ok([state.before.map_or(Ok(0), page)?, page(state.after)?]));
+        self.states = append_each(bytes, states)?;
+        Ok(())
+    }
+
+    fn add_adapters(&mut self, Pass { program, batch, .. }: Pass, buffers: &Buffers) -> Result<()> {
+        let adapter = |span: usize| batch.spans[span].adapter.as_ref().map(|adapted| Arc::as_ptr(&adapted.adapter));
+        let first_users = || {
+            (0..batch.spans.len())
+                .filter(|&span| adapter(span).is_some() && !(0..span).any(|earlier| adapter(earlier) == adapter(span)))
+        };
+        let term = |adapter: Option<&Adapter>, matrix: Option<&Matrix>| {
+            let found = adapter.zip(matrix).and_then(|(adapter, matrix)| *adapter.terms.get(matrix.id.0 as usize)?);
+            let Some((LowRank { down, up, rank }, matrix)) = found.zip(matrix) else { return Ok(Term::default()) };
+            let is_valid = rank <= LowRank::MAX_RANK && rank.is_multiple_of(LowRank::RANK_STEP);
+            ensure!(is_valid, Internal, "an adapter has rank {rank}");
+            let factor = |at, len| buffers.on_device(at, rank * padded(len) * size_of::<f32>());
+            Ok(Term { down: factor(down, matrix.columns)?, up: factor(up, matrix.rows)?, rank: rank as u64 })
+        };
+        let adapters = first_users().map(|span| batch.spans[span].adapter.as_ref().map(|adapted| &*adapted.adapter));
+        let matrices = || program.ops.iter().flat_map(|op| (0..MAX_ADAPTABLE).map(|index| op.adaptable().nth(index)));
+        let terms =
+            [None].into_iter().chain(adapters).flat_map(|adapter| matrices().map(move |matrix| term(adapter, matrix)));
+        self.terms = append_each(&mut self.bytes, terms)?;
+
+        self.span_adapters.clear();
+        for (index, span) in batch.spans.iter().enumerate() {
+            let earlier = (0..index).find(|&earlier| adapter(earlier) == adapter(index));
+            let last = self.span_adapters.iter().map(|row| row.first_term).max().unwrap_or(0);
+            self.span_adapters.push(span.adapter.as_ref().map_or_else(RowAdapter::default, |adapted| {
+                let next = last + (program.ops.len() * MAX_ADAPTABLE) as u32;
+                RowAdapter {
+                    first_term: earlier.map_or(next, |earlier| self.span_adapters[earlier].first_term),
+                    scale: adapted.scale,
+                }
+            }));
+        }
+        let of_row = |row: usize| Ok(self.span_adapters[batch.spans.partition_point(|span| span.rows.end <= row)]);
+        self.row_adapters[0] = append_each(&mut self.bytes, (0..batch.inputs.len()).map(of_row))?;
+        self.row_adapters[1] = append_each(&mut self.bytes, batch.kept_rows().map(of_row))?;
+        Ok(())
     }
 
     fn add_group(&mut self, Pass { program, cache, batch, .. }: Pass, group: usize) -> Result<()> {
@@ -159,6 +263,18 @@ impl Tables {
         });
         Ok(())
     }
+}
+
+/// `[expert][gate, up, down]`, or nothing for another op. An expert that no row needs may be nowhere, which gives nulls.
+pub fn expert_addresses<'a>(pass: Pass<'a>, buffers: &'a Buffers, op: usize) -> impl Iterator<Item = u64> + Clone + 'a {
+    let experts = if let Op::Experts { experts, .. } = &pass.program.ops[op] { &experts[..] } else { &[] };
+    let bytes =
+        experts.first().map_or([0; 3], |expert| [expert.gate, expert.up, expert.down].each_ref().map(matrix_bytes));
+    experts.iter().flat_map(move |expert| {
+        let ids = expert.tensors();
+        let addresses = [0, 1, 2].map(|part| buffers.find_on_device(pass.tensors[ids[part].0 as usize], bytes[part]));
+        if addresses.contains(&None) { [0; 3] } else { addresses.map(Option::unwrap_or_default) }
+    })
 }
 
 fn start_table(bytes: &mut Vec<u8>) -> u64 {

@@ -23,6 +23,7 @@ struct Layout {
 constexpr Layout ROW_8X8 = {{16, 1}, 2, {8, 0, 0}};
 constexpr Layout ROW_8X16 = {{32, 1}, 4, {8, 0, 0}};
 constexpr Layout ROW_16X8 = {{32, 1}, 2, {16, 8, 0}};
+constexpr Layout ROW_16X16 = {{64, 1}, 4, {16, 8, 0}};
 constexpr Layout A_16X16 = {{32, 1}, 2, {16, 8, 128}};
 constexpr Layout B_8X16 = {{16, 1}, 2, {8, 64, 0}};
 constexpr Layout A_16X32 = {{64, 1}, 4, {16, 8, 256}};
@@ -90,6 +91,7 @@ void shuffle(Exchange &exchange) {
 }
 
 void mma_m8n8k16_s8(Exchange &exchange) { mma<S8, 8, 16, ROW_8X16, ROW_8X16, ROW_8X8>(exchange); }
+void mma_m16n8k16_s8(Exchange &exchange) { mma<S8, 16, 16, ROW_16X16, ROW_8X16, ROW_16X8>(exchange); }
 void mma_m16n8k32_s8(Exchange &exchange) { mma<S8, 16, 32, A_16X32, B_8X32, ROW_16X8>(exchange); }
 void mma_m16n8k8_f16(Exchange &exchange) { mma<F16, 16, 8, ROW_16X8, ROW_8X8, ROW_16X8>(exchange); }
 void mma_m16n8k16_f16(Exchange &exchange) { mma<F16, 16, 16, A_16X16, B_8X16, ROW_16X8>(exchange); }

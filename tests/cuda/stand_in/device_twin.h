@@ -10,7 +10,7 @@
 #define KERNEL(name, Args, threads, resident)                                                                          \
     static void name(const Args &args);                                                                                \
     static const bool name##_registered = stand_in::register_kernel(                                                   \
-        {#name, sizeof(Args), threads, [](const void *args) { name(*static_cast<const Args *>(args)); }});             \
+        {#name, __FILE__, sizeof(Args), threads, [](const void *args) { name(*static_cast<const Args *>(args)); }});   \
     static void name(const Args &args)
 
 #define threadIdx (stand_in::running.fiber->index)
@@ -60,6 +60,8 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
 
 inline u32 atomicAdd(u32 *to, u32 value) { return __atomic_fetch_add(to, value, __ATOMIC_RELAXED); }
 
+inline void __threadfence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+
 inline float from_f16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 inline u16 to_f16(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 
@@ -104,6 +106,11 @@ inline void mma_m8n8k16_s8(int &c0, int &c1, u32 a, u32 b) {
 
 inline void mma_m16n8k8_f16(float (&c)[4], u32 a0, u32 a1, u32 b) {
     exchange_fragments(stand_in::mma_m16n8k8_f16, c, {a0, a1, 0, 0}, {b, 0});
+}
+
+inline void mma_m16n8k16_s8(int (&c)[4], u32 a0, u32 a1, u32 b) {
+    require_ampere("mma_m16n8k16_s8");
+    exchange_fragments(stand_in::mma_m16n8k16_s8, c, {a0, a1, 0, 0}, {b, 0});
 }
 
 #define LARGE_MMA(name, Sum)                                                                                           \

@@ -9,31 +9,21 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <string_view>
 #include <vector>
 
+#include "controls.h"
 #include "driver_api.h"
 #include "executor.h"
 #include "memory.h"
 
 using namespace stand_in;
 
-// These two match testkit/src/stand_in.rs.
-struct Settings {
-    uint64_t vram_bytes = 8ull << 30, pinned_bytes = 8ull << 30;
-    uint64_t driver_version = 12090, devices = 1, compute_capability = 86, multiprocessors = 4;
-    uint64_t failing_call = 0, failing_calls = 1;
-    uint64_t launch_nanoseconds = 5000, upload_nanoseconds_a_kilobyte = 100, hasty_uploads = 0;
-};
-
-struct Counters {
-    uint64_t calls, launches, waits, allocations, bytes_to_device, bytes_to_host;
-    uint64_t graphs_built, graph_launches, host_context_calls;
-    uint64_t queued_launches, queued_upload_bytes, vram_used_bytes, vram_peak_bytes, pinned_used_bytes;
-    uint64_t live_objects, context_references, context_depth, leaked_objects;
-};
-
 struct CUctx_st {};
-struct CUmod_st {};
+
+struct CUmod_st {
+    std::string_view image;
+};
 
 struct CUstream_st {
     std::deque<std::function<void()>> work;
@@ -189,7 +179,6 @@ void stand_in_get(Settings *settings_out, Counters *counters_out) {
     *counters_out = counters;
 }
 
-// Null restores the defaults.
 void stand_in_set(const Settings *changed) {
     std::lock_guard lock(mutex);
     settings = changed ? *changed : Settings();
@@ -197,7 +186,7 @@ void stand_in_set(const Settings *changed) {
 }
 
 // A context such as a host would create for itself. It is always alive.
-CUcontext stand_in_host_context() { return &host_context; }
+void *stand_in_host_context() { return &host_context; }
 
 CUresult cuGetErrorName(CUresult error, const char **name) {
     *name = error == CUDA_ERROR_UNKNOWN         ? "CUDA_ERROR_UNKNOWN"
@@ -278,10 +267,16 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     constexpr uint32_t FATBIN_MAGIC = 0xba55ed50;
+    struct Header {
+        uint32_t magic;
+        uint16_t version, header_bytes;
+        uint64_t content_bytes;
+    };
     return call(CONTEXT, [&] {
-        if (uintptr_t(image) % 8 || *static_cast<const uint32_t *>(image) != FATBIN_MAGIC)
-            return CUDA_ERROR_INVALID_IMAGE;
+        auto *header = static_cast<const Header *>(image);
+        if (uintptr_t(image) % 8 || header->magic != FATBIN_MAGIC) return CUDA_ERROR_INVALID_IMAGE;
         create(modules, module);
+        (*module)->image = {static_cast<const char *>(image), header->header_bytes + header->content_bytes};
         return CUDA_SUCCESS;
     });
 }
@@ -292,9 +287,12 @@ CUresult cuModuleUnload(CUmodule module) {
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     return call(CONTEXT, [&] {
-        checked(modules, module);
-        *function = CUfunction(find_kernel(name));
-        return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+        std::string_view image = checked(modules, module).image;
+        const Kernel *kernel = find_kernel(name);
+        // A fatbin names its source in plain text.
+        if (!kernel || image.find(kernel->source) == image.npos) return CUDA_ERROR_NOT_FOUND;
+        *function = CUfunction(kernel);
+        return CUDA_SUCCESS;
     });
 }
 
@@ -450,6 +448,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uns
 CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *launch) {
     return call(CONTEXT, [&] {
         auto &originals = checked(graphs, checked(executables, executable).source).nodes;
+        counters.graph_updates++;
         for (size_t index = 0; index < originals.size(); index++) {
             if (&originals[index] == node) return describe(*launch, executable->nodes[index]);
         }

@@ -13,7 +13,7 @@ namespace stand_in {
 [[noreturn]] void violation(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 struct Kernel {
-    const char *name;
+    const char *name, *source;
     size_t argument_bytes;
     unsigned threads;
     void (*run)(const void *arguments);
@@ -82,6 +82,7 @@ __attribute__((always_inline)) inline void meet(const void *site, Collective col
 
 void shuffle(Exchange &);
 void mma_m8n8k16_s8(Exchange &);
+void mma_m16n8k16_s8(Exchange &);
 void mma_m16n8k32_s8(Exchange &);
 void mma_m16n8k8_f16(Exchange &);
 void mma_m16n8k16_f16(Exchange &);

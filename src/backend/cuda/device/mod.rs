@@ -9,7 +9,7 @@ use std::ffi::{CStr, CString, c_int};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUmodule};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUfunction, CUmodule};
 
 use self::graph::Graphs;
 use self::host::HostMemory;
@@ -28,6 +28,10 @@ pub struct Properties {
     pub capability: (c_int, c_int),
     pub multiprocessors: usize,
 }
+
+/// A loaded fatbin.
+#[derive(Clone, Copy)]
+pub struct Module(usize);
 
 /// Bytes of device memory.
 #[derive(Clone, Copy, Default)]
@@ -68,7 +72,8 @@ pub struct Device {
     context: CUcontext,
     /// The device whose primary context that is, unless it is the host's.
     retained: Option<CUdevice>,
-    module: CUmodule,
+    modules: Vec<CUmodule>,
+    kernel_names: Vec<(CUfunction, String)>,
     allocations: BTreeSet<u64>,
     /// By [`Lane`].
     queues: [Queue; 2],
@@ -81,15 +86,16 @@ pub struct Device {
 unsafe impl Send for Device {}
 
 impl Device {
-    /// Loads `image`, a fatbin, in the host's context, which must outlive the device; or, if that is 0, on the first GPU.
-    pub fn open(image: &'static [u8], host_context: usize) -> Result<Self> {
+    /// Works in the host's context, which must outlive the device; or, if that is 0, on the first GPU.
+    pub fn open(host_context: usize) -> Result<Self> {
         let driver = Driver::start()?;
         let mut device = Self {
             properties: Properties::default(),
             driver,
             context: std::ptr::with_exposed_provenance_mut(host_context),
             retained: None,
-            module: null_mut(),
+            modules: Vec::new(),
+            kernel_names: Vec::new(),
             allocations: BTreeSet::new(),
             queues: [Queue::NONE; 2],
             events: Vec::new(),
@@ -112,16 +118,12 @@ impl Device {
             Device,
             "{name} has compute capability {major}.{minor} and 7.5 (GeForce 16 and 20 series) is needed; use the CPU"
         );
-        let loading = format!("loading the kernels on {name} (compute capability {major}.{minor})");
         if host_context == 0 {
             // SAFETY: the pointer is to a local.
             device.context = created(|context| unsafe { call!(driver.cuDevicePrimaryCtxRetain(context, handle)) })?;
             device.retained = Some(handle);
         }
         let _current = device.make_current()?;
-        // SAFETY: the image is a whole fatbin.
-        let loaded = created(|module| unsafe { call!(driver.cuModuleLoadData(module, image.as_ptr().cast())) });
-        device.module = loaded.map_err(|error| error.within(loading))?;
         device.create_queues()?;
         Ok(device)
     }
@@ -131,14 +133,28 @@ impl Device {
         unsafe { Current::push(self.driver, self.context) }
     }
 
-    pub fn kernel<Args>(&self, name: &str, threads: u32) -> Result<Kernel<Args>> {
-        let driver = self.driver;
+    pub fn load(&mut self, fatbin: &'static [u8]) -> Result<Module> {
+        let (driver, Properties { name, capability: (major, minor), .. }) = (self.driver, &self.properties);
+        // SAFETY: the image is a whole fatbin.
+        let loaded = created(|module| unsafe { call!(driver.cuModuleLoadData(module, fatbin.as_ptr().cast())) });
+        self.modules.push(loaded.map_err(|error| {
+            error.within(format_args!("loading the kernels on {name} (compute capability {major}.{minor})"))
+        })?);
+        Ok(Module(self.modules.len() - 1))
+    }
+
+    pub fn kernel<Args>(&mut self, module: Module, name: &str, threads: u32) -> Result<Kernel<Args>> {
+        let (driver, module) = (self.driver, self.modules[module.0]);
         let symbol = CString::new(name).map_err(|_| error!(Internal, "{name:?} is no kernel name"))?;
         // SAFETY: the module is loaded and the name ends in a zero.
-        let found =
-            created(|function| unsafe { call!(driver.cuModuleGetFunction(function, self.module, symbol.as_ptr())) });
+        let found = created(|function| unsafe { call!(driver.cuModuleGetFunction(function, module, symbol.as_ptr())) });
         let function = found.map_err(|error| error.within(format_args!("loading the kernel {name}")))?;
+        self.kernel_names.push((function, name.into()));
         Ok(Kernel { function, threads, args: PhantomData })
+    }
+
+    pub fn name_of(&self, launch: &Launch) -> &str {
+        self.kernel_names.iter().find(|(function, _)| *function == launch.function).map_or("", |(_, name)| name)
     }
 
     pub fn free_bytes(&self) -> Result<usize> {
@@ -178,13 +194,13 @@ impl Drop for Device {
             self.graphs.release(driver);
             self.hosts.drain(..).flatten().for_each(|memory| memory.release(driver));
             self.release_queues();
-            // SAFETY: nothing is running, and each handle that is not null was created here and is used no more.
+            // SAFETY: nothing is running, and each handle was created here and is used no more.
             unsafe {
                 for &address in &self.allocations {
                     (driver.cuMemFree_v2)(address);
                 }
-                if !self.module.is_null() {
-                    (driver.cuModuleUnload)(self.module);
+                for &module in &self.modules {
+                    (driver.cuModuleUnload)(module);
                 }
             }
         }

@@ -11,7 +11,7 @@ use super::{Device, created};
 use crate::Result;
 use crate::backend::cuda::driver::{Driver, NOT_READY, call};
 
-const ARGUMENT_WORDS: usize = 36;
+const ARGUMENT_WORDS: usize = 40;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lane {

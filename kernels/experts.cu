@@ -1,0 +1,103 @@
+// Routing, and what surrounds the experts' products. A result does not depend on the place that its route gets.
+#include "experts.cuh"
+
+constexpr u32 ROUTE_THREADS = 256, MOST_EXPERTS = 1024;
+
+struct RouteArgs {
+    const float *scores;  // [row][padded(experts)]
+    Route *routes;        // [row][chosen], in ascending order of expert
+    u32 experts, chosen;
+    u64 renormalizes;
+};
+
+// Orders as IEEE's total order does.
+DEVICE u32 order_key(float score) {
+    u32 bits = __float_as_uint(score);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+// A block takes a row.
+KERNEL(route, RouteArgs, ROUTE_THREADS, 1) {
+    struct Shared {
+        float scores[MOST_EXPERTS], largest;
+        bool is_chosen[MOST_EXPERTS];
+    };
+    Shared &shared = block_shared<Shared>();
+    for (u32 expert = threadIdx.x; expert < args.experts; expert += ROUTE_THREADS)
+        shared.scores[expert] = args.scores[blockIdx.x * padded(args.experts) + expert];
+    __syncthreads();  // The scores are loaded.
+    for (u32 expert = threadIdx.x; expert < args.experts; expert += ROUTE_THREADS) {
+        u32 key = order_key(shared.scores[expert]), rank = 0;
+        for (u32 other = 0; other < args.experts; other++) {
+            u32 other_key = order_key(shared.scores[other]);
+            rank += other_key > key || (other_key == key && other < expert);
+        }
+        shared.is_chosen[expert] = rank < args.chosen;
+        if (rank == 0) shared.largest = shared.scores[expert];
+    }
+    __syncthreads();  // The experts are chosen.
+
+    auto mass = [&](u32 expert) { return exponential(shared.scores[expert] - shared.largest); };
+    float sum = 0.0f;
+    for (u32 expert = lane_index() % SUM_LANES; expert < args.experts; expert += SUM_LANES)
+        sum += args.renormalizes && !shared.is_chosen[expert] ? 0.0f : mass(expert);
+    sum = reduce_lanes<SUM_LANES>(sum, Add());
+    for (u32 expert = threadIdx.x; expert < args.experts; expert += ROUTE_THREADS) {
+        if (!shared.is_chosen[expert]) continue;
+        u32 before = 0;
+        for (u32 other = 0; other < expert; other++) before += shared.is_chosen[other];
+        args.routes[blockIdx.x * args.chosen + before] = {expert, mass(expert) / sum};
+    }
+}
+
+struct PlaceArgs {
+    const Route *routes;
+    u32 *places;        // [route]
+    ExpertTile *tiles;  // Spare ones get no tokens.
+    u32 route_count, tile_count;
+    u64 experts;
+};
+
+// One block.
+KERNEL(place_routes, PlaceArgs, ROUTE_THREADS, 1) {
+    struct Shared {
+        u32 counts[MOST_EXPERTS], first_tiles[MOST_EXPERTS];
+    };
+    Shared &shared = block_shared<Shared>();
+    for (u32 expert = threadIdx.x; expert < args.experts; expert += ROUTE_THREADS) shared.counts[expert] = 0;
+    for (u32 tile = threadIdx.x; tile < args.tile_count; tile += ROUTE_THREADS) args.tiles[tile] = {};
+    __syncthreads();  // All is cleared.
+    for (u32 route = threadIdx.x; route < args.route_count; route += ROUTE_THREADS)
+        args.places[route] = atomicAdd(&shared.counts[args.routes[route].expert], 1u);
+    __syncthreads();  // The routes are counted.
+    for (u32 expert = threadIdx.x; expert < args.experts; expert += ROUTE_THREADS) {
+        u32 first = 0, count = shared.counts[expert];
+        for (u32 other = 0; other < expert; other++) first += divide_up(shared.counts[other], TILE);
+        shared.first_tiles[expert] = first;
+        for (u32 tile = 0; tile * TILE < count; tile++)
+            args.tiles[first + tile] = {expert, min(count - tile * TILE, TILE)};
+    }
+    __syncthreads();  // The tiles are laid out.
+    for (u32 route = threadIdx.x; route < args.route_count; route += ROUTE_THREADS)
+        args.places[route] += shared.first_tiles[args.routes[route].expert] * TILE;
+}
+
+struct CombineArgs {
+    const Route *routes;
+    const u32 *places;
+    const float *outputs;  // [place][padded(columns)]
+    float *residual;
+    u32 chosen, columns;
+};
+
+// The grid is (rows, columns / 256).
+KERNEL(combine_experts, CombineArgs, ROUTE_THREADS, 1) {
+    u32 column = blockIdx.y * ROUTE_THREADS + threadIdx.x;
+    if (column >= args.columns) return;
+    u64 stride = padded(args.columns);
+    float branch = 0.0f;
+#pragma unroll 4
+    for (u32 route = blockIdx.x * args.chosen; route < (blockIdx.x + 1) * args.chosen; route++)
+        branch = fmaf(args.routes[route].weight, args.outputs[args.places[route] * stride + column], branch);
+    args.residual[blockIdx.x * stride + column] += branch;
+}

@@ -1,0 +1,73 @@
+//! What `gpu-check` measures from the inside.
+
+use super::Cuda;
+use super::device::{Lane, Launch};
+use super::kernels::{PEAK_MULTIPLIES_A_ROUND, PeakArgs, Tile};
+use super::route::{HostLayers, Router};
+use crate::Result;
+
+/// One launch.
+pub struct KernelTime {
+    pub op: usize,
+    pub kernel: String,
+    pub seconds: f32,
+    /// What it must read and write, and compute.
+    pub bytes: usize,
+    pub multiplies: usize,
+}
+
+impl Cuda {
+    /// Makes products, other than experts', use one tile at every size. It changes no result.
+    pub fn force_tile(&mut self, tile: Option<Tile>) {
+        self.forced_tile = tile;
+    }
+
+    pub fn set_host_layers(&mut self, host_layers: HostLayers) {
+        self.router = Router::new(host_layers);
+    }
+
+    /// The rate of int8 multiplications in a kernel that does nothing else.
+    pub fn tensor_multiplies_a_second(&mut self, rounds: u32) -> Result<f64> {
+        let (launch, blocks) = self.peak(rounds);
+        let seconds = self.time_launches(&[launch; 3].into_iter().flatten().collect::<Vec<_>>())?;
+        let fastest = seconds.into_iter().fold(f32::INFINITY, f32::min);
+        Ok((blocks * PEAK_MULTIPLIES_A_ROUND) as f64 * f64::from(rounds) / f64::from(fastest))
+    }
+
+    /// Runs the last pass's kernels again, with an event after each. All that the pass used must still be resident.
+    /// The peak's kernel runs first, for `head_start_rounds`, so that short kernels need not wait for the host.
+    pub fn time_last_pass(&mut self, head_start_rounds: u32) -> Result<Vec<KernelTime>> {
+        let pass = self.commands.iter().filter_map(|command| command.launch().copied());
+        let launches: Vec<Launch> = self.peak(head_start_rounds).0.into_iter().chain(pass).collect();
+        let seconds = self.time_launches(&launches)?.into_iter().skip(1);
+        let commands = self.commands.iter().filter_map(|command| Some((command, command.launch()?)));
+        let times = commands.zip(seconds).map(|((command, launch), seconds)| KernelTime {
+            op: command.op,
+            kernel: self.device.name_of(launch).into(),
+            seconds,
+            bytes: command.work.bytes,
+            multiplies: command.work.multiplies,
+        });
+        Ok(times.collect())
+    }
+
+    fn peak(&self, rounds: u32) -> (Option<Launch>, usize) {
+        let blocks = 4 * self.device.properties.multiprocessors;
+        (self.kernels.tensor_peak.with([blocks, 1, 1], PeakArgs { out: 0, rounds, seed: u32::MAX }), blocks)
+    }
+
+    fn time_launches(&mut self, launches: &[Launch]) -> Result<Vec<f32>> {
+        let (device, events) = (&mut self.device, &mut self.measuring_events);
+        let _current = device.make_current()?;
+        while events.len() <= launches.len() {
+            events.push(device.create_event()?);
+        }
+        device.record(events[0], Lane::Compute)?;
+        for (launch, &event) in launches.iter().zip(&events[1..]) {
+            device.launch(launch)?;
+            device.record(event, Lane::Compute)?;
+        }
+        device.wait(Lane::Compute)?;
+        events.windows(2).take(launches.len()).map(|pair| device.seconds_between([pair[0], pair[1]])).collect()
+    }
+}

@@ -1,0 +1,137 @@
+//! Ops that remember earlier tokens: attention, and the delta rule.
+
+use super::{Encoder, Source};
+use crate::Result;
+use crate::backend::Pass;
+use crate::backend::cuda::kernels::{
+    AttendArgs, DeltaArgs, FOLD_THREADS, FoldArgs, LayerCache, NormalizeArgs, Partials, SCAN_COLUMNS, STORE_WARPS,
+    StoreArgs,
+};
+use crate::backend::cuda::pacing::Work;
+use crate::backend::cuda::scratch::{Area, QKV_AREAS, SIDE_AREAS, padded};
+use crate::backend::cuda::tables::TASK_QUERIES;
+use crate::model::{DeltaNet, Heads, ProjectInput, Qkv};
+use crate::weights::BLOCK;
+
+impl Encoder<'_> {
+    pub(super) fn qkv(&mut self, qkv: &Qkv) -> Result<()> {
+        self.store_products(Some(qkv.norm), &qkv.matrices, &qkv.biases, &QKV_AREAS)?;
+
+        let Pass { program, cache, .. } = self.pass;
+        let heads = program.heads(qkv.layer);
+        let [queries, keys, values] = QKV_AREAS.map(|area| self.scratch.address(area));
+        let stored_heads = if qkv.matrices.len() > 1 { heads.kv } else { 0 };
+        let mut args = StoreArgs {
+            cache: self.layer_cache(qkv.layer),
+            queries,
+            keys,
+            values,
+            angles: self.table(self.tables.angles[qkv.rope]),
+            slots: self.table(self.tables.groups[cache.slots[qkv.layer].group].slots),
+            query_scale: qkv.query_scale,
+            pairs: program.ropes[qkv.rope].frequencies.len() as u32,
+            stored_heads: stored_heads as u32,
+            ..Default::default()
+        };
+        for (part, norm) in qkv.head_norms.iter().enumerate() {
+            (args.norms[part], args.epsilons[part]) = (self.vector(Some(norm.weight))?, norm.epsilon);
+        }
+        let grid = [self.state.rows, (heads.query + stored_heads).div_ceil(STORE_WARPS), 1];
+        let work = self.row_work((heads.query + 2 * stored_heads) * heads.size);
+        self.launch(&self.kernels.for_cache(cache.kv_type).store, grid, args, work);
+        Ok(())
+    }
+
+    pub(super) fn attend(&mut self, layer: usize, is_gated: bool) {
+        let Pass { program, cache, .. } = self.pass;
+        let (heads, group) = (program.heads(layer), &self.tables.groups[cache.slots[layer].group]);
+        let (kernels, queries) = (self.kernels.for_cache(cache.kv_type), group.most_members * heads.per_kv());
+        let (kernel, block_queries) = if queries > TASK_QUERIES / 2 && heads.size <= Heads::MAX_SIZE / 2 {
+            (&kernels.attend_32, TASK_QUERIES)
+        } else {
+            (&kernels.attend_16, TASK_QUERIES / 2)
+        };
+        let columns = heads.query * heads.size;
+        let fold = FoldArgs {
+            partials: Partials {
+                weights: self.scratch.address(Area::PartialWeights),
+                outputs: self.scratch.address(Area::PartialOutputs),
+            },
+            row_partials: self.table(group.row_partials),
+            gate: if is_gated { self.scratch.address(SIDE_AREAS[0]) } else { 0 },
+            attended: self.scratch.address(Area::Attended),
+            next: self.hand_off(ProjectInput::Attended, columns),
+            heads: heads.query as u32,
+            head_size: heads.size as u32,
+        };
+        let folds_itself = queries <= block_queries && (heads.per_kv() * heads.size).is_multiple_of(BLOCK);
+        let args = AttendArgs {
+            cache: self.layer_cache(layer),
+            queries: self.scratch.address(Area::Queries),
+            tasks: self.table(group.tasks),
+            members: self.table(group.members),
+            fold,
+            counters: if folds_itself { self.scratch.address(Area::Counters) } else { 0 },
+        };
+        let bytes = 2 * group.keys * heads.kv * cache.kv_type.head_bytes(heads) / crate::model::PAGE_TOKENS;
+        let work = Work { bytes, multiplies: 2 * group.keys * columns * group.most_members };
+        self.launch(kernel, [group.task_count, heads.kv, queries.div_ceil(block_queries)], args, work);
+        if !folds_itself {
+            let grid = [self.state.rows, padded(columns).div_ceil(4 * FOLD_THREADS), 1];
+            self.launch(&self.kernels.fold_partials, grid, fold, self.row_work(columns));
+        }
+    }
+
+    fn layer_cache(&self, layer: usize) -> LayerCache {
+        let (heads, cache) = (self.pass.program.heads(layer), self.pass.cache);
+        LayerCache {
+            pages: self.table(self.tables.pages),
+            offset: cache.slots[layer].offset as u64,
+            query_heads: heads.query as u32,
+            kv_heads: heads.kv as u32,
+            head_size: heads.size as u32,
+            half_bytes: cache.kv_type.head_bytes(heads) as u32,
+        }
+    }
+
+    pub(super) fn delta_net(&mut self, op: &DeltaNet) -> Result<()> {
+        let (Pass { cache, batch, .. }, shape, rows) = (self.pass, op.shape, self.state.rows);
+        let [channels, gate, strengths, steps] = SIDE_AREAS.map(|area| self.scratch.address(area));
+        let args = DeltaArgs {
+            channels,
+            strengths,
+            steps,
+            filter: self.vector(Some(op.filter))?,
+            decay_rates: self.vector(Some(op.decay_rates))?,
+            step_biases: self.vector(Some(op.step_biases))?,
+            prepared: self.scratch.address(Area::Prepared),
+            out: self.scratch.address(Area::Projected),
+            row_spans: self.table(self.tables.row_spans),
+            spans: self.table(self.tables.spans),
+            states: self.table(self.tables.states),
+            heads: shape.heads as u32,
+            key_heads: shape.key_heads as u32,
+            key_size: shape.key_size as u32,
+            value_size: shape.value_size as u32,
+            taps: shape.taps as u32,
+            is_tiled: shape.is_tiled.into(),
+            first_state: op.first_state as u32,
+            state_pages: cache.state_pages as u32,
+            page_heads: (cache.page_bytes / cache.head_state_bytes) as u32,
+            head_bytes: cache.head_state_bytes as u32,
+        };
+        let work = self.row_work(shape.heads * shape.head_channels());
+        self.launch(&self.kernels.delta_prepare, [rows, shape.heads, 1], args, work);
+        // Without tensor cores, and one token after another, a multiply costs as much as dozens in a product.
+        let multiplies = 64 * rows * shape.heads * shape.state_len();
+        let work = Work { bytes: 2 * batch.spans.len() * shape.heads * cache.head_state_bytes, multiplies };
+        let grid = [batch.spans.len(), shape.heads, shape.value_size / SCAN_COLUMNS];
+        self.launch(&self.kernels.delta_scan, grid, args, work);
+
+        self.state.handoff = None;
+        let from = self.rows(Source { area: Area::Projected, norm: Some(op.norm) }, shape.value_size)?;
+        let (out, stride) = (self.scratch.address(Area::Attended), (shape.heads * shape.value_size) as u64);
+        self.normalize(NormalizeArgs { from, gate, addend: 0, out, stride }, rows);
+        Ok(())
+    }
+}

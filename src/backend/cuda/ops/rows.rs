@@ -1,0 +1,138 @@
+//! Ops on whole rows, from the embedding to the pick.
+
+use super::{Encoder, Source, matrix_bytes};
+use crate::Result;
+use crate::backend::Pass;
+use crate::backend::cuda::commands::Action;
+use crate::backend::cuda::kernels::{
+    EmbedArgs, GatherArgs, MapArgs, Mapping, NormalizeArgs, Picked, PoolArgs, ROW_THREADS, SampleArgs, pack_format,
+};
+use crate::backend::cuda::pacing::Work;
+use crate::backend::cuda::scratch::{Area, SIDE_AREAS, padded};
+use crate::error::ensure;
+use crate::model::{Activation, Matrix, Norm};
+
+impl Encoder<'_> {
+    pub(super) fn embed(&mut self, table: &Matrix, scale: f32) -> Result<()> {
+        let vocabulary = self.pass.program.vocabulary;
+        ensure!(table.rows >= vocabulary, Internal, "{} embeddings cannot serve {vocabulary} tokens", table.rows);
+        let args = EmbedArgs {
+            table: self.tensor(table.id, matrix_bytes(table))?,
+            tokens: self.table(self.tables.tokens),
+            residual: self.scratch.address(Area::Residual),
+            columns: table.columns as u32,
+            scale,
+            format: pack_format(table.kind).into(),
+        };
+        self.launch(self.kernels.embed(table.kind), [self.state.rows, 1, 1], args, self.row_work(table.columns));
+        Ok(())
+    }
+
+    pub(super) fn normalize(&mut self, args: NormalizeArgs, rows: usize) {
+        let grid = [rows, (args.stride / u64::from(args.from.columns).next_multiple_of(32)) as usize, 1];
+        self.launch(&self.kernels.normalize_runs, grid, args, self.row_work(args.stride as usize));
+    }
+
+    pub(super) fn add_normalized(&mut self, branch: Source) -> Result<()> {
+        let (width, out) = (self.pass.program.width, self.scratch.address(self.residual()));
+        let from = self.rows(branch, width)?;
+        self.normalize(
+            NormalizeArgs { from, gate: 0, addend: out, out, stride: padded(width) as u64 },
+            self.state.rows,
+        );
+        Ok(())
+    }
+
+    pub(super) fn layer_inputs(&mut self, norm: Norm, columns: usize) -> Result<()> {
+        self.state.layer_inputs = columns;
+        let from = self.rows(Source { area: SIDE_AREAS[0], norm: Some(norm) }, norm.weight.len)?;
+        let (addend, out) = (self.table(self.tables.looked_up), self.scratch.address(Area::LayerInputs));
+        self.normalize(NormalizeArgs { from, gate: 0, addend, out, stride: columns as u64 }, self.state.rows);
+        Ok(())
+    }
+
+    pub(super) fn gate_layer_input(&mut self, gate: Matrix, first: usize, activation: Activation) -> Result<()> {
+        self.store_products(None, &[gate], &[], &[Area::Hidden])?;
+        self.state.handoff = None;
+        let inputs = if self.state.is_gathered { Area::KeptLayerInputs } else { Area::LayerInputs };
+        let factors = self.scratch.address(inputs) + (first * size_of::<f32>()) as u64;
+        let args = MapArgs { factors, factor_stride: self.state.layer_inputs as u32, ..Default::default() };
+        let mapping = match activation {
+            Activation::Silu => Mapping::Silu,
+            Activation::GeluTanh => Mapping::Gelu,
+        };
+        self.map(Area::Hidden, gate.rows, mapping, args);
+        Ok(())
+    }
+
+    pub(super) fn scale(&mut self, constant: f32) {
+        self.state.input = None;
+        self.map(self.residual(), self.pass.program.width, Mapping::Scale, MapArgs { constant, ..Default::default() });
+    }
+
+    pub(super) fn cap_logits(&mut self, constant: f32) {
+        self.map(Area::Logits, self.pass.program.vocabulary, Mapping::Cap, MapArgs { constant, ..Default::default() });
+    }
+
+    fn map(&mut self, area: Area, columns: usize, mapping: Mapping, args: MapArgs) {
+        let args =
+            MapArgs { rows: self.scratch.address(area), columns: columns as u32, mapping: mapping as u32, ..args };
+        let grid = [self.state.rows, columns.div_ceil(ROW_THREADS), 1];
+        self.launch(&self.kernels.map_rows, grid, args, self.row_work(columns));
+    }
+
+    pub(super) fn keep_output_rows(&mut self) {
+        // They ascend, so as many as there are rows are all the rows.
+        let kept = self.tables.kept_rows;
+        if std::mem::replace(&mut self.state.rows, kept) == kept {
+            return;
+        }
+        self.state.is_gathered = true;
+        let residual = (Area::Residual, Area::Kept, padded(self.pass.program.width));
+        let layer_inputs = (Area::LayerInputs, Area::KeptLayerInputs, self.state.layer_inputs);
+        for (from, to, stride) in [residual, layer_inputs].into_iter().filter(|&(_, _, stride)| stride > 0) {
+            let [from, to] = [from, to].map(|area| self.scratch.address(area));
+            let args = GatherArgs { from, to, rows: self.table(self.tables.kept), stride: stride as u64 };
+            self.launch(&self.kernels.gather_rows, [kept, 1, 1], args, self.row_work(stride));
+        }
+    }
+
+    pub(super) fn logits(&mut self, norm: Norm, head: Matrix) -> Result<()> {
+        let Pass { program, batch, .. } = self.pass;
+        let (outputs, stride) = (batch.outputs.len(), padded(program.width));
+        if !batch.pools.is_empty() {
+            let mut from = self.rows(Source { area: self.residual(), norm: Some(norm) }, program.width)?;
+            from.data += (outputs * stride * size_of::<f32>()) as u64;
+            let out = self.scratch.address(Area::Projected);
+            self.normalize(
+                NormalizeArgs { from, gate: 0, addend: 0, out, stride: stride as u64 },
+                self.state.rows - outputs,
+            );
+            let args = PoolArgs {
+                rows: out,
+                starts: self.table(self.tables.pool_starts),
+                before: self.table(self.tables.pooled_before),
+                sums: self.scratch.address(Area::Pools),
+                columns: program.width as u64,
+            };
+            let grid = [batch.pools.len(), program.width.div_ceil(ROW_THREADS), 1];
+            self.launch(&self.kernels.sum_pools, grid, args, self.row_work(stride));
+        }
+        self.state.rows = outputs;
+        self.store_products(Some(norm), &[head], &[], &[Area::Logits])
+    }
+
+    pub(super) fn sample(&mut self) {
+        let (outputs, vocabulary) = (self.pass.batch.outputs.len(), self.pass.program.vocabulary);
+        let args = SampleArgs {
+            logits: self.scratch.address(Area::Logits),
+            masses: self.scratch.address(Area::Masses),
+            choices: self.table(self.tables.choices),
+            picks: self.scratch.address(Area::Picks),
+            vocabulary: vocabulary as u64,
+        };
+        let bytes = (outputs + 8 * self.tables.draws) * vocabulary * size_of::<f32>();
+        self.launch(&self.kernels.sample, [outputs, 1, 1], args, Work { bytes, multiplies: 0 });
+        self.push(Work::default(), Action::Download { from: args.picks, bytes: outputs * size_of::<Picked>() });
+    }
+}

@@ -1,0 +1,37 @@
+//! The shared library that Cargo builds beside this test, as a host links it.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use testkit::{stand_in, tiny};
+
+fn library() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("libengine.so")
+}
+
+#[track_caller]
+fn succeed(command: &mut Command) {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn the_context_in_the_c_options_reaches_the_device() {
+    let (folder, project) = (tempfile::tempdir().unwrap(), env!("CARGO_MANIFEST_DIR"));
+    let (model, program) = (folder.path().join("llama"), folder.path().join("host"));
+    tiny::write("llama", &model);
+    let mut compile = Command::new("g++");
+    compile.args(["-Wall", "-Werror", "-Iinclude", "tests/cuda/host_context.cpp"]).current_dir(project);
+    succeed(compile.arg(library()).arg(stand_in::folder().join("libcuda.so")).arg("-o").arg(&program));
+    let search_path = std::env::join_paths([library().parent().unwrap(), stand_in::folder()]).unwrap();
+    succeed(Command::new(program).arg(model).env("LD_LIBRARY_PATH", search_path));
+}
+
+/// A test build is larger than a release, so it bounds both.
+#[test]
+fn the_library_with_all_kernels_is_under_thirty_megabytes() {
+    let stripped = tempfile::NamedTempFile::new().unwrap();
+    succeed(Command::new("strip").arg(library()).arg("-o").arg(stripped.path()));
+    let bytes = std::fs::metadata(&stripped).unwrap().len();
+    assert!(bytes < 30_000_000, "{bytes} bytes");
+}

@@ -1,0 +1,26 @@
+// What tests can set and read. testkit/src/stand_in.rs mirrors and explains both structs.
+#pragma once
+#include <cstdint>
+
+struct Settings {
+    uint64_t vram_bytes = 8ull << 30, pinned_bytes = 8ull << 30;
+    uint64_t driver_version = 12090, devices = 1, compute_capability = 86, multiprocessors = 4;
+    uint64_t failing_call = 0, failing_calls = 1;
+    uint64_t launch_nanoseconds = 5000, upload_nanoseconds_a_kilobyte = 100, hasty_uploads = 0;
+};
+
+struct Counters {
+    uint64_t calls, launches, waits, allocations, bytes_to_device, bytes_to_host;
+    uint64_t graphs_built, graph_launches, graph_updates, host_context_calls;
+    uint64_t queued_launches, queued_upload_bytes, vram_used_bytes, vram_peak_bytes, pinned_used_bytes;
+    uint64_t live_objects, context_references, context_depth, leaked_objects;
+};
+
+#pragma GCC visibility push(default)
+extern "C" {
+void stand_in_get(Settings *, Counters *);
+// Null restores the defaults.
+void stand_in_set(const Settings *);
+void *stand_in_host_context();
+}
+#pragma GCC visibility pop
