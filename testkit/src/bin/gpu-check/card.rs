@@ -1,0 +1,54 @@
+//! The card's own limits, of which every other figure is a share.
+
+use std::time::Instant;
+
+use engine::Result;
+use engine::backend::cuda::Cuda;
+use engine::backend::{Address, Backend};
+
+pub struct Limits {
+    /// Bytes a second, read plus written.
+    pub memory: f64,
+    /// Bytes a second from pinned RAM.
+    pub link: f64,
+    /// Int8 multiplications a second.
+    pub tensor: f64,
+    /// What keeps the tensor cores busy for a few milliseconds.
+    pub peak_rounds: u32,
+}
+
+impl Limits {
+    pub fn measure(cuda: &mut Cuda, toy: bool) -> Result<Self> {
+        let (bytes, rounds) = if toy { (1 << 20, 2) } else { (512 << 20, 20_000) };
+        let (device, host) = (cuda.allocate(2 * bytes)?, cuda.allocate_host(bytes / 4)?);
+        let start = Address::start_of(device);
+        let memory = 2.0 * copy_rate(cuda, start.plus(bytes), start, bytes)?;
+        let link = copy_rate(cuda, Address::start_of(host), start, bytes / 4)?;
+        [device, host].into_iter().for_each(|buffer| cuda.free(buffer));
+        Ok(Self { memory, link, tensor: cuda.tensor_multiplies_a_second(rounds)?, peak_rounds: rounds })
+    }
+
+    /// Percentages of the memory's and of the tensor cores' limit.
+    pub fn shares(&self, bytes: usize, multiplies: usize, seconds: f64) -> (f64, f64) {
+        (100.0 * bytes as f64 / seconds / self.memory, 100.0 * multiplies as f64 / seconds / self.tensor)
+    }
+}
+
+impl std::fmt::Display for Limits {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        writeln!(out, "Copying on the card: {:.0} GB/s, read plus written", self.memory / 1e9)?;
+        writeln!(out, "Copying from RAM:    {:.1} GB/s", self.link / 1e9)?;
+        write!(out, "Int8 mma:            {:.0} TOPS", 2.0 * self.tensor / 1e12)
+    }
+}
+
+/// Bytes a second, the best of a few rounds.
+fn copy_rate(cuda: &mut Cuda, from: Address, to: Address, bytes: usize) -> Result<f64> {
+    const COPIES: usize = 10;
+    (0..5).try_fold(0.0, |best: f64, _| {
+        let began = Instant::now();
+        (0..COPIES).try_for_each(|_| cuda.copy(from, to, bytes))?;
+        cuda.read(to, &mut [0])?;
+        Ok(best.max((COPIES * bytes) as f64 / began.elapsed().as_secs_f64()))
+    })
+}
