@@ -18,6 +18,7 @@ use crate::Result;
 use crate::error::{ensure, error};
 use crate::model::PAGE_TOKENS;
 use crate::sched::SessionId;
+use crate::system::on_large_stack;
 use crate::weights::FileBytes;
 
 const MAGIC: &[u8; 8] = b"LIBENGSS";
@@ -117,7 +118,10 @@ impl Engine {
             file.as_file().sync_all()?;
             file.persist(path).map(drop).map_err(std::io::Error::from)
         };
-        write().map_err(|cause: std::io::Error| error!(Io, "cannot write {}: {cause}", path.display()))
+        // Drawing the temporary name leaves a destructor on the thread, which would crash a host's after `dlclose`.
+        on_large_stack(|| {
+            write().map_err(|cause: std::io::Error| error!(Io, "cannot write {}: {cause}", path.display()))
+        })
     }
 
     pub fn restore_session_from(&self, path: &Path) -> Result<SessionId> {

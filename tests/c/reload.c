@@ -34,6 +34,7 @@ static void *one_round(void *unused) {
     request.max_tokens = 2;
     CHECK(CALL(engine_create)(&options, &engine, NULL) == ENGINE_OK);
     CHECK(CALL(engine_cached_tokens)(engine, &request, NULL, NULL, NULL) == ENGINE_OK);
+    CHECK(CALL(engine_session_create)(engine, &request.session, NULL) == ENGINE_OK);
     CHECK(CALL(engine_submit)(engine, &request, NULL, NULL) == ENGINE_OK);
     const EngineCompletion *done = NULL;
     while (!done) {
@@ -42,6 +43,9 @@ static void *one_round(void *unused) {
     }
     CHECK(done->token_count > 0);
     CALL(engine_free)(done);
+    EngineSessionId restored;
+    CHECK(CALL(engine_session_save_file)(engine, request.session, 1, "saved", 5, NULL) == ENGINE_OK);
+    CHECK(CALL(engine_session_restore_file)(engine, "saved", 5, &restored, NULL) == ENGINE_OK);
     CHECK(CALL(engine_destroy)(engine, NULL) == ENGINE_OK);
     CHECK(dlclose(library) == 0);
     CHECK(dlopen("libengine.so", RTLD_NOW | RTLD_NOLOAD) == NULL);
