@@ -1,0 +1,259 @@
+// libengine for C++17: ownership and exceptions over libengine.h, which documents each call. MIT OR Apache-2.0.
+#ifndef LIBENGINE_HPP
+#define LIBENGINE_HPP
+
+#include <libengine.h>
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace libengine {
+
+// A refused call. A request that fails later has `status` and `error` in its completion.
+struct Error : std::runtime_error {
+    Error(EngineStatus code, const char *message) : std::runtime_error(message), status(code) {}
+    EngineStatus status;
+};
+
+struct Free {
+    void operator()(const void *pointer) const noexcept { engine_free(pointer); }
+};
+
+// A result from the library. It may outlive its engine.
+template <class T>
+using Owned = std::unique_ptr<const T, Free>;
+
+namespace detail {
+
+template <class Function, class... Arguments>
+void call(Function function, Arguments... arguments) {
+    const char *message = nullptr;
+    if (EngineStatus status = function(arguments..., &message)) throw Error(status, Owned<char>(message).get());
+}
+
+// For a function with one output.
+template <class T, class Function, class... Arguments>
+T get(Function function, Arguments... arguments) {
+    T output{};
+    call(function, arguments..., &output);
+    return output;
+}
+
+// For a function that fills the caller's struct.
+template <class T, class Function, class... Arguments>
+T filled(Function function, Arguments... arguments) {
+    T output{};
+    output.size = sizeof output;
+    call(function, arguments..., &output);
+    return output;
+}
+
+// For a function that gives a pointer and a count.
+template <class Container, class Function, class... Arguments>
+Container copied(Function function, Arguments... arguments) {
+    const typename Container::value_type *items = nullptr;
+    uint64_t count = 0;
+    call(function, arguments..., &items, &count);
+    Owned<typename Container::value_type> owner(items);
+    return Container(items, items + count);
+}
+
+// The library reads NULL as "not set".
+inline const char *address(std::string_view text) { return text.data() ? text.data() : ""; }
+
+inline uint64_t microseconds(std::chrono::microseconds time) { return uint64_t((std::max<int64_t>)(time.count(), 0)); }
+
+}  // namespace detail
+
+// The C structs with their defaults set. They point to your text, which must last until the call that takes them.
+struct Options : EngineOptions {
+    explicit Options(const char *model_path = nullptr) {
+        detail::call(engine_options_init, this, sizeof(EngineOptions));
+        model = model_path;
+    }
+};
+
+struct Request : EngineRequest {
+    explicit Request(const char *message = nullptr) {
+        detail::call(engine_request_init, this, sizeof(EngineRequest));
+        user_message = message;
+    }
+};
+
+struct Piece {
+    EngineRequestId id;
+    std::string text;
+    bool is_reasoning;
+};
+
+struct Progress {
+    float loaded;
+    bool is_ready;
+};
+
+inline std::string_view version() { return engine_version(); }
+
+inline EnginePlan plan(const EngineOptions &options) { return detail::filled<EnginePlan>(engine_plan, &options); }
+
+// A conversation, closed when it goes out of scope. It may outlive its engine.
+class Session {
+public:
+    Session(Session &&other) noexcept : engine_(other.engine_), id_(std::exchange(other.id_, 0)) {}
+    Session &operator=(Session other) noexcept {
+        std::swap(engine_, other.engine_);
+        std::swap(id_, other.id_);
+        return *this;
+    }
+    ~Session() {
+        if (id_) engine_session_close(engine_, id_, nullptr);
+    }
+
+    EngineSessionId id() const noexcept { return id_; }
+    EngineRequestId submit(EngineRequest request) {
+        request.session = id_;
+        return detail::get<EngineRequestId>(engine_submit, engine_, &request);
+    }
+    Session fork() const { return {engine_, detail::get<EngineSessionId>(engine_session_fork, engine_, id_)}; }
+    void rewind(uint64_t turns) { detail::call(engine_session_rewind, engine_, id_, turns); }
+    Owned<EngineSessionInfo> info() const {
+        return Owned<EngineSessionInfo>(detail::get<const EngineSessionInfo *>(engine_session_info, engine_, id_));
+    }
+    std::vector<uint8_t> save(bool with_kv = false) const {
+        return detail::copied<std::vector<uint8_t>>(engine_session_save, engine_, id_, with_kv);
+    }
+    void save_file(std::string_view path, bool with_kv = false) const {
+        detail::call(engine_session_save_file, engine_, id_, with_kv, detail::address(path), path.size());
+    }
+
+private:
+    friend class Engine;
+    Session(EngineHandle engine, EngineSessionId id) noexcept : engine_(engine), id_(id) {}
+
+    EngineHandle engine_;
+    EngineSessionId id_;
+};
+
+// A loaded model, destroyed when it goes out of scope. Its methods are as safe between threads as the C calls.
+class Engine {
+public:
+    explicit Engine(const EngineOptions &options) : handle_(detail::get<EngineHandle>(engine_create, &options)) {}
+    // Returns at once; follow it with load_progress.
+    static Engine load_async(const EngineOptions &options) {
+        return Engine(detail::get<EngineHandle>(engine_create_async, &options));
+    }
+    Engine(Engine &&other) noexcept : handle_(std::exchange(other.handle_, 0)) {}
+    Engine &operator=(Engine other) noexcept {
+        std::swap(handle_, other.handle_);
+        return *this;
+    }
+    ~Engine() {
+        if (handle_) engine_destroy(handle_, nullptr);
+    }
+
+    EngineHandle handle() const noexcept { return handle_; }
+    Progress load_progress() const {
+        float loaded = 0;
+        bool is_ready = detail::get<uint32_t>(engine_load_progress, handle_, &loaded) != 0;
+        return {loaded, is_ready};
+    }
+
+    EngineRequestId submit(const EngineRequest &request) {
+        return detail::get<EngineRequestId>(engine_submit, handle_, &request);
+    }
+    // Both give the number of unfinished requests. Without a budget, a step is one whole pass.
+    uint64_t step() { return detail::get<uint64_t>(engine_step, handle_, ENGINE_WHOLE_PASS); }
+    uint64_t step(std::chrono::microseconds budget) {
+        return detail::get<uint64_t>(engine_step, handle_, detail::microseconds(budget));
+    }
+    // Both tell whether there is something to poll.
+    bool wait() { return detail::get<uint32_t>(engine_wait, handle_, ENGINE_FOREVER) != 0; }
+    bool wait(std::chrono::microseconds timeout) {
+        return detail::get<uint32_t>(engine_wait, handle_, detail::microseconds(timeout)) != 0;
+    }
+    void cancel(EngineRequestId id) { detail::call(engine_cancel, handle_, id); }
+    void flush() { detail::call(engine_flush, handle_); }
+    EngineRequestStatus status(EngineRequestId id) const {
+        return detail::filled<EngineRequestStatus>(engine_request_status, handle_, id);
+    }
+
+    // Null if there is none.
+    Owned<EngineCompletion> poll_completed() {
+        return Owned<EngineCompletion>(detail::get<const EngineCompletion *>(engine_poll_completed, handle_));
+    }
+    std::optional<Piece> poll_text() {
+        EngineRequestId id = 0;
+        const char *text = nullptr;
+        uint64_t length = 0;
+        bool is_reasoning = detail::get<uint32_t>(engine_poll_text, handle_, &id, &text, &length) != 0;
+        if (Owned<char> owner{text}) return Piece{id, std::string(text, length), is_reasoning};
+        return std::nullopt;
+    }
+
+    EngineStats stats() const { return detail::filled<EngineStats>(engine_stats, handle_); }
+    Owned<EngineInfo> info() const { return Owned<EngineInfo>(detail::get<const EngineInfo *>(engine_info, handle_)); }
+    std::vector<uint32_t> tokenize(std::string_view text, bool add_start = false, bool parse_special = false) const {
+        return detail::copied<std::vector<uint32_t>>(engine_tokenize, handle_, detail::address(text), text.size(),
+                                                     add_start, parse_special);
+    }
+    std::string detokenize(const std::vector<uint32_t> &tokens, bool show_special = false) const {
+        return detail::copied<std::string>(engine_detokenize, handle_, tokens.data(), tokens.size(), show_special);
+    }
+
+    Session session() { return open(engine_session_create); }
+    Session restore_session(const std::vector<uint8_t> &saved) {
+        return open(engine_session_restore, saved.data(), saved.size());
+    }
+    Session restore_session_file(std::string_view path) {
+        return open(engine_session_restore_file, detail::address(path), path.size());
+    }
+
+    EngineAdapterId load_adapter(std::string_view path) {
+        return detail::get<EngineAdapterId>(engine_adapter_load, handle_, detail::address(path), path.size());
+    }
+    EngineAdapterId load_adapter_bytes(const void *bytes, uint64_t count) {
+        return detail::get<EngineAdapterId>(engine_adapter_load_bytes, handle_, bytes, count);
+    }
+    void unload_adapter(EngineAdapterId adapter) { detail::call(engine_adapter_unload, handle_, adapter); }
+
+    // How many of the prompt's tokens would come from the cache now, and how many it has.
+    std::pair<uint64_t, uint64_t> cached_tokens(const EngineRequest &request) const {
+        std::pair<uint64_t, uint64_t> counts;
+        detail::call(engine_cached_tokens, handle_, &request, &counts.first, &counts.second);
+        return counts;
+    }
+    void unpin(EngineRequestId id) { detail::call(engine_unpin, handle_, id); }
+    void clear_cache() { detail::call(engine_clear_cache, handle_); }
+    void set_budget(uint64_t vram_bytes, uint64_t ram_bytes) {
+        detail::call(engine_set_budget, handle_, vram_bytes, ram_bytes);
+    }
+    void set_layer_priority(uint64_t first_layer, uint64_t layer_count, int32_t priority) {
+        detail::call(engine_set_layer_priority, handle_, first_layer, layer_count, priority);
+    }
+    void evict_layers(uint64_t first_layer, uint64_t layer_count, uint32_t tier) {
+        detail::call(engine_evict_layers, handle_, first_layer, layer_count, tier);
+    }
+
+    void start_trace() { detail::call(engine_trace_start, handle_); }
+    std::string stop_trace() { return detail::copied<std::string>(engine_trace_stop, handle_); }
+
+private:
+    explicit Engine(EngineHandle handle) noexcept : handle_(handle) {}
+
+    template <class Function, class... Arguments>
+    Session open(Function function, Arguments... arguments) {
+        return {handle_, detail::get<EngineSessionId>(function, handle_, arguments...)};
+    }
+
+    EngineHandle handle_;
+};
+
+}  // namespace libengine
+
+#endif

@@ -1,0 +1,89 @@
+// Runs on SmolLM2-135M. The expected ids and text are transformers', from tests/fixtures/smollm2.json.
+#undef NDEBUG
+#include <cassert>
+#include <libengine.hpp>
+#include <thread>
+#include <type_traits>
+
+using namespace libengine;
+using namespace std::chrono_literals;
+
+static_assert(!std::is_copy_constructible_v<Engine> && std::is_nothrow_move_constructible_v<Engine>);
+static_assert(!std::is_copy_constructible_v<Session> && std::is_nothrow_move_constructible_v<Session>);
+
+static const std::string ANSWER = "The capital of France is Paris.";
+static const std::vector<uint32_t> ANSWER_TOKENS = {504, 3575, 282, 4649, 314, 7042, 30};
+
+static Request question() {
+    Request request("What is the capital of France?");
+    request.temperature = 0;
+    return request;
+}
+
+static Owned<EngineCompletion> finish(Engine &engine) {
+    while (engine.step() > 0) {}
+    return engine.poll_completed();
+}
+
+template <class Call>
+static bool refuses(EngineStatus status, const char *cause, Call call) {
+    try {
+        call();
+    } catch (const Error &error) {
+        return error.status == status && std::string(error.what()).find(cause) != std::string::npos;
+    }
+    return false;
+}
+
+static void streams_and_tokenizes(Engine &engine) {
+    Request request = question();
+    request.stream = 1;
+    EngineRequestId id = engine.submit(request);
+    assert(finish(engine)->text == ANSWER && engine.status(id).state == ENGINE_STATE_COMPLETED);
+    std::string streamed;
+    while (auto piece = engine.poll_text()) streamed += piece->id == id ? piece->text : "?";
+    assert(streamed == ANSWER && !engine.wait(0us) && !engine.poll_completed());
+    assert(engine.tokenize(ANSWER) == ANSWER_TOKENS && engine.detokenize(ANSWER_TOKENS) == ANSWER);
+    assert(engine.tokenize({}).empty() && engine.detokenize({}).empty());
+    assert(engine.cached_tokens(request).first > 0);
+    engine.clear_cache();
+    assert(engine.cached_tokens(request).first == 0);
+}
+
+static void sessions_close_with_their_scope(Engine &engine) {
+    {
+        Session session = engine.session();
+        session.submit(question());
+        assert(finish(engine)->text == ANSWER);
+        Session restored = engine.restore_session(session.save());
+        session = restored.fork();
+        restored.rewind(0);
+        assert(session.info()->turns == 1 && restored.info()->turns == 0 && engine.stats().sessions == 2);
+    }
+    assert(engine.stats().sessions == 0);
+}
+
+static void refusals_throw(Engine &engine) {
+    assert(refuses(ENGINE_ERROR_IO, "no-such-model", [] { Engine missing(Options("no-such-model")); }));
+    assert(refuses(ENGINE_ERROR_INVALID_ARGUMENT, "exactly one", [&] { engine.submit(Request()); }));
+    assert(refuses(ENGINE_ERROR_IO, "no-such-adapter", [&] { engine.load_adapter("no-such-adapter"); }));
+    assert(refuses(ENGINE_ERROR_OUT_OF_MEMORY, "budget", [&] { engine.set_budget(ENGINE_UNSET, 1); }));
+    engine.cancel(engine.submit(question()));
+    assert(finish(engine)->finish == ENGINE_FINISH_CANCELLED);
+}
+
+int main(int argc, char **argv) {
+    Options options(argv[argc - 1]);
+    std::optional<Engine> engine = Engine::load_async(options);
+    while (!engine->load_progress().is_ready) std::this_thread::sleep_for(5ms);
+    streams_and_tokenizes(*engine);
+    sessions_close_with_their_scope(*engine);
+    refusals_throw(*engine);
+
+    Owned<EngineInfo> info = engine->info();
+    Session outliving = engine->session();
+    EngineHandle handle = engine->handle();
+    engine.reset();
+    assert(engine_flush(handle, nullptr) == ENGINE_ERROR_INVALID_ARGUMENT);
+    assert(info->layers == 30 && plan(options).layers == 30);
+}

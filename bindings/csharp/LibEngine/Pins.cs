@@ -1,0 +1,54 @@
+#nullable enable
+using System;
+using System.Collections.Generic;
+using System.Runtime.InteropServices;
+using System.Text;
+
+namespace LibEngine
+{
+    /// <summary>Holds still what the library is given pointers to.</summary>
+    internal sealed unsafe class Pins : IDisposable
+    {
+        readonly List<GCHandle> handles = new List<GCHandle>();
+
+        public T* Items<T>(T[] items, out ulong count) where T : unmanaged
+        {
+            var handle = GCHandle.Alloc(items, GCHandleType.Pinned);
+            handles.Add(handle);
+            count = (ulong)items.Length;
+            return (T*)handle.AddrOfPinnedObject();
+        }
+
+        public byte* Text(string text, out ulong length) => Items(Encoding.UTF8.GetBytes(text), out length);
+
+        public byte** Texts(string[] texts, out ulong* lengths, out ulong count)
+        {
+            var (pointers, byteCounts) = (new IntPtr[texts.Length], new ulong[texts.Length]);
+            for (int i = 0; i < texts.Length; i++) pointers[i] = (IntPtr)Text(texts[i], out byteCounts[i]);
+            lengths = Items(byteCounts, out count);
+            return (byte**)Items(pointers, out count);
+        }
+
+        public EngineOptions Options(Options options)
+        {
+            EngineOptions raw;
+            EngineException.Check(Native.engine_options_init(&raw, (ulong)sizeof(EngineOptions), out var error), error);
+            options.Write(ref raw, this);
+            return raw;
+        }
+
+        public EngineRequest Request(Request request)
+        {
+            EngineRequest raw;
+            EngineException.Check(Native.engine_request_init(&raw, (ulong)sizeof(EngineRequest), out var error), error);
+            request.Write(ref raw, this);
+            return raw;
+        }
+
+        public void Dispose()
+        {
+            handles.ForEach(handle => handle.Free());
+            handles.Clear();
+        }
+    }
+}

@@ -1,0 +1,150 @@
+// Run by scripts/test-hosts, with SmolLM2-135M and what transformers gives for it.
+using System.Runtime.CompilerServices;
+using System.Text.Json;
+using System.Text.Json.Nodes;
+using LibEngine;
+
+string model = Environment.GetEnvironmentVariable("LIBENGINE_TEST_MODEL")!;
+var reference = JsonNode.Parse(File.ReadAllText(Environment.GetEnvironmentVariable("LIBENGINE_TEST_REFERENCE")!))!;
+T Expected<T>(string name) => reference[name].Deserialize<T>()!;
+string answer = Expected<string>("text");
+using var engine = await Engine.CreateAsync(new Options { Model = model });
+
+Request Question(Action<Request>? change = null)
+{
+    var request = new Request { MessagesJson = reference["messages"]!.ToJsonString(), Temperature = 0 };
+    change?.Invoke(request);
+    return request;
+}
+var endless = new Request { Prompt = "Once upon a time", IgnoreEos = true };
+
+await Test("a completion matches transformers", async () =>
+{
+    var done = await engine.GenerateAsync(Question(request => request.Logprobs = true));
+    Check(done.Text == answer && done.Finish == Finish.EndToken);
+    Check(done.Tokens.SequenceEqual(Expected<uint[]>("tokens")));
+    Check(done.PromptTokens.SequenceEqual(Expected<uint[]>("prompt_tokens")));
+    Check(Expected<float[]>("logprobs").Select((theirs, i) => Math.Abs(done.Logprobs[i] - theirs)).Max() < 0.1);
+});
+
+await Test("tasks each stream their own reply", async () =>
+{
+    var words = Expected<uint[]>("tokens").Select(token => engine.Detokenize([token])).ToArray();
+    await Task.WhenAll(Enumerable.Range(1, 7).Select(count => Task.Run(async () =>
+    {
+        var pieces = await Collect(engine.Stream(Question(request => request.MaxTokens = (ulong)count)));
+        Check(pieces.SequenceEqual(words[..count]));
+    })));
+    Check((await Collect(engine.Submit(Question()))).Single() == answer);
+});
+
+await Test("a token cancels", async () =>
+{
+    using var source = new CancellationTokenSource();
+    await Throws<OperationCanceledException>(async () =>
+    {
+        await foreach (string _ in engine.Stream(endless, source.Token)) source.Cancel();
+    });
+    await Throws<OperationCanceledException>(() => Engine.CreateAsync(new Options { Model = model }, null, source.Token));
+    var reply = engine.Submit(endless);
+    reply.Cancel();
+    Check((await reply.Completion).Finish == Finish.Cancelled);
+});
+
+await Test("leaving a loop cancels and frees the session", async () =>
+{
+    using var session = engine.CreateSession();
+    await foreach (string _ in session.Stream(Question(request => request.IgnoreEos = true))) break;
+    Check((await session.GenerateAsync(Question())).Text == answer);
+});
+
+await Test("sessions fork, rewind and restore", async () =>
+{
+    var session = engine.CreateSession();
+    await session.GenerateAsync(Question());
+    session.SaveFile("模型 é");
+    foreach (var copy in new[] { session.Fork(), engine.RestoreSession(session.Save(true)), engine.RestoreSession("模型 é"), session })
+    {
+        Check(copy.Info().MessagesJson.Contains(answer));
+        copy.Rewind(0);
+        Check(copy.Info().Turns == 0);
+        copy.Dispose();
+    }
+    File.Delete("模型 é");
+    Check(engine.Stats().Sessions == 0);
+});
+
+await Test("text and lists cross whole", async () =>
+{
+    foreach (string text in new[] { "", "a\0b 🐉 안녕" }) Check(engine.Detokenize(engine.Tokenize(text)) == text);
+    var request = new Request { Tokens = Expected<uint[]>("prompt_tokens"), Temperature = 0, Stop = ["🐉", "Paris"] };
+    Check((await engine.GenerateAsync(request)).Text == "The capital of France is ");
+    Check((await engine.GenerateAsync(new Request { Prompt = "ferry", Pooling = Pooling.Mean })).Embedding.Length == 576);
+    Check(engine.Info() is { Architecture: "llama", Layers: 30, HasChatTemplate: true });
+    Check(Engine.PlanFor(new Options { Model = model, Slots = 3 }).Slots == 3);
+});
+
+await Test("failures carry their kind", async () =>
+{
+    byte[] cut = "GGUF\u0003\0\0\0"u8.ToArray();
+    await Fails(ErrorCode.InvalidArgument, () => Collect(engine.Stream(new Request { MessagesJson = "[7]" })));
+    await Fails(ErrorCode.Io, () => Engine.CreateAsync(new Options { Model = "no-such-model" }));
+    await Fails(ErrorCode.BadFile, () => Engine.CreateAsync(new Options { ModelBytes = cut }));
+    await Fails(ErrorCode.BadFile, () => Task.Run(() => engine.LoadAdapter(cut)));
+    await Fails(ErrorCode.OutOfMemory, () => Task.Run(() => engine.SetBudget(ramBytes: 1)));
+});
+
+await Test("a host can step, and disposing ends what is left", async () =>
+{
+    var stepped = await Engine.CreateAsync(new Options { Model = model, BackgroundDutyPercent = 0 });
+    var reply = stepped.Submit(Question());
+    Check(reply.Status().State == State.Pending);
+    while (stepped.Step(2000) > 0) { }
+    Check((await reply.Completion).Text == answer);
+    var unfinished = stepped.Submit(endless);
+    stepped.Dispose();
+    await Fails(ErrorCode.Cancelled, () => unfinished.Completion);
+});
+
+await Test("a forgotten engine is destroyed", async () =>
+{
+    static int Threads() => Directory.GetDirectories("/proc/self/task").Count(task =>
+    {
+        try { return File.ReadAllText($"{task}/comm").StartsWith("engine-"); }
+        catch (IOException) { return false; }
+    });
+    int before = Threads();
+    await Task.Run(async () => Check(await Engine.CreateAsync(new Options { Model = model }) != null && Threads() > before));
+    for (int tries = 0; Threads() > before; tries++, await Task.Delay(100))
+    {
+        Check(tries < 3000);
+        GC.Collect();
+    }
+});
+
+static async Task Test(string name, Func<Task> test)
+{
+    await test();
+    Console.WriteLine($"ok: {name}");
+}
+
+static void Check(bool holds, [CallerArgumentExpression(nameof(holds))] string claim = "")
+{
+    if (!holds) throw new InvalidOperationException($"not true: {claim}");
+}
+
+static async Task<T> Throws<T>(Func<Task> work) where T : Exception
+{
+    try { await work(); }
+    catch (T thrown) { return thrown; }
+    throw new InvalidOperationException($"no {typeof(T).Name} was thrown");
+}
+
+static async Task Fails(ErrorCode code, Func<Task> work) => Check((await Throws<EngineException>(work)).Code == code);
+
+static async Task<List<string>> Collect(Reply reply)
+{
+    var pieces = new List<string>();
+    await foreach (string text in reply) pieces.Add(text);
+    return pieces;
+}

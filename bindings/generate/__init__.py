@@ -1,0 +1,1 @@
+"""Writes each binding's raw layer, and the API reference, from include/libengine.h."""

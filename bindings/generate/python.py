@@ -1,0 +1,86 @@
+"""ctypes declarations with tables for `_marshal.py`, and the public types."""
+
+from .header import NOTICE, Field, Header, Kind, Variable, choice_type
+from .wording import comment, in_writing_order
+
+
+def _ctype(variable: Variable) -> str:
+    if variable.stars or variable.base.endswith("Callback"):
+        return "c.c_void_p"
+    return "None" if variable.base == "void" else _item(variable.base)
+
+
+def _item(base: str) -> str:
+    return base if base.startswith("Engine") else f"c.c_{base.removesuffix('_t')}"
+
+
+def _annotation(field: Field, is_input: bool) -> str:
+    item = {"float": "float", "double": "float"}.get(field.base, "int")
+    item = field.base.removeprefix("Engine") if field.base.startswith("Engine") else item
+    return {
+        Kind.NUMBER: item,
+        Kind.FLAG: "bool",
+        Kind.CHOICE: choice_type(field.choice),
+        Kind.TEXT: "str | PathLike[str]" if field.name == "model" else "str",
+        Kind.JSON: "Any",
+        Kind.TEXTS: "str | Sequence[str]",
+        Kind.ARRAY: f"Sequence[{item}]" if is_input else f"list[{item}]",
+        Kind.BYTES: "bytes",
+        Kind.ADDRESS: "int",
+    }[field.kind]
+
+
+def _raw(header: Header) -> list[str]:
+    lines = ["import ctypes as c", "from typing import Any", "", f"ABI_VERSION = {header.abi_version}", "CHOICES = {"]
+    lines += [f"    {group!r}: { ({c.name: int(c.value) for c in items}) }," for group, items in header.choices.items()]
+    lines += ["}"]
+    for struct in header.structs:
+        lines += ["", "", f"class {struct.c_name}(c.Structure):", "    _fields_ = ("]
+        lines += [f"        ({member.name!r}, {_ctype(member)})," for member in struct.members] + ["    )"]
+    lines += ["", "", "# Name: kind, member, the member with its length, and its choices, item type or lengths."]
+    lines += ["FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {"]
+    for struct in header.structs:
+        lines += [f"    {struct.c_name}: {{"]
+        for field in in_writing_order(struct.fields):
+            detail = _item(field.base) if field.kind is Kind.ARRAY else repr(field.choice or field.lens)
+            row = f"{field.kind.name.lower()!r}, {field.member!r}, {field.count!r}, {detail}"
+            lines += [f"        {field.name!r}: ({row}),"]
+        lines += ["    },"]
+    lines += ["}", "", "# Name: result, inputs, and the outputs that `call` returns."]
+    lines += ["FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {"]
+    for function in header.functions:
+        inputs, outputs = [], []
+        for parameter in function.parameters:
+            if not parameter.is_output or (parameter.stars == 1 and parameter.base.startswith("Engine")):
+                inputs.append(_ctype(parameter))
+            else:
+                outputs.append("c.c_void_p" if parameter.stars == 2 else _item(parameter.base))
+        lines += [f"    {function.name!r}: ({_ctype(function.result)}, [{', '.join(inputs)}], [{', '.join(outputs)}]),"]
+    return [*lines, "}"]
+
+
+def _types(header: Header) -> list[str]:
+    lines = ["from collections.abc import Sequence", "from dataclasses import dataclass", "from os import PathLike"]
+    lines += ["from typing import Any, Literal, TypedDict", ""]
+    lines += [f"{choice_type(group)} = Literal{[c.name for c in items]}" for group, items in header.choices.items()]
+    for struct in header.structs:
+        lines += ["", "", *comment(struct.doc, "# ")]
+        if struct.is_input:
+            lines += [f"class {struct.name}(TypedDict, total=False):"]
+        else:
+            lines += ["@dataclass(frozen=True)", f"class {struct.name}:"]
+        for field in struct.fields:
+            optional = " | None" if struct.is_input else ""
+            lines += [
+                *comment(field.doc, "    # "),
+                f"    {field.name}: {_annotation(field, struct.is_input)}{optional}",
+            ]
+    return lines
+
+
+def files(header: Header) -> dict[str, list[str]]:
+    opening = [f"# {NOTICE}", "# fmt: off"]
+    return {
+        "bindings/python/libengine/_generated.py": opening + _raw(header),
+        "bindings/python/libengine/types.py": opening + _types(header),
+    }

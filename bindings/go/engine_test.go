@@ -1,0 +1,184 @@
+// Run by scripts/test-hosts, with SmolLM2-135M and what transformers gives for it.
+package libengine
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"iter"
+	"math"
+	"os"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"sync"
+	"testing"
+)
+
+var (
+	model     = WithModel(os.Getenv("LIBENGINE_TEST_MODEL"))
+	engine    *Engine
+	reference struct {
+		Messages     []map[string]string
+		PromptTokens []uint32 `json:"prompt_tokens"`
+		Tokens       []uint32
+		Text         string
+		Logprobs     []float64
+	}
+	endless = []RequestOption{WithPrompt("Once upon a time"), WithIgnoreEOS(true)}
+)
+
+func TestMain(m *testing.M) {
+	check(json.Unmarshal(must(os.ReadFile(os.Getenv("LIBENGINE_TEST_REFERENCE"))), &reference))
+	engine = must(New(context.Background(), model))
+	defer engine.Close()
+	m.Run()
+}
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
+}
+
+func failure[T any](_ T, err error) error { return err }
+
+func same[T any](t *testing.T, got, want T) {
+	t.Helper()
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+func is(t *testing.T, err, want error) {
+	t.Helper()
+	if !errors.Is(err, want) {
+		t.Errorf("got %v, want %v", err, want)
+	}
+}
+
+func question(more ...RequestOption) []RequestOption {
+	return append([]RequestOption{WithMessages(reference.Messages), WithTemperature(0)}, more...)
+}
+
+func collect(stream iter.Seq2[string, error]) (pieces []string, err error) {
+	for text, err := range stream {
+		if err != nil {
+			return pieces, err
+		}
+		pieces = append(pieces, text)
+	}
+	return pieces, nil
+}
+
+func TestACompletionMatchesTransformers(t *testing.T) {
+	done := must(engine.Generate(t.Context(), question(WithLogprobs(true))...))
+	same(t, done.Text, reference.Text)
+	same(t, done.Tokens, reference.Tokens)
+	same(t, done.PromptTokens, reference.PromptTokens)
+	same(t, done.Finish.String(), "end_token")
+	for i, theirs := range reference.Logprobs {
+		same(t, math.Abs(float64(done.Logprobs[i])-theirs) < 0.1, true)
+	}
+}
+
+func TestGoroutinesEachStreamTheirOwnReply(t *testing.T) {
+	var words []string
+	for _, token := range reference.Tokens {
+		words = append(words, must(engine.Detokenize([]uint32{token}, false)))
+	}
+	var group sync.WaitGroup
+	for i := range 100 {
+		group.Add(1)
+		go func() {
+			defer group.Done()
+			count := 1 + i%3
+			same(t, must(collect(engine.Stream(t.Context(), question(WithMaxTokens(uint64(count)))...))), words[:count])
+			must(engine.Stats())
+		}()
+	}
+	group.Wait()
+}
+
+func TestAContextCancels(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	reply := must(engine.Submit(ctx, append(endless, WithStream(true))...))
+	var streamed string
+	var last error
+	for piece, err := range reply.Pieces() {
+		cancel()
+		streamed, last = streamed+piece.Text, err
+	}
+	is(t, last, context.Canceled)
+	done, err := reply.Wait()
+	is(t, err, context.Canceled)
+	same(t, done.Text, streamed)
+	is(t, failure(New(ctx, model)), context.Canceled)
+}
+
+func TestLeavingALoopCancelsAndFreesTheSession(t *testing.T) {
+	session := must(engine.NewSession())
+	defer session.Close()
+	for range session.Stream(t.Context(), question(WithIgnoreEOS(true))...) {
+		break
+	}
+	same(t, must(session.Generate(t.Context(), question()...)).Text, reference.Text)
+}
+
+func TestSessionsForkRewindAndRestore(t *testing.T) {
+	session, path := must(engine.NewSession()), filepath.Join(t.TempDir(), "模型 é")
+	must(session.Generate(t.Context(), question()...))
+	check(session.SaveFile(path, false))
+	restored := must(engine.RestoreSession(must(session.Save(true))))
+	for _, other := range []*Session{must(session.Fork()), restored, must(engine.RestoreSessionFile(path)), session} {
+		same(t, strings.Contains(string(must(other.Info()).Messages), reference.Text), true)
+		check(other.Rewind(0))
+		same(t, must(other.Info()).Turns, 0)
+		check(other.Close())
+	}
+	same(t, must(engine.Stats()).Sessions, 0)
+}
+
+func TestTextAndListsCrossWhole(t *testing.T) {
+	for _, text := range []string{"", "a\x00b 🐉 안녕"} {
+		same(t, must(engine.Detokenize(must(engine.Tokenize(text, false, false)), false)), text)
+	}
+	done := must(engine.Generate(t.Context(), WithTokens(reference.PromptTokens), WithTemperature(0), WithStop("🐉", "Paris")))
+	same(t, done.Text, "The capital of France is ")
+	same(t, len(must(engine.Generate(t.Context(), WithPrompt("ferry"), WithPooling(PoolingMean))).Embedding), 576)
+}
+
+func TestFailuresCarryTheirKind(t *testing.T) {
+	cut := []byte("GGUF\x03\x00\x00\x00")
+	is(t, failure(collect(engine.Stream(t.Context(), WithMessages([]int{7})))), ErrInvalidArgument)
+	is(t, failure(engine.Submit(t.Context(), WithMessages(func() {}))), ErrInvalidArgument)
+	is(t, failure(New(t.Context(), WithModel("no-such-model"))), ErrIO)
+	is(t, failure(New(t.Context(), WithModelBytes(cut))), ErrBadFile)
+	is(t, failure(engine.LoadAdapterBytes(cut)), ErrBadFile)
+	is(t, engine.SetBudget(Unset, 1), ErrOutOfMemory)
+}
+
+func TestTheModelIsDescribed(t *testing.T) {
+	info := must(engine.Info())
+	same(t, []any{info.Architecture, info.Layers, info.HasChatTemplate}, []any{"llama", uint64(30), true})
+	same(t, must(PlanFor(model, WithSlots(3))).Slots, 3)
+}
+
+func TestAHostCanStepAndClosingEndsWhatIsLeft(t *testing.T) {
+	stepped := must(New(t.Context(), model, WithBackgroundDutyPercent(0)))
+	reply := must(stepped.Submit(t.Context(), question()...))
+	same(t, must(reply.Status()).State, StatePending)
+	for must(stepped.Step(WholePass)) > 0 {
+	}
+	same(t, must(reply.Wait()).Text, reference.Text)
+	unfinished := must(stepped.Submit(t.Context(), endless...))
+	check(stepped.Close())
+	is(t, failure(unfinished.Wait()), ErrClosed)
+	is(t, failure(stepped.Submit(t.Context(), endless...)), ErrInvalidArgument)
+}

@@ -1,0 +1,3 @@
+module libengine
+
+go 1.24

@@ -1,0 +1,148 @@
+package libengine
+
+// #include <libengine.h>
+import "C"
+
+import (
+	"encoding/json"
+	"fmt"
+	"runtime"
+	"slices"
+	"strconv"
+	"unsafe"
+)
+
+// An Option is a setting of an engine. Those left out keep the library's defaults.
+type Option func(*C.EngineOptions, *inputs)
+
+// A RequestOption is a setting of a request. Those left out keep the library's defaults.
+type RequestOption func(*C.EngineRequest, *inputs)
+
+// inputs pins what a C struct points to, and keeps the first error.
+type inputs struct {
+	runtime.Pinner
+	err error
+}
+
+func (in *inputs) options(options []Option) *C.EngineOptions {
+	raw := new(C.EngineOptions)
+	in.fail(try(func(e errorOut) C.EngineStatus { return C.engine_options_init(raw, C.sizeof_EngineOptions, e) }))
+	for _, option := range options {
+		option(raw, in)
+	}
+	return raw
+}
+
+func (in *inputs) request(options []RequestOption) *C.EngineRequest {
+	raw := new(C.EngineRequest)
+	in.fail(try(func(e errorOut) C.EngineStatus { return C.engine_request_init(raw, C.sizeof_EngineRequest, e) }))
+	for _, option := range options {
+		option(raw, in)
+	}
+	return raw
+}
+
+func (in *inputs) fail(err error) {
+	if in.err == nil {
+		in.err = err
+	}
+}
+
+// try makes a call, unless its inputs were refused.
+func (in *inputs) try(call func(errorOut) C.EngineStatus) error {
+	if in.err != nil {
+		return in.err
+	}
+	return try(call)
+}
+
+// address is never nil, which the library would read as "not set".
+func address[T any](items []T) unsafe.Pointer {
+	if len(items) == 0 {
+		return unsafe.Pointer(new(T))
+	}
+	return unsafe.Pointer(&items[0])
+}
+
+func pin[T any](in *inputs, items []T) unsafe.Pointer {
+	pointer := address(items)
+	in.Pin(pointer)
+	return pointer
+}
+
+func cText(text string) (*C.char, C.uint64_t) {
+	return (*C.char)(address([]byte(text))), C.uint64_t(len(text))
+}
+
+func (in *inputs) text(text string) (*C.char, C.uint64_t) {
+	pointer, length := cText(text)
+	in.Pin(pointer)
+	return pointer, length
+}
+
+func (in *inputs) bytes(data []byte) (unsafe.Pointer, C.uint64_t) {
+	return pin(in, data), C.uint64_t(len(data))
+}
+
+func (in *inputs) json(value any) (*C.char, C.uint64_t) {
+	encoded, err := json.Marshal(value)
+	if err != nil {
+		in.fail(&Error{ErrInvalidArgument, fmt.Sprintf("a setting cannot be written as JSON: %v", err)})
+	}
+	return in.text(string(encoded))
+}
+
+func (in *inputs) texts(texts []string) (**C.char, *C.uint64_t, C.uint64_t) {
+	pointers, lengths := make([]*C.char, len(texts)), make([]C.uint64_t, len(texts))
+	for i, text := range texts {
+		pointers[i], lengths[i] = in.text(text)
+	}
+	return (**C.char)(pin(in, pointers)), (*C.uint64_t)(pin(in, lengths)), C.uint64_t(len(texts))
+}
+
+type number interface {
+	~uint64 | ~uint32 | ~int32 | ~float32 | ~float64
+}
+
+func set[To, From number](member *To, value From) { *member = To(value) }
+
+func flag(value bool) C.uint32_t {
+	if value {
+		return 1
+	}
+	return 0
+}
+
+func nameOf[T ~uint32](value T, names map[T]string) string {
+	if name, ok := names[value]; ok {
+		return name
+	}
+	return strconv.Itoa(int(value))
+}
+
+func copyText(text *C.char, length C.uint64_t) string {
+	return string(unsafe.Slice((*byte)(unsafe.Pointer(text)), length))
+}
+
+func copyItems[T any](items unsafe.Pointer, count C.uint64_t) []T {
+	return slices.Clone(unsafe.Slice((*T)(items), count))
+}
+
+// takeText copies text from the library, and frees it.
+func takeText(text *C.char, length C.uint64_t) string {
+	defer C.engine_free(unsafe.Pointer(text))
+	return copyText(text, length)
+}
+
+func takeItems[T any](items unsafe.Pointer, count C.uint64_t) []T {
+	defer C.engine_free(items)
+	return copyItems[T](items, count)
+}
+
+func takeStruct[Raw, T any](raw *Raw, read func(*Raw) T) (result T) {
+	if raw != nil {
+		defer C.engine_free(unsafe.Pointer(raw))
+		result = read(raw)
+	}
+	return result
+}

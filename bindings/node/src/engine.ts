@@ -1,0 +1,187 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { Dispatcher } from "./dispatcher.js";
+import * as marshal from "./marshal.js";
+import { call, callAsync, functions, UNSET, type Address } from "./native.js";
+import { Reply } from "./reply.js";
+import { Requester, type RequestSettings } from "./requester.js";
+import { Session } from "./session.js";
+import type { Info, Options, Plan, Request, Stats, Tier } from "./types.js";
+
+const LOAD_POLL_MS = 5;
+
+export interface LoadSettings extends Options {
+  /** Cancels the load. */
+  signal?: AbortSignal;
+  /** Gets the share that is loaded, from 0 to 1. */
+  onProgress?: (loaded: number) => void;
+}
+
+export function version(): string {
+  return functions.engine_version();
+}
+
+/** What an engine would need, without reading the weights. */
+export async function plan(options: Options): Promise<Plan> {
+  const raw = marshal.blank("EnginePlan");
+  await callAsync("engine_plan", marshal.encodeOptions(options), raw);
+  return marshal.decode("EnginePlan", raw);
+}
+
+/** An engine in the library, and the model's bytes that it reads in place. */
+interface Loaded {
+  handle: number;
+  modelBytes?: Uint8Array;
+}
+
+async function destroy(loaded: Loaded): Promise<void> {
+  await callAsync("engine_destroy", loaded.handle);
+  delete loaded.modelBytes;
+}
+
+const forgotten = new FinalizationRegistry<Loaded>((loaded) => void destroy(loaded));
+
+/** A loaded model. It steps on a thread of its own, and whatever may block runs off the event loop. */
+export class Engine extends Requester {
+  readonly #loaded: Loaded;
+  readonly #dispatcher: Dispatcher;
+  #closing?: Promise<void>;
+
+  private constructor(loaded: Loaded) {
+    super();
+    this.#loaded = loaded;
+    this.#dispatcher = new Dispatcher(loaded.handle);
+    forgotten.register(this, loaded, this);
+  }
+
+  static async create({ signal, onProgress, ...options }: LoadSettings): Promise<Engine> {
+    signal?.throwIfAborted();
+    const backgroundDutyPercent = options.backgroundDutyPercent ?? 100;
+    if (backgroundDutyPercent === 0) throw new RangeError("backgroundDutyPercent cannot be 0: a step would block");
+    const [handle] = call<[number]>(
+      "engine_create_async",
+      marshal.encodeOptions({ ...options, backgroundDutyPercent }),
+    );
+    const engine = new Engine({ handle, modelBytes: options.modelBytes });
+    try {
+      for (;;) {
+        await sleep(LOAD_POLL_MS);
+        signal?.throwIfAborted();
+        const [loaded, isReady] = call<[number, number]>("engine_load_progress", handle);
+        onProgress?.(loaded);
+        if (isReady) return engine;
+      }
+    } catch (error) {
+      await engine.close();
+      throw error;
+    }
+  }
+
+  /** @internal */
+  get handle(): number {
+    return this.#loaded.handle;
+  }
+
+  get isClosed(): boolean {
+    return this.#closing !== undefined;
+  }
+
+  /** Frees the model and ends its threads. Unfinished requests reject. A process can exit without it. */
+  close(): Promise<void> {
+    forgotten.unregister(this);
+    return (this.#closing ??= destroy(this.#loaded));
+  }
+
+  submit({ signal, ...request }: RequestSettings): Reply {
+    signal?.throwIfAborted();
+    const [id] = call<[number]>("engine_submit", this.handle, marshal.encodeRequest(request));
+    const reply = new Reply(this, id, signal);
+    this.#dispatcher.follow(reply);
+    return reply;
+  }
+
+  /** Starts every request submitted so far, without waiting for a fuller batch. */
+  flush(): void {
+    call("engine_flush", this.handle);
+  }
+
+  stats(): Stats {
+    const raw = marshal.blank("EngineStats");
+    call("engine_stats", this.handle, raw);
+    return marshal.decode("EngineStats", raw);
+  }
+
+  async info(): Promise<Info> {
+    return marshal.takeStruct("EngineInfo", ...(await callAsync<[Address]>("engine_info", this.handle)));
+  }
+
+  async tokenize(text: string, { addStart = false, parseSpecial = false } = {}): Promise<number[]> {
+    const inputs = [...marshal.text("text", text), Number(addStart), Number(parseSpecial)];
+    return marshal.takeTokens(await callAsync("engine_tokenize", this.handle, ...inputs));
+  }
+
+  async detokenize(tokens: ArrayLike<number>, { showSpecial = false } = {}): Promise<string> {
+    const inputs = [...marshal.items("tokens", "uint32_t", tokens), Number(showSpecial)];
+    return marshal.takeText(await callAsync("engine_detokenize", this.handle, ...inputs));
+  }
+
+  /** Opens a conversation, which keeps its history and its KV between turns. */
+  session(): Session {
+    return new Session(this, call("engine_session_create", this.handle));
+  }
+
+  /** Opens a session from what `save` gave, or from the file that `saveFile` wrote. */
+  async restoreSession(saved: Uint8Array | string): Promise<Session> {
+    const restored =
+      typeof saved === "string"
+        ? callAsync<[number]>("engine_session_restore_file", this.handle, ...marshal.text("saved", saved))
+        : callAsync<[number]>("engine_session_restore", this.handle, ...marshal.bytes("saved", saved));
+    return new Session(this, await restored);
+  }
+
+  /** Loads a LoRA adapter from a path or a GGUF file's bytes, and gives the id for a request's `adapter`. */
+  async loadAdapter(source: Uint8Array | string): Promise<number> {
+    const [adapter] = await (typeof source === "string"
+      ? callAsync<[number]>("engine_adapter_load", this.handle, ...marshal.text("source", source))
+      : callAsync<[number]>("engine_adapter_load_bytes", this.handle, ...marshal.bytes("source", source)));
+    return adapter;
+  }
+
+  async unloadAdapter(adapter: number): Promise<void> {
+    await callAsync("engine_adapter_unload", this.handle, adapter);
+  }
+
+  /** How many of a request's prompt tokens would come from the cache now, and how many it has. */
+  async cachedTokens(request: Request): Promise<[cached: number, total: number]> {
+    return callAsync("engine_cached_tokens", this.handle, marshal.encodeRequest(request));
+  }
+
+  async unpin(requestId: number): Promise<void> {
+    await callAsync("engine_unpin", this.handle, requestId);
+  }
+
+  async clearCache(): Promise<void> {
+    await callAsync("engine_clear_cache", this.handle);
+  }
+
+  /** Changes the memory budgets while requests run. */
+  async setBudget({ vramBytes, ramBytes }: { vramBytes?: number; ramBytes?: number }): Promise<void> {
+    await callAsync("engine_set_budget", this.handle, vramBytes ?? UNSET, ramBytes ?? UNSET);
+  }
+
+  async setLayerPriority(firstLayer: number, layerCount: number, priority: number): Promise<void> {
+    await callAsync("engine_set_layer_priority", this.handle, firstLayer, layerCount, priority);
+  }
+
+  async evictLayers(firstLayer: number, layerCount: number, tier: Tier): Promise<void> {
+    await callAsync("engine_evict_layers", this.handle, firstLayer, layerCount, marshal.choice("tier", "TIER", tier));
+  }
+
+  async startTrace(): Promise<void> {
+    await callAsync("engine_trace_start", this.handle);
+  }
+
+  /** Gives the record as JSON that Perfetto opens. */
+  async stopTrace(): Promise<string> {
+    return marshal.takeText(await callAsync("engine_trace_stop", this.handle));
+  }
+}

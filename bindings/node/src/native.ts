@@ -1,0 +1,119 @@
+// Loads the library and calls it.
+import { constants } from "node:os";
+import { fileURLToPath } from "node:url";
+import { promisify } from "node:util";
+import koffi, { type TypeObject } from "koffi";
+import { ABI_VERSION, CHOICES, FUNCTIONS, MEMBERS } from "./generated.js";
+import type { ErrorCode } from "./types.js";
+
+export type StructName = keyof typeof MEMBERS;
+export type FunctionName = keyof typeof FUNCTIONS;
+export type Address = bigint;
+
+export const UNSET = 2n ** 64n - 1n;
+
+const file = process.platform === "win32" ? "engine.dll" : `libengine${koffi.extension}`;
+const path = process.env.LIBENGINE_LIBRARY || fileURLToPath(new URL(file, import.meta.url));
+const library = koffi.load(path);
+// koffi unloads its libraries as Node ends, even under an open engine's threads. A second reference stays.
+if (process.platform === "win32") koffi.load("kernel32.dll").func("void *LoadLibraryW(str16)")(path);
+else koffi.load(null).func("void *dlopen(const char *, int)")(path, constants.dlopen.RTLD_NOW);
+if (library.func("uint32_t engine_abi_version()")() < ABI_VERSION) {
+  throw new Error(`${path} is older than this package, which needs ABI version ${ABI_VERSION}`);
+}
+
+// Anonymous, as koffi's names are shared by the whole process.
+export const structs = Object.fromEntries(
+  Object.entries(MEMBERS).map(([name, members]) => [name, koffi.struct(members)]),
+) as Record<StructName, TypeObject>;
+
+function inputType(input: string) {
+  const struct = structs[input.replace("inout ", "") as StructName];
+  if (!struct) return input;
+  return input.startsWith("inout ") ? koffi.inout(koffi.pointer(struct)) : koffi.pointer(struct);
+}
+
+export const functions = Object.fromEntries(
+  Object.entries(FUNCTIONS).map(([name, [result, inputs, outputs]]) => {
+    const parameters = [...inputs.map(inputType), ...outputs.map((output) => koffi.inout(koffi.pointer(output)))];
+    return [name, library.func(name, result, parameters)];
+  }),
+) as Record<FunctionName, ReturnType<typeof library.func>>;
+
+/** A newer library may give a value that has no name here. */
+export function choiceName(group: string, value: number): string {
+  return Object.keys(CHOICES[group]).find((name) => CHOICES[group][name] === value) ?? String(value);
+}
+
+/** A refused call or a failed request. `code` tells its kind, such as "queue_full". */
+export class EngineError extends Error {
+  override readonly name = "EngineError";
+  readonly code: ErrorCode;
+
+  constructor(status: number, message: string) {
+    super(message);
+    this.code = choiceName("ERROR", status) as ErrorCode;
+  }
+}
+
+const RANGES: Record<string, [number, bigint | number]> = {
+  uint64_t: [0, UNSET],
+  uint32_t: [0, 2 ** 32 - 1],
+  int32_t: [-(2 ** 31), 2 ** 31 - 1],
+};
+
+/** koffi would wrap or round a number that its type cannot hold. */
+export function fitting(name: string, type: string, value: unknown): unknown {
+  if (typeof value !== "number" && typeof value !== "bigint") throw new TypeError(`${name} must be a number`);
+  const range = RANGES[type];
+  if (range && !(Number.isInteger(Number(value)) && value >= range[0] && value <= range[1])) {
+    throw new RangeError(`${name} cannot be ${value}`);
+  }
+  return value;
+}
+
+function prepare(name: FunctionName, inputs: unknown[]): unknown[][] {
+  const [, inputTypes, outputTypes] = FUNCTIONS[name];
+  inputTypes.forEach((type, index) => type in RANGES && fitting(`an argument of ${name}`, type, inputs[index]));
+  return outputTypes.map((type) => [type === "void *" ? null : 0]);
+}
+
+function conclude<Outputs>(status: number, boxes: unknown[][]): Outputs {
+  const outputs = boxes.map(([value]) => value);
+  const error = outputs.pop();
+  if (status === 0) return outputs as Outputs;
+  const message = koffi.decode.string(error);
+  functions.engine_free(error);
+  throw new EngineError(status, message);
+}
+
+/** For calls that return at once. Gives the function's outputs, or throws its error. */
+export function call<Outputs = []>(name: FunctionName, ...inputs: unknown[]): Outputs {
+  const boxes = prepare(name, inputs);
+  return conclude(functions[name](...inputs, ...boxes), boxes);
+}
+
+// koffi throws once 256 calls are queued, and Node has four threads for them and for its own files.
+const MOST_CALLS = 2;
+let calls = 0;
+const queued: (() => void)[] = [];
+
+/** For calls that may block, which run on Node's thread pool. */
+export async function callAsync<Outputs = []>(name: FunctionName, ...inputs: unknown[]): Promise<Outputs> {
+  if (calls < MOST_CALLS) calls++;
+  else await new Promise<void>((resolve) => queued.push(resolve));
+  try {
+    return await callOnPool(name, ...inputs);
+  } finally {
+    const next = queued.shift();
+    if (next) next();
+    else calls--;
+  }
+}
+
+/** The same without queueing, for the one wait that each busy engine has. */
+export async function callOnPool<Outputs = []>(name: FunctionName, ...inputs: unknown[]): Promise<Outputs> {
+  const boxes = prepare(name, inputs);
+  const status = await promisify(functions[name].async)(...inputs, ...boxes);
+  return conclude(status as number, boxes);
+}

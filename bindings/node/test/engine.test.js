@@ -1,0 +1,145 @@
+// Run by scripts/test-hosts on the installed tarball, with SmolLM2-135M and what transformers gives for it.
+import assert from "node:assert/strict";
+import { execFile } from "node:child_process";
+import { readFileSync, rmSync } from "node:fs";
+import { after, test } from "node:test";
+import { setImmediate as turn } from "node:timers/promises";
+import { promisify } from "node:util";
+import { Engine, EngineError, plan } from "libengine";
+
+const model = process.env.LIBENGINE_TEST_MODEL;
+const reference = JSON.parse(readFileSync(process.env.LIBENGINE_TEST_REFERENCE, "utf8"));
+const question = { messages: reference.messages, temperature: 0 };
+const endless = { prompt: "Once upon a time", ignoreEos: true };
+const engine = await Engine.create({ model });
+after(() => engine.close());
+
+async function collect(reply) {
+  const pieces = [];
+  for await (const text of reply) pieces.push(text);
+  return pieces;
+}
+
+test("a completion matches transformers", async () => {
+  const done = await engine.generate({ ...question, logprobs: true, seed: 2n ** 63n });
+  assert.deepEqual([done.text, done.tokens, done.finish], [reference.text, reference.tokens, "end_token"]);
+  assert.deepEqual(done.promptTokens, reference.prompt_tokens);
+  reference.logprobs.forEach((theirs, index) => assert.ok(Math.abs(done.logprobs[index] - theirs) < 0.1));
+});
+
+test("streams each get their own reply", async () => {
+  const words = await Promise.all(reference.tokens.map((token) => engine.detokenize([token])));
+  const counts = [1, 2, 3, 4, 5, 6, 7];
+  const streamed = await Promise.all(counts.map((maxTokens) => collect(engine.stream({ ...question, maxTokens }))));
+  assert.deepEqual(
+    streamed,
+    counts.map((count) => words.slice(0, count)),
+  );
+  assert.deepEqual(await collect(engine.submit(question)), [reference.text]);
+});
+
+test("the event loop turns while a reply runs, and a signal ends it", async () => {
+  const controller = new AbortController();
+  const reply = engine.stream({ ...endless, signal: controller.signal });
+  while (reply.status().generatedTokens < 3) await turn();
+  controller.abort(new Error("enough"));
+  await assert.rejects(collect(reply), /enough/);
+  await assert.rejects(engine.generate({ ...question, signal: controller.signal }), /enough/);
+  const cancelled = engine.submit(endless);
+  cancelled.cancel();
+  assert.equal((await cancelled.completion).finish, "cancelled");
+});
+
+test("leaving a loop cancels and frees the session", async () => {
+  const session = engine.session();
+  for await (const text of session.stream({ ...question, ignoreEos: true })) if (text) break;
+  assert.equal((await session.generate(question)).text, reference.text);
+  await session.close();
+});
+
+test("sessions fork, rewind and restore", async () => {
+  const session = engine.session();
+  await session.generate(question);
+  await session.saveFile("模型 é");
+  const saved = await session.save({ withKv: true });
+  for (const copy of [
+    await session.fork(),
+    await engine.restoreSession(saved),
+    await engine.restoreSession("模型 é"),
+  ]) {
+    assert.deepEqual((await copy.info()).messages, [
+      ...reference.messages,
+      { role: "assistant", content: reference.text },
+    ]);
+    await copy.rewind(0);
+    assert.equal((await copy.info()).turns, 0);
+    await copy.close();
+  }
+  rmSync("模型 é");
+  await session.close();
+  assert.equal(engine.stats().sessions, 0);
+});
+
+test("text and lists cross whole, however many calls wait", async () => {
+  const texts = ["", "a\0b 🐉 안녕", ...Array.from({ length: 600 }, (_, index) => `${index}`)];
+  assert.deepEqual(await Promise.all(texts.map(async (text) => engine.detokenize(await engine.tokenize(text)))), texts);
+  for (const stop of ["Paris", ["🐉", "Paris"]]) {
+    const done = await engine.generate({ tokens: reference.prompt_tokens, temperature: 0, stop });
+    assert.deepEqual([done.text, done.finish], ["The capital of France is ", "stop_string"]);
+  }
+  const { embedding } = await engine.generate({ prompt: "ferry", pooling: "mean" });
+  assert.ok(embedding.length === 576 && Math.abs(Math.hypot(...embedding) - 1) < 1e-4);
+});
+
+test("bad settings are named", () => {
+  for (const [type, setting] of [
+    [TypeError, { maxToken: 1 }],
+    [TypeError, { systemMessage: 7 }],
+    [RangeError, { maxTokens: 1.5 }],
+    [RangeError, { maxTokens: -1 }],
+    [RangeError, { tokens: [-1] }],
+    [RangeError, { pooling: "median" }],
+    [EngineError, { temperature: -2 }],
+  ]) {
+    const isRight = (error) => error instanceof type && error.message.includes(Object.keys(setting)[0]);
+    assert.throws(() => engine.submit({ prompt: "Hi", ...setting }), isRight);
+  }
+});
+
+test("failures carry their kind", async () => {
+  const cut = new Uint8Array([71, 71, 85, 70, 3, 0, 0, 0]);
+  await assert.rejects(collect(engine.stream({ messages: [{ role: 7 }] })), { code: "invalid_argument" });
+  await assert.rejects(Engine.create({ model: "no-such-model" }), { code: "io" });
+  await assert.rejects(Engine.create({ modelBytes: cut }), { code: "bad_file" });
+  await assert.rejects(engine.loadAdapter(cut), { code: "bad_file" });
+  await assert.rejects(engine.setBudget({ ramBytes: 1 }), { code: "out_of_memory" });
+  await assert.rejects(Engine.create({ model, signal: AbortSignal.timeout(0) }), { name: "TimeoutError" });
+});
+
+test("the model is described", async () => {
+  const info = await engine.info();
+  assert.deepEqual([info.architecture, info.layers, info.hasChatTemplate], ["llama", 30, true]);
+  assert.equal((await plan({ model, slots: 3 })).slots, 3);
+});
+
+test("closing ends what is left", async () => {
+  const shares = [];
+  const second = await Engine.create({ model, onProgress: (share) => shares.push(share) });
+  const unfinished = second.submit(endless);
+  await second.close();
+  await assert.rejects(unfinished.completion, /closed/);
+  assert.equal(shares.at(-1), 1);
+});
+
+test("a program exits by itself when idle, and on demand in the middle of a reply", async () => {
+  for (const ending of [
+    "await e.generate({ prompt: 'Hi', maxTokens: 1 })",
+    `e.submit(${JSON.stringify(endless)}); process.exit()`,
+  ]) {
+    const code = `import { Engine } from "libengine"; const e = await Engine.create({ model: process.argv[1] }); ${ending}`;
+    const ended = await promisify(execFile)(process.execPath, ["--input-type=module", "-e", code, model], {
+      timeout: 300_000,
+    });
+    assert.equal(ended.stdout + ended.stderr, "");
+  }
+});

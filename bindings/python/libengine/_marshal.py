@@ -1,0 +1,116 @@
+"""Converts between Python's values and the C structs, by the generated tables."""
+
+import array
+import ctypes as c
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from . import _generated, types
+from ._generated import CHOICES, FIELDS
+from ._native import call, choice_name, fitting, library
+
+T = TypeVar("T")
+
+
+def text(value: str | os.PathLike[str]) -> tuple[bytes, int]:
+    encoded = str.encode(os.fspath(value))
+    return encoded, len(encoded)
+
+
+def items(item_type: Any, values: Iterable[Any]) -> tuple[Any, int]:
+    checked = array.array(item_type._type_, iter(values))
+    return (item_type * len(checked)).from_buffer(checked), len(checked)
+
+
+def choice(name: str, group: str, value: str) -> int:
+    if value not in CHOICES[group]:
+        raise ValueError(f"{name} is {value!r}; use one of {', '.join(CHOICES[group])}")
+    return CHOICES[group][value]
+
+
+def _write(raw: Any, name: str, value: Any) -> None:
+    kind, member, count, detail = FIELDS[type(raw)][name]
+    if kind == "choice":
+        setattr(raw, member, choice(name, detail, value))
+        return
+    if not count:
+        setattr(raw, member, fitting(name, dict(raw._fields_)[member], value))
+        return
+    if kind == "array":
+        data, length = items(detail, value)
+    elif kind == "texts":
+        strings = [str.encode(string) for string in ([value] if isinstance(value, str) else value)]
+        lens, length = items(c.c_uint64, map(len, strings))
+        data = (c.c_char_p * length)(*strings)
+        raw.kept.append(lens)
+        setattr(raw, detail, c.addressof(lens))
+    elif kind == "bytes":
+        data = value if isinstance(value, bytes) else memoryview(value).tobytes()
+        length = len(data)
+    else:
+        data, length = text(json.dumps(value, ensure_ascii=False) if kind == "json" else value)
+    raw.kept.append(data)
+    setattr(raw, member, c.cast(data, c.c_void_p))
+    setattr(raw, count, length)
+
+
+def encode(struct: Any, init: str, settings: Mapping[str, Any]) -> Any:
+    """A struct with the library's defaults and these settings. It keeps all that it points to alive."""
+    raw = struct()
+    raw.kept = []
+    call(init, c.byref(raw), c.sizeof(raw))
+    if unknown := settings.keys() - FIELDS[struct].keys():
+        raise TypeError(f"{min(unknown)!r} is not one of the settings in libengine.{struct.__name__[6:]}")
+    for name in FIELDS[struct]:
+        if settings.get(name) is not None:
+            try:
+                _write(raw, name, settings[name])
+            except TypeError as cause:
+                raise TypeError(f"{name}: {cause}") from None
+    return raw
+
+
+def _read(raw: Any, kind: str, member: str, count: str, detail: Any) -> Any:
+    value = getattr(raw, member)
+    if kind == "number":
+        return value
+    if kind == "flag":
+        return bool(value)
+    if kind == "choice":
+        return choice_name(detail, value)
+    if kind == "array":
+        values = (detail * getattr(raw, count)).from_address(value)
+        return [decode(item) for item in values] if detail in FIELDS else values[:]
+    string = c.string_at(value, getattr(raw, count) if count else -1).decode()
+    return json.loads(string) if kind == "json" else string
+
+
+def decode(raw: Any) -> Any:
+    result_type = getattr(types, type(raw).__name__.removeprefix("Engine"))
+    return result_type(**{name: _read(raw, *field) for name, field in FIELDS[type(raw)].items()})
+
+
+def filled(result_type: type[T], function: str, *inputs: Any) -> T:
+    """Calls a function that fills the caller's struct."""
+    struct = getattr(_generated, f"Engine{result_type.__name__}")
+    raw = struct(size=c.sizeof(struct))
+    call(function, *inputs, c.byref(raw))
+    result: T = decode(raw)
+    return result
+
+
+def take_struct(result_type: type[T], address: int) -> T:
+    try:
+        result: T = decode(getattr(_generated, f"Engine{result_type.__name__}").from_address(address))
+        return result
+    finally:
+        library.engine_free(address)
+
+
+def take_bytes(address: int, count: int) -> bytes:
+    try:
+        return bytes((c.c_char * count).from_address(address))
+    finally:
+        library.engine_free(address)
