@@ -1,0 +1,118 @@
+-- libengine for LuaJIT. It reads the installed header, so every function, field and constant is there under its C name.
+local ffi = require("ffi")
+
+local libengine = {}
+local C
+
+local LIBRARY = { Windows = "bin/engine.dll", OSX = "lib/libengine.dylib" }
+
+-- `prefix` is the folder that holds include/ and lib/.
+function libengine.open(prefix)
+  local file = assert(io.open(prefix .. "/include/libengine.h", "rb"))
+  local header = file:read("*a"):gsub("\r", ""):gsub("//[^\n]*", "")
+  file:close()
+  for name, value in header:gmatch("#define ENGINE_(%S+) (%S+)") do
+    libengine[name] = value == "UINT64_MAX" and ffi.cast("uint64_t", -1) or tonumber(value)
+  end
+  ffi.cdef((header:gsub("#ifdef __cplusplus.-#endif", ""):gsub("#[^\n]*", "")))
+  C = ffi.load(prefix .. "/" .. (LIBRARY[ffi.os] or "lib/libengine.so"))
+end
+
+local message = ffi.new("const char *[1]")
+
+local function check(status)
+  if status == libengine.OK then return end
+  local text = ffi.string(message[0])
+  C.engine_free(message[0])
+  error(text, 3)
+end
+
+-- `settings` must outlive the struct, which points to its strings.
+local function with_defaults(name, init, settings)
+  local struct = ffi.new(name)
+  check(init(struct, ffi.sizeof(struct), message))
+  for field, value in pairs(settings) do
+    struct[field] = value
+    if type(value) == "string" then struct[field .. "_len"] = #value end
+  end
+  return struct
+end
+
+local Engine = {}
+Engine.__index = Engine
+
+-- Returns at once; follow it with `progress`.
+function libengine.load(settings)
+  local handle = ffi.new("EngineHandle[1]")
+  check(C.engine_create_async(with_defaults("EngineOptions", C.engine_options_init, settings), handle, message))
+  return setmetatable({ handle = handle[0], listeners = {} }, Engine)
+end
+
+-- The share that is loaded, and whether the engine can be used.
+function Engine:progress()
+  local loaded, is_ready = ffi.new("float[1]"), ffi.new("uint32_t[1]")
+  check(C.engine_load_progress(self.handle, loaded, is_ready, message))
+  return loaded[0], is_ready[0] ~= 0
+end
+
+function Engine:destroy() check(C.engine_destroy(self.handle, message)) end
+
+function Engine:session()
+  local session = ffi.new("EngineSessionId[1]")
+  check(C.engine_session_create(self.handle, session, message))
+  return session[0]
+end
+
+function Engine:forget(session) check(C.engine_session_rewind(self.handle, session, 0, message)) end
+
+-- `update` calls `on_text(piece)` and at last `on_end(completion)`, which must not keep its argument.
+function Engine:submit(settings, on_text, on_end)
+  local id, request = ffi.new("EngineRequestId[1]"), with_defaults("EngineRequest", C.engine_request_init, settings)
+  request.stream = 1
+  check(C.engine_submit(self.handle, request, id, message))
+  self.listeners[tonumber(id[0])] = { on_text = on_text, on_end = on_end, settings = settings }
+  return tonumber(id[0])
+end
+
+function Engine:cancel(id) check(C.engine_cancel(self.handle, id, message)) end
+
+local function deliver_text(engine)
+  local id, text, length = ffi.new("EngineRequestId[1]"), ffi.new("const char *[1]"), ffi.new("uint64_t[1]")
+  while true do
+    check(C.engine_poll_text(engine.handle, id, text, length, nil, message))
+    if text[0] == nil then return end
+    local piece = ffi.string(text[0], length[0])
+    C.engine_free(text[0])
+    engine.listeners[tonumber(id[0])].on_text(piece)
+  end
+end
+
+-- Works for at most this long, then calls the listeners.
+function Engine:update(budget_us)
+  check(C.engine_step(self.handle, budget_us, nil, message))
+  deliver_text(self)
+  local completion = ffi.new("const EngineCompletion *[1]")
+  while true do
+    check(C.engine_poll_completed(self.handle, completion, message))
+    if completion[0] == nil then return end
+    local done = ffi.gc(completion[0], C.engine_free)
+    local listener = self.listeners[tonumber(done.id)]
+    self.listeners[tonumber(done.id)] = nil
+    listener.on_end(done)
+  end
+end
+
+function Engine:stats()
+  local stats = ffi.new("EngineStats", { size = ffi.sizeof("EngineStats") })
+  check(C.engine_stats(self.handle, stats, message))
+  return stats
+end
+
+-- Sets the budget of the device's memory: VRAM if there is a GPU, and otherwise RAM.
+function Engine:set_budget(bytes)
+  local vram, ram = libengine.UNSET, bytes
+  if self:stats().vram_budget_bytes > 0 then vram, ram = ram, vram end
+  check(C.engine_set_budget(self.handle, vram, ram, message))
+end
+
+return libengine
