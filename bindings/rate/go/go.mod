@@ -1,0 +1,7 @@
+module rate
+
+go 1.24
+
+require libengine v0.0.0
+
+replace libengine => ../../go
