@@ -261,7 +261,7 @@ pub enum Op {
         up: Matrix,
         activation: Activation,
     },
-    /// `residual += post_norm(matrix · input + bias)`.
+    /// `residual += post_norm(matrix · input + bias)`. It directly follows the op that makes its input.
     Project {
         input: ProjectInput,
         matrix: Matrix,

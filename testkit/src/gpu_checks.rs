@@ -70,14 +70,14 @@ pub fn many_heads(pair: &mut Pair) -> Outcome {
     Ok(())
 }
 
-/// A layer that reads another's cache, a projection far from the op that made its input, and passes with no output.
+/// A layer that reads another's cache with earlier queries, and passes with no output.
 pub fn unusual_programs(pair: &mut Pair) -> Outcome {
     let shape = Shape::small(WeightType::F16);
     let mut model = RandomModel::new(&shape, 20);
     let program = &mut model.program;
     program.layers.push(LayerCache { kind: CacheKind::SharedWith { layer: 0 }, heads: shape.heads });
     let projection = program.ops[3].clone();
-    program.ops.splice(6..6, [projection.clone(), Op::Attend { layer: 2, is_gated: false }, projection]);
+    program.ops.splice(6..6, [Op::Attend { layer: 2, is_gated: false }, projection]);
 
     let tokens = tokens(40, 21);
     let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 40)?;

@@ -61,3 +61,12 @@ fn quantized_products_equal_the_cpu_back_end_bit_for_bit() {
         checks::quantized_types(&mut Pair { subject, trusted, same_floats: false }).unwrap();
     }
 }
+
+/// `gpu-check` trusts the CPU back end, which must therefore pass the checks that compare a GPU with it.
+#[test]
+fn the_cpu_back_end_passes_the_checks_for_gpus() {
+    let (subject, trusted) = (&mut Cpu::new(InstructionSet::available()[0], 2).unwrap(), &mut Reference::default());
+    for (name, check) in gpu_checks::ALL.into_iter().filter(|&(name, _)| name != "later NaN") {
+        check(&mut Pair { subject, trusted, same_floats: false }).unwrap_or_else(|error| panic!("{name}: {error}"));
+    }
+}

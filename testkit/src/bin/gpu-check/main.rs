@@ -32,7 +32,8 @@ pub struct Report {
 
 impl Report {
     pub fn line(&mut self, text: impl std::fmt::Display) -> Outcome {
-        println!("{text}");
+        // The file is what counts, should the reader of the output go away.
+        let _ = writeln!(std::io::stdout(), "{text}");
         Ok(writeln!(self.file, "{text}")?)
     }
 

@@ -62,17 +62,20 @@ fn subjects(toy: bool) -> Vec<Subject> {
     ]
 }
 
-/// In Q4_K_M, the embeddings and every other layer's value and down matrices are Q6_K.
-fn mixes() -> [(&'static str, Vec<WeightType>); 2] {
-    let mixed = (0..14).map(|matrix| if matrix == 0 || matrix == 10 { WeightType::Q6K } else { WeightType::Q4K });
-    [("Q4_0", vec![WeightType::Q4_0]), ("Q4_K_M", mixed.collect())]
+/// The type of each matrix: the embeddings, seven a layer, and the head.
+fn mixes(layers: usize) -> [(&'static str, Vec<WeightType>); 2] {
+    use WeightType::{Q4_0, Q4K, Q6K};
+    // In Q4_K_M, the head and every other layer's value and down matrices are Q6_K.
+    let two_layers = [[Q4K; 7], [Q4K, Q4K, Q6K, Q4K, Q4K, Q4K, Q6K]].concat();
+    let mixed = [Q4K].into_iter().chain(two_layers.into_iter().cycle().take(7 * layers)).chain([Q6K]);
+    [("Q4_0", vec![Q4_0]), ("Q4_K_M", mixed.collect())]
 }
 
 pub fn measure(cuda: &mut Cuda, report: &mut Report, toy: bool) -> Outcome {
     let (sizes, limits) = (if toy { &TOY } else { &REAL }, Limits::measure(cuda, toy)?);
     report.line(format_args!("\n{limits}"))?;
     for subject in subjects(toy) {
-        for (mix, kinds) in mixes() {
+        for (mix, kinds) in mixes(subject.shape.layers.len()) {
             report.line(format_args!("\nRandom {mix} weights in the shape of {}", subject.name))?;
             let model = RandomModel::new(&Shape { kinds, ..subject.shape.clone() }, 1);
             let measured = workloads(cuda, report, (&model, subject.decode_goal), sizes, &limits)
