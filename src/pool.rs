@@ -64,6 +64,8 @@ unsafe impl Send for Shared {}
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    /// Off where each step follows the last at once: waking the workers again would only cost time.
+    pub rests_between_steps: bool,
 }
 
 impl Pool {
@@ -80,7 +82,7 @@ impl Pool {
             panic: Mutex::new(None),
             panicked: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new() };
+        let mut pool = Self { shared, workers: Vec::new(), rests_between_steps: true };
         for thread in 1..threads {
             let shared = pool.shared.clone();
             pool.workers.push(spawn(&format!("engine-work-{thread}"), move || shared.serve(thread))?);
@@ -128,7 +130,7 @@ impl Pool {
 
     /// Lets the workers sleep now, without their usual spin.
     pub fn rest(&self) {
-        self.shared.resting.store(true, Relaxed);
+        self.shared.resting.store(self.rests_between_steps, Relaxed);
     }
 }
 

@@ -36,6 +36,7 @@ impl Setup {
     fn new(options: &Options, model: &Model<()>, device: Device) -> Result<Self> {
         let set = instruction_set(options.instruction_set.as_deref())?;
         let pool = SharedPool::new(options.threads.unwrap_or_else(default_threads))?;
+        pool.lock().rests_between_steps = options.background_duty_percent != Some(100);
         let mut backend: Box<dyn Backend> = match device {
             Device::Cuda => Box::new(Cuda::with(cuda::Settings {
                 context: options.cuda_context,
