@@ -5,6 +5,7 @@ mod engine;
 mod error;
 mod ffi;
 mod float_env;
+pub mod json;
 pub mod kv;
 pub mod model;
 pub mod pool;

@@ -15,7 +15,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::Result;
-use crate::system::spawn;
+use crate::system::spawn_worker;
 
 /// Longer than the serial gaps inside a pass, and far shorter than a frame.
 const SPIN: Duration = Duration::from_micros(150);
@@ -85,7 +85,7 @@ impl Pool {
         let mut pool = Self { shared, workers: Vec::new(), rests_between_steps: true };
         for thread in 1..threads {
             let shared = pool.shared.clone();
-            pool.workers.push(spawn(&format!("engine-work-{thread}"), move || shared.serve(thread))?);
+            pool.workers.push(spawn_worker(&format!("engine-work-{thread}"), move || shared.serve(thread))?);
         }
         Ok(pool)
     }

@@ -16,11 +16,20 @@ use crate::relay::relay;
 /// Begins the name of every thread of ours.
 pub const THREAD_PREFIX: &str = "engine-";
 /// Templates and JSON recurse; only the pages that they touch become resident.
-const STACK_BYTES: usize = 16 << 20;
+const STACK_BYTES: usize = 64 << 20;
+const WORKER_STACK_BYTES: usize = 2 << 20;
 
 /// Starts a thread, which does not keep the floating-point mode that it inherits from the host's.
 pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
-    let builder = Builder::new().name(name.into()).stack_size(STACK_BYTES);
+    spawn_with(Builder::new().name(name.into()).stack_size(STACK_BYTES), work)
+}
+
+/// [`spawn`], for one of many threads that run only kernels.
+pub fn spawn_worker(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    spawn_with(Builder::new().name(name.into()).stack_size(WORKER_STACK_BYTES), work)
+}
+
+fn spawn_with<T: Send + 'static>(builder: Builder, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
     relay(|| builder.spawn(|| with_default_float_mode(work))).map_err(no_thread)
 }
 

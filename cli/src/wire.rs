@@ -79,6 +79,7 @@ impl Job {
         ensure!(line.len() <= MAX_LINE_BYTES, "the line is too long; the limit is {MAX_LINE_BYTES} bytes");
         let text = str::from_utf8(line).map_err(|cause| anyhow!("the line is not UTF-8: {cause}"))?;
         ensure!(text.trim_start().starts_with('{'), "invalid JSON: a request is an object, all on one line");
+        engine::json::check_size(line)?;
         let mut json = serde_json::Deserializer::from_str(text);
         let fields: Fields = serde_path_to_error::deserialize(&mut json).map_err(|error| match error.inner() {
             cause if cause.is_data() => anyhow!("{error}"),
@@ -158,7 +159,9 @@ pub fn salvage_id(line: &[u8]) -> Value {
         fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
             while let Some(name) = fields.next_key::<String>()? {
                 if name == "id" {
-                    return fields.next_value().map(|id| *self.0 = id);
+                    let id: &serde_json::value::RawValue = fields.next_value()?;
+                    *self.0 = engine::json::parse(id.get()).unwrap_or_default();
+                    return Ok(());
                 }
                 fields.next_value::<IgnoredAny>()?;
             }

@@ -160,7 +160,7 @@ impl Shared {
 fn parse_chat(json: &str) -> Result<Chat> {
     let json = json.trim_start_matches('\u{feff}');
     let value =
-        serde_json::from_str(json).map_err(|cause| error!(InvalidArgument, "the chat is not valid JSON: {cause}"))?;
+        crate::json::parse(json).map_err(|cause| error!(InvalidArgument, "the chat is not valid JSON: {cause}"))?;
     let (messages, variables) = match value {
         Value::Object(mut variables) => (variables.remove("messages").unwrap_or_default(), variables),
         messages => (messages, Default::default()),

@@ -82,6 +82,9 @@ impl Engine {
                 InvalidArgument,
                 "the session's history is over {MAX_HEADER_BYTES} bytes"
             );
+            // What could not be read back is not written.
+            crate::json::check_size(&header)
+                .map_err(|cause| error!(InvalidArgument, "the session is too long: {cause}"))?;
             let mut bytes =
                 [&MAGIC[..], &VERSION.to_le_bytes(), &(header.len() as u32).to_le_bytes(), &header].concat();
             let places = || {
@@ -204,5 +207,5 @@ fn parse(bytes: &[u8]) -> Result<(Header, &[u8])> {
     );
     let parts = body[PREAMBLE_BYTES..].split_at_checked(header_bytes).filter(|_| header_bytes <= MAX_HEADER_BYTES);
     let (header, pages) = parts.ok_or(damaged("its header is too long"))?;
-    Ok((serde_json::from_slice(header).map_err(|cause| damaged(&cause.to_string()))?, pages))
+    Ok((crate::json::parse(header).map_err(|cause| damaged(&cause.to_string()))?, pages))
 }

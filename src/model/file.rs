@@ -50,10 +50,12 @@ pub fn read_text<T>(path: &Path, max_bytes: usize, parse: impl FnOnce(&str) -> R
     parse(text.trim_start_matches(BYTE_ORDER_MARK)).map_err(|error| error.within(name))
 }
 
-pub fn read_json<T: DeserializeOwned>(path: &Path, max_bytes: usize) -> Result<T> {
-    read_text(path, max_bytes, |text| {
-        serde_json::from_str(text).map_err(|cause| error!(BadFile, "truncated or damaged: {:.300}", cause.to_string()))
-    })
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    read_text(path, MAX_SETTINGS_BYTES, |text| crate::json::parse(text).map_err(bad_json))
+}
+
+pub fn bad_json(cause: serde_json::Error) -> crate::Error {
+    error!(BadFile, "truncated or damaged: {:.300}", cause.to_string())
 }
 
 /// A link to a missing file counts, so that an unfinished download is reported and not passed over.

@@ -2,6 +2,7 @@
 
 mod chat;
 mod merges;
+mod nesting;
 mod reasoning;
 mod reply;
 mod split;

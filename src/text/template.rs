@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value, tests};
 
-use super::{MAX_TEXT_BYTES, strftime, tojson};
+use super::{MAX_TEXT_BYTES, nesting, strftime, tojson};
 use crate::error::{ensure, error};
 use crate::{Error, Result};
 
@@ -50,7 +50,9 @@ impl Template {
 
     fn compile(&self) -> Result<Environment<'static>, minijinja::Error> {
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        environment.set_syntax(syntax.clone());
+        environment.add_function(nesting::COPY, nesting::shallow_copy);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_debug(false);
         environment.set_fuel(Some(MAX_FUEL));
@@ -72,7 +74,7 @@ impl Template {
         for (name, spelling) in &self.named_tokens {
             environment.add_global(name.clone(), spelling.as_str());
         }
-        environment.add_template_owned(NAME, plain_jinja(&self.source))?;
+        environment.add_template_owned(NAME, nesting::guarded(&plain_jinja(&self.source), syntax)?)?;
         Ok(environment)
     }
 }

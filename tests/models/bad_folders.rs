@@ -50,6 +50,14 @@ fn files_past_a_limit_are_refused() {
     let with = |file: &str, contents: &[u8]| Folder::new("llama").put(file, contents).load();
     assert_refused(with("model.safetensors", &[0xFF; 64]), BadFile, "limit");
     assert_refused(with("config.json", &vec![b' '; 9 << 20]), BadFile, "limit");
+    let swarm = format!("[{}0]", "[0],".repeat(1 << 20));
+    for file in ["config.json", "tokenizer.json"] {
+        assert_refused(with(file, format!("{{\"normalizer\": {swarm}}}").as_bytes()), BadFile, "JSON values");
+    }
+    let header = [&(swarm.len() as u64).to_le_bytes(), swarm.as_bytes()].concat();
+    assert_refused(with("model.safetensors", &header), BadFile, "JSON values");
+    let quoted = format!("\"{swarm}");
+    Folder::new("llama").set("config.json", "notes", quoted).load().unwrap();
     assert_refused(
         with("config.json", format!("{{\"a\": {}", "[".repeat(100_000)).as_bytes()),
         BadFile,

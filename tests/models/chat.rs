@@ -111,6 +111,29 @@ fn a_templates_work_and_output_are_bounded() {
 }
 
 #[test]
+fn a_template_cannot_nest_past_the_stack() {
+    let outcome = |template: &str| {
+        let text = with_template(template);
+        engine::system::on_large_stack(|| render(&text, &from_user("")))
+    };
+    for link in ["+x", ".b", "|e", " or x", "[0]", "()", " is odd", " if x"] {
+        assert_refused(outcome(&format!("{{{{ x{} }}}}", link.repeat(100_000))), BadFile, "8192 operators");
+        // As long as is allowed: it may fail, but it returns.
+        drop(outcome(&format!("{{{{ x{} }}}}", link.repeat(8192))));
+    }
+    drop(outcome(&format!("{{% if x %}}{}{{% endif %}}", "{% elif x %}".repeat(8191))));
+    drop(outcome(&format!("{}{{{{ x == [x] }}}}{{{{ x }}}}", "{% set x = [[[[[[[[x]]]]]]]] %}".repeat(1023))));
+    let looped =
+        |step| format!("{{% set n = namespace(s=[]) %}}{{% for i in range(99999) %}}{step}{{% endfor %}}{{{{ n }}}}");
+    for step in ["{% set n.s = [n.s] %}", "{%- set n.s = n -%}", "{% set n.s, x = {'a': n.s}, 1 %}"] {
+        assert_refused(outcome(&looped(step)), InvalidArgument, "nests over 100 levels");
+    }
+    assert_refused(outcome(&looped("{% set n.s = [n.s, n.s] %}")), InvalidArgument, "steps");
+    let kept = "{% set n = namespace() %}{% set n.s = [{'a': 1}] + [2] if true -%} {{ n.s }}{{ '{% set n.s = 1 %}' }}";
+    assert_eq!(outcome(kept).unwrap(), "[{'a': 1}, 2]{% set n.s = 1 %}");
+}
+
+#[test]
 fn a_template_can_ask_for_the_date() {
     let year = render(&with_template("{{ strftime_now('%Y') }}"), &from_user("")).unwrap();
     assert!((2025..2200).contains(&year.parse().unwrap()), "{year}");

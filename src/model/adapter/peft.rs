@@ -30,7 +30,7 @@ pub fn open(folder: &Path) -> Result<AdapterFiles> {
         ensure!(file::exists(&folder.join(name)), Io, "{} has no {name}; {cause}", folder.display());
     }
     let path = folder.join(CONFIG);
-    let settings = file::read_json(&path, file::MAX_SETTINGS_BYTES)?;
+    let settings = file::read_json(&path)?;
     let scaling = scaling(settings).map_err(|error| error.within(path.display()))?;
     let mut tensors = Weights::new(Container::Folder, None);
     folder::read_tensors(&folder.join(TENSORS), &mut tensors)?;

@@ -27,7 +27,7 @@ pub fn open(folder: &Path, quantize: Option<WeightType>) -> Result<(Model<()>, U
         "{} has no config.json; give a model's own folder, or the path of a GGUF file",
         folder.display()
     );
-    let settings: Settings = file::read_json(&config_path, file::MAX_SETTINGS_BYTES)?;
+    let settings: Settings = file::read_json(&config_path)?;
     let config = Config::new(with_text_config(&settings));
     let family = families::find(Container::Folder, config.string("model_type")?)?;
     // Before the tensors, whose odd types would otherwise hide the cause.

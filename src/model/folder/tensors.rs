@@ -37,7 +37,7 @@ pub fn read(folder: &Path, weights: &mut Weights) -> Result<()> {
         "{} has neither {SINGLE} nor {INDEX}; weights must be in safetensors format",
         folder.display()
     );
-    let index: Index = file::read_json(&folder.join(INDEX), MAX_SETTINGS_BYTES)?;
+    let index: Index = file::read_json(&folder.join(INDEX))?;
     for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
         let is_in_folder = Path::new(shard).file_name().is_some_and(|name| name == shard.as_str());
         ensure!(is_in_folder, BadFile, "{INDEX} names \"{shard:.200}\", which is not a file in the model's folder");
@@ -55,6 +55,8 @@ pub fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
         BadFile,
         "{path} is not a safetensors file, or its header is past the limit of {MAX_SETTINGS_BYTES} bytes"
     );
+    crate::json::check_size(bytes.get(..8 + header_bytes as usize).unwrap_or_default())
+        .map_err(|cause| file::bad_json(cause).within(&path))?;
     let (header_bytes, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| match cause {
         SafeTensorError::HeaderTooSmall
         | SafeTensorError::InvalidHeaderLength

@@ -45,7 +45,7 @@ pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<T
 
 fn optional_settings(folder: &Path, name: &str) -> Result<Settings> {
     let path = folder.join(name);
-    if file::exists(&path) { file::read_json(&path, MAX_SETTINGS_BYTES) } else { Ok(Settings::new()) }
+    if file::exists(&path) { file::read_json(&path) } else { Ok(Settings::new()) }
 }
 
 /// `bos_token` and the like, each a string or an object with `content`.

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::{Settings, pipeline};
 use crate::Result;
@@ -20,13 +21,17 @@ const MAX_FILE_BYTES: usize = 128 << 20;
 struct TokenizerFile {
     #[serde(default)]
     added_tokens: Vec<AddedEntry>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "bounded")]
     normalizer: Value,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "bounded")]
     pre_tokenizer: Value,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "bounded")]
     post_processor: Value,
     model: BpeModel,
+}
+
+fn bounded<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Value, D::Error> {
+    crate::json::parse(<&RawValue>::deserialize(deserializer)?.get()).map_err(de::Error::custom)
 }
 
 #[derive(Default, Deserialize)]
@@ -60,7 +65,7 @@ pub fn read(
     named_tokens: &[(String, String)],
     embedding_rows: usize,
 ) -> Result<Tokenizer> {
-    let contents = file::read_json(path, MAX_FILE_BYTES)?;
+    let contents = file::read_text(path, MAX_FILE_BYTES, |text| serde_json::from_str(text).map_err(file::bad_json))?;
     build(contents, settings, named_tokens, embedding_rows).map_err(|error| error.within(path.display()))
 }
 

@@ -1,0 +1,81 @@
+//! Keeps a template from nesting deeper than the stack can hold. Its interpreter bounds only parentheses and calls.
+//!
+//! A chain such as `a + b + c` is as deep as it is long, so the source's operators are counted. A loop can wrap a value
+//! again and again only through a namespace, so what is assigned to one is copied, to a bounded depth.
+
+use minijinja::machinery::{Token, tokenize};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
+use minijinja::{Error, ErrorKind, State, Value};
+
+/// The name under which templates find [`shallow_copy`].
+pub const COPY: &str = "_shallow_copy";
+const MAX_OPERATORS: usize = 8192;
+const MAX_DEPTH: usize = 100;
+
+/// The source, with a call of [`COPY`] round each value that it assigns to a namespace.
+pub fn guarded(source: &str, syntax: SyntaxConfig) -> Result<String, Error> {
+    let (mut out, mut copied, mut operators) = (String::with_capacity(source.len()), 0, 0);
+    let (mut in_target, mut has_field, mut in_value, mut opens_tag) = (false, false, false, false);
+    for token in tokenize(source, false, syntax) {
+        let (token, span) = token?;
+        let mut insert = |at: u32, text: &[&str]| {
+            out.push_str(&source[copied..at as usize]);
+            out.extend(text.iter().copied());
+            copied = at as usize;
+        };
+        match token {
+            Token::Ident("set") if opens_tag => in_target = true,
+            Token::Dot if in_target => has_field = true,
+            Token::Pipe => in_target = false,
+            Token::Assign if std::mem::take(&mut in_target) && has_field => {
+                in_value = true;
+                insert(span.end_offset, &[COPY, "(("]);
+            }
+            Token::BlockEnd => {
+                (in_target, has_field) = (false, false);
+                if std::mem::take(&mut in_value) {
+                    insert(span.start_offset, &["))"]);
+                }
+            }
+            _ => {}
+        }
+        opens_tag = matches!(token, Token::BlockStart);
+        operators += usize::from(can_deepen(&token));
+        if operators > MAX_OPERATORS {
+            return Err(Error::new(ErrorKind::SyntaxError, format!("it has over {MAX_OPERATORS} operators")));
+        }
+    }
+    Ok(out + &source[copied..])
+}
+
+fn can_deepen(token: &Token) -> bool {
+    use Token::*;
+    match token {
+        Ident(name) => ["and", "or", "not", "in", "is", "if", "elif"].contains(name),
+        TemplateData(_) | VariableStart | VariableEnd | BlockStart | BlockEnd => false,
+        Str(_) | String(_) | Int(_) | Int128(_) | Float(_) | Comma | Colon | Assign => false,
+        BracketClose | ParenClose | BraceClose => false,
+        _ => true,
+    }
+}
+
+pub fn shallow_copy(state: &State, value: Value) -> Result<Value, Error> {
+    copy(state, value, 0)
+}
+
+fn copy(state: &State, value: Value, depth: usize) -> Result<Value, Error> {
+    if value.as_object().is_none() {
+        return Ok(value);
+    }
+    if depth == MAX_DEPTH {
+        return Err(Error::new(ErrorKind::InvalidOperation, format!("a value nests over {MAX_DEPTH} levels deep")));
+    }
+    state.consume_fuel(1 + value.len().unwrap_or(0) as u64 / 4)?;
+    let inner = |item| copy(state, item, depth + 1);
+    if value.kind() != ValueKind::Map {
+        return Ok(value.try_iter()?.map(inner).collect::<Result<Vec<_>, _>>()?.into());
+    }
+    let pairs = value.try_iter()?.map(|key| Ok((inner(key.clone())?, inner(value.get_item(&key)?)?)));
+    Ok(Value::from_pairs(pairs.collect::<Result<Vec<_>, Error>>()?))
+}
