@@ -66,7 +66,7 @@ fn quantized_products_equal_the_cpu_back_end_bit_for_bit() {
 #[test]
 fn the_cpu_back_end_passes_the_checks_for_gpus() {
     let (subject, trusted) = (&mut Cpu::new(InstructionSet::available()[0], 2).unwrap(), &mut Reference::default());
-    for (name, check) in gpu_checks::ALL.into_iter().filter(|&(name, _)| name != "later NaN") {
+    for (name, check) in gpu_checks::ALL {
         check(&mut Pair { subject, trusted, same_floats: false }).unwrap_or_else(|error| panic!("{name}: {error}"));
     }
 }

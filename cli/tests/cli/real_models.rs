@@ -16,7 +16,7 @@ const CLOSE_CALL: f64 = 0.05;
 fn cases(model: &str) -> Option<Vec<Value>> {
     if std::env::var_os(SKIP).is_some() {
         // Past the test harness's capture, so that it is seen.
-        writeln!(std::io::stderr(), "SKIPPED: {model} is not checked, as {SKIP} is set").unwrap();
+        std::io::stderr().write_all(format!("SKIPPED: {model} is not checked, as {SKIP} is set\n").as_bytes()).unwrap();
         return None;
     }
     let fetched = feed(&mut cli(&["fetch", model]), "");

@@ -40,6 +40,21 @@ pub struct Queries<'a> {
 }
 
 pub fn attend_segment(set: InstructionSet, segment: &Segment, queries: Queries) {
+    let Queries { heads, visible, scores, softmax, outputs } = queries;
+    attend_together(set, segment, Queries { heads, visible, scores, softmax, outputs });
+    // A weight of zero does not cancel a NaN value, so a query that one may have reached unseen is done again alone.
+    let stored = segment.size.next_multiple_of(32);
+    for (query, keys) in visible.iter().enumerate().filter(|&(_, keys)| !keys.is_empty() && *keys != segment.keys) {
+        let outputs = &mut outputs[query * stored..][..stored];
+        if outputs.iter().fold(false, |found, output| found | output.is_nan()) {
+            let (heads, visible, softmax) = (&heads[query * stored..], &visible[query..=query], &mut softmax[query..]);
+            let seen = Segment { keys: keys.clone(), ..*segment };
+            attend_together(set, &seen, Queries { heads, visible, scores, softmax, outputs });
+        }
+    }
+}
+
+fn attend_together(set: InstructionSet, segment: &Segment, queries: Queries) {
     match segment.kv_type {
         KvType::F16 => with_simd!(set, |s| attend::<_, F16Cells>(s, segment, queries)),
         KvType::Q8 => with_simd!(set, |s| attend::<_, I8Cells>(s, segment, queries)),
