@@ -4,7 +4,8 @@ fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     // The ABI only grows, so the name carries no version.
     match std::env::var("CARGO_CFG_TARGET_OS").as_deref() {
-        Ok("linux") => println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libengine.so"),
+        // rustc would also export the C functions of our dependencies, which reach the linker as archives.
+        Ok("linux") => println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libengine.so,--exclude-libs,ALL"),
         Ok("macos") => println!("cargo::rustc-link-arg-cdylib=-Wl,-install_name,@rpath/libengine.dylib"),
         _ => {}
     }

@@ -49,6 +49,11 @@
 // Leaves a `uint64_t` setting to the engine.
 #define ENGINE_UNSET UINT64_MAX
 
+// Leave a `uint32_t` or a `float` setting to the engine.
+#define ENGINE_UNSET_32 UINT32_MAX
+
+#define ENGINE_UNSET_FLOAT -1e30
+
 // The length of text that ends at its first NUL.
 #define ENGINE_NUL_TERMINATED UINT64_MAX
 
@@ -91,6 +96,15 @@
 // Waits up to 100 ms for 32 requests; at most 64 in a pass.
 #define ENGINE_BATCH_THROUGHPUT 3
 
+// Speculation changes the speed, and never a reply.
+#define ENGINE_SPECULATE_OFF 0
+
+// Guesses that a reply goes on as its last tokens did earlier in the prompt or the reply.
+#define ENGINE_SPECULATE_LOOKUP 1
+
+// Also asks `draft_model`.
+#define ENGINE_SPECULATE_DRAFT 2
+
 #define ENGINE_LOG_WARNING 0
 
 #define ENGINE_LOG_INFO 1
@@ -103,6 +117,14 @@
 
 // The final hidden state of the last token.
 #define ENGINE_POOLING_LAST 2
+
+// The reply is text, calls, or text and then calls.
+#define ENGINE_TOOL_CHOICE_AUTO 0
+
+// The model is not told of the tools.
+#define ENGINE_TOOL_CHOICE_NONE 1
+
+#define ENGINE_TOOL_CHOICE_REQUIRED 2
 
 // The budget for a step of one whole pass: a token for each running reply, and a chunk of prompt.
 #define ENGINE_WHOLE_PASS UINT64_MAX
@@ -220,6 +242,13 @@ typedef struct EngineOptions {
     // Jinja source to use in place of the model's own chat template. NULL: the model's.
     const char *chat_template;
     uint64_t chat_template_len;
+    // An ENGINE_SPECULATE_ value, for requests that do not choose. Unset: by `draft_model` if there is one, else off.
+    uint64_t speculation;
+    // A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident.
+    const char *draft_model;
+    uint64_t draft_model_len;
+    // From 1 to 31 guesses for each reply in a pass. Unset: as many as pay, which may be none.
+    uint64_t draft_tokens;
 } EngineOptions;
 
 // An engine. It is never 0, and never reused: a destroyed one gives ENGINE_ERROR_INVALID_ARGUMENT.
@@ -238,6 +267,7 @@ typedef struct EnginePlan {
     uint64_t core_bytes;
     // All layers together.
     uint64_t layer_bytes;
+    // With all that a draft model takes.
     uint64_t scratch_bytes;
     // KV with every slot's context full.
     uint64_t kv_bytes;
@@ -269,7 +299,7 @@ typedef struct EngineRequest {
     const char *system_message;
     uint64_t system_message_len;
     // A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`,
-    // whose other fields, such as `tools`, go to the model's template.
+    // which may have OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`; other fields go to the template.
     const char *messages_json;
     uint64_t messages_json_len;
     // Raw text to continue, after the model's start token if it has one.
@@ -282,13 +312,14 @@ typedef struct EngineRequest {
     EngineSessionId session;
     // Unset: up to an end token or a full context. 0 only computes the prompt.
     uint64_t max_tokens;
-    // 0 takes the most likely token. Default 1.
+    // Unset, these four and `repetition_penalty` take the model's own value, if its files give one.
+    // 0 takes the most likely token; otherwise the default is 1.
     float temperature;
-    // The default, 0, keeps every token.
+    // 0 keeps every token.
     uint32_t top_k;
-    // The default, 1, keeps every token.
+    // 1 keeps every token.
     float top_p;
-    // The default, 0, keeps every token.
+    // 0 keeps every token.
     float min_p;
     // The same request and seed give the same reply, whatever else runs. Unset: a different seed each time.
     uint64_t seed;
@@ -324,6 +355,63 @@ typedef struct EngineRequest {
     uint32_t pooling;
     // Flag, set by default: scales the embedding to length 1.
     uint32_t normalize;
+    // Divides the positive logits of recent tokens, the prompt's included, and multiplies the negative ones.
+    float repetition_penalty;
+    // Taken from the logit of each token that the reply has used: once, and for each use.
+    float presence_penalty;
+    float frequency_penalty;
+    // Every penalty looks at this many of the latest tokens. Default 1,024; at most 4,096.
+    uint32_t penalty_window;
+    // DRY: a token that would lengthen a repeat of n >= `dry_allowed_length` tokens loses
+    // `dry_multiplier` times `dry_base` to the power n - `dry_allowed_length`. Defaults 0, 1.75 and 2.
+    float dry_multiplier;
+    float dry_base;
+    uint32_t dry_allowed_length;
+    // Up to 20: fills the completion's `top_tokens`, `top_logprobs` and `logprobs`.
+    uint32_t top_logprobs;
+    // A list like `stop`. A repeat cannot span a token that contains one. NULL: a line end, `:`, `"` and `*`.
+    const char *const *dry_breakers;
+    const uint64_t *dry_breaker_lens;
+    uint64_t dry_breaker_count;
+    // Up to 1,024 tokens, and what is added to their logits. -INFINITY bans one.
+    const uint32_t *bias_tokens;
+    const float *bias_values;
+    uint64_t bias_count;
+    // No end token comes before the reply has this many, unless its grammar allows nothing else.
+    uint64_t min_tokens;
+    // Up to 128 replies, which share the prompt's KV and come in one completion. Reply i has the seed `seed` + i.
+    uint64_t n;
+    // At most one of these five holds the answer to a form; each may have 256 KiB. Only a reply that ends with
+    // ENGINE_FINISH_END_TOKEN is whole. One that is invalid or unsupported arrives as a failed completion.
+    const char *json_schema;
+    uint64_t json_schema_len;
+    const char *regex;
+    uint64_t regex_len;
+    const char *lark;
+    uint64_t lark_len;
+    const char *gbnf;
+    uint64_t gbnf_len;
+    // A list like `stop`.
+    const char *const *choices;
+    const uint64_t *choice_lens;
+    uint64_t choice_count;
+    // A list like `stop`, of up to 256 texts to score after the prompt in place of a reply. A session stays as it was.
+    const char *const *continuations;
+    const uint64_t *continuation_lens;
+    uint64_t continuation_count;
+    // Functions that a chat's reply may call, in the OpenAI shape:
+    // `[{"type": "function", "function": {"name": "wave", "description": "...", "parameters": {...}}}]`.
+    const char *tools_json;
+    uint64_t tools_json_len;
+    // Makes the reply one call of this tool.
+    const char *tool_name;
+    uint64_t tool_name_len;
+    // An ENGINE_TOOL_CHOICE_ value.
+    uint32_t tool_choice;
+    // Flag, set by default: one reply may make several calls.
+    uint32_t parallel_tool_calls;
+    // An ENGINE_SPECULATE_ value. Unset: the engine's.
+    uint64_t speculation;
 } EngineRequest;
 
 // Counts up from 1 in each engine.
@@ -341,7 +429,7 @@ typedef struct EngineRequestStatus {
     uint64_t generated_tokens;
 } EngineRequestStatus;
 
-// How a request ended. Only `error` is ever NULL.
+// How a request ended. Only `error` and `next` are ever NULL.
 typedef struct EngineCompletion {
     uint64_t size;
     EngineRequestId id;
@@ -360,7 +448,7 @@ typedef struct EngineCompletion {
     // All that the model saw before the reply, a session's history included.
     const uint32_t *prompt_tokens;
     uint64_t prompt_token_count;
-    // If asked for: each token's natural log probability, before temperature and filters.
+    // If asked for: each token's natural log probability, before penalties, constraints and temperature.
     const float *logprobs;
     uint64_t logprob_count;
     // The same for the prompt, from its second token on.
@@ -381,6 +469,24 @@ typedef struct EngineCompletion {
     // For a request with `pooling` that ended with ENGINE_FINISH_MAX_TOKENS.
     const float *embedding;
     uint64_t embedding_count;
+    // If asked for: the `top_count` likeliest tokens at each of the `token_count` positions, in order.
+    const uint32_t *top_tokens;
+    const float *top_logprobs;
+    uint64_t top_count;
+    // The reply's whole calls, which are not part of `text`, as a list in the OpenAI shape.
+    const char *tool_calls_json;
+    uint64_t tool_calls_json_len;
+    // The same as C strings: each call's name, and its arguments as a JSON object.
+    const char *const *tool_names;
+    const char *const *tool_arguments;
+    uint64_t tool_call_count;
+    // For each continuation, the sum of its tokens' log probabilities and their number. The request then ends with
+    // ENGINE_FINISH_MAX_TOKENS.
+    const float *scores;
+    const uint32_t *score_token_counts;
+    uint64_t score_count;
+    // The next of a request's `n` replies. It is freed with the first.
+    const struct EngineCompletion *next;
 } EngineCompletion;
 
 // Counts run from creation. Percentiles are within 2% of the true value, and never below it.
@@ -490,6 +596,19 @@ typedef struct EngineStats {
     uint64_t staging_allocations;
     // Matrix products that the CPU ran for the GPU, from layers in RAM.
     uint64_t cpu_products;
+    // Tokens that a grammar left no choice about, and that needed no pass of their own.
+    uint64_t forced_tokens;
+    // Requests whose grammar was found compiled, and those that had it compiled.
+    uint64_t grammar_cache_hits;
+    uint64_t grammar_cache_misses;
+    // Guesses that passes checked, those that were right, and their share.
+    uint64_t draft_tokens;
+    uint64_t draft_tokens_accepted;
+    double draft_acceptance_rate;
+    // Passes through the draft model.
+    uint64_t draft_passes;
+    // Set aside for its weights, scratch and KV; part of `scratch_bytes`.
+    uint64_t draft_model_bytes;
 } EngineStats;
 
 // The model and its device. Each text is a C string.
@@ -647,7 +766,7 @@ EngineStatus engine_poll_completed(EngineHandle engine, const struct EngineCompl
 // Takes the next piece of text from any request with `stream` set, or gives NULL if there is none. Free it with
 // engine_free. A piece is whole UTF-8 and never part of a stop string. A request's pieces add up to its completion's
 // text, and all are queued before the completion is. Those of its reasoning come first, and only with
-// `stream_reasoning`.
+// `stream_reasoning`. Reply i of a request for `n` has its id plus i, which no other request gets.
 EngineStatus engine_poll_text(EngineHandle engine,
                               EngineRequestId *id,
                               const char **text,

@@ -2,7 +2,7 @@
 #include "arithmetic.cuh"
 
 constexpr u32 SAMPLE_THREADS = 1024;
-constexpr u32 NO_TOKEN = 0xffffffff;
+constexpr u32 NO_TOKEN = 0xffffffff, NO_MASK = 0xffffffff;
 constexpr u32 ID_BITS = 24, ID_MASK = (1 << ID_BITS) - 1;
 constexpr u32 DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, RANK_DIGITS = 5;
 static_assert(BINS == 2 * SAMPLE_THREADS && RANK_DIGITS * DIGIT_BITS == 31 + ID_BITS);
@@ -12,10 +12,19 @@ enum Rule : u32 { RULE_GREEDY, RULE_DRAW, RULE_GIVEN };
 struct Choice {
     u64 top_p, random;
     u32 rule;
-    u32 argument;  // The given token, or a draw's row in `masses`.
+    u32 given;
+    u32 own_row;  // In `masses`, for a draw or for changed logits.
     u32 top_k, min_mass;
     float inverse_temperature;
-    u32 wants_logprob;
+    u32 wants_logprob, top_tokens;
+    u32 first_adjustment, adjustments;
+    u32 mask;  // Its first word.
+    u32 unused;
+};
+
+struct Adjustment {
+    u32 token;
+    float positive_factor, negative_factor, bias;
 };
 
 // The host finishes the log probability, as `below_max - ln(sum)`.
@@ -24,12 +33,20 @@ struct Picked {
     float below_max, sum;
 };
 
+struct Top {
+    u32 token;
+    float below_max;
+};
+
 struct SampleArgs {
     const float *logits;  // [output][padded(vocabulary)]
-    float *masses;        // [draw][padded(vocabulary)]; whole numbers
+    float *masses;        // [own row][padded(vocabulary)]: changed logits, then whole numbers
     const Choice *choices;
+    const Adjustment *adjustments;
+    const u32 *masks;
     Picked *picks;
-    u64 vocabulary;
+    Top *tops;  // [output][most_top_tokens]
+    u64 vocabulary, most_top_tokens;
 };
 
 struct SampleShared {
@@ -164,34 +181,78 @@ DEVICE u32 draw_token(const float *logits, float *masses, u32 tokens, float larg
     return token;
 }
 
+// The largest of a row's values, and the lowest id that has it.
+DEVICE u32 find_best(const float *row, u32 tokens, float &largest, bool &is_finite) {
+    float own_largest = minus_infinity();
+    u32 own_best = NO_TOKEN, magnitude = 0;
+    visit_row(row, tokens, [&](u32 id, float value) {
+        magnitude = max(magnitude, magnitude_bits(value));
+        if (value > own_largest) own_largest = value, own_best = id;
+    });
+    is_finite = reduce_block(magnitude, Larger()) < INFINITY_BITS;
+    largest = reduce_block(own_largest, Larger());
+    return ~reduce_block(own_largest == largest ? ~own_best : 0, Larger());
+}
+
+DEVICE void change_logits(const SampleArgs &args, const Choice &choice, const float *logits, float *changed) {
+    constexpr float LARGEST_FLOAT = 3.402823466e38f;
+    const u32 *mask = choice.mask == NO_MASK ? nullptr : args.masks + choice.mask;
+    auto is_allowed = [&](u32 id) { return !mask || (mask[id / 32] >> id % 32 & 1); };
+    visit_row(logits, u32(args.vocabulary),
+              [&](u32 id, float logit) { changed[id] = is_allowed(id) ? logit : minus_infinity(); });
+    __syncthreads();  // The row is copied.
+    for (u32 index = threadIdx.x; index < choice.adjustments; index += SAMPLE_THREADS) {
+        const Adjustment &adjustment = args.adjustments[choice.first_adjustment + index];
+        float logit = logits[adjustment.token];
+        logit = fmaf(logit, logit > 0.0f ? adjustment.positive_factor : adjustment.negative_factor, adjustment.bias);
+        logit = logit > LARGEST_FLOAT ? LARGEST_FLOAT : logit < -LARGEST_FLOAT ? -LARGEST_FLOAT : logit;
+        if (is_allowed(adjustment.token)) changed[adjustment.token] = logit;
+    }
+    __syncthreads();  // The row is adjusted.
+}
+
+// Each round finds the best token that ranks after the last round's.
+DEVICE void find_top_tokens(const float *logits, u32 tokens, float largest, u32 count, Top *tops) {
+    u64 last = ~0ull;
+#pragma unroll 1
+    for (u32 rank = 0; rank < count; rank++) {
+        u64 best = 0;
+        visit_row(logits, tokens, [&](u32 id, float logit) {
+            u32 bits = __float_as_uint(logit + 0.0f);
+            u64 key = u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~id;
+            if (key < last && key > best) best = key;
+        });
+        last = reduce_block(best, Larger());
+        if (threadIdx.x == 0) tops[rank] = {~u32(last), logits[~u32(last)] - largest};
+    }
+}
+
 KERNEL(sample, SampleArgs, SAMPLE_THREADS, 1) {
     u32 tokens = u32(args.vocabulary);
     const float *logits = args.logits + u64(blockIdx.x) * padded(tokens);
     const Choice &choice = args.choices[blockIdx.x];
 
-    float own_largest = minus_infinity();
-    u32 own_best = NO_TOKEN, magnitude = 0;
-    visit_row(logits, tokens, [&](u32 id, float logit) {
-        magnitude = max(magnitude, magnitude_bits(logit));
-        if (logit > own_largest) own_largest = logit, own_best = id;
-    });
-    Picked picked = {NO_TOKEN, 0.0f, 1.0f};
-    if (reduce_block(magnitude, Larger()) < INFINITY_BITS) {
-        float largest = reduce_block(own_largest, Larger());
-        if (choice.rule == RULE_GREEDY) {
-            picked.token = ~reduce_block(own_largest == largest ? ~own_best : 0, Larger());
-        } else if (choice.rule == RULE_DRAW) {
-            picked.token =
-                draw_token(logits, args.masses + u64(choice.argument) * padded(tokens), tokens, largest, choice);
-        } else {
-            picked.token = choice.argument;
+    float largest, below_max = 0.0f, sum = 1.0f;
+    bool is_finite;
+    u32 token = find_best(logits, tokens, largest, is_finite);
+    if (is_finite) {
+        float *own_row = args.masses + u64(choice.own_row) * padded(tokens);
+        const float *scores = logits;
+        float best = largest;
+        if (choice.adjustments > 0 || choice.mask != NO_MASK) {
+            change_logits(args, choice, logits, own_row);
+            bool is_unmasked;
+            token = find_best(scores = own_row, tokens, best, is_unmasked);
         }
-        if (choice.wants_logprob && picked.token < tokens) {
-            float sum = 0.0f;
-            visit_row(logits, tokens, [&](u32, float logit) { sum += exponential(logit - largest); });
-            picked.sum = reduce_block(sum, Add());
-            picked.below_max = logits[picked.token] - largest;
+        if (choice.rule == RULE_DRAW) token = draw_token(scores, own_row, tokens, best, choice);
+        if (choice.rule == RULE_GIVEN) token = choice.given;
+        if (choice.wants_logprob && token < tokens) {
+            float own_sum = 0.0f;
+            visit_row(logits, tokens, [&](u32, float logit) { own_sum += exponential(logit - largest); });
+            sum = reduce_block(own_sum, Add());
+            below_max = logits[token] - largest;
+            find_top_tokens(logits, tokens, largest, choice.top_tokens, args.tops + blockIdx.x * args.most_top_tokens);
         }
     }
-    if (threadIdx.x == 0) args.picks[blockIdx.x] = picked;
+    if (threadIdx.x == 0) args.picks[blockIdx.x] = {is_finite ? token : NO_TOKEN, below_max, sum};
 }

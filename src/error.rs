@@ -75,3 +75,8 @@ macro_rules! ensure {
 }
 
 pub(crate) use {ensure, error};
+
+pub(crate) fn within<T: PartialOrd + std::fmt::Display>(name: &str, value: T, least: T, most: T) -> Result<()> {
+    ensure!(value >= least && value <= most, InvalidArgument, "{name} is {value}; it must be from {least} to {most}");
+    Ok(())
+}

@@ -1,6 +1,7 @@
 //! libengine runs local language models inside other programs. See `docs/architecture.md` for a map.
 
 pub mod backend;
+mod constraint;
 mod engine;
 mod error;
 mod ffi;
@@ -15,10 +16,13 @@ pub mod sched;
 pub mod system;
 pub mod text;
 pub mod tier;
+mod tools;
 pub mod weights;
 
+pub use constraint::{Constraint, MAX_CHOICES, MAX_GRAMMAR_BYTES};
 pub use engine::*;
 pub use error::{Error, ErrorKind, Result};
 pub use model::Source;
-pub use sample::Sampling;
+pub use sample::{Penalties, Sampling, Speculation, TopToken};
 pub use sched::{Batching, Policy, RequestId, SessionId, State};
+pub use tools::{ToolCall, ToolChoice, Tools};

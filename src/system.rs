@@ -35,8 +35,13 @@ fn spawn_with<T: Send + 'static>(builder: Builder, work: impl FnOnce() -> T + Se
 
 /// Runs work that may recurse deeply, whatever the size of the caller's stack.
 pub fn on_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    on_stack(0, work)
+}
+
+/// The same, for work whose depth grows with its input.
+pub fn on_stack<T: Send>(more_bytes: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let work = || catch_panic(|| with_default_float_mode(work));
-    let builder = Builder::new().name(format!("{THREAD_PREFIX}call")).stack_size(STACK_BYTES);
+    let builder = Builder::new().name(format!("{THREAD_PREFIX}call")).stack_size(STACK_BYTES + more_bytes);
     let run = || std::thread::scope(|scope| Ok(builder.spawn_scoped(scope, work)?.join()));
     relay(run).map_err(no_thread)?.expect("panics are caught on the thread")
 }

@@ -1,4 +1,6 @@
-//! `bench`: times fixed workloads of random tokens.
+//! `bench`: times fixed workloads, most of them of random tokens.
+
+mod replies;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -37,6 +39,12 @@ enum Workload {
     Backlog,
     /// From the model's file to the first token
     Load,
+    /// A reply that mostly repeats its prompt, with speculation and without
+    Edit,
+    /// A story, where lookup has little to find, with speculation and without
+    Story,
+    /// A reply held to a JSON schema, against a free one of the same length
+    Json,
 }
 
 #[derive(clap::Args)]
@@ -161,6 +169,9 @@ impl Bench {
             Workload::Frame => return self.measure_frame(timer),
             Workload::Backlog => return self.measure_backlog(),
             Workload::Load => return self.measure_load(timer),
+            Workload::Edit => return self.measure_speculation(timer, replies::EDIT),
+            Workload::Story => return self.measure_speculation(timer, replies::STORY),
+            Workload::Json => return self.measure_constraint(timer),
         };
         let round = self.fastest(|| timer.run(timer.prepare(load)?))?;
         let tokens = load.requests * if load.reply > 0 { load.reply } else { load.prompt };

@@ -21,11 +21,12 @@ pub struct Chat {
     /// The system message [default: the model's own]
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
-    /// 0 takes the most likely token
-    #[arg(long, default_value_t = 0.7)]
-    temperature: f32,
-    #[arg(long, default_value_t = 0.9)]
-    top_p: f32,
+    /// 0 takes the most likely token [default: the model's own, or 0.7]
+    #[arg(long)]
+    temperature: Option<f32>,
+    /// [default: the model's own, or 0.9]
+    #[arg(long)]
+    top_p: Option<f32>,
     /// Makes the replies repeat from run to run
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -41,9 +42,10 @@ pub struct Chat {
 
 impl Chat {
     pub fn execute(self) -> Result<()> {
-        let sampling = Sampling { temperature: self.temperature, top_p: self.top_p, ..Sampling::GREEDY };
+        let sampling = Sampling { temperature: self.temperature, top_p: self.top_p, ..Sampling::default() };
         sampling.check()?;
         let engine = self.engine.load()?;
+        let sampling = sampling.or(engine.info().sampling).or(Sampling::new(0.7, 0, 0.9, 0.0));
         ensure!(engine.info().has_chat_template, "this model has no chat template; give raw text to `run` instead");
         let adapter = self.adapter.as_ref().map(|path| engine.load_adapter(path)).transpose()?;
         ctrlc::set_handler(|| {

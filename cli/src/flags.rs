@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use engine::model::KvType;
 use engine::weights::WeightType;
-use engine::{Batching, Budget, Device, Engine, Options, Policy, Source, Span};
+use engine::{Batching, Budget, Device, Engine, Options, Policy, Source, Span, Speculation};
 
 use crate::{hub, note};
 
@@ -102,9 +102,12 @@ pub struct EngineFlags {
     /// The time that a step may take; 0 is a whole pass
     #[arg(long, value_name = "N", default_value_t = 0)]
     step_budget_us: u64,
-    /// Speculative decoding; only `off` is supported yet
+    /// Guesses tokens ahead, which changes only the speed: off, lookup, or a smaller model with the same tokenizer
     #[arg(long, value_name = "MODE", default_value = "off")]
-    speculate: String,
+    speculate: PathBuf,
+    /// Guesses for each reply in a pass [default: as many as pay]
+    #[arg(long, value_name = "N")]
+    draft_tokens: Option<usize>,
     /// Writes a trace of steps, ops and transfers that Perfetto opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -122,7 +125,14 @@ fn bytes(text: &str) -> Result<usize> {
 
 impl EngineFlags {
     pub fn options(&self) -> Result<Options> {
-        ensure!(self.speculate == "off", "--speculate {} is not supported yet; use off", self.speculate);
+        let (speculation, draft_model) = match self.speculate.to_str() {
+            Some("off") => (Speculation::Off, None),
+            Some("lookup") => (Speculation::Lookup, None),
+            _ => {
+                let path = hub::resolve(&self.speculate).context("--speculate takes off, lookup or a draft model")?;
+                (Speculation::Draft, Some(Source::Path(path)))
+            }
+        };
         let read =
             |path: &PathBuf| std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
         let chat_template = self.chat_template.as_ref().map(read).transpose()?;
@@ -133,6 +143,9 @@ impl EngineFlags {
         let (defaults, preset) = (Options::new(source), self.batch_preset);
         Ok(Options {
             chat_template,
+            speculation,
+            draft_model,
+            draft_tokens: self.draft_tokens,
             quantize: self.quant,
             device: self.device,
             threads: self.threads,

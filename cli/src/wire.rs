@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use engine::text::Chat;
-use engine::{AdapterChoice, AdapterId, Completion, Embedding, Finish, Pooling, Prompt, Request, Sampling};
+use engine::{
+    AdapterChoice, AdapterId, Completion, Constraint, Embedding, Finish, Penalties, Pooling, Prompt, Request, Sampling,
+    Speculation, ToolCall, ToolChoice, Tools,
+};
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
@@ -27,7 +30,29 @@ struct Fields {
     min_p: Option<f32>,
     seed: Option<u64>,
     stop: Option<Stop>,
-    json_schema: Option<IgnoredAny>,
+    json_schema: Option<Value>,
+    regex: Option<String>,
+    choices: Option<Vec<String>>,
+    lark: Option<String>,
+    gbnf: Option<String>,
+    tools: Option<Value>,
+    #[serde(default)]
+    tool_choice: Value,
+    parallel_tool_calls: Option<bool>,
+    n: Option<usize>,
+    continuations: Option<Vec<String>>,
+    repetition_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    penalty_window: Option<usize>,
+    dry_multiplier: Option<f32>,
+    dry_base: Option<f32>,
+    dry_allowed_length: Option<usize>,
+    dry_breakers: Option<Vec<String>>,
+    logit_bias: Option<BTreeMap<u32, f32>>,
+    min_tokens: Option<usize>,
+    top_logprobs: Option<usize>,
+    speculate: Option<SpeculationName>,
     priority: Option<i32>,
     ignore_eos: Option<bool>,
     logprobs: Option<bool>,
@@ -48,6 +73,14 @@ struct Fields {
 enum PoolingName {
     Mean,
     Last,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum SpeculationName {
+    Off,
+    Lookup,
+    Draft,
 }
 
 /// By the names that `--adapter` gave them.
@@ -92,7 +125,12 @@ impl Job {
 
 impl Fields {
     fn into_job(self, adapters: &Adapters) -> Result<Job> {
-        ensure!(self.json_schema.is_none(), "json_schema is not supported yet");
+        let choice = ToolChoice::from_json(&self.tool_choice)?;
+        ensure!(
+            self.tools.is_some() || matches!(choice, ToolChoice::Auto | ToolChoice::None),
+            "tool_choice needs tools"
+        );
+        ensure!(self.continuations.as_ref().is_none_or(|texts| !texts.is_empty()), "continuations is empty");
         ensure!(self.template_variables.is_none() || self.messages.is_some(), "template_variables needs messages");
         ensure!(self.drop_old_turns != Some(true) || self.messages.is_some(), "drop_old_turns needs messages");
         ensure!(self.parse_special != Some(true) || self.prompt.is_some(), "parse_special applies only to prompt");
@@ -119,11 +157,43 @@ impl Fields {
         let request = Request {
             max_tokens: self.max_tokens,
             sampling: Sampling {
-                temperature: self.temperature.unwrap_or(defaults.sampling.temperature),
-                top_k: self.top_k.unwrap_or(defaults.sampling.top_k),
-                top_p: self.top_p.unwrap_or(defaults.sampling.top_p),
-                min_p: self.min_p.unwrap_or(defaults.sampling.min_p),
+                temperature: self.temperature,
+                top_k: self.top_k,
+                top_p: self.top_p,
+                min_p: self.min_p,
+                repetition_penalty: self.repetition_penalty,
             },
+            penalties: Penalties {
+                presence: self.presence_penalty.unwrap_or(defaults.penalties.presence),
+                frequency: self.frequency_penalty.unwrap_or(defaults.penalties.frequency),
+                window: self.penalty_window.unwrap_or(defaults.penalties.window),
+                dry_multiplier: self.dry_multiplier.unwrap_or(defaults.penalties.dry_multiplier),
+                dry_base: self.dry_base.unwrap_or(defaults.penalties.dry_base),
+                dry_allowed_length: self.dry_allowed_length.unwrap_or(defaults.penalties.dry_allowed_length),
+                dry_breakers: self.dry_breakers.unwrap_or(defaults.penalties.dry_breakers),
+            },
+            logit_bias: self.logit_bias.into_iter().flatten().collect(),
+            min_tokens: self.min_tokens.unwrap_or_default(),
+            top_logprobs: self.top_logprobs.unwrap_or_default(),
+            constraint: Constraint::at_most_one([
+                self.json_schema.map(|schema| Constraint::JsonSchema(schema.to_string())),
+                self.regex.map(Constraint::Regex),
+                self.choices.map(Constraint::Choices),
+                self.lark.map(Constraint::Lark),
+                self.gbnf.map(Constraint::Gbnf),
+            ])?,
+            tools: self.tools.map(|tools| Tools {
+                json: tools.to_string(),
+                choice,
+                parallel: self.parallel_tool_calls != Some(false),
+            }),
+            n: self.n.unwrap_or(defaults.n),
+            continuations: self.continuations.unwrap_or_default(),
+            speculation: self.speculate.map(|name| match name {
+                SpeculationName::Off => Speculation::Off,
+                SpeculationName::Lookup => Speculation::Lookup,
+                SpeculationName::Draft => Speculation::Draft,
+            }),
             seed: self.seed,
             stop: match self.stop {
                 Some(Stop::One(stop)) => vec![stop],
@@ -141,7 +211,7 @@ impl Fields {
             embedding: pooling.map(|pooling| Embedding { pooling, normalize: self.normalize.unwrap_or(true) }),
             ..defaults
         };
-        let Request { logprobs, prompt_logprobs, .. } = request;
+        let (logprobs, prompt_logprobs) = (request.logprobs || request.top_logprobs > 0, request.prompt_logprobs);
         Ok(Job { request, label: Label { id: self.id, session: self.session, logprobs, prompt_logprobs } })
     }
 }
@@ -194,23 +264,46 @@ struct Outcome<'a> {
     logprobs: Option<&'a [f32]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<&'a [f32]>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    top_logprobs: Vec<Vec<(u32, f32)>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Value>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    scores: Vec<Score>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    others: Vec<Outcome<'a>>,
     dropped_messages: usize,
     preemptions: u32,
     timings: Value,
 }
 
+#[derive(Serialize)]
+struct Score {
+    logprob: f32,
+    tokens: usize,
+}
+
 pub fn result_line(label: &Label, completion: &Completion) -> String {
+    match outcome(label, completion) {
+        Ok(outcome) => serde_json::to_string(&outcome).expect("a result is plain data"),
+        Err(error) => error_line(&label.id, error),
+    }
+}
+
+fn outcome<'a>(label: &'a Label, completion: &'a Completion) -> Result<Outcome<'a>, &'a engine::Error> {
     let (finish_reason, finish_detail) = match &completion.finish {
+        Finish::EndToken if !completion.tool_calls.is_empty() => ("stop", "tool_calls"),
         Finish::EndToken => ("stop", "end_token"),
         Finish::StopString => ("stop", "stop_string"),
         Finish::MaxTokens => ("length", "max_tokens"),
         Finish::ContextFull => ("length", "context_full"),
         Finish::Cancelled => ("cancelled", "cancelled"),
         Finish::Deadline => ("cancelled", "deadline"),
-        Finish::Failed(error) => return error_line(&label.id, error),
+        Finish::Failed(error) => return Err(error),
     };
     let engine::Timings { queued_us, first_token_us, total_us } = completion.timings;
-    let outcome = Outcome {
+    let pairs = |top: &Vec<engine::TopToken>| top.iter().map(|top| (top.token, top.logprob)).collect();
+    Ok(Outcome {
         id: &label.id,
         text: &completion.text,
         reasoning: &completion.reasoning,
@@ -222,9 +315,12 @@ pub fn result_line(label: &Label, completion: &Completion) -> String {
         cached_tokens: completion.cached_tokens,
         logprobs: label.logprobs.then_some(&completion.logprobs),
         prompt_logprobs: label.prompt_logprobs.then_some(&completion.prompt_logprobs),
+        top_logprobs: completion.top_logprobs.iter().map(pairs).collect(),
+        tool_calls: completion.tool_calls.iter().map(ToolCall::to_json).collect(),
+        scores: completion.scores.iter().map(|score| Score { logprob: score.logprob, tokens: score.tokens }).collect(),
+        others: completion.others.iter().map(|other| outcome(label, other)).collect::<Result<_, _>>()?,
         dropped_messages: completion.dropped_messages,
         preemptions: completion.preemptions,
         timings: json!({"queued_us": queued_us, "first_token_us": first_token_us, "total_us": total_us}),
-    };
-    serde_json::to_string(&outcome).expect("a result is plain data")
+    })
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Adapted, Address};
 use crate::model::PAGE_TOKENS;
-use crate::sample::Choice;
+use crate::sample::{Adjustment, Choice, MAX_TOP_TOKENS, TopToken};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Input {
@@ -43,19 +43,38 @@ pub struct StatePage {
     pub after: Address,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The choice is made from the logits after the adjustments and the mask.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Output {
     pub row: usize,
     pub choice: Choice,
     pub wants_logprob: bool,
+    /// How many of [`Pick::top`] to fill, if it wants a log probability; at most the vocabulary.
+    pub top_tokens: usize,
+    /// A range of [`Batch::adjustments`], with at most one for a token.
+    pub adjustments: Range<usize>,
+    /// A range of [`Batch::masks`]: empty, or one whole mask that allows some token.
+    pub mask: Range<usize>,
+}
+
+impl Output {
+    pub fn new(row: usize, choice: Choice, wants_logprob: bool) -> Self {
+        Self { row, choice, wants_logprob, top_tokens: 0, adjustments: 0..0, mask: 0..0 }
+    }
+
+    pub fn changes_logits(&self) -> bool {
+        !self.adjustments.is_empty() || !self.mask.is_empty()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pick {
     /// `None` if any of the row's logits is not finite.
     pub token: Option<u32>,
-    /// Before temperature and filters; 0 unless it was wanted.
+    /// The model's own, before any adjustment, mask, temperature or filter; 0 unless it was wanted.
     pub logprob: f32,
+    /// The likeliest tokens by that measure, in order; the lowest id wins a tie.
+    pub top: [TopToken; MAX_TOP_TOKENS],
 }
 
 /// Spans may share pages, but no two store to one page. Slots past a sequence's end hold arbitrary bytes.
@@ -71,6 +90,9 @@ pub struct Batch {
     pub states: Vec<StatePage>,
     /// In ascending order of row.
     pub outputs: Vec<Output>,
+    pub adjustments: Vec<Adjustment>,
+    /// See [`crate::sample::mask_words`]. The bits may change until [`crate::model::Op::Sample`] is ready.
+    pub masks: Vec<u32>,
     /// Runs of rows whose `residual`, after the norm of [`crate::model::Op::Logits`], is summed for
     /// [`super::Backend::read_pool`]. They get no logits. None is empty; they ascend, and follow every output's row.
     pub pools: Vec<Range<usize>>,
@@ -86,8 +108,14 @@ impl Batch {
         self.pages.clear();
         self.states.clear();
         self.outputs.clear();
+        self.adjustments.clear();
+        self.masks.clear();
         self.pools.clear();
         self.pooled_before.clear();
+    }
+
+    pub fn most_top_tokens(&self) -> usize {
+        self.outputs.iter().map(|output| output.top_tokens).max().unwrap_or(0)
     }
 
     pub fn has_adapters(&self) -> bool {

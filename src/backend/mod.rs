@@ -65,7 +65,7 @@ impl PassShape {
     }
 }
 
-/// One batch through one program. From `begin` until the pass ends, only `ready_ops` changes, and the
+/// One batch through one program. From `begin` until the pass ends, only `ready_ops` changes, [`Batch::masks`], and the
 /// addresses of the experts of an [`crate::model::Op::Experts`] that is not yet ready.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {

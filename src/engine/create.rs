@@ -4,6 +4,7 @@ use std::hash::RandomState;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Instant;
 
+use super::draft_model::DraftModel;
 use super::mailbox::Mailbox;
 use super::memory::{Memory, Weights};
 use super::options::{Device, LoadProgress, LogLevel, Options};
@@ -13,6 +14,7 @@ use super::{Engine, Info, Shared};
 use crate::backend::Backend;
 use crate::backend::cpu::{Cpu, InstructionSet};
 use crate::backend::cuda::{self, Cuda};
+use crate::constraint::Compiler;
 use crate::error::error;
 use crate::float_env::with_default_float_mode;
 use crate::kv::{Kv, Tier};
@@ -21,22 +23,36 @@ use crate::pool::SharedPool;
 use crate::sched::{Config, Ranking, Scheduler};
 use crate::system::{Beside, default_threads, on_large_stack};
 use crate::tier::Home;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A model and a device, before any weight is read.
-struct Setup {
+pub(super) struct Setup {
     backend: Box<dyn Backend>,
     pool: SharedPool,
     weights: Weights,
-    sizes: Sizes,
-    budget_bytes: [usize; 2],
+    pub sizes: Sizes,
+    pub budget_bytes: [usize; 2],
 }
 
 impl Setup {
-    fn new(options: &Options, model: &Model<()>, device: Device) -> Result<Self> {
-        let set = instruction_set(options.instruction_set.as_deref())?;
+    /// The main model's, which leaves room for the draft model's.
+    fn new(
+        options: &Options,
+        model: &Model<()>,
+        draft: Option<&DraftModel>,
+        device: Device,
+    ) -> Result<(Self, Option<Self>)> {
         let pool = SharedPool::new(options.threads.unwrap_or_else(default_threads))?;
         pool.lock().rests_between_steps = options.background_duty_percent != Some(100);
+        let draft = draft.map(|draft| draft.set_up(device, pool.clone()).map_err(of_draft)).transpose()?;
+        let mut main = Self::with_pool(options, model, device, pool)?;
+        main.sizes.draft_model_bytes = draft.as_ref().map_or(0, |draft| draft.budget_bytes[Tier::Device as usize]);
+        main.sizes.footprint.scratch_bytes += main.sizes.draft_model_bytes;
+        Ok((main, draft))
+    }
+
+    pub fn with_pool(options: &Options, model: &Model<()>, device: Device, pool: SharedPool) -> Result<Self> {
+        let set = instruction_set(options.instruction_set.as_deref())?;
         let mut backend: Box<dyn Backend> = match device {
             Device::Cuda => Box::new(Cuda::with(cuda::Settings {
                 context: options.cuda_context,
@@ -51,6 +67,26 @@ impl Setup {
         let budget_bytes = sizes.initial_budget(options, &mut *backend)?;
         Ok(Self { backend, pool, weights, sizes, budget_bytes })
     }
+
+    pub fn load(self, model: &Model<()>, progress: &mut LoadProgress) -> Result<Memory> {
+        self.sizes.check_budget(self.budget_bytes[Tier::Device as usize], 0, 0)?;
+        let mut memory = Memory::new(self.backend, self.pool, self.sizes, self.weights, self.budget_bytes);
+        memory.load(&model.program, progress)?;
+        Ok(memory)
+    }
+}
+
+fn of_draft(error: Error) -> Error {
+    error.within("the draft model")
+}
+
+fn read_draft_model(options: &Options, main: &Model<()>) -> Result<Option<DraftModel>> {
+    let context_tokens = options.context_tokens.unwrap_or(main.info.context_tokens);
+    options
+        .draft_model
+        .as_ref()
+        .map(|source| DraftModel::read(source, options, context_tokens).map_err(of_draft))
+        .transpose()
 }
 
 fn instruction_set(name: Option<&str>) -> Result<InstructionSet> {
@@ -80,7 +116,7 @@ fn choose_device<T>(options: &Options, mut attempt: impl FnMut(Device) -> Result
     }
 }
 
-fn read_model(options: &Options) -> Result<(Model<()>, UnreadText)> {
+pub(super) fn read_model(options: &Options) -> Result<(Model<()>, UnreadText)> {
     options.check()?;
     let (mut model, text) = on_large_stack(|| model::open(&options.model, options.quantize))?;
     model.program.fit_context(options.context_tokens.unwrap_or(model.info.context_tokens));
@@ -92,7 +128,8 @@ pub fn plan(options: &Options) -> Result<Plan> {
     with_default_float_mode(|| {
         let (model, text) = read_model(options)?;
         on_large_stack(|| text.read())?;
-        let (setup, ..) = choose_device(options, |device| Setup::new(options, &model, device))?;
+        let draft = read_draft_model(options, &model)?;
+        let ((setup, _), ..) = choose_device(options, |device| Setup::new(options, &model, draft.as_ref(), device))?;
         Ok(setup.sizes.plan(options, setup.budget_bytes))
     })
 }
@@ -103,15 +140,19 @@ impl Engine {
             let (model, text) = read_model(options)?;
             // The tokenizer is built while the weights are packed, and a fault in it ends the packing.
             let text = Beside::start(move || text.read())?;
+            let draft = read_draft_model(options, &model)?;
             let placed = choose_device(options, |device| {
-                let Setup { backend, pool, weights, sizes, budget_bytes } = Setup::new(options, &model, device)?;
-                sizes.check_budget(budget_bytes[Tier::Device as usize], 0, 0)?;
-                let mut memory = Memory::new(backend, pool, sizes, weights, budget_bytes);
-                memory.load(&model.program, &mut |loaded| !text.has_failed() && progress(loaded))?;
-                Ok(memory)
+                let (setup, draft_setup) = Setup::new(options, &model, draft.as_ref(), device)?;
+                let memory = setup.load(&model, &mut |loaded| !text.has_failed() && progress(loaded))?;
+                let load =
+                    |(draft, setup): (&DraftModel, _)| draft.load(setup, &mut |_| progress(1.0)).map_err(of_draft);
+                Ok((memory, draft.as_ref().zip(draft_setup).map(load).transpose()?))
             });
             let mut model = model.with_text(text.finish()?);
-            let (memory, device, device_reason) = placed?;
+            let ((memory, draft_memory), device, device_reason) = placed?;
+            let drafter =
+                draft.zip(draft_memory).map(|(draft, memory)| draft.into_drafter(memory, &model).map_err(of_draft));
+            let drafter = drafter.transpose()?;
             options.chat_template.iter().try_for_each(|source| model.text.set_chat_template(source))?;
             let adapter_targets = Targets::new(&model);
             let device_name = memory.backend.info().name.clone();
@@ -132,6 +173,7 @@ impl Engine {
                 vocabulary: model.program.vocabulary,
                 layers: sizes.footprint.layers(),
                 has_chat_template: model.text.has_chat_template(),
+                sampling: model.text.sampling,
             };
             let ranking =
                 Ranking { policy: options.policy, ageing_us: options.ageing_us, time_slice_us: options.time_slice_us };
@@ -143,10 +185,12 @@ impl Engine {
             );
             let mut mailbox = Mailbox::default();
             mailbox.budget_bytes = memory.budget_bytes();
+            let text = Arc::new(model.text);
             let shared = Arc::new(Shared {
                 options: options.clone(),
                 info,
-                text: model.text,
+                grammars: Mutex::new(Compiler::new(text.clone(), model.program.vocabulary)),
+                text,
                 adapter_targets,
                 sizes,
                 epoch: Instant::now(),
@@ -156,7 +200,7 @@ impl Engine {
                 changed: Condvar::new(),
                 events: Condvar::new(),
             });
-            Self::start(shared.clone(), Stepper::new(shared, model.program, memory, scheduler))
+            Self::start(shared.clone(), Stepper::new(shared, model.program, memory, scheduler, drafter)?)
         })
     }
 }

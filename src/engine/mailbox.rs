@@ -21,6 +21,9 @@ pub struct Ticket {
     pub is_scheduled: bool,
     /// The pages that every budget must leave room for.
     promised_pages: usize,
+    /// Its replies or continuations, and those that have ended.
+    pub members: usize,
+    ended: Vec<Completion>,
 }
 
 #[derive(Default)]
@@ -33,9 +36,9 @@ pub struct Mailbox {
     pub cancels: Vec<RequestId>,
     pub flush: Option<RequestId>,
     pub completions: VecDeque<Completion>,
-    /// Streamed pieces: whose each is, its length and whether it is reasoning. Their bytes share one queue, so that
-    /// none is allocated.
-    pieces: VecDeque<(RequestId, usize, bool)>,
+    /// Streamed pieces: whose each is, of which reply, its length and whether it is reasoning. Their bytes share one
+    /// queue, so that none is allocated.
+    pieces: VecDeque<(RequestId, usize, usize, bool)>,
     piece_bytes: VecDeque<u8>,
     /// What the host has asked for, by [`crate::kv::Tier`].
     pub budget_bytes: [usize; 2],
@@ -54,18 +57,26 @@ pub struct Mailbox {
 
 impl Mailbox {
     pub fn open_ticket(&mut self, arrival_us: u64, request: &Request) -> RequestId {
-        let (session, priority) = (request.session, request.priority);
-        self.last_id += 1;
-        let ticket =
-            Ticket { status: Status::default(), arrival_us, priority, session, is_scheduled: false, promised_pages: 0 };
-        self.tickets.insert(RequestId(self.last_id), ticket);
-        RequestId(self.last_id)
+        let ticket = Ticket {
+            status: Status::default(),
+            arrival_us,
+            priority: request.priority,
+            session: request.session,
+            is_scheduled: false,
+            promised_pages: 0,
+            members: request.members(),
+            ended: Vec::new(),
+        };
+        let id = RequestId(self.last_id + 1);
+        self.last_id += ticket.members as u64;
+        self.tickets.insert(id, ticket);
+        id
     }
 
     /// Queues a request for the scheduler, unless it has been cancelled meanwhile.
     pub fn accept(&mut self, prepared: Prepared, promised_pages: usize) {
         if let Some(ticket) = self.tickets.get_mut(&prepared.id) {
-            (ticket.status.prompt_tokens, ticket.promised_pages) = (prepared.job.prompt_len, promised_pages);
+            (ticket.status.prompt_tokens, ticket.promised_pages) = (prepared.members[0].0.prompt_len, promised_pages);
             *self.promises.entry(promised_pages).or_default() += 1;
             self.prepared.push_back(prepared);
             self.changes += 1;
@@ -94,6 +105,16 @@ impl Mailbox {
         self.changes += 1;
     }
 
+    /// Completes a request once all of its replies or continuations have ended.
+    pub fn end_member(&mut self, id: RequestId, completion: Completion, now_us: u64) {
+        let Some(ticket) = self.tickets.get_mut(&id) else { return };
+        ticket.ended.push(completion);
+        if ticket.ended.len() == ticket.members {
+            let whole = Completion::gather(std::mem::take(&mut ticket.ended));
+            self.complete(whole, now_us);
+        }
+    }
+
     pub fn end_unscheduled(&mut self, id: RequestId, finish: Finish, now_us: u64) {
         self.complete(Completion::empty(id, finish), now_us);
     }
@@ -103,19 +124,19 @@ impl Mailbox {
         self.tickets.get(&id).map(|ticket| ticket.status).or((1..=self.last_id).contains(&id.0).then_some(completed))
     }
 
-    pub fn push_pieces(&mut self, id: RequestId, [reasoning, answer]: [&str; 2]) {
+    pub fn push_pieces(&mut self, id: RequestId, member: RequestId, [reasoning, answer]: [&str; 2]) {
         for (text, is_reasoning) in [(reasoning, true), (answer, false)] {
             if !text.is_empty() {
-                self.pieces.push_back((id, text.len(), is_reasoning));
+                self.pieces.push_back((id, (member.0 - id.0) as usize, text.len(), is_reasoning));
                 self.piece_bytes.extend(text.as_bytes());
             }
         }
     }
 
     pub fn pop_piece(&mut self) -> Option<Piece> {
-        let (id, len, is_reasoning) = self.pieces.pop_front()?;
+        let (id, index, len, is_reasoning) = self.pieces.pop_front()?;
         let text = String::from_utf8(self.piece_bytes.drain(..len).collect()).expect("pieces are whole UTF-8");
-        Some(Piece { id, text, is_reasoning })
+        Some(Piece { id, index, text, is_reasoning })
     }
 
     pub fn has_events(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod create;
+mod draft_model;
 mod driver;
 mod embedding;
 mod loading;
@@ -32,7 +33,7 @@ pub use loading::Loading;
 use mailbox::Mailbox;
 pub use options::{Budget, Device, LoadProgress, Log, LogLevel, Options};
 use prepare::Submitted;
-pub use request::{Completion, Finish, MAX_STOPS, Piece, Prompt, Request, Status, Timings};
+pub use request::{Completion, Finish, MAX_CONTINUATIONS, MAX_STOPS, Piece, Prompt, Request, Score, Status, Timings};
 pub use session::SessionInfo;
 pub use sizes::Plan;
 use sizes::Sizes;
@@ -41,9 +42,11 @@ use stepper::Stepper;
 pub use trace::{Span, trace_json};
 
 use crate::Result;
+use crate::constraint::Compiler;
 use crate::error::{ensure, error};
 use crate::kv::Tier;
 use crate::model::{ModelInfo, Targets};
+use crate::sample::Sampling;
 use crate::sched::RequestId;
 use crate::system::{on_large_stack, spawn};
 use crate::text::{Encode, Text};
@@ -64,12 +67,16 @@ pub struct Info {
     pub vocabulary: usize,
     pub layers: usize,
     pub has_chat_template: bool,
+    /// What the model's files recommend, which requests get unless they say otherwise.
+    pub sampling: Sampling,
 }
 
 struct Shared {
     options: Options,
     info: Info,
-    text: Text,
+    text: Arc<Text>,
+    /// Only the preparation thread uses it.
+    grammars: Mutex<Compiler>,
     adapter_targets: Targets,
     sizes: Sizes,
     epoch: Instant,
@@ -148,6 +155,7 @@ impl Engine {
     pub fn submit(&self, request: Request) -> Result<RequestId> {
         let shared = &self.shared;
         request.check(shared.info.vocabulary)?;
+        request.speculation.into_iter().try_for_each(|speculation| shared.options.check_speculation(speculation))?;
         let mut mailbox = shared.mailbox();
         mailbox.failure.clone().map_or(Ok(()), Err)?;
         let Options { slots, max_queue, .. } = shared.options;
@@ -160,7 +168,10 @@ impl Engine {
         let history = request.session.map(|session| mailbox.sessions.begin_turn(session)).transpose()?;
         let arrival_us = shared.now_us();
         let id = mailbox.open_ticket(arrival_us, &request);
-        let is_quick = matches!(&request.prompt, Prompt::Tokens(tokens) if tokens.len() <= INLINE_TOKENS);
+        let is_quick = request.constraint.is_none()
+            && request.n == 1
+            && request.continuations.is_empty()
+            && matches!(&request.prompt, Prompt::Tokens(tokens) if tokens.len() <= INLINE_TOKENS);
         let submitted = Submitted { id, request, arrival_us, history, adapter };
         if is_quick {
             drop(mailbox);
@@ -189,7 +200,7 @@ impl Engine {
     pub fn cancel(&self, id: RequestId) -> Result<()> {
         self.status(id)?;
         self.shared.change(|mailbox| match mailbox.tickets.get(&id) {
-            Some(ticket) if ticket.is_scheduled => mailbox.cancels.push(id),
+            Some(ticket) if ticket.is_scheduled => mailbox.cancels.extend((id.0..).take(ticket.members).map(RequestId)),
             _ => mailbox.end_unscheduled(id, Finish::Cancelled, self.shared.now_us()),
         });
         Ok(())

@@ -2,8 +2,9 @@
 
 use crate::Result;
 use crate::backend::cuda::HostLayers;
-use crate::error::ensure;
+use crate::error::{ensure, within};
 use crate::model::{KvType, Source};
+use crate::sample::{MAX_DRAFT_TOKENS, Speculation};
 use crate::sched::{Batching, Policy};
 use crate::weights::WeightType;
 
@@ -63,6 +64,12 @@ pub struct Options {
     /// Steps on a thread of the engine's own, working this percentage of the time.
     pub background_duty_percent: Option<u32>,
     pub log: Option<Log>,
+    /// For requests that do not choose.
+    pub speculation: Speculation,
+    /// A smaller model with the same tokenizer, for [`Speculation::Draft`].
+    pub draft_model: Option<Source>,
+    /// Guesses for each reply in a pass. The default is as many as pay, which may be none.
+    pub draft_tokens: Option<usize>,
 }
 
 impl Options {
@@ -89,6 +96,9 @@ impl Options {
             prefix_cache_bytes: None,
             background_duty_percent: None,
             log: None,
+            speculation: Speculation::Off,
+            draft_model: None,
+            draft_tokens: None,
         }
     }
 
@@ -96,9 +106,17 @@ impl Options {
         self.log.iter().for_each(|log| log(level, message));
     }
 
+    pub(super) fn check_speculation(&self, speculation: Speculation) -> Result<()> {
+        let can = speculation != Speculation::Draft || self.draft_model.is_some();
+        ensure!(can, InvalidArgument, "speculation by a draft model needs an engine with a draft_model");
+        Ok(())
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let can_encode = matches!(self.quantize, None | Some(WeightType::Q8_0 | WeightType::Q4_0));
         ensure!(can_encode, InvalidArgument, "weights can be quantized on load only to Q8_0 or Q4_0");
+        self.check_speculation(self.speculation)?;
+        within("draft_tokens", self.draft_tokens.unwrap_or(1), 1, MAX_DRAFT_TOKENS)?;
         within("slots", self.slots, 1, 4096)?;
         within("max_queue", self.max_queue, 0, 1 << 20)?;
         within("threads", self.threads.unwrap_or(1), 1, 1024)?;
@@ -108,11 +126,6 @@ impl Options {
         within("the minimum batch", self.batching.min, 1, self.batching.max)?;
         within("the background duty", self.background_duty_percent.unwrap_or(1), 1, 100)
     }
-}
-
-pub(super) fn within<T: PartialOrd + std::fmt::Display>(name: &str, value: T, least: T, most: T) -> Result<()> {
-    ensure!(value >= least && value <= most, InvalidArgument, "{name} is {value}; it must be from {least} to {most}");
-    Ok(())
 }
 
 /// Gets the share that is loaded, from 0 to 1; returning false cancels the load.

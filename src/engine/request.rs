@@ -1,14 +1,16 @@
 //! The one request type, and what comes back for it.
 
 use super::{AdapterChoice, Embedding, Pooling};
-use crate::error::ensure;
-use crate::sample::Sampling;
+use crate::error::{ensure, within};
+use crate::sample::{MAX_BIASES, MAX_TOP_TOKENS, Penalties, Sampling, Speculation, TopToken};
 use crate::sched::{RequestId, SessionId, State};
 use crate::text::{Chat, MAX_TEXT_BYTES};
-use crate::{Error, Result};
+use crate::{Constraint, Error, Result, ToolCall, Tools};
 
 pub const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_REPLIES: usize = 128;
+pub const MAX_CONTINUATIONS: usize = 256;
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
@@ -53,6 +55,22 @@ pub struct Request {
     pub adapter: Option<AdapterChoice>,
     /// Asks for the prompt's embedding in place of a reply.
     pub embedding: Option<Embedding>,
+    pub penalties: Penalties,
+    /// Added to tokens' logits; minus infinity bans one.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// No end token comes before the reply has this many, unless its grammar allows nothing else.
+    pub min_tokens: usize,
+    /// Gives this many of the likeliest tokens at each position, and `logprobs`.
+    pub top_logprobs: usize,
+    /// Holds the answer, but not any reasoning before it. The reply ends when it does, whatever `ignore_eos` says.
+    pub constraint: Option<Constraint>,
+    pub tools: Option<Tools>,
+    /// Replies to make. The one at index `i` is that of the seed `seed + i`.
+    pub n: usize,
+    /// Texts to score after the prompt, in place of a reply. A session is left as it was.
+    pub continuations: Vec<String>,
+    /// `None` takes the engine's.
+    pub speculation: Option<Speculation>,
 }
 
 impl Request {
@@ -62,7 +80,7 @@ impl Request {
             parse_special: false,
             session: None,
             max_tokens: None,
-            sampling: Sampling { temperature: 1.0, ..Sampling::GREEDY },
+            sampling: Sampling::default(),
             seed: None,
             stop: Vec::new(),
             ignore_eos: false,
@@ -76,7 +94,54 @@ impl Request {
             stream_reasoning: false,
             adapter: None,
             embedding: None,
+            penalties: Penalties::default(),
+            logit_bias: Vec::new(),
+            min_tokens: 0,
+            top_logprobs: 0,
+            constraint: None,
+            tools: None,
+            n: 1,
+            continuations: Vec::new(),
+            speculation: None,
         }
+    }
+
+    /// The sequences that it runs as.
+    pub(super) fn members(&self) -> usize {
+        self.n.max(self.continuations.len())
+    }
+
+    fn check_reply(&self, vocabulary: usize) -> Result<()> {
+        self.sampling.check()?;
+        self.penalties.check()?;
+        within("the number of logit biases", self.logit_bias.len(), 0, MAX_BIASES)?;
+        for &(token, bias) in &self.logit_bias {
+            check_tokens(&[token], vocabulary).map_err(|error| error.within("logit_bias"))?;
+            ensure!(!bias.is_nan(), InvalidArgument, "logit_bias: the bias of token {token} is not a number");
+        }
+        within("top_logprobs", self.top_logprobs, 0, MAX_TOP_TOKENS.min(vocabulary))?;
+        within("n", self.n, 1, MAX_REPLIES)?;
+        ensure!(self.n == 1 || self.session.is_none(), InvalidArgument, "a session's turn has one reply; n must be 1");
+        self.constraint.iter().try_for_each(Constraint::check)?;
+        if let Some(tools) = &self.tools {
+            let is_chat = matches!(self.prompt, Prompt::Chat(_) | Prompt::ChatJson(_));
+            ensure!(is_chat, InvalidArgument, "tools need a chat, not raw text or tokens");
+            crate::constraint::check_size("tools", tools.json.len())?;
+        }
+        within("the number of continuations", self.continuations.len(), 0, MAX_CONTINUATIONS)?;
+        within("the bytes of all continuations", self.continuations.iter().map(String::len).sum(), 0, MAX_TEXT_BYTES)?;
+        let shapes_a_reply = self.n > 1 || self.constraint.is_some();
+        ensure!(
+            self.continuations.is_empty() || !(shapes_a_reply || self.prompt_logprobs || self.embedding.is_some()),
+            InvalidArgument,
+            "continuations cannot have n, a constraint, prompt_logprobs or an embedding"
+        );
+        ensure!(
+            !shapes_a_reply || self.embedding.is_none(),
+            InvalidArgument,
+            "an embedding cannot have n or a constraint"
+        );
+        Ok(())
     }
 
     /// Whether the cache cannot stand in for any of the prompt.
@@ -86,7 +151,7 @@ impl Request {
 
     /// What can be refused without tokenizing.
     pub(super) fn check(&self, vocabulary: usize) -> Result<()> {
-        self.sampling.check()?;
+        self.check_reply(vocabulary)?;
         let scale = self.adapter.map_or(0.0, |adapter| adapter.scale);
         ensure!(scale.is_finite(), InvalidArgument, "the adapter's scale is {scale}; it must be finite");
         let is_plain = self.session.is_none() && !self.prompt_logprobs;
@@ -161,6 +226,14 @@ pub struct Timings {
     pub total_us: u64,
 }
 
+/// How likely a continuation is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Score {
+    /// The sum over its tokens.
+    pub logprob: f32,
+    pub tokens: usize,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Completion {
     pub id: RequestId,
@@ -176,6 +249,14 @@ pub struct Completion {
     pub prompt_tokens: Vec<u32>,
     /// One per token, if asked for.
     pub logprobs: Vec<f32>,
+    /// For each token, if asked for: the likeliest ones, in order.
+    pub top_logprobs: Vec<Vec<TopToken>>,
+    /// The calls that are whole. They are not part of `text`.
+    pub tool_calls: Vec<ToolCall>,
+    /// One per continuation, once all are scored.
+    pub scores: Vec<Score>,
+    /// The replies after this first one, of a request for `n`.
+    pub others: Vec<Completion>,
     /// One per prompt token from the second on, if asked for.
     pub prompt_logprobs: Vec<f32>,
     pub cached_tokens: usize,
@@ -201,7 +282,31 @@ impl Completion {
             dropped_messages: 0,
             preemptions: 0,
             timings: Timings::default(),
+            top_logprobs: Vec::new(),
+            tool_calls: Vec::new(),
+            scores: Vec::new(),
+            others: Vec::new(),
         }
+    }
+
+    /// A request's completion, from those of its replies or continuations.
+    pub(super) fn gather(mut members: Vec<Self>) -> Self {
+        members.sort_unstable_by_key(|member| member.id);
+        let mut first = members.remove(0);
+        for member in members {
+            if first.scores.is_empty() {
+                first.others.push(Self { id: first.id, ..member });
+                continue;
+            }
+            first.scores.extend(member.scores);
+            if first.finish.is_complete() {
+                first.finish = member.finish;
+            }
+        }
+        if !first.finish.is_complete() {
+            first.scores.clear();
+        }
+        first
     }
 }
 
@@ -209,6 +314,8 @@ impl Completion {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece {
     pub id: RequestId,
+    /// Which of its `n` replies.
+    pub index: usize,
     pub text: String,
     pub is_reasoning: bool,
 }

@@ -6,14 +6,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Engine;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::kv::Scope;
 use crate::sched::{Job, SessionId};
-use crate::text::ReplyParts;
 
 /// How long the history was after a turn.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -86,33 +85,18 @@ impl Sessions {
     }
 
     /// Returns false if the session has been closed.
-    pub fn add_turn(
-        &mut self,
-        id: SessionId,
-        job: &Job,
-        messages: Option<Vec<Value>>,
-        reply: Option<&ReplyParts>,
-    ) -> bool {
+    pub fn add_turn(&mut self, id: SessionId, job: &Job, messages: Option<Vec<Value>>, reply: Option<Value>) -> bool {
         let Some(session) = self.open.get_mut(&id) else { return false };
         let history = Arc::make_mut(&mut session.history);
         job.tokens.clone_into(&mut history.tokens);
         history.scope = job.scope;
         if let Some(messages) = messages {
             history.messages.extend(messages);
-            history.messages.extend(reply.map(assistant_message));
+            history.messages.extend(reply);
         }
         history.turns.push(Mark { messages: history.messages.len(), tokens: job.tokens.len() });
         true
     }
-}
-
-/// Templates find reasoning under this name, and decide themselves how long to keep it.
-fn assistant_message(reply: &ReplyParts) -> Value {
-    let mut message = json!({"role": "assistant", "content": reply.answer()});
-    if !reply.reasoning().is_empty() {
-        message["reasoning_content"] = reply.reasoning().into();
-    }
-    message
 }
 
 impl Engine {

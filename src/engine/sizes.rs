@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use super::options::{Options, within};
+use super::options::Options;
 use crate::Result;
 use crate::backend::{Backend, PassShape};
-use crate::error::ensure;
+use crate::error::{ensure, within};
 use crate::kv::{Kv, Tier};
 use crate::model::{CacheLayout, Model, PAGE_TOKENS};
 use crate::sched::EXTRA_OUTPUTS;
@@ -26,6 +26,8 @@ pub struct Sizes {
     pub footprint: Footprint,
     /// Whether the device's memory is VRAM, with RAM as a tier below it.
     pub has_host_tier: bool,
+    /// The part of the footprint's scratch that is set aside for a draft model.
+    pub draft_model_bytes: usize,
 }
 
 /// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
@@ -44,6 +46,7 @@ pub struct Plan {
     pub core_bytes: u64,
     /// All layers together.
     pub layer_bytes: u64,
+    /// With all that a draft model takes.
     pub scratch_bytes: u64,
     /// KV with every slot's context full.
     pub kv_bytes: u64,
@@ -77,7 +80,11 @@ impl Sizes {
             slab_bytes: backend.allocated_size(slab_frames * cache.page_bytes),
             slab_frames,
         };
-        Ok(Self { context_tokens, chunk_rows, shape, cache, footprint, has_host_tier })
+        Ok(Self { context_tokens, chunk_rows, shape, cache, footprint, has_host_tier, draft_model_bytes: 0 })
+    }
+
+    pub fn slots(&self) -> usize {
+        self.shape.outputs - EXTRA_OUTPUTS
     }
 
     pub fn peak_pages(&self, tokens: usize) -> usize {

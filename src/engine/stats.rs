@@ -119,6 +119,20 @@ pub struct Stats {
     pub staging_allocations: u64,
     /// Matrix products that the CPU ran for the GPU, from layers in RAM.
     pub cpu_products: u64,
+
+    /// Tokens that a grammar left no choice about, and that needed no pass of their own.
+    pub forced_tokens: u64,
+    /// Requests whose grammar was found compiled, and those that had it compiled.
+    pub grammar_cache_hits: u64,
+    pub grammar_cache_misses: u64,
+    /// Guesses that passes checked, those that were right, and their share.
+    pub draft_tokens: u64,
+    pub draft_tokens_accepted: u64,
+    pub draft_acceptance_rate: f64,
+    /// Passes through the draft model.
+    pub draft_passes: u64,
+    /// Set aside for its weights, scratch and KV; part of `scratch_bytes`.
+    pub draft_model_bytes: u64,
 }
 
 /// Counts of durations, in 64 buckets to each doubling.
@@ -170,7 +184,8 @@ pub struct Meter {
     pub between_tokens: Histogram,
     pub steps: Histogram,
     requests_in_batches: u64,
-    decode_rows: u64,
+    /// Generated tokens other than the first of each reply.
+    decode_tokens: u64,
     prefill_seconds: f64,
     decode_seconds: f64,
 }
@@ -182,11 +197,21 @@ impl Meter {
         self.stats.requests_failed += u64::from(matches!(finish, Finish::Failed(_)));
     }
 
+    /// Tokens that came together share the wait since the reply's last one.
+    pub fn count_tokens(&mut self, count: usize, is_first: bool, waited_us: u64) {
+        self.stats.generated_tokens += count as u64;
+        if is_first {
+            self.first_token.record(waited_us);
+        } else {
+            self.decode_tokens += count as u64;
+            (0..count).for_each(|_| self.between_tokens.record(waited_us / count as u64));
+        }
+    }
+
     pub fn count_pass(&mut self, requests: usize, prefill_rows: usize, decode_rows: usize, seconds: f64) {
         self.stats.batches += 1;
         self.stats.prefill_tokens += prefill_rows as u64;
         self.requests_in_batches += requests as u64;
-        self.decode_rows += decode_rows as u64;
         let prefill_share = prefill_rows as f64 / (prefill_rows + decode_rows) as f64;
         self.prefill_seconds += seconds * prefill_share;
         self.decode_seconds += seconds * (1.0 - prefill_share);
@@ -197,7 +222,8 @@ impl Meter {
         let mut stats = self.stats;
         stats.mean_batch_size = ratio(self.requests_in_batches, stats.batches as f64);
         stats.prefill_tokens_per_second = ratio(stats.prefill_tokens, self.prefill_seconds);
-        stats.decode_tokens_per_second = ratio(self.decode_rows, self.decode_seconds);
+        stats.decode_tokens_per_second = ratio(self.decode_tokens, self.decode_seconds);
+        stats.draft_acceptance_rate = ratio(stats.draft_tokens_accepted, stats.draft_tokens as f64);
         stats.prefix_hit_rate =
             ratio(stats.prefix_cached_tokens, (stats.prefix_cached_tokens + stats.prefill_tokens) as f64);
         (stats.first_token_us_mean, stats.first_token_us_p50, stats.first_token_us_p99) = self.first_token.summary();

@@ -6,7 +6,7 @@ use std::ptr;
 use super::handles::with_engine;
 use super::library::{ENGINE_OK, EngineHandle, EngineRequestId, EngineStatus, status_of};
 use super::output::{Loan, lend_text, put, required};
-use crate::{Completion, Finish};
+use crate::{Completion, Finish, ToolCall};
 
 pub const ENGINE_FINISH_END_TOKEN: u32 = 0;
 pub const ENGINE_FINISH_STOP_STRING: u32 = 1;
@@ -18,7 +18,7 @@ pub const ENGINE_FINISH_DEADLINE: u32 = 5;
 /// The completion's `status` and `error` say why.
 pub const ENGINE_FINISH_FAILED: u32 = 6;
 
-/// How a request ended. Only `error` is ever NULL.
+/// How a request ended. Only `error` and `next` are ever NULL.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct EngineCompletion {
@@ -39,7 +39,7 @@ pub struct EngineCompletion {
     /// All that the model saw before the reply, a session's history included.
     pub prompt_tokens: *const u32,
     pub prompt_token_count: u64,
-    /// If asked for: each token's natural log probability, before temperature and filters.
+    /// If asked for: each token's natural log probability, before penalties, constraints and temperature.
     pub logprobs: *const f32,
     pub logprob_count: u64,
     /// The same for the prompt, from its second token on.
@@ -60,9 +60,37 @@ pub struct EngineCompletion {
     /// For a request with `pooling` that ended with ENGINE_FINISH_MAX_TOKENS.
     pub embedding: *const f32,
     pub embedding_count: u64,
+    /// If asked for: the `top_count` likeliest tokens at each of the `token_count` positions, in order.
+    pub top_tokens: *const u32,
+    pub top_logprobs: *const f32,
+    pub top_count: u64,
+    /// The reply's whole calls, which are not part of `text`, as a list in the OpenAI shape.
+    pub tool_calls_json: *const c_char,
+    pub tool_calls_json_len: u64,
+    /// The same as C strings: each call's name, and its arguments as a JSON object.
+    pub tool_names: *const *const c_char,
+    pub tool_arguments: *const *const c_char,
+    pub tool_call_count: u64,
+    /// For each continuation, the sum of its tokens' log probabilities and their number. The request then ends with
+    /// ENGINE_FINISH_MAX_TOKENS.
+    pub scores: *const f32,
+    pub score_token_counts: *const u32,
+    pub score_count: u64,
+    /// The next of a request's `n` replies. It is freed with the first.
+    pub next: *const EngineCompletion,
 }
 
-fn lend(completion: Completion) -> *const EngineCompletion {
+fn lend(mut completion: Completion) -> *const EngineCompletion {
+    let (mut loan, mut next) = (Loan::default(), ptr::null());
+    while let Some(other) = completion.others.pop() {
+        let other = convert(other, next, &mut loan);
+        next = loan.keep(vec![other]);
+    }
+    let first = convert(completion, next, &mut loan);
+    loan.lend(first)
+}
+
+fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loan) -> EngineCompletion {
     let (finish, failure) = match completion.finish {
         Finish::EndToken => (ENGINE_FINISH_END_TOKEN, None),
         Finish::StopString => (ENGINE_FINISH_STOP_STRING, None),
@@ -72,8 +100,11 @@ fn lend(completion: Completion) -> *const EngineCompletion {
         Finish::Deadline => (ENGINE_FINISH_DEADLINE, None),
         Finish::Failed(error) => (ENGINE_FINISH_FAILED, Some(error)),
     };
-    let mut loan = Loan::default();
-    let result = EngineCompletion {
+    let (top, calls, scores) = (completion.top_logprobs.concat(), completion.tool_calls, completion.scores);
+    let calls_json = calls.iter().map(ToolCall::to_json).collect::<serde_json::Value>().to_string();
+    let (names, arguments): (Vec<_>, Vec<_>) =
+        calls.into_iter().map(|call| (loan.keep_text(call.name), loan.keep_text(call.arguments))).unzip();
+    EngineCompletion {
         size: size_of::<EngineCompletion>() as u64,
         id: completion.id.0,
         finish,
@@ -100,8 +131,19 @@ fn lend(completion: Completion) -> *const EngineCompletion {
         reasoning: loan.keep_text(completion.reasoning),
         embedding_count: completion.embedding.len() as u64,
         embedding: loan.keep(completion.embedding),
-    };
-    loan.lend(result)
+        top_tokens: loan.keep(top.iter().map(|top| top.token).collect()),
+        top_logprobs: loan.keep(top.iter().map(|top| top.logprob).collect()),
+        top_count: completion.top_logprobs.first().map_or(0, Vec::len) as u64,
+        tool_calls_json_len: calls_json.len() as u64,
+        tool_calls_json: loan.keep_text(calls_json),
+        tool_call_count: names.len() as u64,
+        tool_names: loan.keep(names),
+        tool_arguments: loan.keep(arguments),
+        scores: loan.keep(scores.iter().map(|score| score.logprob).collect()),
+        score_token_counts: loan.keep(scores.iter().map(|score| score.tokens as u32).collect()),
+        score_count: scores.len() as u64,
+        next,
+    }
 }
 
 /// Takes the oldest completion, or gives NULL if there is none. Free it with engine_free.
@@ -121,7 +163,7 @@ pub extern "C" fn engine_poll_completed(
 /// Takes the next piece of text from any request with `stream` set, or gives NULL if there is none. Free it with
 /// engine_free. A piece is whole UTF-8 and never part of a stop string. A request's pieces add up to its completion's
 /// text, and all are queued before the completion is. Those of its reasoning come first, and only with
-/// `stream_reasoning`.
+/// `stream_reasoning`. Reply i of a request for `n` has its id plus i, which no other request gets.
 #[unsafe(no_mangle)]
 pub extern "C" fn engine_poll_text(
     engine: EngineHandle,
@@ -134,7 +176,7 @@ pub extern "C" fn engine_poll_text(
     with_engine(engine, error, |engine| {
         let text = required("text", text)?;
         let piece = engine.poll_text();
-        put(id, piece.as_ref().map_or(0, |piece| piece.id.0));
+        put(id, piece.as_ref().map_or(0, |piece| piece.id.0 + piece.index as u64));
         put(text_len, piece.as_ref().map_or(0, |piece| piece.text.len() as u64));
         put(is_reasoning, piece.as_ref().is_some_and(|piece| piece.is_reasoning).into());
         *text = piece.map_or(ptr::null(), |piece| lend_text(piece.text, None));

@@ -40,6 +40,31 @@ pub unsafe fn optional_text(name: &str, bytes: *const c_char, len: u64) -> Resul
     (!bytes.is_null()).then(|| unsafe { text(name, bytes, len) }.map(str::to_owned)).transpose()
 }
 
+/// `None` if `strings` is null and `count` is 0.
+///
+/// # Safety
+/// Each list is null or has `count` items, and each string is as long as its item of `lens` says.
+pub unsafe fn texts(
+    name: &str,
+    (strings, lens, count): (*const *const c_char, *const u64, u64),
+    most: usize,
+) -> Result<Option<Vec<String>>> {
+    let (item, mut bytes) = (format!("a string in {name}"), 0);
+    let read = |(&string, len)| {
+        // SAFETY: passed on from the caller.
+        let string = unsafe { text(&item, string, len) }?;
+        bytes += string.len();
+        ensure!(bytes <= MAX_TEXT_BYTES, InvalidArgument, "{name} is too long: over {MAX_TEXT_BYTES} bytes");
+        Ok(string.to_owned())
+    };
+    // SAFETY: passed on from the caller.
+    let (items, lens) = unsafe {
+        (slice(name, strings, count, most)?, slice(name, lens, if lens.is_null() { 0 } else { count }, most)?)
+    };
+    let lens = lens.iter().copied().chain(std::iter::repeat(ENGINE_NUL_TERMINATED));
+    (!strings.is_null()).then(|| items.iter().zip(lens).map(read).collect()).transpose()
+}
+
 /// # Safety
 /// `bytes` is null, or points to `len` bytes that stay as they are until the source and its clones are dropped.
 pub unsafe fn borrowed_source(name: &str, bytes: *const c_void, len: u64) -> Result<Source> {

@@ -20,6 +20,9 @@ pub type EngineAdapterId = u64;
 pub const ENGINE_ABI_VERSION: u32 = 1;
 /// Leaves a `uint64_t` setting to the engine.
 pub const ENGINE_UNSET: u64 = u64::MAX;
+/// Leave a `uint32_t` or a `float` setting to the engine.
+pub const ENGINE_UNSET_32: u32 = u32::MAX;
+pub const ENGINE_UNSET_FLOAT: f32 = -1e30;
 /// The length of text that ends at its first NUL.
 pub const ENGINE_NUL_TERMINATED: u64 = u64::MAX;
 

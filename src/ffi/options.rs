@@ -11,7 +11,7 @@ use super::sized;
 use crate::error::ensure;
 use crate::model::KvType;
 use crate::weights::WeightType;
-use crate::{Batching, Budget, Device, Log, LogLevel, Options, Policy, Result, Source};
+use crate::{Batching, Budget, Device, Log, LogLevel, Options, Policy, Result, Source, Speculation};
 
 /// CUDA when it works, and otherwise the CPU; engine_info tells which, and why.
 pub const ENGINE_DEVICE_AUTO: u32 = 0;
@@ -42,6 +42,13 @@ pub const ENGINE_BATCH_LATENCY: u32 = 2;
 /// Waits up to 100 ms for 32 requests; at most 64 in a pass.
 pub const ENGINE_BATCH_THROUGHPUT: u32 = 3;
 
+/// Speculation changes the speed, and never a reply.
+pub const ENGINE_SPECULATE_OFF: u32 = 0;
+/// Guesses that a reply goes on as its last tokens did earlier in the prompt or the reply.
+pub const ENGINE_SPECULATE_LOOKUP: u32 = 1;
+/// Also asks `draft_model`.
+pub const ENGINE_SPECULATE_DRAFT: u32 = 2;
+
 pub const ENGINE_LOG_WARNING: u32 = 0;
 pub const ENGINE_LOG_INFO: u32 = 1;
 
@@ -57,6 +64,11 @@ const POLICIES: &[(u32, Policy)] = &[
     (ENGINE_POLICY_FIRST_COME, Policy::FirstCome),
     (ENGINE_POLICY_SHORTEST_FIRST, Policy::ShortestFirst),
     (ENGINE_POLICY_ROUND_ROBIN, Policy::RoundRobin),
+];
+const SPECULATIONS: &[(u32, Speculation)] = &[
+    (ENGINE_SPECULATE_OFF, Speculation::Off),
+    (ENGINE_SPECULATE_LOOKUP, Speculation::Lookup),
+    (ENGINE_SPECULATE_DRAFT, Speculation::Draft),
 ];
 const PRESETS: &[(u32, Batching)] = &[
     (ENGINE_BATCH_IMMEDIATE, Batching::IMMEDIATE),
@@ -137,6 +149,13 @@ pub struct EngineOptions {
     /// Jinja source to use in place of the model's own chat template. NULL: the model's.
     pub chat_template: *const c_char,
     pub chat_template_len: u64,
+    /// An ENGINE_SPECULATE_ value, for requests that do not choose. Unset: by `draft_model` if there is one, else off.
+    pub speculation: u64,
+    /// A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident.
+    pub draft_model: *const c_char,
+    pub draft_model_len: u64,
+    /// From 1 to 31 guesses for each reply in a pass. Unset: as many as pay, which may be none.
+    pub draft_tokens: u64,
 }
 
 const DEFAULTS: EngineOptions = EngineOptions {
@@ -173,6 +192,10 @@ const DEFAULTS: EngineOptions = EngineOptions {
     model_byte_count: ENGINE_UNSET,
     chat_template: ptr::null(),
     chat_template_len: ENGINE_NUL_TERMINATED,
+    speculation: ENGINE_UNSET,
+    draft_model: ptr::null(),
+    draft_model_len: ENGINE_NUL_TERMINATED,
+    draft_tokens: ENGINE_UNSET,
 };
 
 /// Sets every default. Pass `sizeof(EngineOptions)`.
@@ -192,11 +215,12 @@ pub unsafe extern "C" fn engine_options_init(
 /// `options` is null, or follows the header's rules.
 pub(super) unsafe fn read(options: *const EngineOptions) -> Result<(Options, Option<impl Fn(f32) -> bool>)> {
     // SAFETY: the struct is as long as it says, and so is its text.
-    let (given, model, instruction_set, chat_template) = unsafe {
+    let (given, model, instruction_set, chat_template, draft_model) = unsafe {
         let given = sized::read(options, DEFAULTS)?;
         let instruction_set = optional_text("instruction_set", given.instruction_set, given.instruction_set_len)?;
         let chat_template = optional_text("chat_template", given.chat_template, given.chat_template_len)?;
-        (given, read_source(&given)?, instruction_set, chat_template)
+        let draft_model = optional_text("draft_model", given.draft_model, given.draft_model_len)?;
+        (given, read_source(&given)?, instruction_set, chat_template, draft_model)
     };
     let defaults = Options::new(model);
     let preset = choice("batch_preset", "ENGINE_BATCH_", given.batch_preset, PRESETS)?;
@@ -224,6 +248,11 @@ pub(super) unsafe fn read(options: *const EngineOptions) -> Result<(Options, Opt
         prefix_cache_bytes: count_if_set(given.prefix_cache_bytes),
         background_duty_percent: Some(given.background_duty_percent).filter(|&percent| percent != 0),
         log: log(&given),
+        speculation: speculation(given.speculation)?
+            .or(draft_model.as_ref().map(|_| Speculation::Draft))
+            .unwrap_or_default(),
+        draft_model: draft_model.map(|path| Source::Path(path.into())),
+        draft_tokens: count_if_set(given.draft_tokens),
         ..defaults
     };
     let progress = given.on_progress.map(|on_progress| {
@@ -252,6 +281,11 @@ unsafe fn read_source(given: &EngineOptions) -> Result<Source> {
     ensure!(bytes.is_some(), InvalidArgument, "model_bytes needs model_byte_count");
     // SAFETY: the header has the host keep the buffer for as long as the engine.
     unsafe { borrowed_source("model_bytes", given.model_bytes, given.model_byte_count) }
+}
+
+pub(super) fn speculation(number: u64) -> Result<Option<Speculation>> {
+    let number = if_set(number).map(|number| number.try_into().unwrap_or(u32::MAX));
+    number.map(|number| choice("speculation", "ENGINE_SPECULATE_", number, SPECULATIONS)).transpose()
 }
 
 pub(super) fn budget(vram_bytes: u64, ram_bytes: u64) -> Budget {

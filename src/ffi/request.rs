@@ -6,12 +6,20 @@ use std::ptr;
 use serde_json::json;
 
 use super::barrier::guard;
-use super::input::{choice, count_if_set, if_set, optional_text, slice, text};
-use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET, EngineAdapterId, EngineSessionId, EngineStatus};
+use super::input::{choice, count_if_set, if_set, optional_text, slice, texts};
+use super::library::{
+    ENGINE_NUL_TERMINATED, ENGINE_UNSET, ENGINE_UNSET_32, ENGINE_UNSET_FLOAT, EngineAdapterId, EngineSessionId,
+    EngineStatus,
+};
+use super::options::speculation;
 use super::sized;
 use crate::error::{ensure, error};
+use crate::sample::{MAX_BIASES, MAX_BREAKERS};
 use crate::text::{Chat, MAX_TEXT_BYTES};
-use crate::{AdapterChoice, AdapterId, Embedding, MAX_STOPS, Pooling, Prompt, Request, Result, Sampling, SessionId};
+use crate::{
+    AdapterChoice, AdapterId, Constraint, Embedding, MAX_CHOICES, MAX_CONTINUATIONS, MAX_STOPS, Penalties, Pooling,
+    Prompt, Request, Result, Sampling, SessionId, ToolChoice, Tools,
+};
 
 /// The request is for a reply.
 pub const ENGINE_POOLING_NONE: u32 = 0;
@@ -20,6 +28,17 @@ pub const ENGINE_POOLING_MEAN: u32 = 1;
 /// The final hidden state of the last token.
 pub const ENGINE_POOLING_LAST: u32 = 2;
 
+/// The reply is text, calls, or text and then calls.
+pub const ENGINE_TOOL_CHOICE_AUTO: u32 = 0;
+/// The model is not told of the tools.
+pub const ENGINE_TOOL_CHOICE_NONE: u32 = 1;
+pub const ENGINE_TOOL_CHOICE_REQUIRED: u32 = 2;
+
+const TOOL_CHOICES: &[(u32, &ToolChoice)] = &[
+    (ENGINE_TOOL_CHOICE_AUTO, &ToolChoice::Auto),
+    (ENGINE_TOOL_CHOICE_NONE, &ToolChoice::None),
+    (ENGINE_TOOL_CHOICE_REQUIRED, &ToolChoice::Required),
+];
 const POOLINGS: &[(u32, Option<Pooling>)] = &[
     (ENGINE_POOLING_NONE, None),
     (ENGINE_POOLING_MEAN, Some(Pooling::Mean)),
@@ -39,7 +58,7 @@ pub struct EngineRequest {
     pub system_message: *const c_char,
     pub system_message_len: u64,
     /// A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`,
-    /// whose other fields, such as `tools`, go to the model's template.
+    /// which may have OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`; other fields go to the template.
     pub messages_json: *const c_char,
     pub messages_json_len: u64,
     /// Raw text to continue, after the model's start token if it has one.
@@ -52,13 +71,14 @@ pub struct EngineRequest {
     pub session: EngineSessionId,
     /// Unset: up to an end token or a full context. 0 only computes the prompt.
     pub max_tokens: u64,
-    /// 0 takes the most likely token. Default 1.
+    /// Unset, these four and `repetition_penalty` take the model's own value, if its files give one.
+    /// 0 takes the most likely token; otherwise the default is 1.
     pub temperature: f32,
-    /// The default, 0, keeps every token.
+    /// 0 keeps every token.
     pub top_k: u32,
-    /// The default, 1, keeps every token.
+    /// 1 keeps every token.
     pub top_p: f32,
-    /// The default, 0, keeps every token.
+    /// 0 keeps every token.
     pub min_p: f32,
     /// The same request and seed give the same reply, whatever else runs. Unset: a different seed each time.
     pub seed: u64,
@@ -94,10 +114,67 @@ pub struct EngineRequest {
     pub pooling: u32,
     /// Flag, set by default: scales the embedding to length 1.
     pub normalize: u32,
+    /// Divides the positive logits of recent tokens, the prompt's included, and multiplies the negative ones.
+    pub repetition_penalty: f32,
+    /// Taken from the logit of each token that the reply has used: once, and for each use.
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// Every penalty looks at this many of the latest tokens. Default 1,024; at most 4,096.
+    pub penalty_window: u32,
+    /// DRY: a token that would lengthen a repeat of n >= `dry_allowed_length` tokens loses
+    /// `dry_multiplier` times `dry_base` to the power n - `dry_allowed_length`. Defaults 0, 1.75 and 2.
+    pub dry_multiplier: f32,
+    pub dry_base: f32,
+    pub dry_allowed_length: u32,
+    /// Up to 20: fills the completion's `top_tokens`, `top_logprobs` and `logprobs`.
+    pub top_logprobs: u32,
+    /// A list like `stop`. A repeat cannot span a token that contains one. NULL: a line end, `:`, `"` and `*`.
+    pub dry_breakers: *const *const c_char,
+    pub dry_breaker_lens: *const u64,
+    pub dry_breaker_count: u64,
+    /// Up to 1,024 tokens, and what is added to their logits. -INFINITY bans one.
+    pub bias_tokens: *const u32,
+    pub bias_values: *const f32,
+    pub bias_count: u64,
+    /// No end token comes before the reply has this many, unless its grammar allows nothing else.
+    pub min_tokens: u64,
+    /// Up to 128 replies, which share the prompt's KV and come in one completion. Reply i has the seed `seed` + i.
+    pub n: u64,
+    /// At most one of these five holds the answer to a form; each may have 256 KiB. Only a reply that ends with
+    /// ENGINE_FINISH_END_TOKEN is whole. One that is invalid or unsupported arrives as a failed completion.
+    pub json_schema: *const c_char,
+    pub json_schema_len: u64,
+    pub regex: *const c_char,
+    pub regex_len: u64,
+    pub lark: *const c_char,
+    pub lark_len: u64,
+    pub gbnf: *const c_char,
+    pub gbnf_len: u64,
+    /// A list like `stop`.
+    pub choices: *const *const c_char,
+    pub choice_lens: *const u64,
+    pub choice_count: u64,
+    /// A list like `stop`, of up to 256 texts to score after the prompt in place of a reply. A session stays as it was.
+    pub continuations: *const *const c_char,
+    pub continuation_lens: *const u64,
+    pub continuation_count: u64,
+    /// Functions that a chat's reply may call, in the OpenAI shape:
+    /// `[{"type": "function", "function": {"name": "wave", "description": "...", "parameters": {...}}}]`.
+    pub tools_json: *const c_char,
+    pub tools_json_len: u64,
+    /// Makes the reply one call of this tool.
+    pub tool_name: *const c_char,
+    pub tool_name_len: u64,
+    /// An ENGINE_TOOL_CHOICE_ value.
+    pub tool_choice: u32,
+    /// Flag, set by default: one reply may make several calls.
+    pub parallel_tool_calls: u32,
+    /// An ENGINE_SPECULATE_ value. Unset: the engine's.
+    pub speculation: u64,
 }
 
 fn defaults() -> EngineRequest {
-    let Sampling { temperature, top_k, top_p, min_p } = Request::new(Prompt::Tokens(Vec::new())).sampling;
+    let penalties = Penalties::default();
     EngineRequest {
         size: 0,
         user_message: ptr::null(),
@@ -112,10 +189,10 @@ fn defaults() -> EngineRequest {
         token_count: 0,
         session: 0,
         max_tokens: ENGINE_UNSET,
-        temperature,
-        top_k,
-        top_p,
-        min_p,
+        temperature: ENGINE_UNSET_FLOAT,
+        top_k: ENGINE_UNSET_32,
+        top_p: ENGINE_UNSET_FLOAT,
+        min_p: ENGINE_UNSET_FLOAT,
         seed: ENGINE_UNSET,
         stop: ptr::null(),
         stop_lens: ptr::null(),
@@ -134,6 +211,43 @@ fn defaults() -> EngineRequest {
         stream_reasoning: 0,
         pooling: ENGINE_POOLING_NONE,
         normalize: 1,
+        repetition_penalty: ENGINE_UNSET_FLOAT,
+        presence_penalty: penalties.presence,
+        frequency_penalty: penalties.frequency,
+        penalty_window: penalties.window as u32,
+        dry_multiplier: penalties.dry_multiplier,
+        dry_base: penalties.dry_base,
+        dry_allowed_length: penalties.dry_allowed_length as u32,
+        top_logprobs: 0,
+        dry_breakers: ptr::null(),
+        dry_breaker_lens: ptr::null(),
+        dry_breaker_count: 0,
+        bias_tokens: ptr::null(),
+        bias_values: ptr::null(),
+        bias_count: 0,
+        min_tokens: 0,
+        n: 1,
+        json_schema: ptr::null(),
+        json_schema_len: ENGINE_NUL_TERMINATED,
+        regex: ptr::null(),
+        regex_len: ENGINE_NUL_TERMINATED,
+        lark: ptr::null(),
+        lark_len: ENGINE_NUL_TERMINATED,
+        gbnf: ptr::null(),
+        gbnf_len: ENGINE_NUL_TERMINATED,
+        choices: ptr::null(),
+        choice_lens: ptr::null(),
+        choice_count: 0,
+        continuations: ptr::null(),
+        continuation_lens: ptr::null(),
+        continuation_count: 0,
+        tools_json: ptr::null(),
+        tools_json_len: ENGINE_NUL_TERMINATED,
+        tool_name: ptr::null(),
+        tool_name_len: ENGINE_NUL_TERMINATED,
+        tool_choice: ENGINE_TOOL_CHOICE_AUTO,
+        parallel_tool_calls: 1,
+        speculation: ENGINE_UNSET,
     }
 }
 
@@ -152,20 +266,36 @@ pub unsafe extern "C" fn engine_request_init(
 /// `request` is null, or follows the header's rules.
 pub(super) unsafe fn read(request: *const EngineRequest) -> Result<Request> {
     // SAFETY: the struct is as long as it says, and so is all that it points to.
-    let (given, prompt, stop) = unsafe {
+    let (given, prompt, constraint, tools, penalties) = unsafe {
         let given = sized::read(request, defaults())?;
-        (given, read_prompt(&given)?, read_stop(&given)?)
+        (given, read_prompt(&given)?, read_constraint(&given)?, read_tools(&given)?, read_penalties(&given)?)
     };
-    let EngineRequest { temperature, top_k, top_p, min_p, .. } = given;
+    let continuations = (given.continuations, given.continuation_lens, given.continuation_count);
+    // SAFETY: as above.
+    let (stop, continuations, bias_tokens, bias_values) = unsafe {
+        (
+            texts("stop", (given.stop, given.stop_lens, given.stop_count), MAX_STOPS)?,
+            texts("continuations", continuations, MAX_CONTINUATIONS)?,
+            slice("bias_tokens", given.bias_tokens, given.bias_count, MAX_BIASES)?,
+            slice("bias_values", given.bias_values, given.bias_count, MAX_BIASES)?,
+        )
+    };
+    let float = |value: f32| (value != ENGINE_UNSET_FLOAT).then_some(value);
     let pooling = choice("pooling", "ENGINE_POOLING_", given.pooling, POOLINGS)?;
     Ok(Request {
         prompt,
         parse_special: given.parse_special != 0,
         session: (given.session != 0).then_some(SessionId(given.session)),
         max_tokens: count_if_set(given.max_tokens),
-        sampling: Sampling { temperature, top_k, top_p, min_p },
+        sampling: Sampling {
+            temperature: float(given.temperature),
+            top_k: (given.top_k != ENGINE_UNSET_32).then_some(given.top_k),
+            top_p: float(given.top_p),
+            min_p: float(given.min_p),
+            repetition_penalty: float(given.repetition_penalty),
+        },
         seed: if_set(given.seed),
-        stop,
+        stop: stop.unwrap_or_default(),
         ignore_eos: given.ignore_eos != 0,
         priority: given.priority,
         deadline_us: if_set(given.deadline_us),
@@ -178,6 +308,15 @@ pub(super) unsafe fn read(request: *const EngineRequest) -> Result<Request> {
         adapter: (given.adapter != 0)
             .then_some(AdapterChoice { id: AdapterId(given.adapter), scale: given.adapter_scale }),
         embedding: pooling.map(|pooling| Embedding { pooling, normalize: given.normalize != 0 }),
+        penalties,
+        logit_bias: bias_tokens.iter().copied().zip(bias_values.iter().copied()).collect(),
+        min_tokens: given.min_tokens as usize,
+        top_logprobs: given.top_logprobs as usize,
+        constraint,
+        tools,
+        n: given.n as usize,
+        continuations: continuations.unwrap_or_default(),
+        speculation: speculation(given.speculation)?,
     })
 }
 
@@ -206,13 +345,47 @@ unsafe fn read_prompt(given: &EngineRequest) -> Result<Prompt> {
     }
 }
 
-unsafe fn read_stop(given: &EngineRequest) -> Result<Vec<String>> {
-    let len_count = if given.stop_lens.is_null() { 0 } else { given.stop_count };
-    // SAFETY: both lists have `stop_count` items, and each string is as long as its item says.
-    unsafe {
-        let strings = slice("stop", given.stop, given.stop_count, MAX_STOPS)?;
-        let lens = slice("stop_lens", given.stop_lens, len_count, MAX_STOPS)?;
-        let lens = lens.iter().copied().chain(std::iter::repeat(ENGINE_NUL_TERMINATED));
-        strings.iter().zip(lens).map(|(&string, len)| text("a stop string", string, len).map(str::to_owned)).collect()
-    }
+unsafe fn read_constraint(given: &EngineRequest) -> Result<Option<Constraint>> {
+    // SAFETY: each pointer comes with its length.
+    let constraints = unsafe {
+        [
+            optional_text("json_schema", given.json_schema, given.json_schema_len)?.map(Constraint::JsonSchema),
+            optional_text("regex", given.regex, given.regex_len)?.map(Constraint::Regex),
+            optional_text("lark", given.lark, given.lark_len)?.map(Constraint::Lark),
+            optional_text("gbnf", given.gbnf, given.gbnf_len)?.map(Constraint::Gbnf),
+            texts("choices", (given.choices, given.choice_lens, given.choice_count), MAX_CHOICES)?
+                .map(Constraint::Choices),
+        ]
+    };
+    Constraint::at_most_one(constraints)
+}
+
+unsafe fn read_tools(given: &EngineRequest) -> Result<Option<Tools>> {
+    // SAFETY: each pointer comes with its length.
+    let (json, name) = unsafe {
+        (
+            optional_text("tools_json", given.tools_json, given.tools_json_len)?,
+            optional_text("tool_name", given.tool_name, given.tool_name_len)?,
+        )
+    };
+    let choice = choice("tool_choice", "ENGINE_TOOL_CHOICE_", given.tool_choice, TOOL_CHOICES)?;
+    let choice = name.map_or_else(|| choice.clone(), ToolChoice::Named);
+    let needs_tools = matches!(choice, ToolChoice::Required | ToolChoice::Named(_));
+    ensure!(json.is_some() || !needs_tools, InvalidArgument, "tool_choice and tool_name need tools_json");
+    Ok(json.map(|json| Tools { json, choice, parallel: given.parallel_tool_calls != 0 }))
+}
+
+unsafe fn read_penalties(given: &EngineRequest) -> Result<Penalties> {
+    let breakers = (given.dry_breakers, given.dry_breaker_lens, given.dry_breaker_count);
+    // SAFETY: the lists come with their length.
+    let breakers = unsafe { texts("dry_breakers", breakers, MAX_BREAKERS) }?;
+    Ok(Penalties {
+        presence: given.presence_penalty,
+        frequency: given.frequency_penalty,
+        window: given.penalty_window as usize,
+        dry_multiplier: given.dry_multiplier,
+        dry_base: given.dry_base,
+        dry_allowed_length: given.dry_allowed_length as usize,
+        dry_breakers: breakers.unwrap_or_else(|| Penalties::default().dry_breakers),
+    })
 }

@@ -26,11 +26,11 @@ macro_rules! versioned {
 }
 
 versioned! {
-    super::options::EngineOptions: "EngineOptions", 240;
-    super::request::EngineRequest: "EngineRequest", 216;
+    super::options::EngineOptions: "EngineOptions", 272;
+    super::request::EngineRequest: "EngineRequest", 472;
     super::running::EngineRequestStatus: "EngineRequestStatus", 40;
     crate::Plan: "EnginePlan", 112;
-    crate::Stats: "EngineStats", 608;
+    crate::Stats: "EngineStats", 672;
 }
 
 fn check_pointer<T: Versioned>(pointer: *const T) -> Result<()> {

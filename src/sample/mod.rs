@@ -1,49 +1,112 @@
 //! How a token is chosen from a row of logits. Back ends do the choosing; `docs/arithmetic.md` gives the rule.
 
+mod drafts;
+mod penalties;
+
+pub use drafts::{Guesser, MAX_DRAFT_TOKENS, Payoff, Rate, Speculation};
+pub use penalties::{Adjuster, Adjustment, MAX_ADJUSTMENTS, MAX_BIASES, MAX_BREAKERS, Penalties};
+
 use crate::Result;
-use crate::error::ensure;
+use crate::error::{ensure, within};
 
 /// A token's weight, `exp((logit - max) / temperature)`, counts in units of `1 / MASS_ONE`: sums are then exact.
 pub const MASS_ONE: f32 = (1u32 << 30) as f32;
+pub const MAX_TOP_TOKENS: usize = 20;
+/// A higher temperature would give banned tokens some mass.
+const LEAST_INVERSE_TEMPERATURE: f32 = 1e-20;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// `None` takes the model's own value or, if it has none, the one that changes nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Sampling {
     /// 0 takes the most likely token.
-    pub temperature: f32,
+    pub temperature: Option<f32>,
     /// 0 keeps every token.
-    pub top_k: u32,
+    pub top_k: Option<u32>,
     /// 1 keeps every token.
-    pub top_p: f32,
+    pub top_p: Option<f32>,
     /// 0 keeps every token.
-    pub min_p: f32,
+    pub min_p: Option<f32>,
+    /// Divides the positive logits of recent tokens, the prompt's included, and multiplies the negative ones.
+    pub repetition_penalty: Option<f32>,
 }
 
 impl Sampling {
-    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0 };
+    pub const GREEDY: Self = Self::new(0.0, 0, 1.0, 0.0);
+
+    /// Leaves nothing to the model.
+    pub const fn new(temperature: f32, top_k: u32, top_p: f32, min_p: f32) -> Self {
+        Self {
+            temperature: Some(temperature),
+            top_k: Some(top_k),
+            top_p: Some(top_p),
+            min_p: Some(min_p),
+            repetition_penalty: Some(1.0),
+        }
+    }
+
+    /// What a model's files say, in the order of the fields. A value that is out of range counts as absent.
+    pub(crate) fn recommended(values: [Option<f64>; 5]) -> Self {
+        let [temperature, top_k, top_p, min_p, repetition_penalty] = values.map(|value| Some(value? as f32));
+        let none = Self::default();
+        let each = [
+            Self { temperature, ..none },
+            Self { top_k: top_k.map(|top_k| top_k as u32), ..none },
+            Self { top_p, ..none },
+            Self { min_p, ..none },
+            Self { repetition_penalty, ..none },
+        ];
+        each.into_iter().filter(|one| one.check().is_ok()).fold(none, Self::or)
+    }
+
+    pub fn or(self, defaults: Self) -> Self {
+        Self {
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+        }
+    }
 
     pub fn check(&self) -> Result<()> {
-        let Self { temperature, top_p, min_p, .. } = *self;
+        let temperature = self.temperature.unwrap_or(1.0);
         let usable = temperature.is_finite() && temperature >= 0.0;
         ensure!(usable, InvalidArgument, "temperature is {temperature}; it must be a finite number, 0 or more");
-        ensure!((0.0..=1.0).contains(&top_p), InvalidArgument, "top_p is {top_p}; it must be from 0 to 1");
-        ensure!((0.0..=1.0).contains(&min_p), InvalidArgument, "min_p is {min_p}; it must be from 0 to 1");
-        Ok(())
+        within("top_p", self.top_p.unwrap_or(1.0), 0.0, 1.0)?;
+        within("min_p", self.min_p.unwrap_or(0.0), 0.0, 1.0)?;
+        within("repetition_penalty", self.repetition_penalty.unwrap_or(1.0), 0.01, 100.0)
     }
 
     /// The rule for the token at `position`, a function of the request alone.
     pub fn choice(&self, seed: u64, position: usize) -> Choice {
-        let inverse_temperature = 1.0 / self.temperature;
-        if !inverse_temperature.is_finite() || self.top_k == 1 {
+        let inverse_temperature = 1.0 / self.temperature.unwrap_or(1.0);
+        if !inverse_temperature.is_finite() || self.top_k == Some(1) {
             return Choice::Greedy;
         }
         Choice::Draw(Draw {
-            inverse_temperature: inverse_temperature.abs(),
-            top_k: if self.top_k == 0 { u32::MAX } else { self.top_k },
-            top_p: (f64::from(self.top_p) * (1u64 << 32) as f64) as u64,
-            min_mass: (self.min_p * MASS_ONE) as u32,
-            random: mix(mix(seed).wrapping_add(position as u64)),
+            inverse_temperature: inverse_temperature.max(LEAST_INVERSE_TEMPERATURE),
+            top_k: self.top_k.filter(|&top_k| top_k > 0).unwrap_or(u32::MAX),
+            top_p: (f64::from(self.top_p.unwrap_or(1.0)) * (1u64 << 32) as f64) as u64,
+            min_mass: (self.min_p.unwrap_or(0.0) * MASS_ONE) as u32,
+            random: random(seed, position),
         })
     }
+}
+
+/// One of the most likely tokens at a position.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct TopToken {
+    pub token: u32,
+    pub logprob: f32,
+}
+
+/// The `u32`s in a mask. Bit `t % 32` of word `t / 32` is set if token `t` may be picked.
+pub fn mask_words(vocabulary: usize) -> usize {
+    vocabulary.div_ceil(32)
+}
+
+pub(crate) fn random(seed: u64, position: usize) -> u64 {
+    mix(mix(seed).wrapping_add(position as u64))
 }
 
 /// SplitMix64's step and output function.

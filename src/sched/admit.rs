@@ -55,7 +55,7 @@ impl<T> Scheduler<T> {
         let Entry { job, pinned_tokens, .. } = &self.entries[&id];
         let shared_with = |other| job.shared_with(job.tokens.len(), &self.entries[other].job);
         let shared = others.iter().rev().take(NEIGHBOURS).map(shared_with).fold(*pinned_tokens, usize::max);
-        let shared_pages = if job.scores_prompt { 0 } else { shared / PAGE_TOKENS * self.kv.full_groups() };
+        let shared_pages = shared.min(job.scored_from.unwrap_or(usize::MAX)) / PAGE_TOKENS * self.kv.full_groups();
         self.peak_pages(job.tokens.len() + 1) - shared_pages
     }
 

@@ -50,14 +50,16 @@ pub struct Config {
 pub struct Job {
     /// The prompt, then the reply so far.
     pub tokens: Vec<u32>,
+    /// Guesses at the tokens after those. The next pass checks as many as it has room for.
+    pub draft: Vec<u32>,
     pub prompt_len: usize,
     /// The most that `tokens` may grow to.
     pub max_len: usize,
     pub priority: i32,
     pub arrival_us: u64,
     pub deadline_us: Option<u64>,
-    /// Every prompt row needs its logits, so the cache cannot stand in for it.
-    pub scores_prompt: bool,
+    /// Every prompt row from this one on needs its logits, so the cache cannot stand in for it.
+    pub scored_from: Option<usize>,
     /// Its outputs are pooled states, which need no room for logits.
     pub pools: bool,
     /// Its prompt is pinned once it is computed.
@@ -66,6 +68,11 @@ pub struct Job {
 }
 
 impl Job {
+    /// Known or drafted.
+    pub fn token(&self, position: usize) -> u32 {
+        self.tokens.get(position).copied().unwrap_or_else(|| self.draft[position - self.tokens.len()])
+    }
+
     /// How many of the first `len` tokens have the same keys and values in `other`.
     fn shared_with(&self, len: usize, other: &Self) -> usize {
         if self.scope == other.scope { crate::kv::common_len(&self.tokens[..len], &other.tokens) } else { 0 }
@@ -108,7 +115,7 @@ impl<T> Entry<T> {
     }
 
     /// Tokens known but not computed.
-    fn gap(&self) -> usize {
+    pub fn gap(&self) -> usize {
         self.job.tokens.len() - self.sequence.computed()
     }
 
@@ -203,6 +210,10 @@ impl<T> Scheduler<T> {
 
     pub fn running(&self) -> impl ExactSizeIterator<Item = (RequestId, &Entry<T>)> {
         self.running.iter().map(|&id| (id, &self.entries[&id]))
+    }
+
+    pub fn each_running_mut(&mut self, mut visit: impl FnMut(RequestId, &mut Entry<T>)) {
+        self.running.iter().for_each(|&id| visit(id, self.entries.get_mut(&id).expect("running requests exist")));
     }
 
     pub fn preempted(&self) -> usize {

@@ -11,12 +11,16 @@ const WORTH_WAITING: usize = 16;
 /// A repeated prompt, or a chat whose opening of a reply is written anew, parts from the first within this many tokens
 /// of its end.
 const UNSTEADY_TOKENS: usize = 8;
-/// Outputs in a pass beyond one per request; each needs a whole row of logits.
+/// A recurrent state cannot go back, so a pass with a wrong guess leaves it where it was, and the next pass computes
+/// the right tokens again. No more is guessed while this many are behind.
+const MOST_REPLAYED_TOKENS: usize = 8;
+/// Outputs in a pass beyond one per slot; each needs a whole row of logits.
 pub const EXTRA_OUTPUTS: usize = 31;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chunk {
     pub id: RequestId,
+    /// They may go on into the job's draft.
     pub positions: Range<usize>,
     /// The positions whose logits are needed. They end where `positions` does.
     pub outputs: Range<usize>,
@@ -40,13 +44,20 @@ impl<T> Entry<T> {
         self.gap() == 1 && self.job.tokens.len() > self.job.prompt_len
     }
 
-    fn is_scoring(&self) -> bool {
-        self.job.scores_prompt && self.reached < self.job.prompt_len
+    /// The next prompt row that needs its logits, if any does.
+    fn next_scored(&self) -> Option<usize> {
+        self.job.scored_from.map(|from| from.max(self.reached)).filter(|&next| next < self.job.prompt_len)
+    }
+
+    /// The most guesses that a pass could check.
+    pub fn room_for_draft(&self, has_state: bool) -> usize {
+        let can_guess = self.state == State::Decode && !(has_state && self.gap() > MOST_REPLAYED_TOKENS);
+        if can_guess { (self.job.max_len - self.job.tokens.len()).saturating_sub(1) } else { 0 }
     }
 
     /// The tokens that the cache may stand in for: not the last, whose logits are needed, nor any yet to be scored.
     fn reusable(&self) -> &[u32] {
-        let scored = if self.is_scoring() { self.reached } else { usize::MAX };
+        let scored = self.next_scored().unwrap_or(usize::MAX);
         &self.job.tokens[..scored.min(self.job.tokens.len() - 1)]
     }
 }
@@ -57,11 +68,18 @@ impl<T> Scheduler<T> {
         self.chunks.clear();
         self.starved = None;
         self.admit(now_us, memory);
+        // A reply has one row of its own. Forced and replayed tokens take up to half of those for prompts.
+        let mut rows = limits.beside_replies;
         self.each_running(State::Decode, |this, id| {
-            let start = this.entries[&id].sequence.computed();
-            this.add_chunk(id, start..start + 1, now_us, memory);
+            let entry = &this.entries[&id];
+            let more = (entry.gap().min(this.config.chunk_rows) - 1).min(rows - limits.beside_replies / 2);
+            let start = entry.sequence.computed();
+            this.add_chunk(id, start..start + 1 + more, now_us, memory);
+            rows -= more;
         });
-        let mut rows = if self.chunks.is_empty() { limits.alone } else { limits.beside_replies };
+        if self.chunks.is_empty() {
+            rows = limits.alone;
+        }
         self.each_running(State::Prefill, |this, id| this.catch_up(id, memory));
         // Up to half the pass goes first to prompts that can finish in it, so that a long one does not hold them up,
         // and to prompts that more urgent ones have long kept out.
@@ -75,7 +93,35 @@ impl<T> Scheduler<T> {
             }
         });
         self.each_running(State::Prefill, |this, id| rows -= this.add_prompt_chunk(id, rows, now_us, memory));
+        self.add_drafts(rows, memory);
         &self.chunks
+    }
+
+    /// Drafts get only the rows, outputs and pages that nothing else wants.
+    fn add_drafts(&mut self, rows: usize, memory: &mut dyn PageMemory) {
+        let mut rows = rows.min(self.spare_outputs());
+        for chunk in self.chunks.iter_mut().filter(|chunk| chunk.is_decode && !chunk.outputs.is_empty()) {
+            let entry = self.entries.get_mut(&chunk.id).expect("planned requests exist");
+            let room =
+                entry.room_for_draft(self.kv.state_pages() > 0).min(self.config.chunk_rows - chunk.positions.len());
+            let guesses = entry.job.draft.len().min(room).min(rows);
+            if guesses > 0 && self.kv.reserve(&mut entry.sequence, chunk.positions.end + guesses, memory) {
+                chunk.positions.end += guesses;
+                chunk.outputs.end += guesses;
+                rows -= guesses;
+            }
+        }
+    }
+
+    /// Beyond one for each running request, and those that the chunks so far have.
+    fn spare_outputs(&self) -> usize {
+        let planned =
+            self.chunks.iter().filter(|chunk| !chunk.pools).map(|chunk| chunk.outputs.len().saturating_sub(1));
+        self.most_further_outputs() - planned.sum::<usize>()
+    }
+
+    pub fn most_further_outputs(&self) -> usize {
+        self.slots() - self.running.len() + EXTRA_OUTPUTS
     }
 
     pub fn chunks(&self) -> &[Chunk] {
@@ -147,14 +193,8 @@ impl<T> Scheduler<T> {
             }
         }
         let mut end = start + entry.gap().min(rows).min(self.config.chunk_rows);
-        if entry.is_scoring() && !entry.job.pools {
-            let outputs: usize = self
-                .chunks
-                .iter()
-                .filter(|chunk| !chunk.pools)
-                .map(|chunk| chunk.outputs.len().saturating_sub(1))
-                .sum();
-            end = end.min(start.max(entry.reached) + 1 + EXTRA_OUTPUTS - outputs);
+        if let Some(scored) = entry.next_scored().filter(|_| !entry.job.pools) {
+            end = end.min(start.max(scored) + 1 + self.spare_outputs());
         }
         if self.kv.needs_snapshots() && entry.fork > start {
             end = end.min(entry.fork);
@@ -189,10 +229,13 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Records that a chunk was computed and the token that it picked, if any. `None` if the request has ended.
-    pub fn commit(&mut self, chunk: &Chunk, token: Option<u32>) -> Option<&mut Entry<T>> {
+    /// Records that a chunk was computed, once the tokens that it picked are the job's. From `right_end` on, its rows
+    /// were wrong guesses. `None` if the request has ended.
+    pub fn commit(&mut self, chunk: &Chunk, right_end: usize) -> Option<&mut Entry<T>> {
         let entry = self.entries.get_mut(&chunk.id)?;
-        self.kv.commit(&mut entry.sequence, chunk.positions.end);
+        if right_end == chunk.positions.end || self.kv.state_pages() == 0 {
+            self.kv.commit(&mut entry.sequence, right_end);
+        }
         if !chunk.is_decode {
             let snapshot = chunk.ends_at_fork || chunk.positions.end == entry.job.prompt_len;
             self.kv.publish(&mut entry.sequence, &entry.job.tokens, snapshot);
@@ -200,9 +243,9 @@ impl<T> Scheduler<T> {
                 self.pins.add(chunk.id, &entry.job, &mut self.kv);
             }
         }
-        entry.job.tokens.extend(token);
-        entry.has_advanced |= chunk.positions.end > entry.reached;
-        entry.reached = entry.reached.max(chunk.positions.end);
+        entry.job.draft.clear();
+        entry.has_advanced |= right_end > entry.reached;
+        entry.reached = entry.reached.max(right_end);
         if entry.is_decoding() {
             entry.state = State::Decode;
         }
@@ -213,11 +256,7 @@ impl<T> Scheduler<T> {
 impl<T> Entry<T> {
     fn chunk(&self, id: RequestId, positions: Range<usize>) -> Chunk {
         let Range { start, end } = positions;
-        let first_output = if self.is_scoring() {
-            start.max(self.reached).min(end)
-        } else {
-            end - usize::from(end == self.job.tokens.len())
-        };
+        let first_output = self.next_scored().unwrap_or(self.job.tokens.len() - 1).clamp(start, end);
         Chunk {
             id,
             positions,

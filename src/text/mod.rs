@@ -14,7 +14,7 @@ mod vocabulary;
 
 pub use chat::Chat;
 pub(crate) use merges::Merges;
-pub use reasoning::ReplyParts;
+pub use reasoning::{Reasoning, ReplyParts};
 pub use reply::ReplyText;
 pub(crate) use split::{Split, patterns};
 use template::Template;
@@ -23,6 +23,7 @@ pub(crate) use vocabulary::{Alphabet, MAX_TOKENS, TokenKind, Vocabulary};
 
 use crate::Result;
 use crate::error::error;
+use crate::sample::Sampling;
 
 /// The longest text that is tokenized, and the longest that a template may write.
 pub const MAX_TEXT_BYTES: usize = 8 << 20;
@@ -43,6 +44,8 @@ pub struct Text {
     named_tokens: Vec<(String, String)>,
     end_tokens: Vec<u32>,
     markers: Option<reasoning::Markers>,
+    /// How its files say that replies should be sampled.
+    pub sampling: Sampling,
 }
 
 impl Text {
@@ -51,7 +54,7 @@ impl Text {
         end_tokens.sort_unstable();
         end_tokens.dedup();
         let markers = reasoning::Markers::find(tokenizer.vocabulary());
-        Self { tokenizer, template: None, named_tokens, end_tokens, markers }
+        Self { tokenizer, template: None, named_tokens, end_tokens, markers, sampling: Sampling::default() }
     }
 
     pub fn set_chat_template(&mut self, source: &str) -> Result<()> {
@@ -66,6 +69,11 @@ impl Text {
 
     pub fn encode(&self, text: &str, options: Encode) -> Result<Vec<u32>> {
         self.tokenizer.encode(text, options.add_start, |_| options.parse_special)
+    }
+
+    /// Text that goes on from other text: it gets no start token and no leading space.
+    pub(crate) fn encode_within(&self, text: &str) -> Result<Vec<u32>> {
+        self.tokenizer.encode_within(text)
     }
 
     /// The chat as its template writes it, up to where the reply begins. Only the template makes control tokens.
@@ -90,6 +98,29 @@ impl Text {
     /// The tokens that end a reply, in ascending order.
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
+    }
+
+    /// The one that the model's files call `eos_token`, or else any.
+    pub(crate) fn usual_end_token(&self) -> Option<u32> {
+        let named = self.named_tokens.iter().find(|(name, _)| name == "eos_token");
+        let named = named.and_then(|(_, spelling)| self.vocabulary().id(spelling));
+        named.filter(|token| self.end_tokens.contains(token)).or(self.end_tokens.last().copied())
+    }
+
+    /// Nothing for a control token, or for an id that only pads the vocabulary.
+    pub fn token_bytes(&self, token: u32) -> &[u8] {
+        self.tokenizer.bytes(token, false)
+    }
+
+    /// The token with this spelling, if it is one that is matched whole.
+    pub(crate) fn marker(&self, spelling: &str) -> Option<u32> {
+        let is_whole = |token| matches!(self.vocabulary().kind(token), TokenKind::Added | TokenKind::Control);
+        self.vocabulary().id(spelling).filter(|&token| is_whole(token) && self.tokenizer.model_has(token))
+    }
+
+    /// Its source; empty if there is none.
+    pub(crate) fn chat_template(&self) -> &str {
+        self.template.as_ref().map_or("", |template| &template.source)
     }
 
     pub fn has_chat_template(&self) -> bool {

@@ -31,6 +31,30 @@ impl Markers {
     }
 }
 
+/// The tokens around the reasoning that a reply may start with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reasoning {
+    /// `None` if the prompt has opened it.
+    pub open: Option<u32>,
+    pub close: u32,
+}
+
+impl Text {
+    pub(crate) fn marks_reasoning(&self, token: u32) -> bool {
+        self.markers.is_some_and(|markers| token == markers.open || token == markers.close)
+    }
+
+    /// `None` if the model has no reasoning, or the chat's prompt ends by closing it.
+    pub(crate) fn reasoning_after(&self, prompt: &[u32]) -> Option<Reasoning> {
+        let markers = self.markers.filter(|markers| self.tokenizer.model_has(markers.open.max(markers.close)))?;
+        let is_blank = |token: u32| !self.marks_reasoning(token) && self.token_bytes(token).trim_ascii().is_empty();
+        let is_closed =
+            prompt.iter().rev().take(OPENING_TOKENS).find(|&&token| !is_blank(token)) == Some(&markers.close);
+        let open = markers.opened_by(self, prompt).is_none().then_some(markers.open);
+        (!is_closed).then_some(Reasoning { open, close: markers.close })
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Phase {
     /// Nothing but white space has come, so the reasoning may yet open.
@@ -61,6 +85,21 @@ impl ReplyParts {
         let expected_reasoning = if matches!(phase, Phase::Answer) { 0 } else { expected_tokens };
         let reasoning = ReplyText::new(Vec::new(), expected_reasoning, false);
         Self { phase, label, reasoning, answer: ReplyText::new(stops, expected_tokens, chat_prompt.is_some()) }
+    }
+
+    /// For an answer that a grammar has spelled out: any space that it starts with is its own.
+    pub fn verbatim(mut self) -> Self {
+        self.answer.is_at_start = false;
+        self
+    }
+
+    /// Whether this token would be part of the answer, if it came next.
+    pub fn is_answer(&self, token: u32) -> bool {
+        match self.phase {
+            Phase::Undecided(markers) => token != markers.open,
+            Phase::Reasoning(_) => false,
+            Phase::AnswerAfterReasoning | Phase::Answer => true,
+        }
     }
 
     /// True once a stop string has matched.

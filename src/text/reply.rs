@@ -43,7 +43,7 @@ pub struct ReplyText {
     /// The first bytes of a character, and how many they are.
     unfinished: ([u8; 4], usize),
     stops: Vec<Stop>,
-    is_at_start: bool,
+    pub(super) is_at_start: bool,
     has_stopped: bool,
 }
 

@@ -18,7 +18,7 @@ const MAX_FUEL: u64 = 2_000_000;
 const MAX_RECURSION: usize = 100;
 
 pub struct Template {
-    source: String,
+    pub(super) source: String,
     /// Such as `bos_token`, with their spellings.
     named_tokens: Vec<(String, String)>,
     /// Compiled on first use: a faulty template then fails only chats, and the compiler's thread-locals, which would

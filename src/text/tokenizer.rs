@@ -155,15 +155,28 @@ impl Tokenizer {
         add_start: bool,
         means_control: impl Fn(Range<usize>) -> bool,
     ) -> Result<Vec<u32>> {
+        let start = if add_start { &self.rules.start_tokens[..] } else { &[] };
+        self.encode_after(start, self.rules.space_at_start, text, means_control)
+    }
+
+    pub fn encode_within(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_after(&[], LeadingSpace::Never, text, |_| false)
+    }
+
+    fn encode_after(
+        &self,
+        start: &[u32],
+        mut space: LeadingSpace,
+        text: &str,
+        means_control: impl Fn(Range<usize>) -> bool,
+    ) -> Result<Vec<u32>> {
         let len = text.len();
         ensure!(
             len <= MAX_TEXT_BYTES,
             InvalidArgument,
             "the text is too long: {len} bytes, of at most {MAX_TEXT_BYTES}"
         );
-        let mut tokens = if add_start { self.rules.start_tokens.clone() } else { Vec::new() };
-        let mut word = Word::default();
-        let (mut done, mut space) = (0, self.rules.space_at_start);
+        let (mut tokens, mut word, mut done) = (start.to_vec(), Word::default(), 0);
         for (token, range) in self.find_added(text) {
             if range.start < done || (self.is_control(token.id) && !means_control(range.clone())) {
                 continue;

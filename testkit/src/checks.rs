@@ -3,9 +3,9 @@
 mod blocks;
 
 pub use blocks::{attention_options, delta_net, experts, layer_inputs};
-use engine::backend::{Backend, Input, Output};
+use engine::backend::{Backend, Batch, Input};
 use engine::model::{CacheKind, Heads, KvType};
-use engine::sample::{Choice, Sampling};
+use engine::sample::{Adjustment, Choice, MAX_TOP_TOKENS, Sampling, mask_words};
 use engine::weights::{BLOCK, Tensor, WeightType};
 
 use crate::random::{RandomModel, Shape};
@@ -211,25 +211,53 @@ pub fn sampling(pair: &mut Pair) -> Outcome {
         let model = RandomModel::new(&shape, 7);
         let mut rng = fastrand::Rng::with_seed(8);
         let feed = |index: usize| {
-            let settings = Sampling {
-                temperature: [0.0, 1e-3, 0.2, 0.7, 1.0, 5.0, 1e30][rng.usize(..7)],
-                top_k: [0, 0, 2, 40, 1000, 50_000][rng.usize(..6)],
-                top_p: [1.0, 1.0, 0.0, 0.5, 0.95][rng.usize(..5)],
-                min_p: [0.0, 0.0, 0.05, 1.0][rng.usize(..4)],
-            };
+            let settings = Sampling::new(
+                [0.0, 1e-3, 0.2, 0.7, 1.0, 5.0, 1e30][rng.usize(..7)],
+                [0, 0, 2, 40, 1000, 50_000][rng.usize(..6)],
+                [1.0, 1.0, 0.0, 0.5, 0.95][rng.usize(..5)],
+                [0.0, 0.0, 0.05, 1.0][rng.usize(..4)],
+            );
             let choice =
                 if index.is_multiple_of(20) { Choice::Given(rng.u32(..301)) } else { settings.choice(9, index) };
             Feed { choice, ..Feed::new(index, 0, &[rng.u32(..301)]) }
         };
         let feeds: Vec<Feed> = (0..if vocabulary == 301 { 200 } else { 60 }).map(feed).collect();
-        for (feed, row) in feeds.iter().zip(rig(pair.subject, &model, KvType::F16)?.run(&feeds)?) {
-            let expected = reference::pick(&row.logits, &Output { row: 0, choice: feed.choice, wants_logprob: true });
-            if row.pick.token != expected.token || (row.pick.logprob - expected.logprob).abs() > 1e-5 {
-                return Err(format!("{:?} picked {:?}, expected {expected:?}", feed.choice, row.pick).into());
+        let mut rig = rig(pair.subject, &model, KvType::F16)?;
+        rig.plan(&feeds)?;
+        change_some_logits(&mut rig.batch, vocabulary, &mut rng);
+        for (row, output) in rig.run_planned()?.iter().zip(&rig.batch.outputs) {
+            let expected = reference::pick(&row.logits, output, &rig.batch);
+            let is_close = |got: f32, expected: f32| (got - expected).abs() <= 1e-5;
+            let mut tops = row.pick.top.iter().zip(expected.top);
+            let has_same_top = tops.all(|(got, top)| got.token == top.token && is_close(got.logprob, top.logprob));
+            if row.pick.token != expected.token || !is_close(row.pick.logprob, expected.logprob) || !has_same_top {
+                return Err(format!("{output:?} picked {:?}, expected {expected:?}", row.pick).into());
             }
         }
     }
     Ok(())
+}
+
+/// Gives a third of the outputs adjustments, a third a mask, and a third their likeliest tokens.
+fn change_some_logits(batch: &mut Batch, vocabulary: usize, rng: &mut fastrand::Rng) {
+    for output in &mut batch.outputs {
+        let (adjustments, masks) = (batch.adjustments.len(), batch.masks.len());
+        if rng.u8(..3) == 0 {
+            batch.adjustments.extend((0..vocabulary as u32).step_by(rng.usize(3..40)).map(|token| Adjustment {
+                token,
+                positive_factor: 0.5 + rng.f32(),
+                negative_factor: 0.5 + rng.f32(),
+                bias: [0.0, -1e30, 3.0, -0.7][rng.usize(..4)],
+            }));
+        }
+        if rng.u8(..3) == 0 {
+            let (density, token) = ([0, 0x0100_0000, u32::MAX][rng.usize(..3)], rng.usize(..vocabulary));
+            batch.masks.extend((0..mask_words(vocabulary)).map(|_| rng.u32(..) & density));
+            batch.masks[masks + token / 32] |= 1 << (token % 32);
+        }
+        (output.adjustments, output.mask) = (adjustments..batch.adjustments.len(), masks..batch.masks.len());
+        output.top_tokens = [0, 0, 0, 0, 1, MAX_TOP_TOKENS][rng.usize(..6)];
+    }
 }
 
 /// A token left on the device feeds the next pass like the same token from the host.

@@ -1,6 +1,6 @@
 //! Checks at the sizes and values where a GPU's kernels change course, which those of [`crate::checks`] do not reach.
 
-use engine::backend::Output;
+use engine::backend::{Batch, Output};
 use engine::model::{CacheKind, Heads, KvType, LayerCache, Op};
 use engine::sample::Sampling;
 use engine::weights::{Tensor, WeightType};
@@ -126,12 +126,12 @@ pub fn large_vocabulary(pair: &mut Pair) -> Outcome {
     let model = RandomModel::new(&shape, 18);
     let settings = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.7, 40, 0.9), (1.0, 0, 0.95), (1e30, 70_000, 0.5), (0.1, 20, 1.0)];
     let feed = |(index, (temperature, top_k, top_p))| Feed {
-        choice: Sampling { temperature, top_k, top_p, min_p: 0.0 }.choice(19, index),
+        choice: Sampling::new(temperature, top_k, top_p, 0.0).choice(19, index),
         ..Feed::new(index, 0, &[131_074 - index as u32])
     };
     let feeds: Vec<Feed> = settings.into_iter().enumerate().map(feed).collect();
     for (feed, row) in feeds.iter().zip(rig(pair.subject, &model, KvType::F16)?.run(&feeds)?) {
-        let expected = reference::pick(&row.logits, &Output { row: 0, choice: feed.choice, wants_logprob: true });
+        let expected = reference::pick(&row.logits, &Output::new(0, feed.choice, true), &Batch::default());
         // The two sum 131,075 terms in different orders.
         if row.pick.token != expected.token || (row.pick.logprob - expected.logprob).abs() > 1e-4 {
             return Err(format!("{:?} picked {:?}, expected {expected:?}", feed.choice, row.pick).into());

@@ -4,7 +4,9 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use engine::text::Chat;
-use engine::{Completion, Device, Embedding, Engine, Finish, Options, Pooling, Prompt, Request, RequestId, Sampling};
+use engine::{
+    Completion, Device, Embedding, Engine, Finish, Options, Pooling, Prompt, Request, RequestId, Sampling, Status,
+};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -54,6 +56,15 @@ impl Host {
         requests.iter().map(|request| self.submit(request.clone()).unwrap()).collect()
     }
 
+    /// Returns once all have been prepared, which must succeed.
+    pub fn submit_and_await(&self, requests: &[Request]) {
+        for id in self.submit_all(requests) {
+            while self.status(id).unwrap() == Status::default() {
+                std::thread::yield_now();
+            }
+        }
+    }
+
     /// Runs requests together; returns the completions in the order of the requests.
     pub fn run_all(&self, requests: &[Request]) -> Vec<Completion> {
         self.submit_all(requests);
@@ -76,6 +87,12 @@ impl Host {
     }
 }
 
+/// Where the tiny model is, for a change that edits its files.
+pub fn folder(options: &Options) -> &std::path::Path {
+    let engine::Source::Path(folder) = &options.model else { panic!("the model is not a folder") };
+    folder
+}
+
 /// Tokens that are in every tiny vocabulary, and never the end token.
 pub fn tokens(count: usize, seed: u64) -> Vec<u32> {
     let mut rng = fastrand::Rng::with_seed(seed);
@@ -86,7 +103,7 @@ pub fn tokens(count: usize, seed: u64) -> Vec<u32> {
 pub fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
     Request {
         max_tokens: Some(max_tokens),
-        sampling: Sampling { temperature: 0.9, top_k: 60, top_p: 0.95, min_p: 0.0 },
+        sampling: Sampling::new(0.9, 60, 0.95, 0.0),
         seed: Some(7),
         ignore_eos: true,
         logprobs: true,
@@ -110,7 +127,14 @@ pub fn assert_same(got: &[Completion], expected: &[Completion]) {
         assert!(!matches!(completion.finish, Finish::Failed(_)), "{:?}", completion.finish);
         let bits: Vec<u32> =
             completion.logprobs.iter().chain(&completion.prompt_logprobs).map(|x| x.to_bits()).collect();
-        (completion.finish.clone(), completion.tokens.clone(), completion.text.clone(), bits)
+        (
+            completion.finish.clone(),
+            completion.tokens.clone(),
+            completion.text.clone(),
+            bits,
+            completion.top_logprobs.clone(),
+            completion.tool_calls.clone(),
+        )
     };
     assert_eq!(got.len(), expected.len());
     for (index, (got, expected)) in got.iter().zip(expected).enumerate() {

@@ -5,6 +5,7 @@ pub mod gpu_checks;
 pub mod host;
 pub mod random;
 pub mod reference;
+pub mod reply_checks;
 pub mod request_checks;
 mod rig;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

@@ -75,7 +75,7 @@ pub struct Rig<'a> {
     program: &'a Program,
     cache: CacheLayout,
     tensors: Vec<Address>,
-    batch: Batch,
+    pub batch: Batch,
     buffers: Vec<BufferId>,
     /// By sequence, cache group and page index.
     pages: HashMap<(usize, usize, usize), Address>,
@@ -177,7 +177,7 @@ impl<'a> Rig<'a> {
                 after,
             }));
             self.states.insert((feed.sequence, feed.position + rows.len()), after);
-            let output = |row| Output { row, choice: feed.choice, wants_logprob: true };
+            let output = |row| Output::new(row, feed.choice, true);
             self.batch.outputs.extend((rows.end - feed.outputs..rows.end).map(output));
         }
         Ok(())
@@ -228,6 +228,10 @@ impl<'a> Rig<'a> {
     /// One pass; returns a row per output.
     pub fn run(&mut self, feeds: &[Feed]) -> Result<Vec<Row>> {
         self.plan(feeds)?;
+        self.run_planned()
+    }
+
+    pub fn run_planned(&mut self) -> Result<Vec<Row>> {
         self.run_batch(None)?;
         let picks = self.backend.picks().to_vec();
         assert_eq!(picks.len(), self.batch.outputs.len(), "one pick per output");

@@ -98,11 +98,10 @@ pub fn write_tokenizer(name: &str, folder: &Path) {
     }
 }
 
-/// Gives the tokenizer in `folder` two more tokens, as those that open and close reasoning.
-pub fn add_markers(folder: &Path, [open, close]: [&str; 2], special: bool) {
+/// Gives the tokenizer in `folder` more tokens from the id 320 on, such as those that open and close reasoning.
+pub fn add_markers<'a>(folder: &Path, markers: impl IntoIterator<Item = &'a str>, special: bool) {
     let mut file = TOKENIZERS["byte-level"]["files"]["tokenizer.json"].clone();
-    let markers =
-        [(320, open), (321, close)].map(|(id, content)| json!({"id": id, "content": content, "special": special}));
+    let markers = (320..).zip(markers).map(|(id, content)| json!({"id": id, "content": content, "special": special}));
     file["added_tokens"].as_array_mut().expect("a list of tokens").extend(markers);
     write_json(&folder.join("tokenizer.json"), &file);
 }

@@ -32,6 +32,7 @@ static void *one_round(void *unused) {
     options.threads = 2;
     request.user_message = "hello";
     request.max_tokens = 2;
+    request.regex = "[a-z]+";
     CHECK(CALL(engine_create)(&options, &engine, NULL) == ENGINE_OK);
     CHECK(CALL(engine_cached_tokens)(engine, &request, NULL, NULL, NULL) == ENGINE_OK);
     CHECK(CALL(engine_session_create)(engine, &request.session, NULL) == ENGINE_OK);

@@ -33,7 +33,7 @@ impl OneToken {
         let weights = upload(cuda, &model.tensors).unwrap();
         batch.push_span(0, [Input::Token(7)]);
         batch.push_table(0, [Address::start_of(cuda.allocate(cache.page_bytes).unwrap())]);
-        batch.outputs.push(Output { row: 0, choice: Choice::Greedy, wants_logprob: true });
+        batch.outputs.push(Output::new(0, Choice::Greedy, true));
         Self { model, cache, weights, batch }
     }
 

@@ -2,7 +2,7 @@
 
 use engine::backend::cuda::HostLayers;
 use engine::tier::Home;
-use engine::{Device, Request, SessionId};
+use engine::{Constraint, Device, Request, SessionId};
 use testkit::host::{Host, assert_same, request, tokens};
 use testkit::stand_in::StandIn;
 
@@ -37,6 +37,25 @@ fn a_saved_session_keeps_its_kv_on_cuda_and_is_recomputed_on_the_other_device() 
         let expected = create(to).run(&request(got.prompt_tokens.clone(), 4));
         assert_same(&[got], &[expected]);
     }
+}
+
+#[test]
+fn constraints_penalties_and_drafts_mix_in_a_batch() {
+    let _stand_in = StandIn::take();
+    for (model, budget) in [("llama", None), ("mistral", STEP_BUDGETS[1]), ("qwen3.5", None)] {
+        testkit::reply_checks::speculation_changes_no_reply(10, budget, |change| on_cuda(model, change));
+    }
+}
+
+#[test]
+fn a_pass_that_waits_for_its_masks_still_replays_a_graph() {
+    let stand_in = StandIn::take();
+    let host = on_cuda("llama", |_| ());
+    let before = stand_in.counters().graph_launches;
+    let got =
+        host.run(&Request { constraint: Some(Constraint::Regex("[a-z]{200,}".into())), ..request(tokens(4, 1), 12) });
+    assert!(got.tokens.len() == 12 && got.text.bytes().all(|byte| byte.is_ascii_lowercase()), "{got:?}");
+    assert!(stand_in.counters().graph_launches - before >= 9);
 }
 
 #[test]

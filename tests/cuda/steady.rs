@@ -51,7 +51,7 @@ fn steady_kernels(stand_in: &StandIn, host: &Host, sequences: u64) -> f64 {
     // The passes cross a page and a segment. The shared tokens are computed first, so that all replies start together.
     host.run(&request(tokens(246, 1), 1));
     let sampled = |seed| Request {
-        sampling: Sampling { temperature: seed as f32 % 2.0, top_k: 40, top_p: 0.9, min_p: 0.0 },
+        sampling: Sampling::new(seed as f32 % 2.0, 40, 0.9, 0.0),
         ..request([tokens(246, 1), vec![seed as u32]].concat(), 40)
     };
     host.submit_all(&(0..sequences).map(sampled).collect::<Vec<_>>());

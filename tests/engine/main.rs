@@ -2,12 +2,17 @@
 
 mod adapters;
 mod budgets;
+mod constraints;
 mod embeddings;
 mod families;
 mod kernels;
 mod prefixes;
 mod requests;
+mod samplers;
 mod scheduling;
+mod scoring;
 mod sessions;
 mod simulator;
+mod speculation;
 mod steady;
+mod tools;

@@ -73,7 +73,8 @@ fn streamed_pieces_join_to_the_text_and_stop_before_a_stop_string() {
 #[test]
 fn an_end_token_ends_the_reply_and_is_listed() {
     let host = Host::new("llama", |_| ());
-    let flat = Request { sampling: Sampling { temperature: 50.0, ..Sampling::GREEDY }, ..request(tokens(4, 2), 3000) };
+    let flat =
+        Request { sampling: Sampling { temperature: Some(50.0), ..Sampling::GREEDY }, ..request(tokens(4, 2), 3000) };
     let endless = host.run(&flat).tokens;
     let end = endless.iter().position(|&token| token == tiny::END_TOKEN).unwrap();
     let got = host.run(&Request { ignore_eos: false, ..flat });
@@ -122,9 +123,9 @@ fn bad_requests_are_refused_by_name_and_others_go_on() {
         (request(Vec::new(), 1), "empty"),
         (Request::new(Prompt::Text(String::new())), "empty"),
         (request(vec![1, 336], 1), "token 336"),
-        (sampling(Sampling { temperature: f32::NAN, ..good.sampling }), "temperature"),
-        (sampling(Sampling { top_p: f32::NAN, ..good.sampling }), "top_p"),
-        (sampling(Sampling { min_p: 1.5, ..good.sampling }), "min_p"),
+        (sampling(Sampling { temperature: Some(f32::NAN), ..good.sampling }), "temperature"),
+        (sampling(Sampling { top_p: Some(f32::NAN), ..good.sampling }), "top_p"),
+        (sampling(Sampling { min_p: Some(1.5), ..good.sampling }), "min_p"),
         (Request { stop: vec![String::new()], ..good.clone() }, "stop string"),
     ];
     for (request, cause) in cases {

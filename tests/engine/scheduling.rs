@@ -161,7 +161,7 @@ impl Clocked {
     fn pass(&mut self, now_us: u64) -> Vec<u64> {
         let chunks = self.0.plan(now_us, PassLimits { alone: 10, beside_replies: 10 }, &mut Plenty).to_vec();
         for chunk in &chunks {
-            self.0.commit(chunk, None);
+            self.0.commit(chunk, chunk.positions.end);
             if !chunk.outputs.is_empty() {
                 self.0.remove(chunk.id, true);
             }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use engine::kv::{Kv, Need, PageMemory, Place, Scope, Tier};
 use engine::model::{CacheKind, PAGE_TOKENS};
 use engine::sched::{Chunk, Config, EXTRA_OUTPUTS, Job, PassLimits, Ranking, Scheduler};
-use engine::{Batching, Policy, RequestId, SessionId};
+use engine::{Batching, Policy, RequestId, SessionId, State};
 use fastrand::Rng;
 
 const MAX_LEN: usize = 200;
@@ -59,6 +59,10 @@ fn hashes(tokens: &[u32]) -> Vec<u64> {
     tokens.iter().scan(1, next).collect()
 }
 
+fn next_token(tokens: &[u32]) -> u32 {
+    (hashes(tokens).pop().unwrap() >> 63) as u32
+}
+
 #[derive(Default, Debug)]
 struct Seen {
     cached: u64,
@@ -66,6 +70,8 @@ struct Seen {
     swapped_in: u64,
     evictions: u64,
     finished: u64,
+    /// Wrong ones, and right ones.
+    guesses: [u64; 2],
 }
 
 /// A request's data is the prompt positions that it has had scored.
@@ -83,6 +89,7 @@ struct Simulation {
     pins: Vec<RequestId>,
     recent: Vec<Vec<u32>>,
     finished: u64,
+    guesses: [u64; 2],
 }
 
 impl Simulation {
@@ -114,6 +121,7 @@ impl Simulation {
             pins: Vec::new(),
             recent: vec![Vec::new(); 4],
             finished: 0,
+            guesses: [0; 2],
         }
     }
 
@@ -129,6 +137,7 @@ impl Simulation {
         let added = self.rng.usize(usize::from(tokens.is_empty())..40);
         tokens.extend((0..added).map(|_| self.rng.u32(..3)));
         self.recent[self.rng.usize(..4)] = tokens.clone();
+        let scored_from = (self.rng.u8(..8) == 0).then(|| self.rng.usize(..tokens.len()) * self.rng.usize(..2));
         let job = Job {
             prompt_len: tokens.len(),
             max_len: tokens.len() + self.rng.usize(..20),
@@ -136,7 +145,8 @@ impl Simulation {
             priority: self.rng.i32(-1..3),
             arrival_us: self.now_us,
             deadline_us: (self.rng.u8(..10) == 0).then(|| self.now_us + self.rng.u64(..2000)),
-            scores_prompt: self.rng.u8(..8) == 0,
+            scored_from,
+            draft: Vec::new(),
             pools: false,
             pins: self.pins.len() < 2 && self.rng.u8(..12) == 0,
             scope: Scope([u32::from(self.rng.u8(..5) == 0); 4]),
@@ -153,12 +163,27 @@ impl Simulation {
         self.scheduler.remove(id, true).expect("a live request is scheduled").job.tokens
     }
 
+    /// Forces tokens on some replies, and gives others drafts whose every guess may be wrong.
+    fn look_ahead(&mut self) {
+        let rng = &mut self.rng;
+        self.scheduler.each_running_mut(|_, entry| {
+            let room = entry.job.max_len - entry.job.tokens.len();
+            if entry.state == State::Decode && rng.u8(..8) == 0 {
+                entry.job.tokens.extend((0..rng.usize(..room)).map(|_| rng.u32(..3)));
+            }
+            let mut guessed = entry.job.tokens.clone();
+            for _ in 0..rng.usize(..12).saturating_sub(5) {
+                guessed.push(if rng.u8(..4) == 0 { 2 } else { next_token(&guessed) });
+            }
+            entry.job.draft = guessed.split_off(entry.job.tokens.len());
+        });
+    }
+
     fn plan(&mut self) {
+        self.look_ahead();
         self.pass = self.scheduler.plan(self.now_us, self.limits, &mut self.memory).to_vec();
-        assert!(
-            self.pass.iter().filter(|chunk| !chunk.is_decode).map(|chunk| chunk.positions.len()).sum::<usize>()
-                <= self.limits.alone
-        );
+        let further_rows = self.pass.iter().map(|chunk| chunk.positions.len() - usize::from(chunk.is_decode));
+        assert!(further_rows.sum::<usize>() <= self.limits.alone);
         assert!(
             self.pass.iter().map(|chunk| chunk.outputs.len()).sum::<usize>() <= self.scheduler.slots() + EXTRA_OUTPUTS
         );
@@ -172,7 +197,7 @@ impl Simulation {
         for reading in [false, true] {
             for chunk in &self.pass {
                 let (entry, kv) = (self.scheduler.get(chunk.id).unwrap(), &self.scheduler.kv);
-                let expected = hashes(&entry.job.tokens[..chunk.positions.end]);
+                let expected = hashes(&(0..chunk.positions.end).map(|at| entry.job.token(at)).collect::<Vec<_>>());
                 for (page, (before, after)) in kv.state_frames(&entry.sequence).enumerate() {
                     let state_at = |len: usize| Some([!expected[len.checked_sub(1)?] ^ page as u64; PAGE_TOKENS]);
                     let frames = &mut self.memory.frames[0];
@@ -198,15 +223,25 @@ impl Simulation {
     fn commit(&mut self) {
         for chunk in std::mem::take(&mut self.pass) {
             let Some(entry) = self.scheduler.get_mut(chunk.id) else { continue };
-            entry.data.extend(chunk.outputs.clone().filter(|position| position + 1 < entry.job.tokens.len()));
-            let picks = chunk.positions.end == entry.job.tokens.len();
-            assert!(!picks || !chunk.outputs.is_empty());
-            let token = (picks && entry.job.tokens.len() < entry.job.max_len)
-                .then(|| (hashes(&entry.job.tokens).pop().unwrap() >> 63) as u32);
-            let entry = self.scheduler.commit(&chunk, token).unwrap();
+            let (known, job) = (entry.job.tokens.len(), &mut entry.job);
+            entry.data.extend(chunk.outputs.clone().filter(|position| position + 1 < known));
+            let picks = chunk.positions.end >= known;
+            assert!(!picks || chunk.outputs.contains(&(known - 1)));
+            let mut right_end = chunk.positions.end.min(known);
+            if picks && known < job.max_len {
+                job.tokens.push(next_token(&job.tokens));
+                while right_end < chunk.positions.end && job.tokens.last() == job.draft.get(right_end - known) {
+                    job.tokens.push(next_token(&job.tokens));
+                    right_end += 1;
+                }
+                assert!(job.tokens.len() <= job.max_len);
+                self.guesses[0] += u64::from(right_end < chunk.positions.end);
+                self.guesses[1] += (right_end - known) as u64;
+            }
+            let entry = self.scheduler.commit(&chunk, right_end).unwrap();
             if picks && entry.job.tokens.len() == entry.job.max_len {
-                let scored = if entry.job.scores_prompt { entry.job.prompt_len - 1 } else { 0 };
-                assert!(entry.data.iter().copied().eq(0..scored), "each prompt row is scored once");
+                let scored = entry.job.scored_from.map_or(0..0, |from| from..entry.job.prompt_len - 1);
+                assert!(entry.data.iter().copied().eq(scored), "each prompt row is scored once");
                 let tokens = self.end(chunk.id);
                 self.finished += 1;
                 match self.rng.u8(..12) {
@@ -290,6 +325,7 @@ impl Simulation {
         seen.swapped_in += pages.swapped_in;
         seen.evictions += pages.evictions;
         seen.finished += self.finished;
+        seen.guesses = [0, 1].map(|kind| seen.guesses[kind] + self.guesses[kind]);
     }
 }
 
@@ -303,6 +339,9 @@ fn a_million_random_operations_keep_every_invariant() {
         (0..4000).for_each(|_| simulation.operate());
         simulation.drain(&mut seen);
     }
-    let Seen { cached, preemptions, swapped_in, evictions, finished } = seen;
-    assert!([cached, preemptions, swapped_in, evictions, finished].iter().all(|&count| count > 5000), "{seen:?}");
+    let Seen { cached, preemptions, swapped_in, evictions, finished, guesses: [wrong, right] } = seen;
+    assert!(
+        [cached, preemptions, swapped_in, evictions, finished, wrong, right].iter().all(|&count| count > 5000),
+        "{seen:?}"
+    );
 }

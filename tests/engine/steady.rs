@@ -4,7 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use engine::Request;
+use engine::{Constraint, Penalties, Request, Speculation};
 use testkit::host::{Host, request, tokens};
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
@@ -28,22 +28,51 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// Two rounds of eight replies: the first grows the lists and slabs that the second reuses, and a request that waits
+/// keeps them. Returns the allocations and the tokens of `passes` passes of the second.
+fn steady_passes(host: &Host, request: impl Fn(u64) -> Request, passes: usize) -> (u64, u64) {
+    host.submit_and_await(&(0..20).map(request).collect::<Vec<_>>());
+    while host.stats().requests_completed < 8 {
+        host.steps(1);
+    }
+    while host.poll_text().is_some() {}
+    host.clear_cache().unwrap();
+    host.steps(3);
+    let (before, generated) = (ALLOCATIONS.get(), host.stats().generated_tokens);
+    host.steps(passes);
+    (ALLOCATIONS.get() - before, host.stats().generated_tokens - generated)
+}
+
 #[test]
 fn a_steady_decode_pass_allocates_nothing() {
     for model in ["llama", "gemma3", "gemma4", "qwen3-moe", "qwen3.5"] {
-        let host = Host::new(model, |options| options.slots = 8);
-        let streamed =
-            |seed| Request { stream: true, stop: vec!["never said".into()], ..request(tokens(20, seed), 150) };
-        // The first round grows the lists and slabs that the second reuses; a request that waits keeps them.
-        host.submit_all(&(0..8).map(streamed).collect::<Vec<_>>());
-        host.steps(149);
-        while host.poll_text().is_some() {}
-        host.submit_all(&(8..20).map(streamed).collect::<Vec<_>>());
-        host.steps(1);
-        host.clear_cache().unwrap();
-        host.steps(3);
-        let (before, generated) = (ALLOCATIONS.get(), host.stats().generated_tokens);
-        host.steps(100);
-        assert_eq!((ALLOCATIONS.get() - before, host.stats().generated_tokens - generated), (0, 800), "{model}");
+        let streamed = |seed| Request {
+            stream: true,
+            stop: vec!["never said".into()],
+            constraint: (seed % 4 == 1).then(|| Constraint::Regex("[a-z ]{1000,}".into())),
+            penalties: Penalties { presence: 0.1 * (seed % 2) as f32, window: 8, ..Penalties::default() },
+            top_logprobs: seed as usize % 3,
+            ..request(tokens(20, seed), 150)
+        };
+        assert_eq!(steady_passes(&Host::new(model, |options| options.slots = 8), streamed, 100), (0, 800), "{model}");
+    }
+}
+
+#[test]
+fn nor_does_one_that_checks_drafts() {
+    for speculation in [Speculation::Lookup, Speculation::Draft] {
+        let host = Host::new("llama", |options| {
+            (options.slots, options.speculation, options.draft_tokens) = (8, speculation, Some(2));
+            options.draft_model = Some(options.model.clone());
+        });
+        // Only one token is allowed, so every guess is right and the replies keep in step.
+        let repeating =
+            |seed| Request { logit_bias: vec![(77, 1e3)], ..request([tokens(18, seed), vec![77; 2]].concat(), 150) };
+        let same_as_draft = |seed| request(tokens(20, seed), 150);
+        let counts = match speculation {
+            Speculation::Lookup => steady_passes(&host, repeating, 30),
+            _ => steady_passes(&host, same_as_draft, 30),
+        };
+        assert_eq!(counts, (0, 30 * 8 * 3), "{speculation:?}");
     }
 }

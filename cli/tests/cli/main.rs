@@ -3,6 +3,7 @@
 mod commands;
 mod hub;
 mod real_models;
+mod replies;
 mod run;
 mod sources;
 

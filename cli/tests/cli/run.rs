@@ -50,7 +50,7 @@ fn each_way_of_ending_has_its_reason() {
 #[test]
 fn a_bad_line_gets_an_error_with_its_id_and_the_others_go_on() {
     let too_long = format!(r#""prompt": "{}"}}"#, "a".repeat(17 << 20));
-    let bad: [(&[u8], &str); 13] = [
+    let bad: [(&[u8], &str); 16] = [
         (b"\"prompt\": \"caf\xe9\"}", "not UTF-8"),
         (br#""prompt": "cut"#, "invalid JSON"),
         (br#""prompt": "a"} {}"#, "invalid JSON"),
@@ -59,7 +59,10 @@ fn a_bad_line_gets_an_error_with_its_id_and_the_others_go_on() {
         (br#""prompt": "a", "stop": 3}"#, "stop: expected a string"),
         (br#""prompt": "a", "top_p": 2}"#, "top_p is 2"),
         (br#""prompt": "a", "tokens": [1]}"#, "exactly one"),
-        (br#""prompt": "a", "json_schema": {}}"#, "not supported yet"),
+        (br#""prompt": "a", "json_schema": {"not": {}}}"#, "json_schema: "),
+        (br#""prompt": "a", "regex": "a", "choices": ["a"]}"#, "regex or choices, not both"),
+        (br#""prompt": "a", "tool_choice": "required"}"#, "needs tools"),
+        (br#""prompt": "a", "speculate": "draft"}"#, "draft_model"),
         (br#""prompt": ""}"#, "empty"),
         (br#""tokens": [336]}"#, "token 336"),
         (br#""messages": [{"role": "user"}]}"#, "content is missing"),
@@ -94,6 +97,7 @@ fn flags_that_only_schedule_change_no_reply() {
     for flags in [
         "--slots 1 --max-queue 0 --threads 1 --prefix-cache 0",
         "--step-budget-us 50 --chunk-tokens 3 --ram-budget 0.5G --speculate off",
+        "--speculate lookup --draft-tokens 3",
         "--slots 3 --policy round-robin --time-slice-us 1 --batch-preset latency",
         "--policy shortest-first --min-batch 30 --batch-timeout-us 1000 --instruction-set portable",
     ] {
@@ -176,7 +180,7 @@ fn what_cannot_load_exits_1_with_the_cause() {
     feed(&mut cli(&["run", "/absent/model.gguf"]), "").assert_fails_with("/absent/model.gguf");
     feed(&mut tiny("run", &["--slots", "0"]), "").assert_fails_with("slots is 0");
     feed(&mut tiny("run", &["--ram-budget", "1K"]), "").assert_fails_with("1024 bytes is below the minimum");
-    feed(&mut tiny("run", &["--speculate", "lookup"]), "").assert_fails_with("not supported yet");
+    feed(&mut tiny("run", &["--speculate", "./absent"]), "").assert_fails_with("absent");
     feed(&mut tiny("run", &["--trace", "/absent/trace"]), "").assert_fails_with("cannot write /absent/trace");
 }
 

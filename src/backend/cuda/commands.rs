@@ -40,6 +40,10 @@ pub enum Action {
     SendExperts {
         to: u64,
     },
+    /// The batch's masks, which are made while the pass runs.
+    SendMasks {
+        to: u64,
+    },
 }
 
 pub struct Command {

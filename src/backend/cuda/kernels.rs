@@ -20,6 +20,7 @@ macro_rules! fatbin {
     }};
 }
 
+pub const NO_MASK: u32 = u32::MAX;
 pub const TILE: usize = 8;
 pub const PARTS: usize = 4;
 pub const ROW_THREADS: usize = 256;
@@ -160,11 +161,16 @@ mirrored! {
         partials: Partials, row_partials: u64, gate: u64, attended: u64, next: PackedInput, heads: u32, head_size: u32,
     }
     Choice {
-        top_p: u64, random: u64, rule: u32, argument: u32, top_k: u32, min_mass: u32, inverse_temperature: f32,
-        wants_logprob: u32,
+        top_p: u64, random: u64, rule: u32, given: u32, own_row: u32, top_k: u32, min_mass: u32,
+        inverse_temperature: f32, wants_logprob: u32, top_tokens: u32, first_adjustment: u32, adjustments: u32,
+        mask: u32, unused: u32,
     }
     Picked { token: u32, below_max: f32, sum: f32 }
-    SampleArgs { logits: u64, masses: u64, choices: u64, picks: u64, vocabulary: u64 }
+    Top { token: u32, below_max: f32 }
+    SampleArgs {
+        logits: u64, masses: u64, choices: u64, adjustments: u64, masks: u64, picks: u64, tops: u64, vocabulary: u64,
+        most_top_tokens: u64,
+    }
 }
 
 /// The names of the decoders: one for each [`Form`], then those of the types that have their own.

@@ -23,7 +23,7 @@ use self::buffers::{Buffer, Buffers, Location};
 use self::commands::Command;
 use self::device::{Device, Event, Lane};
 pub use self::kernels::Tile;
-use self::kernels::{Kernels, NO_TOKEN, Picked, Route};
+use self::kernels::{Kernels, NO_TOKEN, Picked, Route, Top};
 pub use self::measure::KernelTime;
 use self::ops::Encoder;
 use self::pacing::Pacer;
@@ -125,12 +125,19 @@ impl Cuda {
     fn collect_picks(&mut self, cursor: &Cursor, Pass { program, batch, .. }: Pass) -> Result<()> {
         self.picks.clear();
         if program.ops.last() == Some(&Op::Sample) && !batch.outputs.is_empty() {
-            let received = cursor.received(&self.device)?;
-            let picks = received.chunks_exact(size_of::<Picked>()).map(bytemuck::pod_read_unaligned);
-            self.picks.extend(picks.map(|picked: Picked| Pick {
-                token: (picked.token != NO_TOKEN).then_some(picked.token),
-                logprob: picked.below_max - libm::logf(picked.sum),
-            }));
+            let (picks, tops) = cursor.received(&self.device)?.split_at(batch.outputs.len() * size_of::<Picked>());
+            let picks = picks.chunks_exact(size_of::<Picked>()).map(bytemuck::pod_read_unaligned::<Picked>);
+            let row_bytes = tops.len() / batch.outputs.len();
+            for (index, (picked, output)) in picks.zip(&batch.outputs).enumerate() {
+                let (token, log_sum) = ((picked.token != NO_TOKEN).then_some(picked.token), libm::logf(picked.sum));
+                let mut pick = Pick { token, logprob: picked.below_max - log_sum, ..Pick::default() };
+                let found =
+                    tops[index * row_bytes..].chunks_exact(size_of::<Top>()).map(bytemuck::pod_read_unaligned::<Top>);
+                for (top, found) in pick.top[..output.top_tokens].iter_mut().zip(found).filter(|_| token.is_some()) {
+                    (top.token, top.logprob) = (found.token, found.below_max - log_sum);
+                }
+                self.picks.push(pick);
+            }
         }
         self.logits = (batch.outputs.len(), padded(program.vocabulary));
         self.pools = (batch.pools.len(), program.width);

@@ -100,12 +100,14 @@ impl Cuda {
         let nominal = |commands: &[Command]| commands.iter().map(Command::nominal_seconds).sum();
         let timer = timeline.deadline.map(|_| pacer.start(device, Lane::Compute)).transpose()?;
 
-        let is_whole = first == 0 && ready.len() == commands.len() && pass.streams.is_empty();
+        // After the graph come the download of the picks and, before that, any masks and the kernel that needs them.
+        let after_graph = if pass.batch.masks.is_empty() { 1 } else { 3 };
+        let is_whole = first == 0 && pass.ready_ops >= pass.program.ops.len() - 1 && pass.streams.is_empty();
         if is_whole && pass.batch.inputs.len() <= MOST_GRAPH_ROWS {
             let launches = ready.iter().map_while(Command::launch);
             let seconds = pacer.command_seconds(size_class, nominal(ready));
             let may_build = timeline.has_room_for(GRAPH_BUILD_SECONDS);
-            let is_all = launches.clone().count() + 1 >= ready.len();
+            let is_all = launches.clone().count() + after_graph >= commands.len();
             if is_all && timeline.has_room_for(seconds) && device.replay(launches.clone(), may_build)? {
                 cursor.next = launches.count();
             }
@@ -130,6 +132,10 @@ impl Cuda {
                     cursor.received = Some((staging.receive(device, from, bytes)?, bytes))
                 }
                 Action::Multiply(_) => break,
+                Action::SendMasks { to } => {
+                    let masks: &[u8] = bytemuck::cast_slice(&pass.batch.masks);
+                    staging.send(device, to, masks.len(), |out| out.copy_from_slice(masks))?;
+                }
                 Action::SendExperts { to } => {
                     let addresses = expert_addresses(pass, buffers, command.op);
                     staging.send(device, to, addresses.clone().count() * size_of::<u64>(), |out| {

@@ -1,7 +1,7 @@
 //! The device buffers that ops pass data through. They grow only for a pass larger than was reserved for.
 
 use super::device::{Device, Region, allocated_size};
-use super::kernels::{ExpertTile, Form, Picked, Route, TILE, Tile};
+use super::kernels::{ExpertTile, Form, Picked, Route, TILE, Tile, Top};
 use super::ops::dense_matrices;
 use super::route::MOST_CPU_ROWS;
 use super::staging::Staging;
@@ -9,6 +9,7 @@ use super::tables::Tables;
 use crate::Result;
 use crate::backend::{LowRank, Pass, PassShape};
 use crate::model::{CacheLayout, MAX_ADAPTABLE, Matrix, Op, Program, SIDES};
+use crate::sample::{MAX_TOP_TOKENS, mask_words};
 use crate::weights::BLOCK;
 
 /// Rows of floats are padded to whole blocks.
@@ -32,6 +33,7 @@ pub enum Area {
     Projected,
     Logits,
     Masses,
+    Masks,
     /// A product's packed input.
     Input,
     /// `Attended` or `Hidden`, packed for its projection by the kernel that made it.
@@ -107,7 +109,7 @@ pub struct Extent {
     kept: usize,
     outputs: usize,
     pools: usize,
-    draws: usize,
+    own_rows: usize,
     partials: usize,
     table_bytes: usize,
 }
@@ -119,7 +121,7 @@ impl Extent {
             kept: tables.kept_rows,
             outputs: batch.outputs.len(),
             pools: batch.pools.len(),
-            draws: tables.draws,
+            own_rows: tables.own_rows,
             partials: tables.groups.iter().map(|group| group.partials).max().unwrap_or(0),
             table_bytes: tables.bytes.len(),
         }
@@ -127,7 +129,7 @@ impl Extent {
 
     pub fn largest(program: &Program, cache: &CacheLayout, shape: PassShape) -> Self {
         let (PassShape { rows, outputs, .. }, table_bytes) = (shape, Tables::most_bytes(program, cache, shape));
-        Self { rows, kept: rows, outputs, pools: outputs, draws: outputs, partials: shape.partials(), table_bytes }
+        Self { rows, kept: rows, outputs, pools: outputs, own_rows: outputs, partials: shape.partials(), table_bytes }
     }
 }
 
@@ -145,7 +147,7 @@ impl Needs {
 }
 
 fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
-    let Extent { mut rows, kept, outputs, pools, draws, partials, table_bytes } = extent;
+    let Extent { mut rows, kept, outputs, pools, own_rows, partials, table_bytes } = extent;
     let mut needs = [0; AREAS];
     let mut need = |area: Area, bytes: usize| needs[area as usize] = needs[area as usize].max(bytes);
     let floats = |rows: usize, columns: usize| rows * padded(columns) * size_of::<f32>();
@@ -216,8 +218,9 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
                 need(Area::Pools, floats(pools, program.width));
             }
             Op::Sample => {
-                need(Area::Masses, floats(draws, program.vocabulary));
-                need(Area::Picks, outputs * size_of::<Picked>());
+                need(Area::Masses, floats(own_rows, program.vocabulary));
+                need(Area::Masks, own_rows * mask_words(program.vocabulary) * size_of::<u32>());
+                need(Area::Picks, outputs * (size_of::<Picked>() + MAX_TOP_TOKENS * size_of::<Top>()));
             }
         }
     }

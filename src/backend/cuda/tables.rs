@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::buffers::Buffers;
-use super::kernels::{self, LARGEST_VOCABULARY, RowAdapter, Rule, Slot, Term};
+use super::kernels::{self, LARGEST_VOCABULARY, NO_MASK, RowAdapter, Rule, Slot, Term};
 use super::ops::matrix_bytes;
 use super::scratch::padded;
 use crate::Result;
@@ -14,7 +14,7 @@ use crate::backend::{
 };
 use crate::error::{ensure, error};
 use crate::model::{CacheKind, CacheLayout, MAX_ADAPTABLE, Matrix, Op, PAGE_TOKENS, Program};
-use crate::sample::Choice;
+use crate::sample::{Adjustment, Choice, MAX_ADJUSTMENTS};
 
 /// Queries in the larger attention kernel's block. A task's rows are chosen to fill one.
 pub const TASK_QUERIES: usize = 32;
@@ -57,7 +57,9 @@ pub struct Tables {
     /// By op.
     pub experts: Vec<u64>,
     pub choices: u64,
-    pub draws: usize,
+    pub adjustments: u64,
+    /// Outputs that need a row to work in.
+    pub own_rows: usize,
     /// One per rope.
     pub angles: Vec<u64>,
     pub groups: Vec<GroupTables>,
@@ -90,25 +92,30 @@ impl Tables {
                 known(pick.ok_or_else(|| error!(Internal, "the last pass had no output {output}"))?.token.unwrap_or(0))
             }
         };
-        let mut draws = 0;
+        let mut own_rows = 0;
         let choice = |output: &Output| {
-            let base = kernels::Choice { wants_logprob: output.wants_logprob.into(), ..Default::default() };
+            let base = kernels::Choice {
+                own_row: own_rows,
+                wants_logprob: output.wants_logprob.into(),
+                top_tokens: output.top_tokens as u32,
+                first_adjustment: output.adjustments.start as u32,
+                adjustments: output.adjustments.len() as u32,
+                mask: if output.mask.is_empty() { NO_MASK } else { output.mask.start as u32 },
+                ..Default::default()
+            };
+            own_rows += u32::from(output.changes_logits() || matches!(output.choice, Choice::Draw(_)));
             Ok(match output.choice {
                 Choice::Greedy => kernels::Choice { rule: Rule::Greedy as u32, ..base },
-                Choice::Given(token) => kernels::Choice { rule: Rule::Given as u32, argument: known(token)?, ..base },
-                Choice::Draw(draw) => {
-                    draws += 1;
-                    kernels::Choice {
-                        rule: Rule::Draw as u32,
-                        argument: draws - 1,
-                        top_p: draw.top_p,
-                        random: draw.random,
-                        top_k: draw.top_k,
-                        min_mass: draw.min_mass,
-                        inverse_temperature: draw.inverse_temperature,
-                        ..base
-                    }
-                }
+                Choice::Given(token) => kernels::Choice { rule: Rule::Given as u32, given: known(token)?, ..base },
+                Choice::Draw(draw) => kernels::Choice {
+                    rule: Rule::Draw as u32,
+                    top_p: draw.top_p,
+                    random: draw.random,
+                    top_k: draw.top_k,
+                    min_mass: draw.min_mass,
+                    inverse_temperature: draw.inverse_temperature,
+                    ..base
+                },
             })
         };
 
@@ -121,7 +128,7 @@ impl Tables {
         self.pool_starts = append_each(bytes, (0..=batch.pools.len()).map(start))?;
         self.pooled_before = append(bytes, &batch.pooled_before);
         self.choices = append_each(bytes, batch.outputs.iter().map(choice))?;
-        self.draws = draws as usize;
+        self.own_rows = own_rows as usize;
 
         self.angles.clear();
         for rope in &program.ropes {
@@ -154,9 +161,11 @@ impl Tables {
 
         self.groups.clear();
         (0..cache.groups.len()).try_for_each(|group| self.add_group(pass, group))?;
-        // Last, as it grows most often and a graph's nodes must be changed when a table moves.
+        // Last, as these grow most often and a graph's nodes must be changed when a table moves.
         let pages = batch.pages.iter().map(|&page| buffers.on_device(page, cache.page_bytes));
         self.pages = append_each(&mut self.bytes, pages)?;
+        let adjustments = batch.adjustments.iter().map(|adjustment| known(adjustment.token).map(|_| *adjustment));
+        self.adjustments = append_each(&mut self.bytes, adjustments)?;
         Ok(())
     }
 
@@ -178,13 +187,14 @@ impl Tables {
         let pools = (outputs * (program.width + 1) + 1) * size_of::<u32>();
         let states = (rows + 2 * outputs) * size_of::<u32>() + outputs * cache.state_pages * size_of::<[u64; 2]>();
         let terms = (outputs + 1) * program.ops.len() * MAX_ADAPTABLE * size_of::<Term>();
-        let tables = 14 + program.ropes.len() + 4 * cache.groups.len();
+        let tables = 15 + program.ropes.len() + 4 * cache.groups.len();
         rows * ((2 + angles) * size_of::<u32>() + 2 * size_of::<RowAdapter>())
             + pools
             + states
             + terms
             + program.ops.iter().map(for_op).sum::<usize>()
-            + outputs * size_of::<kernels::Choice>()
+            + outputs
+                * (size_of::<kernels::Choice>() + MAX_ADJUSTMENTS.min(program.vocabulary) * size_of::<Adjustment>())
             + cache.groups.iter().map(group).sum::<usize>()
             + tables * ALIGNMENT
     }

@@ -1,6 +1,11 @@
-//! The step loop: read the mail, rebalance memory, plan a pass, run it, commit it.
+//! The step loop: read the mail, rebalance memory, look ahead of the replies, plan a pass, run it, commit it.
 
 mod commit;
+mod drafter;
+mod grammar_thread;
+mod guessing;
+mod guiding;
+mod ops;
 mod pass;
 mod rebalance;
 
@@ -14,9 +19,14 @@ use super::{Shared, Stats};
 use crate::backend::Batch;
 use crate::model::Program;
 use crate::pool::is_past;
-use crate::sched::{Chunk, RequestId, Scheduler, State};
+use crate::sample::Adjuster;
+use crate::sched::{Chunk, Entry, RequestId, Scheduler, State};
 use crate::{Error, ErrorKind, Result};
-use pass::{PassCost, RunningPass};
+pub use drafter::Drafter;
+use grammar_thread::GrammarThread;
+use guessing::DecodeCost;
+use ops::RunningPass;
+use pass::PassCost;
 
 /// Requests taken from the mailbox at a time, so that a burst of them does not overrun a step.
 const INTAKE: usize = 128;
@@ -29,7 +39,15 @@ pub enum Outcome {
     Busy,
 }
 
-enum Work {
+/// What comes next between two passes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    AskGrammars,
+    TakeForcedTokens,
+    Plan,
+}
+
+pub enum Work {
     None,
     Paused,
     Advanced,
@@ -45,6 +63,13 @@ pub struct Stepper {
     chunks: Vec<Chunk>,
     batch: Batch,
     cost: PassCost,
+    decode_cost: DecodeCost,
+    stage: Stage,
+    adjuster: Adjuster,
+    grammar_thread: GrammarThread,
+    /// Whether the pass's masks are still with that thread.
+    awaits_masks: bool,
+    drafter: Option<Drafter>,
     /// Requests that end, and why; kept for its memory.
     ending: Vec<(RequestId, Finish)>,
     /// The mail's count of changes when it was last read to its end.
@@ -62,8 +87,20 @@ pub struct Stepper {
 }
 
 impl Stepper {
-    pub fn new(shared: Arc<Shared>, program: Program, memory: Memory, scheduler: Scheduler<Reply>) -> Self {
+    pub fn new(
+        shared: Arc<Shared>,
+        program: Program,
+        memory: Memory,
+        scheduler: Scheduler<Reply>,
+        drafter: Option<Drafter>,
+    ) -> Result<Self> {
         let mut stepper = Self {
+            decode_cost: DecodeCost::default(),
+            stage: Stage::AskGrammars,
+            adjuster: Adjuster::new(program.vocabulary),
+            grammar_thread: GrammarThread::start(shared.text.end_tokens().to_vec())?,
+            awaits_masks: false,
+            drafter,
             shared,
             program,
             memory,
@@ -81,7 +118,7 @@ impl Stepper {
             has_given_way: false,
         };
         stepper.publish_stats();
-        stepper
+        Ok(stepper)
     }
 
     /// Works until the deadline or, without one, to the end of a pass.
@@ -119,11 +156,44 @@ impl Stepper {
         if self.pass.is_some() {
             return self.run_pass(deadline);
         }
+        // Its passes use the same threads as moving weights does, so they finish first.
+        if let Some(drafter) = self.drafter.as_mut().filter(|drafter| drafter.has_orders()) {
+            return drafter.work(&mut self.scheduler, deadline);
+        }
         self.rebalance()?;
         if !self.memory.is_settled() {
             return Ok(if self.memory.settle(deadline)? { Work::Advanced } else { Work::Paused });
         }
+        if let Some(work) = self.look_ahead(deadline) {
+            return Ok(work);
+        }
+        self.stage = Stage::AskGrammars;
         Ok(if self.plan_pass() { Work::Advanced } else { Work::None })
+    }
+
+    /// Gives replies their forced tokens and their drafts. `None` once a pass can be planned.
+    fn look_ahead(&mut self, deadline: Option<Instant>) -> Option<Work> {
+        while self.stage != Stage::Plan {
+            if !self.collect_guides(deadline) {
+                return Some(Work::Paused);
+            }
+            if self.stage == Stage::AskGrammars {
+                self.ask_for_forced_tokens();
+                self.stage = Stage::TakeForcedTokens;
+                continue;
+            }
+            self.stage = Stage::Plan;
+            let has_ended_some = self.take_forced_tokens();
+            if let Some(drafter) = &mut self.drafter {
+                let is_running = |entry: &Entry<Reply>| matches!(entry.state, State::Prefill | State::Decode);
+                drafter.forget_all_but(|id| self.scheduler.get(id).is_some_and(is_running));
+            }
+            self.choose_drafts();
+            if has_ended_some || self.drafter.as_ref().is_some_and(Drafter::has_orders) {
+                return Some(Work::Advanced);
+            }
+        }
+        None
     }
 
     fn read_mail(&mut self) {
@@ -131,12 +201,17 @@ impl Stepper {
         let mut mailbox = shared.mailbox();
         let mut most_urgent = None;
         if self.changes_seen != Some(mailbox.changes) {
-            for _ in 0..INTAKE {
-                let Some(prepared) = mailbox.prepared.pop_front() else { break };
+            let mut taken = 0;
+            while taken < INTAKE
+                && let Some(prepared) = mailbox.prepared.pop_front()
+            {
+                taken += prepared.members.len();
                 let Some(ticket) = mailbox.tickets.get_mut(&prepared.id) else { continue };
                 ticket.is_scheduled = true;
-                most_urgent = Some(prepared.job.priority.min(most_urgent.unwrap_or(i32::MAX)));
-                self.scheduler.submit(prepared.id, prepared.job, prepared.reply);
+                for (id, (job, reply)) in (prepared.id.0..).zip(prepared.members) {
+                    most_urgent = Some(job.priority.min(most_urgent.unwrap_or(i32::MAX)));
+                    self.scheduler.submit(RequestId(id), job, reply);
+                }
             }
             let cancels = mailbox.cancels.len().saturating_sub(INTAKE)..;
             self.ending.extend(mailbox.cancels.drain(cancels).map(|id| (id, Finish::Cancelled)));
@@ -202,6 +277,8 @@ impl Stepper {
         stats.slots_used = scheduler.running().len() as u64;
         (stats.requests_decoding, stats.requests_prefilling) = (decoding as u64, stats.slots_used - decoding as u64);
         stats.requests_preempted = scheduler.preempted() as u64;
+        stats.draft_passes = self.drafter.as_ref().map_or(0, |drafter| drafter.passes);
+        stats.draft_model_bytes = sizes.draft_model_bytes as u64;
         let totals = scheduler.totals;
         (stats.preemptions, stats.prefix_cached_tokens) = (totals.preemptions, totals.cached_tokens);
         (stats.prefix_hits, stats.prefix_misses) = (totals.prefix_hits, totals.prefix_misses);

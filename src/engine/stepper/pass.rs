@@ -2,16 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use super::ops::{RunningPass, push_span};
 use super::{Stepper, Work};
 use crate::Result;
-use crate::backend::{Input, Pass, Progress, StatePage};
 use crate::engine::adapters::HeldAdapter;
 use crate::engine::request::Finish;
 use crate::error::error;
-use crate::kv::{Place, Tier};
-use crate::pool::is_past;
 use crate::sched::PassLimits;
-use crate::weights::Written;
 
 /// How long prompt rows may keep running replies waiting, and everything else.
 const PROMPT_TIME_BESIDE_REPLIES: Duration = Duration::from_millis(50);
@@ -39,20 +36,6 @@ impl PassCost {
     fn rows_within(&self, time: Duration, most: usize) -> usize {
         ((time.as_secs_f64() / self.seconds_per_row) as usize).max(LEAST_PROMPT_ROWS).min(most)
     }
-}
-
-#[derive(Default)]
-pub struct RunningPass {
-    has_begun: bool,
-    /// Ops before this one have their weights and, when tracing, their turn.
-    ready_ops: usize,
-    /// Whether those ops have ended.
-    is_waiting: bool,
-    /// How much of the next layer has been read from the file.
-    written: Written,
-    /// When the back end last returned with time to spare, which means that a GPU went on working.
-    left_running: Option<Instant>,
-    pub time: Duration,
 }
 
 impl Stepper {
@@ -87,29 +70,30 @@ impl Stepper {
         self.chunks.sort_unstable_by_key(|chunk| chunk.pools);
         for chunk in &self.chunks {
             let entry = self.scheduler.get(chunk.id).expect("planned requests exist");
-            let inputs = entry.job.tokens[chunk.positions.clone()].iter().map(|&token| Input::Token(token));
-            let rows = self.batch.push_span(chunk.positions.start, inputs);
-            for group in 0..self.scheduler.kv.groups().len() {
-                let (first, frames) = self.scheduler.kv.frames(&entry.sequence, group, chunk.positions.clone());
-                self.batch
-                    .push_table(first, frames.map(|frame| self.memory.address(Place { tier: Tier::Device, frame })));
-            }
-            let address = |frame| self.memory.address(Place { tier: Tier::Device, frame });
-            let states = self.scheduler.kv.state_frames(&entry.sequence);
-            self.batch
-                .states
-                .extend(states.map(|(before, after)| StatePage { before: before.map(address), after: address(after) }));
+            let token_at = |position| entry.job.token(position);
+            push_span(
+                &mut self.batch,
+                (&self.scheduler.kv, &self.memory),
+                &entry.sequence,
+                chunk.positions.clone(),
+                token_at,
+            );
             self.batch.spans.last_mut().expect("a span was pushed").adapter =
                 entry.data.adapter.as_ref().map(HeldAdapter::adapted);
             if chunk.pools && !chunk.outputs.is_empty() {
-                self.batch.pools.push(rows.end - chunk.outputs.len()..rows.end);
+                let rows = self.batch.inputs.len();
+                self.batch.pools.push(rows - chunk.outputs.len()..rows);
                 self.batch.pooled_before.extend(&entry.data.pooled);
                 self.batch.pooled_before.resize(self.batch.pools.len() * self.program.width, 0.0);
                 continue;
             }
-            let output =
-                |position| entry.data.output(&entry.job, position, rows.start + position - chunk.positions.start);
-            self.batch.outputs.extend(chunk.outputs.clone().map(output));
+            let entry = self.scheduler.get_mut(chunk.id).expect("planned requests exist");
+            let rules = (&*self.shared.text, &mut self.adjuster);
+            entry.data.push_outputs(&mut entry.job, chunk.outputs.clone(), rules, &mut self.batch);
+        }
+        self.awaits_masks = !self.batch.masks.is_empty();
+        if self.awaits_masks {
+            self.ask_for_masks();
         }
     }
 
@@ -140,58 +124,23 @@ impl Stepper {
     }
 
     pub(super) fn run_pass(&mut self, deadline: Option<Instant>) -> Result<Work> {
-        let mut state = self.pass.take().expect("a pass is planned");
-        let start = state.left_running.take().unwrap_or_else(Instant::now);
-        let work = self.advance(&mut state, deadline)?;
-        state.time += start.elapsed();
+        let sample_op = self.program.ops.len() - 1;
+        if self.awaits_masks && self.pass.as_ref().is_some_and(|pass| pass.waits_at(sample_op)) {
+            self.awaits_masks = !self.collect_masks(deadline);
+            if self.awaits_masks {
+                return Ok(Work::Paused);
+            }
+        }
+        let mut pass = self.pass.take().expect("a pass is planned");
+        let held_op = if self.awaits_masks { sample_op } else { usize::MAX };
+        let work =
+            pass.advance((&self.program, &self.shared.sizes.cache, &self.batch), &mut self.memory, held_op, deadline)?;
         if matches!(work, Work::PassEnded) {
             self.read_pools()?;
-            self.commit_pass(state.time);
+            self.commit_pass(pass.time);
         } else {
-            state.left_running = (matches!(work, Work::Paused) && !is_past(deadline)).then(Instant::now);
-            self.pass = Some(state);
+            self.pass = Some(pass);
         }
         Ok(work)
-    }
-
-    fn advance(&mut self, state: &mut RunningPass, deadline: Option<Instant>) -> Result<Work> {
-        let begins = !state.has_begun;
-        if begins {
-            if !self.memory.settle(deadline)? {
-                return Ok(Work::Paused);
-            }
-            self.memory.place_layers();
-            (state.has_begun, state.is_waiting) = (true, true);
-        }
-        if state.is_waiting {
-            let op = state.ready_ops;
-            if self.memory.next_wait(op) == Some(op) && !self.memory.bring_weights(op, &mut state.written, deadline)? {
-                return Ok(Work::Paused);
-            }
-            state.ready_ops =
-                if self.memory.trace.is_on() { op + 1 } else { self.memory.next_wait(op + 1).unwrap_or(usize::MAX) };
-            (state.is_waiting, state.written) = (false, Written::default());
-        }
-        let memory = &mut self.memory;
-        let pass = Pass {
-            program: &self.program,
-            cache: &self.shared.sizes.cache,
-            tensors: &memory.addresses,
-            batch: &self.batch,
-            streams: &memory.streams,
-            ready_ops: state.ready_ops,
-        };
-        let start = Instant::now();
-        if begins {
-            memory.backend.begin(pass)?;
-        }
-        let progress = memory.backend.advance(pass, deadline)?;
-        memory.trace.record(self.program.ops.get(state.ready_ops - 1).map_or("ops", |op| op.name()), start);
-        state.is_waiting = progress == Progress::Waiting;
-        Ok(match progress {
-            Progress::Paused => Work::Paused,
-            Progress::Waiting => Work::Advanced,
-            Progress::Finished => Work::PassEnded,
-        })
     }
 }

@@ -8,6 +8,7 @@ use super::{Settings, tokenizer_json};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::model::file::{self, MAX_SETTINGS_BYTES};
+use crate::sample::Sampling;
 use crate::text::Text;
 
 pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<Text> {
@@ -39,6 +40,11 @@ pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<T
     end_tokens.extend(named_end.and_then(|(_, spelling)| tokenizer.vocabulary().id(spelling)));
 
     let mut text = Text::new(tokenizer, named_tokens, end_tokens);
+    let names = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+    text.sampling = Sampling::recommended(names.map(|name| generation.get(name)?.as_f64()));
+    if generation.get("do_sample") == Some(&Value::Bool(false)) {
+        text.sampling.temperature = Some(0.0);
+    }
     template_source(folder, &settings)?.iter().try_for_each(|source| text.set_chat_template(source))?;
     Ok(text)
 }

@@ -3,6 +3,7 @@
 use super::reader::{Header, Value};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::sample::Sampling;
 use crate::text::{
     AddedToken, Alphabet, LeadingSpace, Merges, Rules, Split, Text, TokenKind, Tokenizer, Vocabulary, patterns,
 };
@@ -109,6 +110,10 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
     }
     let mut text =
         Text::new(Tokenizer::new(vocabulary, alphabet, merges, rules, embedding_rows)?, named_tokens, end_tokens);
+    text.sampling = Sampling::recommended(["temp", "top_k", "top_p", "min_p", "penalty_repeat"].map(|name| {
+        let value = header.keys.get(&format!("general.sampling.{name}")[..])?;
+        value.float().or(value.integer::<i32>().map(f64::from))
+    }));
     header
         .optional("tokenizer.chat_template", Value::string)?
         .iter()

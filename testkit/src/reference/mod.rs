@@ -279,7 +279,7 @@ impl Backend for Reference {
                 }
                 Op::Sample => {
                     let rows = self.logits.iter().zip(&pass.batch.outputs);
-                    self.picks = rows.map(|(logits, output)| pick(logits, output)).collect();
+                    self.picks = rows.map(|(logits, output)| pick(logits, output, pass.batch)).collect();
                 }
             }
         }

@@ -2,20 +2,26 @@
 
 use super::math::{exp, vectors};
 use crate::backend::cpu::simd::{LANES, Simd};
-use crate::backend::{Output, Pick};
-use crate::sample::{Choice, Draw, MASS_ONE};
+use crate::backend::{Batch, Output, Pick};
+use crate::sample::{Choice, Draw, MASS_ONE, TopToken};
 
-/// Tokens that one maximum stands for when candidates are gathered.
+/// Tokens that one maximum stands for when candidates are gathered. A word of a mask has as many.
 const RUN: usize = 32;
 
 /// `u32`s of scratch that a row of this padded length needs.
 pub fn scratch_len(padded: usize) -> usize {
-    2 * padded + 2 * (padded / RUN)
+    3 * padded + 2 * (padded / RUN)
 }
 
 /// `logits` is padded to a multiple of 32 with `f32::MIN`.
 #[inline(always)]
-pub fn pick<S: Simd>(s: S, logits: &[f32], vocabulary: usize, output: &Output, scratch: &mut [u32]) -> Pick {
+pub fn pick<S: Simd>(
+    s: S,
+    logits: &[f32],
+    vocabulary: usize,
+    (output, batch): (&Output, &Batch),
+    scratch: &mut [u32],
+) -> Pick {
     let (mut largest, mut magnitude) = (s.splat(f32::MIN), s.splat_int(0));
     for logits in vectors(logits) {
         largest = s.max(largest, s.load(logits));
@@ -25,28 +31,77 @@ pub fn pick<S: Simd>(s: S, logits: &[f32], vocabulary: usize, output: &Output, s
         return Pick::default();
     }
     let largest = s.largest(largest);
+    let (changed, scratch) = scratch.split_at_mut(logits.len());
+    let (scores, best) = if output.changes_logits() {
+        let changed = bytemuck::cast_slice_mut(changed);
+        changed[..vocabulary].copy_from_slice(&logits[..vocabulary]);
+        changed[vocabulary..].fill(f32::NEG_INFINITY);
+        let best = change(s, changed, output, batch);
+        (&*changed, best)
+    } else {
+        (logits, largest)
+    };
     let token = match output.choice {
-        Choice::Greedy => first_equal(logits, largest),
+        Choice::Greedy => first_equal(scores, best),
         Choice::Given(token) => token as usize,
         Choice::Draw(draw) => {
             let (masses, scratch) = scratch.split_at_mut(logits.len());
-            for (logits, masses) in vectors(logits).iter().zip(masses.as_chunks_mut::<LANES>().0) {
-                let scaled = s.mul(s.sub(s.load(logits), s.splat(largest)), s.splat(draw.inverse_temperature));
+            for (scores, masses) in vectors(scores).iter().zip(masses.as_chunks_mut::<LANES>().0) {
+                let scaled = s.mul(s.sub(s.load(scores), s.splat(best)), s.splat(draw.inverse_temperature));
                 *masses = bytemuck::cast(s.to_array(s.as_float(s.round(s.mul(exp(s, scaled), s.splat(MASS_ONE))))));
             }
             masses[vocabulary..].fill(0);
             draw_token(&draw, masses, scratch)
         }
     };
-    let mut logprob = 0.0;
+    let mut pick = Pick { token: Some(token as u32), ..Pick::default() };
     if output.wants_logprob {
         let mut sums = s.splat(0.0);
         for logits in vectors(logits) {
             sums = s.add(sums, exp(s, s.sub(s.load(logits), s.splat(largest))));
         }
-        logprob = (logits[token] - largest) - libm::log(f64::from(s.sum(sums))) as f32;
+        let log_sum = libm::log(f64::from(s.sum(sums))) as f32;
+        pick.logprob = (logits[token] - largest) - log_sum;
+        let top = &mut pick.top[..output.top_tokens];
+        find_largest(logits, top);
+        top.iter_mut().for_each(|top| top.logprob = (top.logprob - largest) - log_sum);
     }
-    Pick { token: Some(token as u32), logprob }
+    pick
+}
+
+/// Applies the output's adjustments and mask; returns the largest logit that is left.
+#[inline(always)]
+fn change<S: Simd>(s: S, logits: &mut [f32], output: &Output, batch: &Batch) -> f32 {
+    for adjustment in &batch.adjustments[output.adjustments.clone()] {
+        logits[adjustment.token as usize] = adjustment.apply(logits[adjustment.token as usize]);
+    }
+    for (run, &word) in logits.as_chunks_mut::<RUN>().0.iter_mut().zip(&batch.masks[output.mask.clone()]) {
+        for (bit, logit) in run.iter_mut().enumerate() {
+            *logit = if word & (1 << bit) == 0 { f32::NEG_INFINITY } else { *logit };
+        }
+    }
+    let mut largest = s.splat(f32::MIN);
+    for logits in vectors(logits) {
+        largest = s.max(largest, s.load(logits));
+    }
+    s.largest(largest)
+}
+
+/// Fills `top` with the largest logits, in order.
+#[inline(always)]
+fn find_largest(logits: &[f32], top: &mut [TopToken]) {
+    top.fill(TopToken { token: 0, logprob: f32::NEG_INFINITY });
+    for (index, run) in logits.as_chunks::<RUN>().0.iter().enumerate() {
+        let Some(least) = top.last().map(|least| least.logprob) else { return };
+        if run.iter().fold(false, |found, &logit| found | (logit > least)) {
+            for (token, &logit) in (index * RUN..).zip(run) {
+                if let Some(place) = top.iter().position(|top| logit > top.logprob) {
+                    top[place..].rotate_right(1);
+                    top[place] = TopToken { token: token as u32, logprob: logit };
+                }
+            }
+        }
+    }
 }
 
 #[inline(always)]

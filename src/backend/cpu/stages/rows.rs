@@ -84,7 +84,7 @@ impl Context<'_> {
             // SAFETY: this task owns the row.
             let logits = unsafe { self.scratch.logits.write(run(row * padded(vocabulary), padded(vocabulary))) };
             logits[vocabulary..].fill(f32::MIN);
-            let output = &self.pass.batch.outputs[row];
+            let output = (&self.pass.batch.outputs[row], self.pass.batch);
             let pick = with_simd!(self.set, |s| sample::pick(s, logits, vocabulary, output, own.masses.all_mut()));
             self.picks.lock().expect("nothing panics under this lock")[row] = pick;
         })

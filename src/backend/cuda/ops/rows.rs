@@ -5,7 +5,7 @@ use crate::Result;
 use crate::backend::Pass;
 use crate::backend::cuda::commands::Action;
 use crate::backend::cuda::kernels::{
-    EmbedArgs, GatherArgs, MapArgs, Mapping, NormalizeArgs, Picked, PoolArgs, ROW_THREADS, SampleArgs, pack_format,
+    EmbedArgs, GatherArgs, MapArgs, Mapping, NormalizeArgs, Picked, PoolArgs, ROW_THREADS, SampleArgs, Top, pack_format,
 };
 use crate::backend::cuda::pacing::Work;
 use crate::backend::cuda::scratch::{Area, SIDE_AREAS, padded};
@@ -124,15 +124,26 @@ impl Encoder<'_> {
 
     pub(super) fn sample(&mut self) {
         let (outputs, vocabulary) = (self.pass.batch.outputs.len(), self.pass.program.vocabulary);
+        let (pick_bytes, most_top_tokens) = (outputs * size_of::<Picked>(), self.pass.batch.most_top_tokens());
         let args = SampleArgs {
             logits: self.scratch.address(Area::Logits),
             masses: self.scratch.address(Area::Masses),
             choices: self.table(self.tables.choices),
+            adjustments: if self.pass.batch.adjustments.is_empty() { 0 } else { self.table(self.tables.adjustments) },
+            masks: self.scratch.address(Area::Masks),
             picks: self.scratch.address(Area::Picks),
+            tops: self.scratch.address(Area::Picks) + pick_bytes as u64,
             vocabulary: vocabulary as u64,
+            most_top_tokens: most_top_tokens as u64,
         };
-        let bytes = (outputs + 8 * self.tables.draws) * vocabulary * size_of::<f32>();
+        if !self.pass.batch.masks.is_empty() {
+            self.push(Work::default(), Action::SendMasks { to: args.masks });
+        }
+        let bytes = (outputs + 8 * self.tables.own_rows) * vocabulary * size_of::<f32>();
         self.launch(&self.kernels.sample, [outputs, 1, 1], args, Work { bytes, multiplies: 0 });
-        self.push(Work::default(), Action::Download { from: args.picks, bytes: outputs * size_of::<Picked>() });
+        self.push(
+            Work::default(),
+            Action::Download { from: args.picks, bytes: pick_bytes + outputs * most_top_tokens * size_of::<Top>() },
+        );
     }
 }

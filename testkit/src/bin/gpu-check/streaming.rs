@@ -82,7 +82,7 @@ pub fn measure(cuda: &mut Cuda, report: &mut Report, model: &RandomModel, sizes:
         let mut batch = Batch::default();
         batch.push_span(0, (0..rows).map(|row| Input::Token(row as u32 % 300)));
         batch.push_table(0, (0..rows.div_ceil(PAGE_TOKENS)).map(|page| pages.plus(page * cache.page_bytes)));
-        batch.outputs.push(Output { row: rows - 1, choice: Choice::Greedy, wants_logprob: false });
+        batch.outputs.push(Output::new(rows - 1, Choice::Greedy, false));
         let pass =
             Pass { program, cache, tensors: &uploaded.addresses, batch: &batch, streams: &[], ready_ops: usize::MAX };
         let (resident, expected) = bench.time(pass, sizes.reply.min(7))?;

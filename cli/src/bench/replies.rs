@@ -1,0 +1,136 @@
+//! Workloads of real text, where what the model says decides the speed. Each compares two kinds of reply in turn.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use engine::text::Chat;
+use engine::{Constraint, Finish, Prompt, Request, Sampling, Speculation};
+use serde_json::json;
+
+use super::{Bench, Round, Timer};
+
+const REPLY_TOKENS: usize = 192;
+
+pub const EDIT: &str = r#"Rename the function `restock` to `refill` in this code. Reply with the whole code.
+
+```python
+class Shop:
+    def __init__(self, owner, coins):
+        self.owner = owner
+        self.coins = coins
+        self.shelves = {}
+
+    def restock(self, item, count, price):
+        cost = count * price // 2
+        if cost > self.coins:
+            raise ValueError(f"{self.owner} cannot afford {count} of {item}")
+        self.coins -= cost
+        held, _ = self.shelves.get(item, (0, price))
+        self.shelves[item] = (held + count, price)
+
+    def sell(self, item, buyer):
+        held, price = self.shelves.get(item, (0, 0))
+        if held == 0 or buyer.coins < price:
+            return False
+        buyer.coins -= price
+        buyer.pack.append(item)
+        self.coins += price
+        self.shelves[item] = (held - 1, price)
+        if held == 1:
+            self.restock(item, 5, price)
+        return True
+```"#;
+
+pub const STORY: &str = "Tell a long story about a lighthouse keeper who finds a strange boat.";
+const CHARACTER: &str = "Describe a blacksmith for a fantasy game as JSON, with a name, a long history and a motto.";
+
+/// The time and the number of the tokens after a reply's first.
+#[derive(Clone, Copy)]
+struct Rate {
+    time: Duration,
+    tokens: usize,
+}
+
+impl Rate {
+    fn per_second(self) -> f64 {
+        self.tokens as f64 / self.time.as_secs_f64()
+    }
+}
+
+fn request(timer: &Timer, message: &str) -> Request {
+    let chat = Chat { messages: vec![json!({"role": "user", "content": message})], ..Chat::default() };
+    let prompt = if timer.engine.info().has_chat_template { Prompt::Chat(chat) } else { Prompt::Text(message.into()) };
+    Request {
+        max_tokens: Some(REPLY_TOKENS),
+        sampling: Sampling::GREEDY,
+        ignore_eos: true,
+        speculation: Some(Speculation::Off),
+        ..Request::new(prompt)
+    }
+}
+
+fn run(timer: &Timer, request: &Request) -> Result<(Rate, Vec<u32>)> {
+    timer.engine.submit(request.clone())?;
+    while timer.engine.step(timer.budget)? > 0 {}
+    let done = timer.engine.poll_completed().expect("it has ended");
+    if let Finish::Failed(error) = done.finish {
+        return Err(error.into());
+    }
+    let time = Duration::from_micros(done.timings.total_us - done.timings.first_token_us);
+    Ok((Rate { time, tokens: done.tokens.len() - 1 }, done.tokens))
+}
+
+impl Bench {
+    /// The fastest round of each.
+    fn compare(&self, timer: &Timer, mut round: impl FnMut() -> Result<[Rate; 2]>) -> Result<([f64; 2], Round)> {
+        if timer.traces {
+            timer.engine.start_trace()?;
+        }
+        let (start, mut best) = (Instant::now(), [0f64; 2]);
+        for _ in 0..self.rounds.get() {
+            let rates = round()?;
+            best = [0, 1].map(|kind| best[kind].max(rates[kind].per_second()));
+        }
+        Ok((best, Round { time: start.elapsed(), steps: Vec::new(), spans: timer.engine.stop_trace()? }))
+    }
+
+    /// By the engine's draft model if it has one, and otherwise by lookup.
+    pub(super) fn measure_speculation(&self, timer: &Timer, message: &str) -> Result<(String, Round)> {
+        let before = timer.engine.stats();
+        let speculation = if before.draft_model_bytes > 0 { Speculation::Draft } else { Speculation::Lookup };
+        let plain = request(timer, message);
+        let guessing = Request { speculation: Some(speculation), ..plain.clone() };
+        let ([plain, guessing], round) = self.compare(timer, || {
+            let ((plain, expected), (guessing, tokens)) = (run(timer, &plain)?, run(timer, &guessing)?);
+            ensure!(tokens == expected, "speculation has changed the reply");
+            Ok([plain, guessing])
+        })?;
+        let (after, rounds) = (timer.engine.stats(), u64::from(self.rounds.get()));
+        let guesses = (after.draft_tokens - before.draft_tokens) / rounds;
+        let right = (after.draft_tokens_accepted - before.draft_tokens_accepted) / rounds;
+        let gain = guessing / plain;
+        Ok((format!("{guessing:.1} tokens/s, {gain:.2}x plain decoding; {right} of {guesses} guesses right"), round))
+    }
+
+    pub(super) fn measure_constraint(&self, timer: &Timer) -> Result<(String, Round)> {
+        let text = |least: usize| json!({"type": "string", "minLength": least});
+        let schema = json!({
+            "type": "object",
+            "properties": {"name": text(1), "age": {"type": "integer"}, "history": text(400), "motto": text(1)},
+            "required": ["name", "age", "history", "motto"],
+            "additionalProperties": false,
+        });
+        let free = request(timer, CHARACTER);
+        let held = Request { constraint: Some(Constraint::JsonSchema(schema.to_string())), ..free.clone() };
+        let before = timer.engine.stats().forced_tokens;
+        let ([free, held], round) = self.compare(timer, || {
+            let (held, tokens) = run(timer, &held)?;
+            Ok([run(timer, &Request { max_tokens: Some(tokens.len()), ..free.clone() })?.0, held])
+        })?;
+        let forced = (timer.engine.stats().forced_tokens - before) / u64::from(self.rounds.get());
+        Ok((
+            format!("{held:.1} tokens/s, {:.0}% of a free reply's rate; {forced} tokens forced", 100.0 * held / free),
+            round,
+        ))
+    }
+}

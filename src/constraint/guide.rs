@@ -1,0 +1,87 @@
+//! Follows one reply through its grammar. No call here keeps to a deadline, so none is made by a step.
+
+use std::collections::VecDeque;
+use std::fmt::Display;
+
+use llguidance::TokenParser;
+use llguidance::api::StopReason;
+
+use crate::error::{ensure, error};
+use crate::{Error, Result};
+
+/// The most of llguidance's message that an error quotes; it may hold the whole grammar.
+const MAX_CAUSE_CHARACTERS: usize = 400;
+
+/// A clone shares the lexer's tables, so it is cheap and serves for looking ahead.
+#[derive(Clone)]
+pub struct Guide {
+    parser: TokenParser,
+    /// The tokens that must come next. The parser is already past them.
+    forced: VecDeque<u32>,
+    end_token: u32,
+}
+
+pub(super) fn refusal(cause: impl Display) -> Error {
+    let cause = format!("{cause:#}");
+    // Lines with a gutter quote the source.
+    let lines =
+        cause.lines().filter(|line| !line.get(4..).is_some_and(|rest| rest.starts_with(" | ")) && line.trim() != "^");
+    let cause = lines.map(str::trim).collect::<Vec<_>>().join(" ");
+    error!(InvalidArgument, "{cause:.MAX_CAUSE_CHARACTERS$}")
+}
+
+impl Guide {
+    pub(super) fn new(mut parser: TokenParser, end_token: u32) -> Result<Self> {
+        parser.start_without_prompt();
+        let mut guide = Self { parser, forced: VecDeque::new(), end_token };
+        guide.find_forced()?;
+        Ok(guide)
+    }
+
+    /// One that shares nothing with this one, so that no request's limits depend on another's use of them.
+    pub(super) fn separate(&self) -> Self {
+        Self { parser: self.parser.deep_clone(), forced: self.forced.clone(), end_token: self.end_token }
+    }
+
+    /// The tokens that the grammar leaves no choice about, with an end token if they complete it.
+    pub fn forced(&self) -> impl Iterator<Item = u32> {
+        self.forced.iter().copied()
+    }
+
+    /// The token must be allowed, and not an end token.
+    pub fn accept(&mut self, token: u32) -> Result<()> {
+        match self.forced.pop_front() {
+            Some(forced) => {
+                ensure!(forced == token, Internal, "token {token} came where {forced} was forced");
+            }
+            None => _ = self.parser.consume_token(token).map_err(refusal)?,
+        }
+        if self.forced.is_empty() { self.find_forced() } else { Ok(()) }
+    }
+
+    fn find_forced(&mut self) -> Result<()> {
+        if !self.parser.check_stop().map_err(refusal)? {
+            self.forced.extend(self.parser.consume_ff_tokens().map_err(refusal)?);
+            if self.forced.is_empty() || !self.parser.check_stop().map_err(refusal)? {
+                return Ok(());
+            }
+        }
+        self.forced.push_back(self.end_token);
+        Ok(())
+    }
+
+    /// Sets the bits of the tokens that may come next: at least one.
+    pub fn write_mask(&mut self, mask: &mut [u32]) -> Result<()> {
+        if let Some(&forced) = self.forced.front() {
+            mask.fill(0);
+            mask[forced as usize / 32] = 1 << (forced % 32);
+            return Ok(());
+        }
+        let allowed = self.parser.compute_mask().map_err(|cause| match self.parser.stop_reason() {
+            StopReason::NoExtensionBias => error!(InvalidArgument, "it allows no token here, and no end"),
+            _ => refusal(cause),
+        })?;
+        mask.copy_from_slice(&allowed.as_slice()[..mask.len()]);
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! Replies that keep to a grammar. llguidance does the parsing; a [`Guide`] follows one reply.
+
+mod compiler;
+mod gbnf;
+mod guide;
+mod lark;
+mod vocabulary;
+
+pub(crate) use compiler::Compiler;
+pub(crate) use guide::Guide;
+pub(crate) use lark::Lark;
+
+use crate::Result;
+use crate::error::{ensure, error, within};
+
+/// For a schema, an expression, a grammar, all choices together, or a list of tools.
+pub const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+pub const MAX_CHOICES: usize = 16_384;
+
+/// What the whole of a reply's answer must be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Constraint {
+    /// As JSON text.
+    JsonSchema(String),
+    Regex(String),
+    Choices(Vec<String>),
+    Lark(String),
+    Gbnf(String),
+}
+
+impl Constraint {
+    /// For interfaces that have a field for each kind.
+    pub fn at_most_one(given: impl IntoIterator<Item = Option<Self>>) -> Result<Option<Self>> {
+        let mut given = given.into_iter().flatten();
+        match (given.next(), given.next()) {
+            (Some(one), Some(other)) => {
+                Err(error!(InvalidArgument, "set {} or {}, not both", one.name(), other.name()))
+            }
+            (one, _) => Ok(one),
+        }
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::JsonSchema(_) => "json_schema",
+            Self::Regex(_) => "regex",
+            Self::Choices(_) => "choices",
+            Self::Lark(_) => "lark",
+            Self::Gbnf(_) => "gbnf",
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        match self {
+            Self::JsonSchema(text) | Self::Regex(text) | Self::Lark(text) | Self::Gbnf(text) => text.len(),
+            Self::Choices(choices) => choices.iter().map(|choice| choice.len() + 1).sum(),
+        }
+    }
+
+    /// What can be refused without compiling.
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Self::Choices(choices) = self {
+            within("the number of choices", choices.len(), 1, MAX_CHOICES)?;
+        }
+        check_size(self.name(), self.bytes())
+    }
+}
+
+pub(crate) fn check_size(name: &str, bytes: usize) -> Result<()> {
+    ensure!(bytes <= MAX_GRAMMAR_BYTES, InvalidArgument, "{name} has {bytes} bytes; the limit is {MAX_GRAMMAR_BYTES}");
+    Ok(())
+}

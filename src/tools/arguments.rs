@@ -1,0 +1,189 @@
+//! The three ways of writing a call's arguments: their grammars, and how each is read back as JSON.
+//!
+//! Where a schema asks for more than a family's own syntax can be held to, that value is written as JSON.
+
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value};
+
+use super::format::marker;
+use super::reader::Cursor;
+use crate::Result;
+use crate::constraint::Lark;
+use crate::error::ensure;
+use crate::text::Text;
+
+/// The token around a string in [`Syntax::BareKeys`].
+pub const QUOTE: &str = "<|\"|>";
+const TAG_START: &str = "<parameter=";
+const TAG_END: &str = "\n</parameter>\n";
+const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+const ANNOTATIONS: [&str; 7] = ["description", "title", "default", "examples", "$schema", "$comment", "deprecated"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Syntax {
+    Json,
+    /// `<parameter=name>`, the value on lines of its own, `</parameter>`. Strings have no quotes.
+    Tags,
+    /// `{name:value}`, with sorted names, and strings between quote tokens.
+    BareKeys,
+}
+
+/// Whether the schema has this type, and no keywords but these.
+fn is_plain(schema: &Value, kind: &str, keywords: &[&str]) -> bool {
+    let is_known =
+        |key: &str| key == "type" || [keywords, &ANNOTATIONS, &DEFINITIONS].iter().any(|set| set.contains(&key));
+    schema["type"] == kind && schema.as_object().is_some_and(|schema| schema.keys().all(|key| is_known(key)))
+}
+
+/// Whether it only lists properties with simple names, and which of them are required.
+pub fn is_plain_object(schema: &Value) -> bool {
+    let Some(properties) = schema["properties"].as_object() else { return false };
+    let is_listed = |name: &Value| name.as_str().is_some_and(|name| properties.contains_key(name));
+    is_plain(schema, "object", &["properties", "required", "additionalProperties"])
+        && properties.keys().all(|name| !name.is_empty() && name.bytes().all(super::is_name_byte))
+        && schema["required"].as_array().is_none_or(|required| required.iter().all(is_listed))
+}
+
+/// Each property's name and schema, and whether it is required.
+fn properties(schema: &Value) -> Vec<(&str, &Value, bool)> {
+    let required = schema["required"].as_array().map_or(&[][..], Vec::as_slice);
+    let properties = schema["properties"].as_object().into_iter().flatten();
+    properties.map(|(name, schema)| (&name[..], schema, required.iter().any(|other| other == name))).collect()
+}
+
+/// The terminal for a string that needs no quoting to be held to its schema.
+fn bare_string(schema: &Value) -> Option<String> {
+    if is_plain(schema, "string", &["minLength", "maxLength"]) {
+        let (least, most) = (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
+        return Some(format!("/(?s:.{})/", Lark::repeats(least, most)));
+    }
+    let texts = schema["enum"].as_array().filter(|texts| !texts.is_empty() && is_plain(schema, "string", &["enum"]))?;
+    let texts: Option<Vec<_>> = texts.iter().map(|text| text.as_str().filter(|text| !text.contains(TAG_END))).collect();
+    texts.map(Lark::one_of)
+}
+
+struct Writer<'a> {
+    root: &'a Value,
+    quote: Option<u32>,
+    lark: &'a mut Lark,
+}
+
+impl Writer<'_> {
+    /// A part of the schema on its own, with the definitions that it may refer to.
+    fn json(&mut self, schema: &Value) -> Result<String> {
+        let (mut whole, spelled) = (schema.clone(), schema.to_string());
+        let count = |start: &str| spelled.matches(&format!("\"$ref\":\"{start}")).count();
+        if count("") > 0 && !std::ptr::eq(schema, self.root) {
+            let are_definitions = count("") == count("#/$defs/") + count("#/definitions/");
+            ensure!(are_definitions, Unsupported, "for this model, a $ref must point into $defs or definitions");
+            for key in DEFINITIONS.into_iter().filter(|key| !self.root[key].is_null()) {
+                whole[key] = self.root[key].clone();
+            }
+        }
+        self.lark.json(&whole)
+    }
+
+    fn tags(&mut self) -> Result<String> {
+        ensure!(
+            is_plain_object(self.root),
+            Unsupported,
+            "for this model, parameters may only list properties with simple names, and which are required"
+        );
+        let mut items = vec![Lark::NOTHING.to_owned()];
+        for (name, schema, is_required) in properties(self.root) {
+            let value = match bare_string(schema) {
+                Some(string) => self.lark.until(&string, TAG_END),
+                None => format!("{} {}", self.json(schema)?, Lark::literal(TAG_END)),
+            };
+            let start = Lark::literal(&format!("{TAG_START}{name}>\n"));
+            items.push(format!("({start} {value}){}", if is_required { "" } else { "?" }));
+        }
+        Ok(self.lark.rule(&items.join(" ")))
+    }
+
+    fn bare_keys(&mut self, schema: &Value) -> Result<String> {
+        if let Some((string, quote)) = bare_string(schema).zip(self.quote.map(Lark::token)) {
+            let string = self.lark.terminal(&string);
+            return Ok(self.lark.rule(&format!("{quote} {string} {quote}")));
+        }
+        let (least, most) = (schema["minItems"].as_u64().unwrap_or(0), schema["maxItems"].as_u64());
+        let has_room = most.is_none_or(|most| most > least.max(1));
+        if is_plain(schema, "array", &["items", "minItems", "maxItems"]) && schema["items"].is_object() && has_room {
+            let item = self.bare_keys(&schema["items"])?;
+            let (more, optional) = (Lark::repeats(least.max(1) - 1, most.map(|most| most - 1)), ["?", ""]);
+            let optional = optional[usize::from(least > 0)];
+            return Ok(self.lark.rule(&format!(r#""[" ({item} ("," {item}){more}){optional} "]""#)));
+        }
+        if !is_plain_object(schema) {
+            return self.json(schema);
+        }
+        let mut properties = properties(schema);
+        properties.sort_by_key(|(name, ..)| name.to_lowercase());
+        // The properties from one on: when none has been written yet, and when each needs a comma.
+        let (mut first, mut later) = (Lark::NOTHING.to_owned(), Lark::NOTHING.to_owned());
+        for (name, schema, is_required) in properties.into_iter().rev() {
+            let present = format!("{} {} {later}", Lark::literal(&format!("{name}:")), self.bare_keys(schema)?);
+            let or_absent = |rest: &str| if is_required { String::new() } else { format!("| {rest}") };
+            first = self.lark.rule(&format!("{present} {}", or_absent(&first)));
+            later = self.lark.rule(&format!(r#""," {present} {}"#, or_absent(&later)));
+        }
+        Ok(self.lark.rule(&format!(r#""{{" {first} "}}""#)))
+    }
+}
+
+impl Syntax {
+    /// Returns the name of the rule.
+    pub fn grammar(self, schema: &Value, text: &Text, lark: &mut Lark) -> Result<String> {
+        let mut writer = Writer { root: schema, quote: marker(text, QUOTE), lark };
+        match self {
+            Self::Json => writer.json(schema),
+            Self::Tags => writer.tags(),
+            Self::BareKeys => writer.bare_keys(schema),
+        }
+    }
+
+    /// `None` if they are cut short.
+    pub fn read(self, schema: &Value, cursor: &mut Cursor) -> Option<String> {
+        match self {
+            Self::Json => read_json(cursor).map(str::to_owned),
+            Self::Tags => read_tags(schema["properties"].as_object()?, cursor),
+            Self::BareKeys => read_bare_keys(cursor),
+        }
+    }
+}
+
+/// As it was written, so that no number loses a digit.
+fn read_json<'a>(cursor: &mut Cursor<'a>) -> Option<&'a str> {
+    let mut values = serde_json::Deserializer::from_slice(cursor.rest).into_iter::<IgnoredAny>();
+    values.next()?.ok()?;
+    cursor.take_bytes(values.byte_offset())
+}
+
+fn read_tags(properties: &Map<String, Value>, cursor: &mut Cursor) -> Option<String> {
+    let mut members = Vec::new();
+    while cursor.take(TAG_START).is_some() {
+        let (name, value) = (cursor.take_until(">\n")?, cursor.take_until(TAG_END)?);
+        let is_bare = bare_string(properties.get(name)?).is_some();
+        members.push(format!("\"{name}\": {}", if is_bare { Value::from(value).to_string() } else { value.into() }));
+    }
+    Some(format!("{{{}}}", members.join(", ")))
+}
+
+fn read_bare_keys(cursor: &mut Cursor) -> Option<String> {
+    let (mut json, mut depth) = (String::new(), 0usize);
+    while depth > 0 || json.is_empty() {
+        let word = cursor.take_name();
+        if !word.is_empty() {
+            json += &if cursor.rest.starts_with(b":") { format!("\"{word}\"") } else { word.to_owned() };
+        } else if cursor.take(QUOTE).is_some() {
+            json += &Value::from(cursor.take_until(QUOTE)?).to_string();
+        } else if cursor.rest.starts_with(b"\"") {
+            json += read_json(cursor)?;
+        } else {
+            let symbol = cursor.take_bytes(1)?;
+            depth = (depth + usize::from("{[".contains(symbol))).checked_sub(usize::from("}]".contains(symbol)))?;
+            json += symbol;
+        }
+    }
+    Some(json)
+}

@@ -1,0 +1,106 @@
+//! How each family writes its calls. One description gives both the grammar and the reader.
+
+use super::arguments::{QUOTE, Syntax};
+use crate::text::Text;
+
+pub const NAME: &str = "{name}";
+pub const ID: &str = "{id}";
+pub const ARGUMENTS: &str = "{arguments}";
+
+/// Calls are `opening first call (between call)* last`. Each part is text or, if the model has one for it, a token.
+pub struct Format {
+    /// What the model's template has in it.
+    signs: &'static [&'static str],
+    /// A control token that may come before the calls.
+    pub announcement: &'static str,
+    pub opening: &'static str,
+    pub first: &'static [&'static str],
+    pub call: &'static [&'static str],
+    /// Empty if the template takes only one call.
+    pub between: &'static [&'static str],
+    pub last: &'static [&'static str],
+    pub syntax: Syntax,
+}
+
+/// For a template that knows no tools: the system message describes them, and this way of calling them.
+pub const DESCRIBED: Format = Format {
+    signs: &[],
+    announcement: "",
+    opening: "<tool_call>",
+    first: &[],
+    call: &["\n{\"name\": \"", NAME, "\", \"arguments\": ", ARGUMENTS, "}\n", "</tool_call>"],
+    between: &["\n", "<tool_call>"],
+    last: &[],
+    syntax: Syntax::Json,
+};
+
+const MISTRAL: Format = Format {
+    signs: &["[ARGS]"],
+    opening: "[TOOL_CALLS]",
+    call: &[NAME, "[ARGS]", ARGUMENTS],
+    between: &["[TOOL_CALLS]"],
+    ..DESCRIBED
+};
+
+const MISTRAL_LIST: Format = Format {
+    signs: &["[TOOL_CALLS]["],
+    first: &["["],
+    call: &["{\"name\": \"", NAME, "\", \"arguments\": ", ARGUMENTS, ", \"id\": \"", ID, "\"}"],
+    between: &[", "],
+    last: &["]"],
+    ..MISTRAL
+};
+
+/// The first whose signs a template has is its format.
+static FORMATS: [Format; 9] = [
+    // Qwen3.5 and Qwen3-Coder.
+    Format {
+        signs: &["<tool_call>", "<function=", "<parameter="],
+        call: &["\n<function=", NAME, ">\n", ARGUMENTS, "</function>\n", "</tool_call>"],
+        syntax: Syntax::Tags,
+        ..DESCRIBED
+    },
+    // Qwen2.5, Qwen3 and Hermes.
+    Format { signs: &["<tool_call>", "tools"], ..DESCRIBED },
+    // Gemma 4.
+    Format {
+        signs: &["<|tool_call>call:"],
+        opening: "<|tool_call>",
+        call: &["call:", NAME, ARGUMENTS, "<tool_call|>"],
+        between: &["<|tool_call>"],
+        syntax: Syntax::BareKeys,
+        ..DESCRIBED
+    },
+    Format { signs: &["[CALL_ID]", "[ARGS]"], call: &[NAME, "[CALL_ID]", ID, "[ARGS]", ARGUMENTS], ..MISTRAL },
+    MISTRAL,
+    MISTRAL_LIST,
+    Format { signs: &["[TOOL_CALLS] ["], first: &[" ["], ..MISTRAL_LIST },
+    // Llama 3.1 and later.
+    Format {
+        signs: &["ipython", "\"parameters\": "],
+        announcement: "<|python_tag|>",
+        opening: "{\"name\": \"",
+        call: &[NAME, "\", \"parameters\": ", ARGUMENTS, "}"],
+        between: &[],
+        ..DESCRIBED
+    },
+    DESCRIBED,
+];
+
+impl Format {
+    pub fn of(text: &Text) -> &'static Self {
+        let fits = |format: &&Self| format.signs.iter().all(|sign| text.chat_template().contains(sign));
+        FORMATS.iter().find(fits).expect("the last format has no signs")
+    }
+
+    pub fn is_described(&self) -> bool {
+        self.signs.is_empty()
+    }
+}
+
+/// The token for a part of some format, if it is a tag that the model has a token for.
+pub fn marker(text: &Text, part: &str) -> Option<u32> {
+    let is_tag = part.starts_with(['<', '[']) && part.ends_with(['>', ']']);
+    let has_it = |format: &Format| format.opening == part || format.call.contains(&part);
+    (is_tag && (part == QUOTE || FORMATS.iter().any(has_it))).then(|| text.marker(part)).flatten()
+}
