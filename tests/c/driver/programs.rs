@@ -66,6 +66,11 @@ fn sources_reasoning_adapters_and_embeddings_work_from_c() {
 }
 
 #[test]
+fn constraints_tools_scores_samplers_and_speculation_work_from_c() {
+    assert_eq!(run("tests/c/replies.c", SHARED), "");
+}
+
+#[test]
 fn bad_input_gets_an_error_that_names_it() {
     assert_eq!(run("tests/c/bad_input.c", SHARED), "");
 }
@@ -85,6 +90,15 @@ fn the_minimal_example_answers_three_chats_in_under_fifty_lines() {
     let source = "examples-c/minimal.c";
     assert_eq!(run(source, SHARED).matches("\n\nQ: ").count(), 3);
     assert!(fs::read_to_string(in_project(source)).unwrap().lines().count() < 50);
+}
+
+#[test]
+fn the_actions_example_gives_every_character_a_typed_action_each_turn() {
+    let printed = run("examples-c/actions.c", SHARED);
+    assert!(
+        printed.lines().filter(|line| line.starts_with("frame")).count() == 12 && printed.contains("; 0 failed"),
+        "{printed}"
+    );
 }
 
 #[test]
