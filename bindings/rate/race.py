@@ -1,10 +1,12 @@
-"""Times the same workloads through each binding, in turns, and prints each one's rate as a share of C's.
+"""Times the same workloads through each binding, in turns, and prints each one's rate as a share of C's:
+the median over the rounds, with its standard error.
 
 Each program reads lines of `requests prompt_length max_tokens token...`, runs those requests at once with streaming on,
 and prints how many tokens they made.
 """
 
 import argparse
+import math
 import random
 import statistics
 import time
@@ -69,8 +71,9 @@ def main() -> None:
             for name in random.sample(list(programs), len(programs)):
                 rates[name].append(workload(programs[name]))
         for name, own in rates.items():
-            best, median = max(own) / max(rates["C"]), statistics.median(own) / statistics.median(rates["C"])
-            print(f"{workload.__name__:7}{name:7}{max(own):7.0f} tokens/s, {best:6.1%} of C; median {median:6.1%}")
+            logs = [math.log(ours / theirs) for ours, theirs in zip(own, rates["C"], strict=True)]
+            share, error = math.exp(statistics.median(logs)), 1.25 * statistics.stdev(logs) / math.sqrt(rounds)
+            print(f"{workload.__name__:7}{name:7}{statistics.median(own):7.0f} tokens/s {share:7.1%} ± {error:.1%}")
     for program in programs.values():
         program.communicate()
 
