@@ -125,6 +125,7 @@ impl Reply {
             }
             let repetition = request.sampling.repetition_penalty.unwrap_or(1.0);
             adjuster.add_biases(&request.logit_bias);
+            adjuster.add_biases(&text.bans);
             adjuster.add_penalties(&request.penalties, repetition, text, &job.tokens[..=position], job.prompt_len);
             if position + 1 - job.prompt_len < request.min_tokens {
                 adjuster.ban_end_tokens(text);

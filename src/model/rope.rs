@@ -11,7 +11,7 @@ use crate::Result;
 /// Where a model with one rotation describes it, in the old spelling and the new.
 pub const OBJECTS: [&str; 2] = ["rope_scaling", "rope_parameters"];
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
-const KNOWN_FIELDS: [&str; 17] = [
+const KNOWN_FIELDS: [&str; 18] = [
     "rope_type",
     "type",
     "rope_theta",
@@ -20,7 +20,9 @@ const KNOWN_FIELDS: [&str; 17] = [
     "high_freq_factor",
     ORIGINAL_CONTEXT,
     "partial_rotary_factor",
+    // transformers ignores these two.
     "finetuned",
+    "attn_factor",
     "attention_factor",
     "beta_fast",
     "beta_slow",

@@ -6,13 +6,14 @@ use crate::error::{ensure, within};
 use crate::text::Text;
 
 pub const MAX_BIASES: usize = 1024;
+pub const MAX_SUPPRESSED: usize = 256;
 pub const MAX_BREAKERS: usize = 64;
 const MAX_BREAKER_BYTES: usize = 64;
 const MAX_WINDOW: usize = 4096;
 /// End tokens past this many are not held back by `min_tokens`.
 const MAX_END_TOKENS: usize = 64;
 /// The most for one row.
-pub const MAX_ADJUSTMENTS: usize = MAX_WINDOW + MAX_BIASES + MAX_END_TOKENS;
+pub const MAX_ADJUSTMENTS: usize = MAX_WINDOW + MAX_BIASES + MAX_SUPPRESSED + MAX_END_TOKENS;
 /// Finite, so that a row in which every allowed token is banned still gives one.
 const BAN: f32 = -1e30;
 const MAX_DRY_PENALTY: f64 = 1e20;

@@ -22,8 +22,8 @@ pub(crate) use tokenizer::{AddedToken, LeadingSpace, Rules, Tokenizer};
 pub(crate) use vocabulary::{Alphabet, MAX_TOKENS, TokenKind, Vocabulary};
 
 use crate::Result;
-use crate::error::error;
-use crate::sample::Sampling;
+use crate::error::{ensure, error};
+use crate::sample::{MAX_SUPPRESSED, Sampling};
 
 /// The longest text that is tokenized, and the longest that a template may write.
 pub const MAX_TEXT_BYTES: usize = 8 << 20;
@@ -46,6 +46,8 @@ pub struct Text {
     markers: Option<reasoning::Markers>,
     /// How its files say that replies should be sampled.
     pub sampling: Sampling,
+    /// Logit biases that ban what its files say it must never write.
+    pub(crate) bans: Vec<(u32, f32)>,
 }
 
 impl Text {
@@ -54,7 +56,22 @@ impl Text {
         end_tokens.sort_unstable();
         end_tokens.dedup();
         let markers = reasoning::Markers::find(tokenizer.vocabulary());
-        Self { tokenizer, template: None, named_tokens, end_tokens, markers, sampling: Sampling::default() }
+        Self {
+            tokenizer,
+            template: None,
+            named_tokens,
+            end_tokens,
+            markers,
+            sampling: Sampling::default(),
+            bans: Vec::new(),
+        }
+    }
+
+    pub(crate) fn suppress(&mut self, tokens: impl Iterator<Item = u32>) -> Result<()> {
+        let known = tokens.filter(|&token| self.tokenizer.model_has(token));
+        self.bans = known.map(|token| (token, f32::NEG_INFINITY)).take(MAX_SUPPRESSED + 1).collect();
+        ensure!(self.bans.len() <= MAX_SUPPRESSED, Unsupported, "suppress_tokens lists over {MAX_SUPPRESSED} tokens");
+        Ok(())
     }
 
     pub fn set_chat_template(&mut self, source: &str) -> Result<()> {

@@ -91,7 +91,7 @@ impl Toolset {
     /// `None` if no call can be made.
     pub fn new(source: Tools, text: &Text) -> Result<Option<Self>> {
         crate::constraint::check_size("tools", source.json.len())?;
-        let offered: Vec<Value> = serde_json::from_str(source.json.trim_start_matches('\u{feff}'))
+        let offered: Vec<Value> = crate::json::parse(source.json.trim_start_matches('\u{feff}'))
             .map_err(|cause| error!(InvalidArgument, "tools must be a JSON list: {cause}"))?;
         within("the number of tools", offered.len(), usize::from(source.choice == ToolChoice::Required), MAX_TOOLS)?;
         let mut callable: Vec<(String, Value)> = Vec::new();

@@ -42,7 +42,7 @@ fn error(rows: &[Row], expected: &Tiny) -> f32 {
 }
 
 #[track_caller]
-fn assert_matches(backend: &mut dyn Backend, model: &Model, name: &str) {
+pub fn assert_matches(backend: &mut dyn Backend, model: &Model, name: &str) {
     let (expected, kind) = (tiny::get(name), model.info.weight_type);
     let error = error(&run(backend, model, &expected.tokens), expected);
     assert!(error < tolerance(kind), "{name} in {kind:?} is off by {error}");
@@ -147,6 +147,6 @@ fn a_fault_in_any_one_part_exceeds_the_tolerance() {
     }
 }
 
-fn cpu() -> impl Backend {
+pub fn cpu() -> impl Backend {
     Cpu::new(InstructionSet::available()[0], 1).unwrap()
 }

@@ -6,6 +6,7 @@ mod chat;
 mod folders;
 mod logits;
 mod reasoning;
+mod released;
 mod reply;
 mod sources;
 mod support;

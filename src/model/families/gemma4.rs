@@ -56,6 +56,20 @@ pub const FAMILY: Family = Family {
     program,
 };
 
+/// The same text model in checkpoints that have no towers for images and sound.
+pub const UNIFIED: Family = Family {
+    model_types: &["gemma4_unified", "gemma4_unified_text"],
+    gguf_architectures: &[],
+    defaults: || {
+        let mut defaults = (FAMILY.defaults)();
+        defaults["hidden_size_per_layer_input"] = 0.into();
+        defaults["sliding_window"] = 1024.into();
+        defaults["max_position_embeddings"] = 262_144.into();
+        defaults
+    },
+    ..FAMILY
+};
+
 const LAYER_SCALE: Name = Name::whole("layer_scalar", "layer_output_scale.weight");
 
 fn program(config: &Config, weights: &mut Weights) -> Result<Program> {

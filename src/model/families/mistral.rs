@@ -1,4 +1,4 @@
-//! Mistral: Llama with a sliding window in every layer. Its GGUF files call themselves Llama and record no window.
+//! Mistral: Llama with a sliding window in every layer. Most of its GGUF files call themselves Llama.
 
 use serde_json::{Value, json};
 
@@ -6,8 +6,8 @@ use super::{Family, llama};
 
 pub const FAMILY: Family = Family {
     name: "mistral",
-    model_types: &["mistral"],
-    gguf_architectures: &[],
+    model_types: &["mistral", "mistral3"],
+    gguf_architectures: &["mistral3"],
     gguf_keys: &[],
     implements: &[],
     defaults: || {

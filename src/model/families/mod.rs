@@ -14,11 +14,12 @@ use super::weights::{Container, Weights};
 use crate::Result;
 use crate::error::error;
 
-const FAMILIES: [&Family; 9] = [
+const FAMILIES: [&Family; 10] = [
     &llama::FAMILY,
     &mistral::FAMILY,
     &gemma3::FAMILY,
     &gemma4::FAMILY,
+    &gemma4::UNIFIED,
     &phi3::FAMILY,
     &qwen::QWEN2,
     &qwen::QWEN3,

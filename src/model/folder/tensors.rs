@@ -17,8 +17,16 @@ const INDEX: &str = "model.safetensors.index.json";
 /// Modules around the language model, whose names come first in a tensor's.
 const WRAPPERS: [&str; 3] = ["base_model.", "model.", "language_model."];
 /// Modules for images and sound, and a head that drafts further tokens.
-const OTHER_PARTS: [&str; 7] =
-    ["vision_tower.", "multi_modal_projector.", "embed_vision.", "visual.", "audio_tower.", "embed_audio.", "mtp."];
+const OTHER_PARTS: [&str; 8] = [
+    "vision_tower.",
+    "multi_modal_projector.",
+    "embed_vision.",
+    "vision_embedder.",
+    "visual.",
+    "audio_tower.",
+    "embed_audio.",
+    "mtp.",
+];
 /// Old checkpoints keep this table, which follows from the config.
 const CACHED_FREQUENCIES: &str = "rotary_emb.inv_freq";
 

@@ -45,6 +45,8 @@ pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<T
     if generation.get("do_sample") == Some(&Value::Bool(false)) {
         text.sampling.temperature = Some(0.0);
     }
+    let suppressed = generation.get("suppress_tokens").and_then(Value::as_array);
+    text.suppress(suppressed.into_iter().flatten().filter_map(|id| id.as_u64()?.try_into().ok()))?;
     template_source(folder, &settings)?.iter().try_for_each(|source| text.set_chat_template(source))?;
     Ok(text)
 }

@@ -37,10 +37,20 @@ const SCALING_TYPE: &str = "rope.scaling.type";
 /// The present spelling and an older one.
 const SCALING_FACTORS: [&str; 2] = ["rope.scaling.factor", "rope.scale_linear"];
 /// Keys that do not bear on the arithmetic, or only together with another.
-const INFORMATIVE: [&str; 4] = ["vocab_size", "expert_used_count", "rope.scaling.finetuned", "pooling_type"];
+const INFORMATIVE: [&str; 6] = [
+    "vocab_size",
+    "expert_used_count",
+    // A shared expert is refused by its tensors.
+    "expert_shared_feed_forward_length",
+    "rope.scaling.finetuned",
+    // The converter also fills it from `attn_factor`, which transformers ignores; llama.cpp ignores the key.
+    "rope.scaling.yarn_attn_factor",
+    "pooling_type",
+];
+/// How the keys begin that describe the other parts of a multimodal model.
+const OTHER_PARTS: [&str; 2] = ["vision.", "mm."];
 /// Keys that are fields of `rope_scaling` under YaRN.
-const YARN: [(&str, &str); 4] = [
-    ("rope.scaling.yarn_attn_factor", "attention_factor"),
+const YARN: [(&str, &str); 3] = [
     ("rope.scaling.yarn_beta_fast", "beta_fast"),
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
     ("rope.scaling.yarn_truncate", "truncate"),
@@ -69,6 +79,7 @@ pub fn read(header: &Header, architecture: &str, weights: &Weights) -> Result<Co
         let Some(&(_, setting)) = settings().find(|(known, _)| *known == key) else {
             let is_known = key == SCALING_TYPE || SCALING_FACTORS.contains(&key) || INFORMATIVE.contains(&key);
             let is_known = is_known || YARN.iter().any(|(known, _)| *known == key);
+            let is_known = is_known || OTHER_PARTS.iter().any(|part| key.starts_with(part));
             ensure!(is_known, Unsupported, "key {prefix}{key} is not supported");
             continue;
         };

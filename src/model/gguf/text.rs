@@ -51,7 +51,8 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
     let flag = |name: &str| header.optional(&format!("tokenizer.ggml.{name}"), Value::flag);
     let mut rules = Rules::default();
     let model = header.required("tokenizer.ggml.model", Value::string)?;
-    let is_phi = header.optional("general.architecture", Value::string)? == Some("phi3");
+    let architecture = header.optional("general.architecture", Value::string)?;
+    let is_phi = architecture == Some("phi3");
     let vocabulary = read_vocabulary(header, model, &mut rules)?;
 
     let (alphabet, merges, adds_start) = match model {
@@ -67,7 +68,7 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
             (Alphabet::SentencePiece, listed_merges(header, &vocabulary)?, true)
         }
         "llama" => {
-            if flag("add_space_prefix")?.unwrap_or(true) {
+            if flag("add_space_prefix")?.unwrap_or(architecture != Some("gemma3")) {
                 (rules.space_at_start, rules.space_after_added) = (LeadingSpace::Always, LeadingSpace::IfMissing);
             }
             ensure!(
@@ -89,7 +90,8 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
             ));
         }
     };
-    if flag("add_bos_token")?.unwrap_or(adds_start) {
+    // Gemma 4 needs its start token, though some files say otherwise.
+    if model == "gemma4" || flag("add_bos_token")?.unwrap_or(adds_start) {
         rules.start_tokens.extend(token("bos")?);
     }
     if flag("add_eos_token")? == Some(true) {
@@ -114,6 +116,8 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
         let value = header.keys.get(&format!("general.sampling.{name}")[..])?;
         value.float().or(value.integer::<i32>().map(f64::from))
     }));
+    let suppressed = header.optional("tokenizer.ggml.suppress_tokens", Value::array)?;
+    text.suppress(suppressed.into_iter().flatten().filter_map(|id| id.integer()))?;
     header
         .optional("tokenizer.chat_template", Value::string)?
         .iter()
@@ -129,6 +133,8 @@ fn read_vocabulary(header: &Header, model: &str, rules: &mut Rules) -> Result<Vo
     for (id, (spelling, kind)) in (0..).zip(spellings.zip(types)) {
         // Normal, unknown, control, user-defined, unused and byte, from 1.
         let kind = match kind.integer::<u8>() {
+            // Some exports of Gemma 3 call its turn markers normal.
+            Some(1 | 4) if matches!(spelling.string(), Some("<start_of_turn>" | "<end_of_turn>")) => TokenKind::Control,
             Some(1 | 6) => TokenKind::Ordinary,
             Some(2 | 3) => TokenKind::Control,
             // The converter gives this type to Gemma 4's channel and tool tokens, so that llama.cpp prints them.
