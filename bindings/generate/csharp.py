@@ -22,8 +22,13 @@ def _parameter(parameter: Variable) -> str:
     return f"{_raw_type(parameter)} @{parameter.name}"
 
 
+def _property(field: Field) -> str:
+    """JSON stays text, and so keeps its suffix."""
+    return pascal(field.member if field.kind is Kind.JSON else field.name)
+
+
 def _type(field: Field, is_input: bool) -> str:
-    item = _item(field.base).removeprefix("Engine")
+    item = _item(field.base)
     return {
         Kind.NUMBER: item,
         Kind.FLAG: "bool",
@@ -34,6 +39,9 @@ def _type(field: Field, is_input: bool) -> str:
         Kind.ARRAY: f"{item}[]",
         Kind.BYTES: "byte[]",
         Kind.ADDRESS: "IntPtr",
+        Kind.BIASES: "IReadOnlyDictionary<uint, float>",
+        Kind.TABLE: f"{item}[][]",
+        Kind.OTHERS: "Completion[]",
     }[field.kind] + "?" * is_input
 
 
@@ -43,7 +51,7 @@ def _summary(doc: str, indent: str) -> list[str]:
 
 
 def _writing(field: Field) -> str:
-    name, item, count = pascal(field.member), _item(field.base), f"out raw.{field.count}"
+    name, item, count = _property(field), _item(field.base), f"out raw.{field.count}"
     value = {
         Kind.NUMBER: f"{name}.Value",
         Kind.FLAG: f"{name}.Value ? 1u : 0u",
@@ -54,21 +62,22 @@ def _writing(field: Field) -> str:
         Kind.ARRAY: f"pins.Items({name}, {count})",
         Kind.BYTES: f"pins.Items({name}, {count})",
         Kind.ADDRESS: f"(void*){name}.Value",
+        Kind.BIASES: f"pins.Biases({name}, out raw.bias_values, {count})",
     }[field.kind]
     return f"if ({name} != null) raw.{field.member} = {value};"
 
 
 def _reading(field: Field) -> str:
     member, count = f"raw.{field.member}", f", raw.{field.count}" if field.count else ""
-    if field.kind is Kind.ARRAY and field.base.startswith("Engine"):
-        item = field.base.removeprefix("Engine")
-        return f"Array.ConvertAll(Copy.Items({member}{count}), item => new {item}(item))"
     return {
         Kind.FLAG: f"{member} != 0",
         Kind.CHOICE: f"({choice_type(field.choice)}){member}",
         Kind.TEXT: f"Copy.Text({member}{count})",
         Kind.JSON: f"Copy.Text({member}{count})",
+        Kind.TEXTS: f"Copy.Texts({member}{count})",
         Kind.ARRAY: f"Copy.Items({member}{count})",
+        Kind.TABLE: f"Copy.Rows({member}, raw.token_count{count})",
+        Kind.OTHERS: f"Copy.Others({member})",
     }.get(field.kind, member)
 
 
@@ -77,13 +86,13 @@ def _class(struct: Struct) -> list[str]:
     for field in struct.fields:
         accessors = "{ get; set; }" if struct.is_input else "{ get; }"
         lines += _summary(field.doc, "    ")
-        lines += [f"    public {_type(field, struct.is_input)} {pascal(field.member)} {accessors}"]
+        lines += [f"    public {_type(field, struct.is_input)} {_property(field)} {accessors}"]
     if struct.is_input:
         lines += ["", f"    internal void Write(ref {struct.c_name} raw, Pins pins)", "    {"]
         lines += [f"        {_writing(field)}" for field in in_writing_order(struct.fields)]
     else:
         lines += ["", f"    internal {struct.name}(in {struct.c_name} raw)", "    {"]
-        lines += [f"        {pascal(field.member)} = {_reading(field)};" for field in struct.fields]
+        lines += [f"        {_property(field)} = {_reading(field)};" for field in struct.fields]
     return [*lines, "    }", "}"]
 
 
@@ -103,7 +112,14 @@ def files(header: Header) -> dict[str, list[str]]:
         body += ["", "[StructLayout(LayoutKind.Sequential)]", f"internal unsafe struct {struct.c_name}", "{"]
         body += [f"    public {_raw_type(member)} {member.name};" for member in struct.members] + ["}"]
         body += _class(struct)
-    opening = [f"// {NOTICE}", "#nullable enable", "using System;", "using System.Runtime.InteropServices;", ""]
+    opening = [
+        f"// {NOTICE}",
+        "#nullable enable",
+        "using System;",
+        "using System.Collections.Generic;",
+        "using System.Runtime.InteropServices;",
+        "",
+    ]
     # Unity's C# 9 has no file-scoped namespaces.
     lines = [*opening, "namespace LibEngine", "{", *(line and f"    {line}" for line in body), "}"]
     return {"bindings/csharp/LibEngine/Generated.cs": lines}

@@ -6,7 +6,7 @@ from .header import NOTICE, Field, Header, Kind, Struct, choice_type, pascal
 from .wording import comment
 
 _NUMBERS = {"float": "float32", "double": "float64"}
-_INITIALISMS = re.compile(r"(Id|Cpu|Cuda|Vram|Ram|Kv|Eos|Io|Json)(?=[A-Z]|$)")
+_INITIALISMS = re.compile(r"(Id|Cpu|Cuda|Vram|Ram|Kv|Eos|Io|Json|Gbnf)(?=[A-Z]|$)")
 _SETTING_TYPES = {"EngineOptions": "Option", "EngineRequest": "RequestOption"}
 
 
@@ -19,17 +19,20 @@ def _name(name: str) -> str:
 
 
 def _type(field: Field, is_input: bool) -> str:
-    item = _NUMBERS.get(field.base, field.base.removesuffix("_t").removeprefix("Engine"))
+    item = _NUMBERS.get(field.base, field.base.removesuffix("_t"))
     return {
         Kind.NUMBER: item,
         Kind.FLAG: "bool",
         Kind.CHOICE: _exported(choice_type(field.choice)),
         Kind.TEXT: "string",
         Kind.JSON: "any" if is_input else "json.RawMessage",
-        Kind.TEXTS: "...string",
+        Kind.TEXTS: "...string" if is_input else "[]string",
         Kind.ARRAY: f"[]{item}",
         Kind.BYTES: "[]byte",
         Kind.ADDRESS: "unsafe.Pointer",
+        Kind.BIASES: "map[uint32]float32",
+        Kind.TABLE: f"[][]{item}",
+        Kind.OTHERS: "[]Completion",
     }[field.kind]
 
 
@@ -45,6 +48,7 @@ def _setting(struct: Struct, field: Field) -> list[str]:
         Kind.ARRAY: f"{member}, {count} = (*C.{field.base})(pin(in, value)), C.uint64_t(len(value))",
         Kind.BYTES: f"{member}, {count} = in.bytes(value)",
         Kind.ADDRESS: f"{member} = value",
+        Kind.BIASES: f"{member}, raw.bias_values, {count} = in.biases(value)",
     }[field.kind]
     return [
         "",
@@ -61,11 +65,13 @@ def _reading(field: Field) -> str:
     if field.kind in (Kind.TEXT, Kind.JSON):
         text = f"copyText({member}, {count})" if field.count else f"C.GoString({member})"
         return text if field.kind is Kind.TEXT else f"json.RawMessage({text})"
-    if field.kind is Kind.ARRAY and field.base.startswith("Engine"):
-        return f"readEach({member}, {count}, read{go_type[2:]})"
-    if field.kind is Kind.ARRAY:
-        return f"copyItems[{go_type[2:]}](unsafe.Pointer({member}), {count})"
-    return f"{member} != 0" if field.kind is Kind.FLAG else f"{go_type}({member})"
+    return {
+        Kind.FLAG: f"{member} != 0",
+        Kind.TEXTS: f"copyTexts({member}, {count})",
+        Kind.ARRAY: f"copyItems[{go_type[2:]}](unsafe.Pointer({member}), {count})",
+        Kind.TABLE: f"copyRows[{go_type[4:]}](unsafe.Pointer({member}), raw.token_count, {count})",
+        Kind.OTHERS: f"readOthers({member})",
+    }.get(field.kind, f"{go_type}({member})")
 
 
 def _result(struct: Struct) -> list[str]:

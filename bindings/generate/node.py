@@ -13,17 +13,19 @@ def _member_type(member: Variable, is_input: bool) -> str:
 
 
 def _annotation(field: Field, is_input: bool) -> str:
-    item = field.base.removeprefix("Engine") if field.base.startswith("Engine") else "number"
     return {
         Kind.NUMBER: "number | bigint" if is_input and field.base == "uint64_t" else "number",
         Kind.FLAG: "boolean",
         Kind.CHOICE: choice_type(field.choice),
         Kind.TEXT: "string",
-        Kind.JSON: "object" if is_input else "unknown",
-        Kind.TEXTS: "string | readonly string[]",
-        Kind.ARRAY: f"ArrayLike<{item}>" if is_input else f"{item}[]",
+        Kind.JSON: "object | string" if is_input else "unknown",
+        Kind.TEXTS: "string | readonly string[]" if is_input else "string[]",
+        Kind.ARRAY: "ArrayLike<number>" if is_input else "number[]",
         Kind.BYTES: "Uint8Array",
         Kind.ADDRESS: "bigint",
+        Kind.BIASES: "Record<number, number> | ReadonlyMap<number, number>",
+        Kind.TABLE: "number[][]",
+        Kind.OTHERS: "Completion[]",
     }[field.kind]
 
 

@@ -11,22 +11,24 @@ def _ctype(variable: Variable) -> str:
 
 
 def _item(base: str) -> str:
-    return base if base.startswith("Engine") else f"c.c_{base.removesuffix('_t')}"
+    return f"c.c_{base.removesuffix('_t')}"
 
 
 def _annotation(field: Field, is_input: bool) -> str:
     item = {"float": "float", "double": "float"}.get(field.base, "int")
-    item = field.base.removeprefix("Engine") if field.base.startswith("Engine") else item
     return {
         Kind.NUMBER: item,
         Kind.FLAG: "bool",
         Kind.CHOICE: choice_type(field.choice),
         Kind.TEXT: "str | PathLike[str]" if field.name == "model" else "str",
         Kind.JSON: "Any",
-        Kind.TEXTS: "str | Sequence[str]",
+        Kind.TEXTS: "str | Sequence[str]" if is_input else "list[str]",
         Kind.ARRAY: f"Sequence[{item}]" if is_input else f"list[{item}]",
         Kind.BYTES: "bytes",
         Kind.ADDRESS: "int",
+        Kind.BIASES: "Mapping[int, float]",
+        Kind.TABLE: f"list[list[{item}]]",
+        Kind.OTHERS: 'list["Completion"]',
     }[field.kind]
 
 
@@ -42,7 +44,7 @@ def _raw(header: Header) -> list[str]:
     for struct in header.structs:
         lines += [f"    {struct.c_name}: {{"]
         for field in in_writing_order(struct.fields):
-            detail = _item(field.base) if field.kind is Kind.ARRAY else repr(field.choice or field.lens)
+            detail = _item(field.base) if field.kind in (Kind.ARRAY, Kind.TABLE) else repr(field.choice or field.lens)
             row = f"{field.kind.name.lower()!r}, {field.member!r}, {field.count!r}, {detail}"
             lines += [f"        {field.name!r}: ({row}),"]
         lines += ["    },"]
@@ -60,7 +62,11 @@ def _raw(header: Header) -> list[str]:
 
 
 def _types(header: Header) -> list[str]:
-    lines = ["from collections.abc import Sequence", "from dataclasses import dataclass", "from os import PathLike"]
+    lines = [
+        "from collections.abc import Mapping, Sequence",
+        "from dataclasses import dataclass",
+        "from os import PathLike",
+    ]
     lines += ["from typing import Any, Literal, TypedDict", ""]
     lines += [f"{choice_type(group)} = Literal{[c.name for c in items]}" for group, items in header.choices.items()]
     for struct in header.structs:

@@ -7,13 +7,15 @@ from .header import Field, Kind
 
 # What a binding's types already say, or what only C needs.
 _C_ONLY = re.compile(
-    r"Flags?[.:] ?|An ENGINE_\w+_ value(\.|:|,) ?|Begin with engine_\w+(;|, then) |Only `error` is ever NULL\.|"
-    r"Each text is a C string\.|^ENGINE_DEVICE_CPU.*|,? through engine_poll_text"
+    r"Flags?[.:] ?|An ENGINE_\w+_ value(\.|:|,) ?|Begin with engine_\w+(;|, then) |Only `error`.* ever NULL\.|"
+    r"Each text is a C string\.|^ENGINE_DEVICE_CPU.*|,? through engine_poll_text|"
+    r" It is freed with the first\."
 )
 
 
 def plain(doc: str) -> str:
     doc = _C_ONLY.sub("", doc).replace("NULL:", "Unset:").replace("Flag, set", "Set").strip()
+    doc = doc.replace("The next of a request's", "The rest of a request's").replace(" as C strings:", " as strings:")
     return doc[:1].upper() + doc[1:]
 
 

@@ -22,18 +22,23 @@ func (engine *Engine) dispatch() {
 			}
 			completion := takeStruct(raw, readCompletion)
 			engine.mutex.Lock()
-			reply := engine.replies[completion.ID]
-			delete(engine.replies, completion.ID)
+			engine.end(engine.replies[completion.ID], completion, err)
 			engine.mutex.Unlock()
-			reply.end(completion, err)
 		}
 	}
 	engine.mutex.Lock()
 	defer engine.mutex.Unlock()
 	for _, reply := range engine.replies {
-		reply.end(Completion{}, ErrClosed)
+		engine.end(reply, Completion{}, ErrClosed)
 	}
-	clear(engine.replies)
+}
+
+// end needs the mutex. A request for several replies is listed under as many ids.
+func (engine *Engine) end(reply *Reply, completion Completion, err error) {
+	for id := reply.ID; engine.replies[id] == reply; id++ {
+		delete(engine.replies, id)
+	}
+	reply.end(completion, err)
 }
 
 func (engine *Engine) pollCompleted() (raw *C.EngineCompletion) {
@@ -53,6 +58,6 @@ func (engine *Engine) deliverText() bool {
 		engine.mutex.Lock()
 		reply := engine.replies[uint64(id)]
 		engine.mutex.Unlock()
-		reply.add(Piece{takeText(text, length), isReasoning != 0})
+		reply.add(Piece{takeText(text, length), isReasoning != 0, int(uint64(id) - reply.ID)})
 	}
 }

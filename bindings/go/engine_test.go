@@ -154,6 +154,34 @@ func TestTextAndListsCrossWhole(t *testing.T) {
 	same(t, len(must(engine.Generate(t.Context(), WithPrompt("ferry"), WithPooling(PoolingMean))).Embedding), 576)
 }
 
+func TestConstraintsToolsAndScoresCross(t *testing.T) {
+	schema := `{"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"],
+		"additionalProperties": false}`
+	var parsed map[string]string
+	check(json.Unmarshal([]byte(must(engine.Generate(t.Context(), question(WithJSONSchema(schema))...)).Text), &parsed))
+	same(t, parsed, map[string]string{"city": "Paris"})
+	tools := WithTools(`[{"type": "function", "function": {"name": "visit", "parameters": ` + schema + `}}]`)
+	same(t, must(engine.Generate(t.Context(), question(tools, WithToolName("visit"))...)).ToolNames, []string{"visit"})
+	scores := must(engine.Generate(t.Context(), question(WithContinuations("The", "Xyzzy"))...)).Scores
+	same(t, math.Abs(float64(scores[0])-reference.Logprobs[0]) < 0.1 && scores[1] < scores[0], true)
+}
+
+func TestBiasesAlternativesAndSeveralRepliesCross(t *testing.T) {
+	top := must(engine.Generate(t.Context(), question(WithTopLogprobs(3))...)).TopTokens
+	for i, token := range reference.Tokens {
+		same(t, top[i][0], token)
+	}
+	ban := WithLogitBias(map[uint32]float32{reference.Tokens[0]: -100})
+	same(t, must(engine.Generate(t.Context(), question(ban, WithMaxTokens(1))...)).Tokens, top[0][1:2])
+	reply := must(engine.Submit(t.Context(), append(endless, WithN(3), WithMaxTokens(6), WithStream(true))...))
+	texts := make([]string, 3)
+	for piece := range reply.Pieces() {
+		texts[piece.Reply] += piece.Text
+	}
+	done := must(reply.Wait())
+	same(t, texts, []string{done.Text, done.Others[0].Text, done.Others[1].Text})
+}
+
 func TestFailuresCarryTheirKind(t *testing.T) {
 	cut := []byte("GGUF\x03\x00\x00\x00")
 	is(t, failure(collect(engine.Stream(t.Context(), WithMessages([]int{7})))), ErrInvalidArgument)

@@ -104,6 +104,26 @@ func (value BatchPreset) String() string {
 	})
 }
 
+// Speculation is an ENGINE_SPECULATE_ value.
+type Speculation uint32
+
+const (
+	// Speculation changes the speed, and never a reply.
+	SpeculateOff Speculation = C.ENGINE_SPECULATE_OFF
+	// Guesses that a reply goes on as its last tokens did earlier in the prompt or the reply.
+	SpeculateLookup Speculation = C.ENGINE_SPECULATE_LOOKUP
+	// Also asks `draft_model`.
+	SpeculateDraft Speculation = C.ENGINE_SPECULATE_DRAFT
+)
+
+func (value Speculation) String() string {
+	return nameOf(value, map[Speculation]string{
+		0: "off",
+		1: "lookup",
+		2: "draft",
+	})
+}
+
 // LogLevel is an ENGINE_LOG_ value.
 type LogLevel uint32
 
@@ -136,6 +156,25 @@ func (value Pooling) String() string {
 		0: "none",
 		1: "mean",
 		2: "last",
+	})
+}
+
+// ToolChoice is an ENGINE_TOOL_CHOICE_ value.
+type ToolChoice uint32
+
+const (
+	// The reply is text, calls, or text and then calls.
+	ToolChoiceAuto ToolChoice = C.ENGINE_TOOL_CHOICE_AUTO
+	// The model is not told of the tools.
+	ToolChoiceNone     ToolChoice = C.ENGINE_TOOL_CHOICE_NONE
+	ToolChoiceRequired ToolChoice = C.ENGINE_TOOL_CHOICE_REQUIRED
+)
+
+func (value ToolChoice) String() string {
+	return nameOf(value, map[ToolChoice]string{
+		0: "auto",
+		1: "none",
+		2: "required",
 	})
 }
 
@@ -408,6 +447,24 @@ func WithChatTemplate(value string) Option {
 	return func(raw *C.EngineOptions, in *inputs) { raw.chat_template, raw.chat_template_len = in.text(value) }
 }
 
+// WithSpeculation sets speculation.
+// For requests that do not choose. Unset: by `draft_model` if there is one, else off.
+func WithSpeculation(value Speculation) Option {
+	return func(raw *C.EngineOptions, in *inputs) { set(&raw.speculation, value) }
+}
+
+// WithDraftModel sets draft_model.
+// A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident.
+func WithDraftModel(value string) Option {
+	return func(raw *C.EngineOptions, in *inputs) { raw.draft_model, raw.draft_model_len = in.text(value) }
+}
+
+// WithDraftTokens sets draft_tokens.
+// From 1 to 31 guesses for each reply in a pass. Unset: as many as pay, which may be none.
+func WithDraftTokens(value uint64) Option {
+	return func(raw *C.EngineOptions, in *inputs) { set(&raw.draft_tokens, value) }
+}
+
 // Plan is a copy of EnginePlan.
 // What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
 type Plan struct {
@@ -419,7 +476,8 @@ type Plan struct {
 	// Embeddings, final norm and output head, which are always resident.
 	CoreBytes uint64
 	// All layers together.
-	LayerBytes   uint64
+	LayerBytes uint64
+	// With all that a draft model takes.
 	ScratchBytes uint64
 	// KV with every slot's context full.
 	KVBytes uint64
@@ -465,8 +523,8 @@ func WithSystemMessage(value string) RequestOption {
 }
 
 // WithMessages sets messages_json.
-// A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`, whose
-// other fields, such as `tools`, go to the model's template.
+// A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`, which
+// may have OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`; other fields go to the template.
 func WithMessages(value any) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.messages_json, raw.messages_json_len = in.json(value) }
 }
@@ -498,25 +556,26 @@ func WithMaxTokens(value uint64) RequestOption {
 }
 
 // WithTemperature sets temperature.
-// 0 takes the most likely token. Default 1.
+// Unset, these four and `repetition_penalty` take the model's own value, if its files give one. 0 takes the most likely
+// token; otherwise the default is 1.
 func WithTemperature(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.temperature, value) }
 }
 
 // WithTopK sets top_k.
-// The default, 0, keeps every token.
+// 0 keeps every token.
 func WithTopK(value uint32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.top_k, value) }
 }
 
 // WithTopP sets top_p.
-// The default, 1, keeps every token.
+// 1 keeps every token.
 func WithTopP(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.top_p, value) }
 }
 
 // WithMinP sets min_p.
-// The default, 0, keeps every token.
+// 0 keeps every token.
 func WithMinP(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.min_p, value) }
 }
@@ -617,6 +676,148 @@ func WithNormalize(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.normalize = flag(value) }
 }
 
+// WithRepetitionPenalty sets repetition_penalty.
+// Divides the positive logits of recent tokens, the prompt's included, and multiplies the negative ones.
+func WithRepetitionPenalty(value float32) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.repetition_penalty, value) }
+}
+
+// WithPresencePenalty sets presence_penalty.
+// Taken from the logit of each token that the reply has used: once, and for each use.
+func WithPresencePenalty(value float32) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.presence_penalty, value) }
+}
+
+// WithFrequencyPenalty sets frequency_penalty.
+func WithFrequencyPenalty(value float32) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.frequency_penalty, value) }
+}
+
+// WithPenaltyWindow sets penalty_window.
+// Every penalty looks at this many of the latest tokens. Default 1,024; at most 4,096.
+func WithPenaltyWindow(value uint32) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.penalty_window, value) }
+}
+
+// WithDryMultiplier sets dry_multiplier.
+// DRY: a token that would lengthen a repeat of n >= `dry_allowed_length` tokens loses `dry_multiplier` times `dry_base`
+// to the power n - `dry_allowed_length`. Defaults 0, 1.75 and 2.
+func WithDryMultiplier(value float32) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.dry_multiplier, value) }
+}
+
+// WithDryBase sets dry_base.
+func WithDryBase(value float32) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.dry_base, value) }
+}
+
+// WithDryAllowedLength sets dry_allowed_length.
+func WithDryAllowedLength(value uint32) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.dry_allowed_length, value) }
+}
+
+// WithTopLogprobs sets top_logprobs.
+// Up to 20: fills the completion's `top_tokens`, `top_logprobs` and `logprobs`.
+func WithTopLogprobs(value uint32) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.top_logprobs, value) }
+}
+
+// WithDryBreakers sets dry_breakers.
+// A list like `stop`. A repeat cannot span a token that contains one. Unset: a line end, `:`, `"` and `*`.
+func WithDryBreakers(value ...string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) {
+		raw.dry_breakers, raw.dry_breaker_lens, raw.dry_breaker_count = in.texts(value)
+	}
+}
+
+// WithLogitBias sets bias_tokens.
+// Up to 1,024 tokens, and what is added to their logits. -INFINITY bans one.
+func WithLogitBias(value map[uint32]float32) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) {
+		raw.bias_tokens, raw.bias_values, raw.bias_count = in.biases(value)
+	}
+}
+
+// WithMinTokens sets min_tokens.
+// No end token comes before the reply has this many, unless its grammar allows nothing else.
+func WithMinTokens(value uint64) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.min_tokens, value) }
+}
+
+// WithN sets n.
+// Up to 128 replies, which share the prompt's KV and come in one completion. Reply i has the seed `seed` + i.
+func WithN(value uint64) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.n, value) }
+}
+
+// WithJSONSchema sets json_schema.
+// At most one of these five holds the answer to a form; each may have 256 KiB. Only a reply that ends with
+// ENGINE_FINISH_END_TOKEN is whole. One that is invalid or unsupported arrives as a failed completion.
+func WithJSONSchema(value any) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.json_schema, raw.json_schema_len = in.json(value) }
+}
+
+// WithRegex sets regex.
+func WithRegex(value string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.regex, raw.regex_len = in.text(value) }
+}
+
+// WithLark sets lark.
+func WithLark(value string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.lark, raw.lark_len = in.text(value) }
+}
+
+// WithGBNF sets gbnf.
+func WithGBNF(value string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.gbnf, raw.gbnf_len = in.text(value) }
+}
+
+// WithChoices sets choices.
+// A list like `stop`.
+func WithChoices(value ...string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) {
+		raw.choices, raw.choice_lens, raw.choice_count = in.texts(value)
+	}
+}
+
+// WithContinuations sets continuations.
+// A list like `stop`, of up to 256 texts to score after the prompt in place of a reply. A session stays as it was.
+func WithContinuations(value ...string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) {
+		raw.continuations, raw.continuation_lens, raw.continuation_count = in.texts(value)
+	}
+}
+
+// WithTools sets tools_json.
+// Functions that a chat's reply may call, in the OpenAI shape: `[{"type": "function", "function": {"name": "wave",
+// "description": "...", "parameters": {...}}}]`.
+func WithTools(value any) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.tools_json, raw.tools_json_len = in.json(value) }
+}
+
+// WithToolName sets tool_name.
+// Makes the reply one call of this tool.
+func WithToolName(value string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.tool_name, raw.tool_name_len = in.text(value) }
+}
+
+// WithToolChoice sets tool_choice.
+func WithToolChoice(value ToolChoice) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.tool_choice, value) }
+}
+
+// WithParallelToolCalls sets parallel_tool_calls.
+// Set by default: one reply may make several calls.
+func WithParallelToolCalls(value bool) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.parallel_tool_calls = flag(value) }
+}
+
+// WithSpeculation sets speculation.
+// Unset: the engine's.
+func WithSpeculation(value Speculation) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.speculation, value) }
+}
+
 // RequestStatus is a copy of EngineRequestStatus.
 // The counts are 0 once the request has completed.
 type RequestStatus struct {
@@ -647,7 +848,7 @@ type Completion struct {
 	Tokens []uint32
 	// All that the model saw before the reply, a session's history included.
 	PromptTokens []uint32
-	// If asked for: each token's natural log probability, before temperature and filters.
+	// If asked for: each token's natural log probability, before penalties, constraints and temperature.
 	Logprobs []float32
 	// The same for the prompt, from its second token on.
 	PromptLogprobs []float32
@@ -664,25 +865,47 @@ type Completion struct {
 	Reasoning string
 	// For a request with `pooling` that ended with ENGINE_FINISH_MAX_TOKENS.
 	Embedding []float32
+	// If asked for: the `top_count` likeliest tokens at each of the `token_count` positions, in order.
+	TopTokens   [][]uint32
+	TopLogprobs [][]float32
+	// The reply's whole calls, which are not part of `text`, as a list in the OpenAI shape.
+	ToolCalls json.RawMessage
+	// The same as strings: each call's name, and its arguments as a JSON object.
+	ToolNames     []string
+	ToolArguments []string
+	// For each continuation, the sum of its tokens' log probabilities and their number. The request then ends with
+	// ENGINE_FINISH_MAX_TOKENS.
+	Scores           []float32
+	ScoreTokenCounts []uint32
+	// The rest of a request's `n` replies.
+	Others []Completion
 }
 
 func readCompletion(raw *C.EngineCompletion) Completion {
 	return Completion{
-		ID:              uint64(raw.id),
-		Finish:          Finish(raw.finish),
-		Text:            copyText(raw.text, raw.text_len),
-		Tokens:          copyItems[uint32](unsafe.Pointer(raw.tokens), raw.token_count),
-		PromptTokens:    copyItems[uint32](unsafe.Pointer(raw.prompt_tokens), raw.prompt_token_count),
-		Logprobs:        copyItems[float32](unsafe.Pointer(raw.logprobs), raw.logprob_count),
-		PromptLogprobs:  copyItems[float32](unsafe.Pointer(raw.prompt_logprobs), raw.prompt_logprob_count),
-		CachedTokens:    uint64(raw.cached_tokens),
-		DroppedMessages: uint64(raw.dropped_messages),
-		Preemptions:     uint64(raw.preemptions),
-		QueuedUs:        uint64(raw.queued_us),
-		FirstTokenUs:    uint64(raw.first_token_us),
-		TotalUs:         uint64(raw.total_us),
-		Reasoning:       copyText(raw.reasoning, raw.reasoning_len),
-		Embedding:       copyItems[float32](unsafe.Pointer(raw.embedding), raw.embedding_count),
+		ID:               uint64(raw.id),
+		Finish:           Finish(raw.finish),
+		Text:             copyText(raw.text, raw.text_len),
+		Tokens:           copyItems[uint32](unsafe.Pointer(raw.tokens), raw.token_count),
+		PromptTokens:     copyItems[uint32](unsafe.Pointer(raw.prompt_tokens), raw.prompt_token_count),
+		Logprobs:         copyItems[float32](unsafe.Pointer(raw.logprobs), raw.logprob_count),
+		PromptLogprobs:   copyItems[float32](unsafe.Pointer(raw.prompt_logprobs), raw.prompt_logprob_count),
+		CachedTokens:     uint64(raw.cached_tokens),
+		DroppedMessages:  uint64(raw.dropped_messages),
+		Preemptions:      uint64(raw.preemptions),
+		QueuedUs:         uint64(raw.queued_us),
+		FirstTokenUs:     uint64(raw.first_token_us),
+		TotalUs:          uint64(raw.total_us),
+		Reasoning:        copyText(raw.reasoning, raw.reasoning_len),
+		Embedding:        copyItems[float32](unsafe.Pointer(raw.embedding), raw.embedding_count),
+		TopTokens:        copyRows[uint32](unsafe.Pointer(raw.top_tokens), raw.token_count, raw.top_count),
+		TopLogprobs:      copyRows[float32](unsafe.Pointer(raw.top_logprobs), raw.token_count, raw.top_count),
+		ToolCalls:        json.RawMessage(copyText(raw.tool_calls_json, raw.tool_calls_json_len)),
+		ToolNames:        copyTexts(raw.tool_names, raw.tool_call_count),
+		ToolArguments:    copyTexts(raw.tool_arguments, raw.tool_call_count),
+		Scores:           copyItems[float32](unsafe.Pointer(raw.scores), raw.score_count),
+		ScoreTokenCounts: copyItems[uint32](unsafe.Pointer(raw.score_token_counts), raw.score_count),
+		Others:           readOthers(raw.next),
 	}
 }
 
@@ -792,6 +1015,19 @@ type Stats struct {
 	StagingAllocations uint64
 	// Matrix products that the CPU ran for the GPU, from layers in RAM.
 	CPUProducts uint64
+	// Tokens that a grammar left no choice about, and that needed no pass of their own.
+	ForcedTokens uint64
+	// Requests whose grammar was found compiled, and those that had it compiled.
+	GrammarCacheHits   uint64
+	GrammarCacheMisses uint64
+	// Guesses that passes checked, those that were right, and their share.
+	DraftTokens         uint64
+	DraftTokensAccepted uint64
+	DraftAcceptanceRate float64
+	// Passes through the draft model.
+	DraftPasses uint64
+	// Set aside for its weights, scratch and KV; part of `scratch_bytes`.
+	DraftModelBytes uint64
 }
 
 func readStats(raw *C.EngineStats) Stats {
@@ -871,6 +1107,14 @@ func readStats(raw *C.EngineStats) Stats {
 		StagingReuses:          uint64(raw.staging_reuses),
 		StagingAllocations:     uint64(raw.staging_allocations),
 		CPUProducts:            uint64(raw.cpu_products),
+		ForcedTokens:           uint64(raw.forced_tokens),
+		GrammarCacheHits:       uint64(raw.grammar_cache_hits),
+		GrammarCacheMisses:     uint64(raw.grammar_cache_misses),
+		DraftTokens:            uint64(raw.draft_tokens),
+		DraftTokensAccepted:    uint64(raw.draft_tokens_accepted),
+		DraftAcceptanceRate:    float64(raw.draft_acceptance_rate),
+		DraftPasses:            uint64(raw.draft_passes),
+		DraftModelBytes:        uint64(raw.draft_model_bytes),
 	}
 }
 

@@ -85,6 +85,9 @@ func (in *inputs) bytes(data []byte) (unsafe.Pointer, C.uint64_t) {
 }
 
 func (in *inputs) json(value any) (*C.char, C.uint64_t) {
+	if text, isText := value.(string); isText {
+		return in.text(text)
+	}
 	encoded, err := json.Marshal(value)
 	if err != nil {
 		in.fail(&Error{ErrInvalidArgument, fmt.Sprintf("a setting cannot be written as JSON: %v", err)})
@@ -98,6 +101,15 @@ func (in *inputs) texts(texts []string) (**C.char, *C.uint64_t, C.uint64_t) {
 		pointers[i], lengths[i] = in.text(text)
 	}
 	return (**C.char)(pin(in, pointers)), (*C.uint64_t)(pin(in, lengths)), C.uint64_t(len(texts))
+}
+
+func (in *inputs) biases(biases map[uint32]float32) (*C.uint32_t, *C.float, C.uint64_t) {
+	var tokens []uint32
+	var values []float32
+	for token, value := range biases {
+		tokens, values = append(tokens, token), append(values, value)
+	}
+	return (*C.uint32_t)(pin(in, tokens)), (*C.float)(pin(in, values)), C.uint64_t(len(biases))
 }
 
 type number interface {
@@ -126,6 +138,26 @@ func copyText(text *C.char, length C.uint64_t) string {
 
 func copyItems[T any](items unsafe.Pointer, count C.uint64_t) []T {
 	return slices.Clone(unsafe.Slice((*T)(items), count))
+}
+
+func copyRows[T any](items unsafe.Pointer, rows, width C.uint64_t) [][]T {
+	return slices.Collect(slices.Chunk(copyItems[T](items, rows*width), max(int(width), 1)))
+}
+
+func copyTexts(texts **C.char, count C.uint64_t) (copies []string) {
+	for _, text := range unsafe.Slice(texts, count) {
+		copies = append(copies, C.GoString(text))
+	}
+	return copies
+}
+
+func readOthers(next *C.EngineCompletion) (others []Completion) {
+	for ; next != nil; next = next.next {
+		alone := *next
+		alone.next = nil
+		others = append(others, readCompletion(&alone))
+	}
+	return others
 }
 
 // takeText copies text from the library, and frees it.

@@ -12,6 +12,8 @@ import (
 type Piece struct {
 	Text        string
 	IsReasoning bool
+	// Which of the replies of a request with WithN it belongs to.
+	Reply int
 }
 
 // A link is filled, and then its channel is closed. Slow readers thus never hold up the dispatcher.

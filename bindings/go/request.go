@@ -33,7 +33,9 @@ func (r requester) Submit(ctx context.Context, options ...RequestOption) (*Reply
 		return nil, err
 	}
 	reply := newReply(ctx, engine, uint64(id))
-	engine.replies[reply.ID] = reply
+	for index := range uint64(raw.n) {
+		engine.replies[reply.ID+index] = reply
+	}
 	return reply, nil
 }
 
@@ -55,7 +57,7 @@ func (r requester) Stream(ctx context.Context, options ...RequestOption) iter.Se
 			return
 		}
 		for piece, err := range reply.Pieces() {
-			if !piece.IsReasoning && !yield(piece.Text, err) {
+			if !piece.IsReasoning && piece.Reply == 0 && !yield(piece.Text, err) {
 				return
 			}
 		}

@@ -85,6 +85,28 @@ class EngineTest(unittest.TestCase):
         self.assertEqual(len(embedding), 576)
         self.assertAlmostEqual(sum(value * value for value in embedding), 1, places=4)
 
+    def test_constraints_tools_and_scores_cross(self) -> None:
+        city = {"city": {"enum": ["Paris"]}}
+        schema = {"type": "object", "properties": city, "required": ["city"], "additionalProperties": False}
+        self.assertEqual(json.loads(self.engine.generate(**QUESTION, json_schema=schema).text), {"city": "Paris"})
+        self.assertIn(self.engine.generate(**QUESTION, choices=["🐉", "안녕"]).text, ["🐉", "안녕"])
+        tools = [{"type": "function", "function": {"name": "visit", "parameters": schema}}]
+        done = self.engine.generate(**QUESTION, tools=tools, tool_choice="required", parallel_tool_calls=False)
+        self.assertEqual([call["function"]["name"] for call in done.tool_calls], ["visit"])
+        self.assertEqual((done.tool_names, json.loads(done.tool_arguments[0])), (["visit"], {"city": "Paris"}))
+        scores = self.engine.generate(**QUESTION, continuations=["No", REFERENCE["text"]]).scores
+        self.assertAlmostEqual(scores[1], sum(REFERENCE["logprobs"][:-1]), delta=0.2)
+
+    def test_biases_alternatives_and_several_replies_cross(self) -> None:
+        done = self.engine.generate(**QUESTION, top_logprobs=3, speculation="lookup")
+        self.assertEqual([(len(row), row[0]) for row in done.top_tokens], [(3, token) for token in REFERENCE["tokens"]])
+        biased = self.engine.generate(**QUESTION, max_tokens=1, logit_bias={REFERENCE["tokens"][0]: float("-inf")})
+        self.assertEqual(biased.tokens, [done.top_tokens[0][1]])
+        reply = self.engine.stream(prompt="Once", n=3, seed=1, max_tokens=6, ignore_eos=True)
+        texts = [each.text for each in (reply.result(), *reply.result().others)]
+        self.assertEqual(["".join(piece.text for piece in reply.pieces() if piece.reply == i) for i in range(3)], texts)
+        self.assertEqual("".join(reply), texts[0])
+
     def test_bad_settings_are_named(self) -> None:
         cases: list[tuple[type[Exception], dict[str, Any]]] = [
             (TypeError, {"max_token": 1}),

@@ -1,5 +1,6 @@
 #nullable enable
 using System;
+using System.Collections.Generic;
 using System.Runtime.InteropServices;
 using System.Text;
 
@@ -14,6 +15,28 @@ namespace LibEngine
 
         public static T[] Items<T>(T* items, ulong count) where T : unmanaged =>
             new ReadOnlySpan<T>(items, checked((int)count)).ToArray();
+
+        public static T[][] Rows<T>(T* items, ulong count, ulong width) where T : unmanaged
+        {
+            var rows = new T[width == 0 ? 0 : count][];
+            for (uint i = 0; i < rows.Length; i++) rows[i] = Items(items + i * width, width);
+            return rows;
+        }
+
+        public static string[] Texts(byte** texts, ulong count) =>
+            Array.ConvertAll(Items((IntPtr*)texts, count), text => Text((byte*)text));
+
+        public static Completion[] Others(EngineCompletion* next)
+        {
+            var others = new List<Completion>();
+            for (; next != null; next = next->next)
+            {
+                var alone = *next;
+                alone.next = null;
+                others.Add(new Completion(alone));
+            }
+            return others.ToArray();
+        }
 
         public static string TakeText(byte* text, ulong length)
         {

@@ -1,5 +1,6 @@
 #nullable enable
 using System.Collections.Generic;
+using System.Linq;
 using System.Threading;
 
 namespace LibEngine
@@ -39,7 +40,7 @@ namespace LibEngine
             {
                 lock (Replies)
                 {
-                    foreach (var reply in Replies.Values)
+                    foreach (var reply in Replies.Values.Distinct())
                         reply.End(null, new EngineException(ErrorCode.Cancelled, "the engine was closed"));
                     Replies.Clear();
                 }
@@ -65,13 +66,15 @@ namespace LibEngine
                     engine, out ulong id, out var text, out ulong length, out uint isReasoning, out var error);
                 EngineException.Check(status, error);
                 if (text == null) break;
-                lock (Replies) Replies[id].Add(new Piece(Copy.TakeText(text, length), isReasoning != 0));
+                string piece = Copy.TakeText(text, length);
+                lock (Replies) Replies[id].Add(new Piece(piece, isReasoning != 0, (int)(id - Replies[id].Id)));
             }
             foreach (var (completion, failure) in outcomes)
             {
                 lock (Replies)
                 {
-                    Replies.Remove(completion.Id, out var reply);
+                    var reply = Replies[completion.Id];
+                    for (ulong id = reply.Id; Replies.GetValueOrDefault(id) == reply; id++) Replies.Remove(id);
                     reply.End(completion, failure);
                 }
             }

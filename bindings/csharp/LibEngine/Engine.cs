@@ -197,7 +197,9 @@ namespace LibEngine
             lock (dispatcher.Replies)
             {
                 Check(engine_submit(Handle, &raw, out ulong id, out var error), error);
-                return dispatcher.Replies[id] = new Reply(this, id, cancellation);
+                var reply = new Reply(this, id, cancellation);
+                for (ulong index = 0; index < raw.n; index++) dispatcher.Replies[id + index] = reply;
+                return reply;
             }
         }
     }

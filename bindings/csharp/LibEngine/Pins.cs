@@ -1,6 +1,7 @@
 #nullable enable
 using System;
 using System.Collections.Generic;
+using System.Linq;
 using System.Runtime.InteropServices;
 using System.Text;
 
@@ -27,6 +28,13 @@ namespace LibEngine
             for (int i = 0; i < texts.Length; i++) pointers[i] = (IntPtr)Text(texts[i], out byteCounts[i]);
             lengths = Items(byteCounts, out count);
             return (byte**)Items(pointers, out count);
+        }
+
+        public uint* Biases(IReadOnlyDictionary<uint, float> biases, out float* values, out ulong count)
+        {
+            var pairs = biases.ToArray();
+            values = Items(Array.ConvertAll(pairs, pair => pair.Value), out count);
+            return Items(Array.ConvertAll(pairs, pair => pair.Key), out count);
         }
 
         public EngineOptions Options(Options options)

@@ -12,8 +12,11 @@ namespace LibEngine
     {
         public string Text { get; }
         public bool IsReasoning { get; }
+        /// <summary>Which of a request's N replies it belongs to.</summary>
+        public int Reply { get; }
 
-        internal Piece(string text, bool isReasoning) => (Text, IsReasoning) = (text, isReasoning);
+        internal Piece(string text, bool isReasoning, int reply) =>
+            (Text, IsReasoning, Reply) = (text, isReasoning, reply);
     }
 
     /// <summary>A request under way. `await foreach` gives the answer's text; leaving it early cancels.</summary>
@@ -60,7 +63,7 @@ namespace LibEngine
             if (Native.engine_cancel(engine.Handle, Id, out var error) != 0) Native.engine_free(error);
         }
 
-        /// <summary>The text as it comes, with the reasoning if StreamReasoning is set.</summary>
+        /// <summary>The text as it comes, of all N replies, with the reasoning if StreamReasoning is set.</summary>
         public async IAsyncEnumerable<Piece> Pieces(
             [EnumeratorCancellation] CancellationToken cancellationToken = default)
         {
@@ -83,7 +86,7 @@ namespace LibEngine
         public async IAsyncEnumerator<string> GetAsyncEnumerator(CancellationToken cancellationToken = default)
         {
             await foreach (var piece in Pieces(cancellationToken).ConfigureAwait(false))
-                if (!piece.IsReasoning) yield return piece.Text;
+                if (!piece.IsReasoning && piece.Reply == 0) yield return piece.Text;
         }
 
         internal void Add(Piece piece)
@@ -97,7 +100,7 @@ namespace LibEngine
         {
             registration.Dispose();
             // Without Stream, the text is one piece.
-            if (last == first && completion?.Text.Length > 0) Add(new Piece(completion.Text, false));
+            if (last == first && completion?.Text.Length > 0) Add(new Piece(completion.Text, false, 0));
             if (failure != null) outcome.SetException(failure);
             else if (completion!.Finish == Finish.Cancelled && cancellation.IsCancellationRequested)
                 outcome.TrySetCanceled(cancellation);

@@ -84,6 +84,35 @@ await Test("text and lists cross whole", async () =>
     Check(Engine.PlanFor(new Options { Model = model, Slots = 3 }).Slots == 3);
 });
 
+await Test("constraints, tools and scores cross", async () =>
+{
+    const string Schema = """
+        {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"],
+         "additionalProperties": false}
+        """;
+    var done = await engine.GenerateAsync(Question(request => request.JsonSchema = Schema));
+    Check((string?)JsonNode.Parse(done.Text)!["city"] == "Paris");
+    string tools = $$"""[{"type": "function", "function": {"name": "visit", "parameters": {{Schema}} } }]""";
+    done = await engine.GenerateAsync(Question(request => (request.ToolsJson, request.ToolName) = (tools, "visit")));
+    Check(done.ToolNames is ["visit"] && done.ToolArguments[0].Contains("Paris"));
+    done = await engine.GenerateAsync(Question(request => request.Continuations = ["Xyzzy", "The"]));
+    Check(Math.Abs(done.Scores[1] - Expected<float[]>("logprobs")[0]) < 0.1);
+});
+
+await Test("biases, alternatives and several replies cross", async () =>
+{
+    uint[][] top = (await engine.GenerateAsync(Question(request => request.TopLogprobs = 3))).TopTokens;
+    Check(top.Select(row => row[0]).SequenceEqual(Expected<uint[]>("tokens")));
+    var ban = new Dictionary<uint, float> { [top[0][0]] = float.NegativeInfinity };
+    var done = await engine.GenerateAsync(Question(request => (request.LogitBias, request.MaxTokens) = (ban, 1)));
+    Check(done.Tokens.Single() == top[0][1]);
+    var reply = engine.Stream(new Request { Prompt = "Once", N = 3, MaxTokens = 6, IgnoreEos = true });
+    string[] texts = ["", "", ""];
+    await foreach (var piece in reply.Pieces()) texts[piece.Reply] += piece.Text;
+    done = await reply.Completion;
+    Check(done.Others.Prepend(done).Select(each => each.Text).SequenceEqual(texts));
+});
+
 await Test("failures carry their kind", async () =>
 {
     byte[] cut = "GGUF\u0003\0\0\0"u8.ToArray();

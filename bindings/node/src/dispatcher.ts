@@ -18,8 +18,8 @@ export class Dispatcher {
     this.#handle = handle;
   }
 
-  follow(reply: Reply): void {
-    this.#replies.set(reply.id, reply);
+  follow(reply: Reply, n: number): void {
+    for (let index = 0; index < n; index++) this.#replies.set(reply.id + index, reply);
     if (!this.#isRunning) void this.#run();
   }
 
@@ -55,11 +55,13 @@ export class Dispatcher {
       const [id, address, length, isReasoning] = call<Polled>("engine_poll_text", this.#handle);
       if (!address) break;
       const text = takeText([address, length]);
-      this.#replies.get(id)?.add({ text, isReasoning: isReasoning !== 0 });
+      const reply = this.#replies.get(id);
+      reply?.add({ text, isReasoning: isReasoning !== 0, reply: id - reply.id });
     }
     for (const [id, outcome] of outcomes) {
-      this.#replies.get(id)?.end(outcome);
-      this.#replies.delete(id);
+      const reply = this.#replies.get(id);
+      reply?.end(outcome);
+      for (let listed = id; reply && this.#replies.get(listed) === reply; listed++) this.#replies.delete(listed);
     }
   }
 }

@@ -95,7 +95,7 @@ export class Engine extends Requester {
     signal?.throwIfAborted();
     const [id] = call<[number]>("engine_submit", this.handle, marshal.encodeRequest(request));
     const reply = new Reply(this, id, signal);
-    this.#dispatcher.follow(reply);
+    this.#dispatcher.follow(reply, Number(request.n ?? 1));
     return reply;
   }
 

@@ -13,7 +13,7 @@ export function text(name: string, value: unknown): [Uint8Array, number] {
   return [bytes, bytes.length - 1];
 }
 
-const ARRAYS = { uint32_t: Uint32Array, int32_t: Int32Array, float: Float32Array };
+const ARRAYS = { uint32_t: Uint32Array, float: Float32Array };
 
 export function items(name: string, type: string, values: unknown): [ArrayBufferView, number] {
   const list = values as ArrayLike<number>;
@@ -41,12 +41,20 @@ function write(raw: Raw, name: string, [kind, member, count, detail]: Field, val
   else if (kind === "choice") raw[member] = choice(name, detail, value);
   else if (kind === "array") [raw[member], raw[count]] = items(name, detail, value);
   else if (kind === "bytes") [raw[member], raw[count]] = bytes(name, value);
-  else if (kind === "texts") {
+  else if (kind === "biases") {
+    const pairs = value instanceof Map ? [...value] : Object.entries(value as object);
+    const [tokens, biases] = [pairs.map(([token]) => Number(token)), pairs.map(([, bias]) => bias)];
+    [raw[member], raw[count]] = items(name, "uint32_t", tokens);
+    [raw.bias_values] = items(name, "float", biases);
+  } else if (kind === "texts") {
     const texts = [value].flat().map((string) => text(name, string));
     raw[member] = texts.map(([encoded]) => encoded);
     raw[detail] = BigUint64Array.from(texts, ([, length]) => BigInt(length));
     raw[count] = texts.length;
-  } else [raw[member], raw[count]] = text(name, kind === "json" ? JSON.stringify(value) : value);
+  } else {
+    const isValue = kind === "json" && typeof value !== "string";
+    [raw[member], raw[count]] = text(name, isValue ? JSON.stringify(value) : value);
+  }
 }
 
 function encoder(struct: StructName, init: FunctionName): (settings: object) => Raw {
@@ -68,9 +76,18 @@ export const encodeOptions = encoder("EngineOptions", "engine_options_init");
 export const encodeRequest = encoder("EngineRequest", "engine_request_init");
 
 function readItems(address: unknown, type: string, count: number): unknown[] {
-  const struct = structs[type as StructName];
-  const values: unknown[] = count ? Array.from(koffi.decode(address, struct ?? type, count)) : [];
-  return struct ? values.map((raw) => decode(type as StructName, raw as Raw)) : values;
+  return count ? Array.from(koffi.decode(address, type, count)) : [];
+}
+
+function readRows(address: unknown, type: string, rows: number, width: number): unknown[][] {
+  const all = readItems(address, type, rows * width);
+  return Array.from({ length: width && rows }, (_, row) => all.slice(row * width, (row + 1) * width));
+}
+
+function readOthers(address: unknown): unknown[] {
+  if (!address) return [];
+  const raw = koffi.decode(address, structs.EngineCompletion);
+  return [decode("EngineCompletion", { ...raw, next: null }), ...readOthers(raw.next)];
 }
 
 function read(raw: Raw, [kind, member, count, detail]: Field): unknown {
@@ -79,6 +96,9 @@ function read(raw: Raw, [kind, member, count, detail]: Field): unknown {
   if (kind === "flag") return value !== 0;
   if (kind === "choice") return choiceName(detail, value as number);
   if (kind === "array") return readItems(value, detail, raw[count] as number);
+  if (kind === "table") return readRows(value, detail, raw.token_count as number, raw[count] as number);
+  if (kind === "texts") return readItems(value, "const char *", raw[count] as number);
+  if (kind === "others") return readOthers(value);
   const string = count ? koffi.decode.string(value, raw[count] as number) : koffi.decode.string(value);
   return kind === "json" ? JSON.parse(string) : string;
 }

@@ -6,6 +6,8 @@ import type { Completion, RequestStatus } from "./types.js";
 export interface Piece {
   text: string;
   isReasoning: boolean;
+  /** Which of a request's `n` replies it belongs to. */
+  reply: number;
 }
 
 /** A request under way. `for await` gives the answer's text; leaving the loop early cancels the request. */
@@ -53,7 +55,7 @@ export class Reply implements AsyncIterable<string> {
     }
   }
 
-  /** The text as it comes, with the reasoning if `streamReasoning` is set. */
+  /** The text as it comes, of all `n` replies, with the reasoning if `streamReasoning` is set. */
   async *pieces(): AsyncGenerator<Piece> {
     try {
       for (let next = 0; next < this.#pieces.length || !this.#hasEnded;) {
@@ -69,7 +71,7 @@ export class Reply implements AsyncIterable<string> {
   }
 
   async *[Symbol.asyncIterator](): AsyncGenerator<string> {
-    for await (const piece of this.pieces()) if (!piece.isReasoning) yield piece.text;
+    for await (const piece of this.pieces()) if (!piece.isReasoning && !piece.reply) yield piece.text;
   }
 
   /** @internal */
@@ -82,7 +84,7 @@ export class Reply implements AsyncIterable<string> {
   end(outcome: Completion | Error): void {
     // Without `stream`, the text is one piece.
     if (!(outcome instanceof Error) && outcome.text && !this.#pieces.length) {
-      this.#pieces.push({ text: outcome.text, isReasoning: false });
+      this.#pieces.push({ text: outcome.text, isReasoning: false, reply: 0 });
     }
     this.#hasEnded = true;
     this.#settle(outcome);

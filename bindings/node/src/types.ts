@@ -4,8 +4,10 @@ export type Quantize = "none" | "q8_0" | "q4_0";
 export type KvType = "f16" | "q8";
 export type Policy = "first_come" | "shortest_first" | "round_robin";
 export type BatchPreset = "immediate" | "balanced" | "latency" | "throughput";
+export type Speculation = "off" | "lookup" | "draft";
 export type LogLevel = "warning" | "info";
 export type Pooling = "none" | "mean" | "last";
+export type ToolChoice = "auto" | "none" | "required";
 export type State = "pending" | "prefill" | "decode" | "preempted" | "completed";
 export type Finish = "end_token" | "stop_string" | "max_tokens" | "context_full" | "cancelled" | "deadline" | "failed";
 export type Tier = "device" | "ram" | "file";
@@ -63,6 +65,12 @@ export interface Options {
   modelByteCount?: number | bigint;
   /** Jinja source to use in place of the model's own chat template. Unset: the model's. */
   chatTemplate?: string;
+  /** For requests that do not choose. Unset: by `draft_model` if there is one, else off. */
+  speculation?: Speculation;
+  /** A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident. */
+  draftModel?: string;
+  /** From 1 to 31 guesses for each reply in a pass. Unset: as many as pay, which may be none. */
+  draftTokens?: number | bigint;
 }
 
 /** What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU. */
@@ -76,6 +84,7 @@ export interface Plan {
   coreBytes: number;
   /** All layers together. */
   layerBytes: number;
+  /** With all that a draft model takes. */
   scratchBytes: number;
   /** KV with every slot's context full. */
   kvBytes: number;
@@ -100,10 +109,10 @@ export interface Request {
   /** Optional; goes before `user_message`. In a session, send it with the first turn only. */
   systemMessage?: string;
   /**
-   * A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`, whose
-   * other fields, such as `tools`, go to the model's template.
+   * A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`, which
+   * may have OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`; other fields go to the template.
    */
-  messages?: object;
+  messages?: object | string;
   /** Raw text to continue, after the model's start token if it has one. */
   prompt?: string;
   /** Ids, used as given. */
@@ -112,13 +121,16 @@ export interface Request {
   session?: number | bigint;
   /** Unset: up to an end token or a full context. 0 only computes the prompt. */
   maxTokens?: number | bigint;
-  /** 0 takes the most likely token. Default 1. */
+  /**
+   * Unset, these four and `repetition_penalty` take the model's own value, if its files give one. 0 takes the most
+   * likely token; otherwise the default is 1.
+   */
   temperature?: number;
-  /** The default, 0, keeps every token. */
+  /** 0 keeps every token. */
   topK?: number;
-  /** The default, 1, keeps every token. */
+  /** 1 keeps every token. */
   topP?: number;
-  /** The default, 0, keeps every token. */
+  /** 0 keeps every token. */
   minP?: number;
   /** The same request and seed give the same reply, whatever else runs. Unset: a different seed each time. */
   seed?: number | bigint;
@@ -152,6 +164,54 @@ export interface Request {
   pooling?: Pooling;
   /** Set by default: scales the embedding to length 1. */
   normalize?: boolean;
+  /** Divides the positive logits of recent tokens, the prompt's included, and multiplies the negative ones. */
+  repetitionPenalty?: number;
+  /** Taken from the logit of each token that the reply has used: once, and for each use. */
+  presencePenalty?: number;
+  frequencyPenalty?: number;
+  /** Every penalty looks at this many of the latest tokens. Default 1,024; at most 4,096. */
+  penaltyWindow?: number;
+  /**
+   * DRY: a token that would lengthen a repeat of n >= `dry_allowed_length` tokens loses `dry_multiplier` times
+   * `dry_base` to the power n - `dry_allowed_length`. Defaults 0, 1.75 and 2.
+   */
+  dryMultiplier?: number;
+  dryBase?: number;
+  dryAllowedLength?: number;
+  /** Up to 20: fills the completion's `top_tokens`, `top_logprobs` and `logprobs`. */
+  topLogprobs?: number;
+  /** A list like `stop`. A repeat cannot span a token that contains one. Unset: a line end, `:`, `"` and `*`. */
+  dryBreakers?: string | readonly string[];
+  /** Up to 1,024 tokens, and what is added to their logits. -INFINITY bans one. */
+  logitBias?: Record<number, number> | ReadonlyMap<number, number>;
+  /** No end token comes before the reply has this many, unless its grammar allows nothing else. */
+  minTokens?: number | bigint;
+  /** Up to 128 replies, which share the prompt's KV and come in one completion. Reply i has the seed `seed` + i. */
+  n?: number | bigint;
+  /**
+   * At most one of these five holds the answer to a form; each may have 256 KiB. Only a reply that ends with
+   * ENGINE_FINISH_END_TOKEN is whole. One that is invalid or unsupported arrives as a failed completion.
+   */
+  jsonSchema?: object | string;
+  regex?: string;
+  lark?: string;
+  gbnf?: string;
+  /** A list like `stop`. */
+  choices?: string | readonly string[];
+  /** A list like `stop`, of up to 256 texts to score after the prompt in place of a reply. A session stays as it was. */
+  continuations?: string | readonly string[];
+  /**
+   * Functions that a chat's reply may call, in the OpenAI shape: `[{"type": "function", "function": {"name": "wave",
+   * "description": "...", "parameters": {...}}}]`.
+   */
+  tools?: object | string;
+  /** Makes the reply one call of this tool. */
+  toolName?: string;
+  toolChoice?: ToolChoice;
+  /** Set by default: one reply may make several calls. */
+  parallelToolCalls?: boolean;
+  /** Unset: the engine's. */
+  speculation?: Speculation;
 }
 
 /** The counts are 0 once the request has completed. */
@@ -173,7 +233,7 @@ export interface Completion {
   tokens: number[];
   /** All that the model saw before the reply, a session's history included. */
   promptTokens: number[];
-  /** If asked for: each token's natural log probability, before temperature and filters. */
+  /** If asked for: each token's natural log probability, before penalties, constraints and temperature. */
   logprobs: number[];
   /** The same for the prompt, from its second token on. */
   promptLogprobs: number[];
@@ -190,6 +250,22 @@ export interface Completion {
   reasoning: string;
   /** For a request with `pooling` that ended with ENGINE_FINISH_MAX_TOKENS. */
   embedding: number[];
+  /** If asked for: the `top_count` likeliest tokens at each of the `token_count` positions, in order. */
+  topTokens: number[][];
+  topLogprobs: number[][];
+  /** The reply's whole calls, which are not part of `text`, as a list in the OpenAI shape. */
+  toolCalls: unknown;
+  /** The same as strings: each call's name, and its arguments as a JSON object. */
+  toolNames: string[];
+  toolArguments: string[];
+  /**
+   * For each continuation, the sum of its tokens' log probabilities and their number. The request then ends with
+   * ENGINE_FINISH_MAX_TOKENS.
+   */
+  scores: number[];
+  scoreTokenCounts: number[];
+  /** The rest of a request's `n` replies. */
+  others: Completion[];
 }
 
 /** Counts run from creation. Percentiles are within 2% of the true value, and never below it. */
@@ -297,6 +373,19 @@ export interface Stats {
   stagingAllocations: number;
   /** Matrix products that the CPU ran for the GPU, from layers in RAM. */
   cpuProducts: number;
+  /** Tokens that a grammar left no choice about, and that needed no pass of their own. */
+  forcedTokens: number;
+  /** Requests whose grammar was found compiled, and those that had it compiled. */
+  grammarCacheHits: number;
+  grammarCacheMisses: number;
+  /** Guesses that passes checked, those that were right, and their share. */
+  draftTokens: number;
+  draftTokensAccepted: number;
+  draftAcceptanceRate: number;
+  /** Passes through the draft model. */
+  draftPasses: number;
+  /** Set aside for its weights, scratch and KV; part of `scratch_bytes`. */
+  draftModelBytes: number;
 }
 
 /** The model and its device. */

@@ -91,6 +91,37 @@ test("text and lists cross whole, however many calls wait", async () => {
   assert.ok(embedding.length === 576 && Math.abs(Math.hypot(...embedding) - 1) < 1e-4);
 });
 
+test("constraints, tools and scores cross", async () => {
+  const properties = { city: { enum: ["Paris"] } };
+  const jsonSchema = { type: "object", properties, required: ["city"], additionalProperties: false };
+  assert.deepEqual(JSON.parse((await engine.generate({ ...question, jsonSchema })).text), { city: "Paris" });
+  const tools = [{ type: "function", function: { name: "visit", parameters: jsonSchema } }];
+  const done = await engine.generate({ ...question, tools, toolChoice: "required", parallelToolCalls: false });
+  assert.equal(done.toolCalls[0].function.name, "visit");
+  assert.deepEqual([done.toolNames, JSON.parse(done.toolArguments[0])], [["visit"], { city: "Paris" }]);
+  const { scores } = await engine.generate({ ...question, continuations: ["No", reference.text] });
+  assert.ok(Math.abs(scores[1] - reference.logprobs.slice(0, -1).reduce((sum, more) => sum + more)) < 0.2);
+});
+
+test("biases, alternatives and several replies cross", async () => {
+  const { topTokens } = await engine.generate({ ...question, topLogprobs: 3, speculation: "lookup" });
+  assert.deepEqual(
+    topTokens.map((row) => row.length === 3 && row[0]),
+    reference.tokens,
+  );
+  const biased = await engine.generate({ ...question, maxTokens: 1, logitBias: { [reference.tokens[0]]: -Infinity } });
+  assert.deepEqual(biased.tokens, [topTokens[0][1]]);
+  const reply = engine.stream({ prompt: "Once", n: 3, seed: 1, maxTokens: 6, ignoreEos: true });
+  const texts = ["", "", ""];
+  for await (const piece of reply.pieces()) texts[piece.reply] += piece.text;
+  const done = await reply.completion;
+  assert.deepEqual(
+    [done, ...done.others].map(({ text }) => text),
+    texts,
+  );
+  assert.equal((await collect(reply)).join(""), texts[0]);
+});
+
 test("bad settings are named", () => {
   for (const [type, setting] of [
     [TypeError, { maxToken: 1 }],

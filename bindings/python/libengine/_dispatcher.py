@@ -2,6 +2,7 @@
 
 import ctypes as c
 import threading
+from collections.abc import Callable
 
 from ._generated import CHOICES, EngineCompletion
 from ._marshal import take_bytes, take_struct
@@ -26,8 +27,23 @@ class Dispatcher(threading.Thread):
         super().__init__(name="engine-events", daemon=True)
         self._engine_handle = handle
         # Held from a submission until its reply is listed, as its first event may come sooner.
-        self.lock = threading.Lock()
-        self.replies: dict[int, Reply] = {}
+        self._lock = threading.Lock()
+        self._submitter = 0
+        self._replies: dict[int, Reply] = {}
+
+    def submit(self, start: Callable[[], Reply]) -> Reply:
+        with self._lock:
+            self._submitter = threading.get_ident()
+            try:
+                reply = start()
+                self._replies.update(dict.fromkeys(reply._ids, reply))
+                return reply
+            finally:
+                self._submitter = 0
+
+    def needs_this_thread(self) -> bool:
+        """The collector may close an abandoned loop on any thread, at any moment."""
+        return threading.get_ident() in (self.ident, self._submitter)
 
     def run(self) -> None:
         try:
@@ -35,9 +51,9 @@ class Dispatcher(threading.Thread):
                 call("engine_wait", self._engine_handle, UNSET)
                 self._deliver()
         except EngineError:
-            with self.lock:
-                orphans, self.replies = self.replies, {}
-            for reply in orphans.values():
+            with self._lock:
+                orphans, self._replies = self._replies, {}
+            for reply in set(orphans.values()):
                 reply._end(EngineError(CHOICES["ERROR"]["cancelled"], "the engine was closed"))
 
     def _deliver(self) -> None:
@@ -47,13 +63,15 @@ class Dispatcher(threading.Thread):
             outcomes.append(_take_outcome(address))
         while (polled := call("engine_poll_text", self._engine_handle))[1]:
             request_id, address, length, is_reasoning = polled
-            with self.lock:
-                reply = self.replies.get(request_id)
-            piece = Piece(take_bytes(address, length).decode(), bool(is_reasoning))
+            with self._lock:
+                reply = self._replies.get(request_id)
+            text = take_bytes(address, length).decode()
             if reply:  # Ctrl-C can come between a submission and its listing.
-                reply._add(piece)
+                reply._add(Piece(text, bool(is_reasoning), request_id - reply.id))
         for request_id, outcome in outcomes:
-            with self.lock:
-                reply = self.replies.pop(request_id, None)
+            with self._lock:
+                reply = self._replies.get(request_id)
+                for listed in reply._ids if reply else ():
+                    self._replies.pop(listed, None)
             if reply:
                 reply._end(outcome)

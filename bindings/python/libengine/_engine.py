@@ -104,10 +104,7 @@ class Engine(_Requester):
 
     def submit(self, **request: Unpack[Request]) -> Reply:
         raw = _request(request)
-        with self._dispatcher.lock:
-            reply = Reply(self, call("engine_submit", self._handle, c.byref(raw)))
-            self._dispatcher.replies[reply.id] = reply
-        return reply
+        return self._dispatcher.submit(lambda: Reply(self, call("engine_submit", self._handle, c.byref(raw)), raw.n))
 
     def step(self, budget_us: int | None = None) -> int:
         """Works for this long, or for one whole pass, and gives the number of unfinished requests."""

@@ -46,11 +46,16 @@ def _write(raw: Any, name: str, value: Any) -> None:
         data = (c.c_char_p * length)(*strings)
         raw.kept.append(lens)
         setattr(raw, detail, c.addressof(lens))
+    elif kind == "biases":
+        data, length = items(c.c_uint32, value)
+        raw.kept.append(biases := items(c.c_float, (value[token] for token in data))[0])
+        raw.bias_values = c.addressof(biases)
     elif kind == "bytes":
         data = value if isinstance(value, bytes) else memoryview(value).tobytes()
         length = len(data)
     else:
-        data, length = text(json.dumps(value, ensure_ascii=False) if kind == "json" else value)
+        is_value = kind == "json" and not isinstance(value, str)
+        data, length = text(json.dumps(value, ensure_ascii=False) if is_value else value)
     raw.kept.append(data)
     setattr(raw, member, c.cast(data, c.c_void_p))
     setattr(raw, count, length)
@@ -81,8 +86,19 @@ def _read(raw: Any, kind: str, member: str, count: str, detail: Any) -> Any:
     if kind == "choice":
         return choice_name(detail, value)
     if kind == "array":
-        values = (detail * getattr(raw, count)).from_address(value)
-        return [decode(item) for item in values] if detail in FIELDS else values[:]
+        return (detail * getattr(raw, count)).from_address(value)[:]
+    if kind == "table":
+        rows = (detail * getattr(raw, count) * raw.token_count).from_address(value)
+        return [row[:] for row in rows if row]
+    if kind == "texts":
+        return [string.decode() for string in (c.c_char_p * getattr(raw, count)).from_address(value)]
+    if kind == "others":
+        others = []
+        while value:
+            other = type(raw).from_buffer_copy(type(raw).from_address(value))
+            value, other.next = other.next, None
+            others.append(decode(other))
+        return others
     string = c.string_at(value, getattr(raw, count) if count else -1).decode()
     return json.loads(string) if kind == "json" else string
 

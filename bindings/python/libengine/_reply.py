@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 class Piece(NamedTuple):
     text: str
-    is_reasoning: bool
+    is_reasoning: bool = False
+    # Which of a request's `n` replies it belongs to.
+    reply: int = 0
 
 
 def _promise() -> Future[Any]:
@@ -32,8 +34,9 @@ class Reply:
     Leaving a loop early, Ctrl-C and cancelling the task that waits all cancel the request.
     """
 
-    def __init__(self, engine: "Engine", request_id: int) -> None:
+    def __init__(self, engine: "Engine", request_id: int, n: int) -> None:
         self.id = request_id
+        self._ids = range(request_id, request_id + n)
         self._engine = engine
         self._outcome: Future[Completion] = _promise()
         # A chain that threads and tasks can both follow: each link gives a piece and the next link, or None.
@@ -58,7 +61,7 @@ class Reply:
             self._abandon()
 
     def pieces(self) -> Iterator[Piece]:
-        """The text as it comes, with the reasoning if `stream_reasoning` is set."""
+        """The text as it comes, of all `n` replies, with the reasoning if `stream_reasoning` is set."""
         try:
             link = self._first
             while found := link.result():
@@ -79,10 +82,10 @@ class Reply:
             await self._abandon_async()
 
     def __iter__(self) -> Iterator[str]:
-        return (piece.text for piece in self.pieces() if not piece.is_reasoning)
+        return (piece.text for piece in self.pieces() if not (piece.is_reasoning or piece.reply))
 
     def __aiter__(self) -> AsyncIterator[str]:
-        return (piece.text async for piece in self.async_pieces() if not piece.is_reasoning)
+        return (piece.text async for piece in self.async_pieces() if not (piece.is_reasoning or piece.reply))
 
     def __await__(self) -> Generator[Any, None, Completion]:
         return self._result_async().__await__()
@@ -97,7 +100,7 @@ class Reply:
         """Waits for the end, so that a session is free for its next turn; but not for a host that has to step."""
         if not self.done():
             self.cancel()
-            if self._engine._steps_itself:
+            if self._engine._steps_itself and not self._engine._dispatcher.needs_this_thread():
                 wait([self._outcome])
 
     async def _abandon_async(self) -> None:
@@ -116,6 +119,6 @@ class Reply:
             self._outcome.set_exception(outcome)
         else:
             if self._last is self._first and outcome.text:  # Without `stream`, the text is one piece.
-                self._add(Piece(outcome.text, False))
+                self._add(Piece(outcome.text))
             self._outcome.set_result(outcome)
         self._last.set_result(None)
