@@ -60,7 +60,7 @@ fn a_gemma_file_that_misdescribes_its_tokenizer_gives_the_same_tokens() {
     gguf.set_tokenizer("gemma", Some("gemma4"));
     gguf.set("tokenizer.ggml.model", "gemma4");
     gguf.set("tokenizer.ggml.add_bos_token", false);
-    assert_eq!(load(&gguf).text.encode(sample, WITH_SPECIAL).unwrap(), expected);
+    assert_eq!(load(&gguf).text.encode("the <note>the", WITH_SPECIAL).unwrap(), expected);
 }
 
 #[test]
