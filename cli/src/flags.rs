@@ -4,12 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use engine::model::KvType;
 use engine::weights::WeightType;
 use engine::{Batching, Budget, Device, Engine, Options, Policy, Source, Span, Speculation};
 
+use crate::wire::Adapters;
 use crate::{hub, note};
 
 const DEVICES: &[(&str, Device)] = &[("auto", Device::Auto), ("cpu", Device::Cpu), ("cuda", Device::Cuda)];
@@ -119,7 +120,7 @@ fn one_of<T: Copy + Send + Sync>(choices: &'static [(&'static str, T)]) -> impl 
 }
 
 /// K, M and G count in 1,024s.
-fn bytes(text: &str) -> Result<usize> {
+pub fn bytes(text: &str) -> Result<usize> {
     Ok(parse_size::Config::new().with_binary().parse_size(text)?.try_into()?)
 }
 
@@ -195,5 +196,30 @@ impl EngineFlags {
     pub fn write_trace(&self, spans: &[Span]) -> Result<()> {
         let Some(path) = &self.trace else { return Ok(()) };
         std::fs::write(path, engine::trace_json(spans)).with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct AdapterFlags {
+    /// Loads a LoRA adapter, a PEFT folder or a GGUF file, for requests to name; may be repeated
+    #[arg(long, value_name = "NAME=PATH", value_parser = named_path)]
+    adapter: Vec<(String, PathBuf)>,
+}
+
+fn named_path(text: &str) -> Result<(String, PathBuf)> {
+    let (name, path) = text.split_once('=').context("give it a name, as in pirate=adapters/pirate")?;
+    Ok((name.into(), path.into()))
+}
+
+impl AdapterFlags {
+    pub fn load(&self, engine: &Engine) -> Result<Adapters> {
+        let mut adapters = Adapters::new();
+        for (name, path) in &self.adapter {
+            ensure!(
+                adapters.insert(name.clone(), engine.load_adapter(path)?).is_none(),
+                "two adapters are named {name}"
+            );
+        }
+        Ok(adapters)
     }
 }

@@ -8,6 +8,7 @@ mod hub;
 mod inspect;
 mod lines;
 mod run;
+mod serve;
 mod wire;
 
 use std::io::{self, Write};
@@ -21,6 +22,8 @@ use clap::Parser;
 enum Command {
     /// Reads one JSON request a line, runs them concurrently, and prints one JSON result a line as each ends
     Run(run::Run),
+    /// Serves OpenAI's HTTP API
+    Serve(serve::Serve),
     /// Talks with a model in the terminal
     Chat(chat::Chat),
     /// Measures speed on fixed workloads
@@ -48,6 +51,7 @@ fn fetch(model: &Path) -> anyhow::Result<()> {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(command) => command.execute(),
+        Command::Serve(command) => command.execute(),
         Command::Chat(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Inspect(command) => command.execute(),

@@ -2,14 +2,13 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use engine::{Engine, RequestId, SessionId};
 
-use crate::flags::EngineFlags;
+use crate::flags::{AdapterFlags, EngineFlags};
 use crate::lines::Lines;
 use crate::wire::{Adapters, Job, Label, error_line, result_line, salvage_id};
 
@@ -18,16 +17,10 @@ pub struct Run {
     /// Prints a last line of statistics
     #[arg(long)]
     stats: bool,
-    /// Loads a LoRA adapter, a PEFT folder or a GGUF file, for requests to name; may be repeated
-    #[arg(long, value_name = "NAME=PATH", value_parser = named_path)]
-    adapter: Vec<(String, PathBuf)>,
+    #[command(flatten)]
+    adapters: AdapterFlags,
     #[command(flatten)]
     engine: EngineFlags,
-}
-
-fn named_path(text: &str) -> Result<(String, PathBuf)> {
-    let (name, path) = text.split_once('=').context("give it a name, as in pirate=adapters/pirate")?;
-    Ok((name.into(), path.into()))
 }
 
 struct Conversation {
@@ -166,13 +159,8 @@ pub fn step(engine: &Engine, budget: Option<Duration>) -> Result<usize> {
 
 impl Run {
     pub fn execute(self) -> Result<()> {
-        let (engine, mut adapters) = (self.engine.load()?, Adapters::new());
-        for (name, path) in &self.adapter {
-            ensure!(
-                adapters.insert(name.clone(), engine.load_adapter(path)?).is_none(),
-                "two adapters are named {name}"
-            );
-        }
+        let engine = self.engine.load()?;
+        let adapters = self.adapters.load(&engine)?;
         let runner = Arc::new(Runner { engine, adapters, ledger: Mutex::default(), changed: Condvar::new() });
         let reader = runner.clone();
         // Never joined: after a closed pipe it may be waiting for input that no one needs.

@@ -121,6 +121,10 @@ impl Job {
         json.end().map_err(|cause| anyhow!("invalid JSON: {cause}"))?;
         fields.into_job(adapters)
     }
+
+    pub fn from_json(fields: Value, adapters: &Adapters) -> Result<Self> {
+        serde_path_to_error::deserialize::<_, Fields>(fields)?.into_job(adapters)
+    }
 }
 
 impl Fields {

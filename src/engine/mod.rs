@@ -253,17 +253,27 @@ impl Engine {
         Ok(self.shared.text.decode(tokens, show_special))
     }
 
+    /// What a token adds to a text: perhaps part of a character, and nothing for a control token.
+    pub fn token_bytes(&self, token: u32) -> &[u8] {
+        self.shared.text.token_bytes(token)
+    }
+
     pub fn end_tokens(&self) -> &[u32] {
         self.shared.text.end_tokens()
     }
 
-    /// How many of the request's prompt tokens would come from the cache now, and how many it has.
-    pub fn cached_tokens(&self, mut request: Request) -> Result<(usize, usize)> {
+    /// The request's prompt as the model would see it.
+    pub fn prompt_tokens(&self, mut request: Request) -> Result<Vec<u32>> {
         request.check(self.shared.info.vocabulary)?;
         let history = request.session.map(|session| self.shared.mailbox().sessions.history(session)).transpose()?;
+        Ok(on_large_stack(|| self.shared.encode(&mut request, history.as_deref()))?.tokens)
+    }
+
+    /// How many of the request's prompt tokens would come from the cache now, and how many it has.
+    pub fn cached_tokens(&self, request: Request) -> Result<(usize, usize)> {
         let scope = HeldAdapter::scope(self.shared.mailbox().adapters.hold(request.adapter)?.as_ref());
-        let tokens = on_large_stack(|| self.shared.encode(&mut request, history.as_deref()))?.tokens;
-        let reusable = &tokens[..if request.needs_every_row() { 0 } else { tokens.len().saturating_sub(1) }];
+        let (needs_every_row, tokens) = (request.needs_every_row(), self.prompt_tokens(request)?);
+        let reusable = &tokens[..if needs_every_row { 0 } else { tokens.len().saturating_sub(1) }];
         self.driver.between_steps(|stepper| Ok((stepper.scheduler.kv.lookup(scope, reusable).tokens, tokens.len())))
     }
 

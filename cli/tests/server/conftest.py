@@ -1,0 +1,16 @@
+import os
+from collections.abc import Iterator
+
+import pytest
+from servers import Server
+
+
+def pytest_runtest_setup() -> None:
+    if "LIBENGINE_SKIP_REAL_MODELS" in os.environ:
+        pytest.skip("the server is NOT tested, as LIBENGINE_SKIP_REAL_MODELS is set")
+
+
+@pytest.fixture(scope="session")
+def server() -> Iterator[Server]:
+    with Server() as started:
+        yield started
