@@ -22,7 +22,7 @@ pub struct Format {
     pub syntax: Syntax,
 }
 
-/// For a template that knows no tools: the system message describes them, and this way of calling them.
+/// For a template that knows no tools: the first message describes them, and this way of calling them.
 pub const DESCRIBED: Format = Format {
     signs: &[],
     announcement: "",

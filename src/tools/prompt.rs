@@ -21,10 +21,12 @@ pub fn present<'a>(chat: &'a Chat, toolset: Option<&Toolset>, text: &Text) -> Co
     }
     chat.messages = as_plain_messages(chat.messages);
     if let Some(toolset) = toolset {
-        if !matches!(chat.messages[0]["role"].as_str(), Some("system" | "developer")) {
-            chat.messages.insert(0, json!({"role": "system", "content": ""}));
+        // Not every template takes a system message, so none is added.
+        match chat.messages[0].get_mut("content") {
+            Some(Value::String(content)) => content.insert_str(0, &describe(toolset)),
+            Some(Value::Array(parts)) => parts.insert(0, json!({"type": "text", "text": describe(toolset)})),
+            _ => {}
         }
-        append(&mut chat.messages[0], "\n\n", &describe(toolset));
     }
     Cow::Owned(chat)
 }
@@ -57,7 +59,7 @@ fn written_call(name: &str, arguments: &str) -> String {
 fn describe(toolset: &Toolset) -> String {
     let functions: Vec<_> = toolset.offered.iter().map(|tool| tool["function"].to_string()).collect();
     let (functions, call) = (functions.join("\n"), written_call("NAME", "{...}"));
-    format!("You can call these functions:\n{functions}\n\nTo call one, reply with:\n{call}")
+    format!("You can call these functions:\n{functions}\n\nTo call one, reply with:\n{call}\n\n")
 }
 
 /// Calls become the assistant's text, and results the user's.
