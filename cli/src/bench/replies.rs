@@ -11,7 +11,11 @@ use super::{Bench, Round, Timer};
 
 const REPLY_TOKENS: usize = 192;
 
-pub const EDIT: &str = r#"Rename the function `restock` to `refill` in this code. Reply with the whole code.
+pub const EDIT: (&str, Sampling) = (CODE, Sampling::GREEDY);
+/// Sampled, as a greedy story soon repeats itself.
+pub const STORY: (&str, Sampling) = (TALE, Sampling::new(1.0, 0, 1.0, 0.0));
+
+const CODE: &str = r#"Rename the function `restock` to `refill` in this code. Reply with the whole code.
 
 ```python
 class Shop:
@@ -41,21 +45,8 @@ class Shop:
         return True
 ```"#;
 
-pub const STORY: &str = "Tell a long story about a lighthouse keeper who finds a strange boat.";
+const TALE: &str = "Tell a long story about a lighthouse keeper who finds a strange boat.";
 const CHARACTER: &str = "Describe a blacksmith for a fantasy game as JSON, with a name, a long history and a motto.";
-
-/// The time and the number of the tokens after a reply's first.
-#[derive(Clone, Copy)]
-struct Rate {
-    time: Duration,
-    tokens: usize,
-}
-
-impl Rate {
-    fn per_second(self) -> f64 {
-        self.tokens as f64 / self.time.as_secs_f64()
-    }
-}
 
 fn request(timer: &Timer, message: &str) -> Request {
     let chat = Chat { messages: vec![json!({"role": "user", "content": message})], ..Chat::default() };
@@ -69,7 +60,8 @@ fn request(timer: &Timer, message: &str) -> Request {
     }
 }
 
-fn run(timer: &Timer, request: &Request) -> Result<(Rate, Vec<u32>)> {
+/// The rate of the tokens after the reply's first, and the reply.
+fn run(timer: &Timer, request: &Request) -> Result<(f64, Vec<u32>)> {
     timer.engine.submit(request.clone())?;
     while timer.engine.step(timer.budget)? > 0 {}
     let done = timer.engine.poll_completed().expect("it has ended");
@@ -77,28 +69,31 @@ fn run(timer: &Timer, request: &Request) -> Result<(Rate, Vec<u32>)> {
         return Err(error.into());
     }
     let time = Duration::from_micros(done.timings.total_us - done.timings.first_token_us);
-    Ok((Rate { time, tokens: done.tokens.len() - 1 }, done.tokens))
+    Ok(((done.tokens.len() - 1) as f64 / time.as_secs_f64(), done.tokens))
 }
 
 impl Bench {
-    /// The fastest round of each.
-    fn compare(&self, timer: &Timer, mut round: impl FnMut() -> Result<[Rate; 2]>) -> Result<([f64; 2], Round)> {
+    /// The pair of rates with the median ratio. The two run back to back, so the machine's drift cancels.
+    fn compare(&self, timer: &Timer, round: impl Fn() -> Result<[f64; 2]>) -> Result<([f64; 2], Round)> {
         if timer.traces {
             timer.engine.start_trace()?;
         }
-        let (start, mut best) = (Instant::now(), [0f64; 2]);
-        for _ in 0..self.rounds.get() {
-            let rates = round()?;
-            best = [0, 1].map(|kind| best[kind].max(rates[kind].per_second()));
-        }
-        Ok((best, Round { time: start.elapsed(), steps: Vec::new(), spans: timer.engine.stop_trace()? }))
+        let start = Instant::now();
+        let mut pairs = (0..self.rounds.get()).map(|_| round()).collect::<Result<Vec<_>>>()?;
+        pairs.sort_by(|[a, b], [c, d]| (b / a).total_cmp(&(d / c)));
+        let round = Round { time: start.elapsed(), steps: Vec::new(), spans: timer.engine.stop_trace()? };
+        Ok((pairs[(pairs.len() - 1) / 2], round))
     }
 
     /// By the engine's draft model if it has one, and otherwise by lookup.
-    pub(super) fn measure_speculation(&self, timer: &Timer, message: &str) -> Result<(String, Round)> {
+    pub(super) fn measure_speculation(
+        &self,
+        timer: &Timer,
+        (message, sampling): (&str, Sampling),
+    ) -> Result<(String, Round)> {
         let before = timer.engine.stats();
         let speculation = if before.draft_model_bytes > 0 { Speculation::Draft } else { Speculation::Lookup };
-        let plain = request(timer, message);
+        let plain = Request { sampling, seed: Some(1), ..request(timer, message) };
         let guessing = Request { speculation: Some(speculation), ..plain.clone() };
         let ([plain, guessing], round) = self.compare(timer, || {
             let ((plain, expected), (guessing, tokens)) = (run(timer, &plain)?, run(timer, &guessing)?);
