@@ -40,7 +40,7 @@ struct Compiled {
 pub struct Compiler {
     text: Arc<Text>,
     vocabulary: usize,
-    /// Made on first use, as it takes about a microsecond a token.
+    /// Made on first use, as it is large and slow to build.
     factory: OnceLock<Result<ParserFactory>>,
     /// The most recently used is last.
     cache: Vec<Compiled>,
@@ -106,7 +106,9 @@ impl Compiler {
 
     fn make_factory(&self, end_token: u32) -> Result<ParserFactory> {
         let vocabulary: TokEnv = Arc::new(Vocabulary::new(self.text.clone(), self.vocabulary, end_token));
-        let mut factory = ParserFactory::new_simple(&vocabulary).map_err(refusal)?;
+        // The tokens that fit in a JSON string, by length. Where a grammar allows all of a slice, none is looked at.
+        let slices = ["{1,10}", "{1,30}", "+"].map(|repeats| format!(r#"[^"\\\x00-\x1F\x7F]{repeats}"#));
+        let mut factory = ParserFactory::new(&vocabulary, Default::default(), &slices).map_err(refusal)?;
         *factory.quiet().limits_mut() =
             ParserLimits { max_lexer_states: MAX_LEXER_STATES, verbose_errors: false, ..ParserLimits::default() };
         Ok(factory)
