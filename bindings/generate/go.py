@@ -36,8 +36,11 @@ def _type(field: Field, is_input: bool) -> str:
     }[field.kind]
 
 
-def _setting(struct: Struct, field: Field) -> list[str]:
-    member, count, name = f"raw.{field.member}", f"raw.{field.count}", f"With{_name(field.name)}"
+def _setting(struct: Struct, field: Field, header: Header) -> list[str]:
+    # Go has one namespace for both kinds, and an engine's setting is the default for a request's of the same name.
+    of_requests = [other.name for each in header.structs if each.name == "Request" for other in each.fields]
+    prefix = "WithDefault" if struct.name == "Options" and field.name in of_requests else "With"
+    member, count, name = f"raw.{field.member}", f"raw.{field.count}", prefix + _name(field.name)
     body = {
         Kind.NUMBER: f"set(&{member}, value)",
         Kind.CHOICE: f"set(&{member}, value)",
@@ -98,7 +101,7 @@ def files(header: Header) -> dict[str, list[str]]:
         lines += [f'\t\t{constant.value}: "{constant.name}",' for constant in constants] + ["\t})", "}"]
     for struct in header.structs:
         if struct.is_input:
-            lines += [line for field in struct.fields for line in _setting(struct, field)]
+            lines += [line for field in struct.fields for line in _setting(struct, field, header)]
         else:
             lines += _result(struct)
     return {"bindings/go/generated.go": lines}

@@ -447,9 +447,9 @@ func WithChatTemplate(value string) Option {
 	return func(raw *C.EngineOptions, in *inputs) { raw.chat_template, raw.chat_template_len = in.text(value) }
 }
 
-// WithSpeculation sets speculation.
+// WithDefaultSpeculation sets speculation.
 // For requests that do not choose. Unset: by `draft_model` if there is one, else off.
-func WithSpeculation(value Speculation) Option {
+func WithDefaultSpeculation(value Speculation) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.speculation, value) }
 }
 
