@@ -2,7 +2,7 @@
 
 use serde::de::{DeserializeOwned, Error};
 
-const MAX_VALUES: usize = 1 << 20;
+pub(crate) const MAX_VALUES: usize = 1 << 20;
 
 /// Refuses text with too many values. Whether it is valid JSON is left to the parser.
 pub fn check_size(text: &[u8]) -> serde_json::Result<()> {

@@ -6,6 +6,7 @@ mod engine;
 mod error;
 mod ffi;
 mod float_env;
+mod headroom;
 pub mod json;
 pub mod kv;
 pub mod model;

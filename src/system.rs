@@ -11,6 +11,7 @@ use sysinfo::System;
 use crate::Result;
 use crate::error::{catch_panic, error};
 use crate::float_env::with_default_float_mode;
+use crate::headroom::claim;
 use crate::relay::relay;
 
 /// Begins the name of every thread of ours.
@@ -21,15 +22,21 @@ const WORKER_STACK_BYTES: usize = 2 << 20;
 
 /// Starts a thread, which does not keep the floating-point mode that it inherits from the host's.
 pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
-    spawn_with(Builder::new().name(name.into()).stack_size(STACK_BYTES), work)
+    spawn_with(name, STACK_BYTES, work)
 }
 
 /// [`spawn`], for one of many threads that run only kernels.
 pub fn spawn_worker(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    spawn_with(Builder::new().name(name.into()).stack_size(WORKER_STACK_BYTES), work)
+    spawn_with(name, WORKER_STACK_BYTES, work)
 }
 
-fn spawn_with<T: Send + 'static>(builder: Builder, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+fn spawn_with<T: Send + 'static>(
+    name: &str,
+    stack_bytes: usize,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    claim(stack_bytes, "a thread")?;
+    let builder = Builder::new().name(name.into()).stack_size(stack_bytes);
     relay(|| builder.spawn(|| with_default_float_mode(work))).map_err(no_thread)
 }
 
@@ -40,6 +47,7 @@ pub fn on_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Resul
 
 /// The same, for work whose depth grows with its input.
 pub fn on_stack<T: Send>(more_bytes: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    claim(STACK_BYTES + more_bytes, "a thread")?;
     let work = || catch_panic(|| with_default_float_mode(work));
     let builder = Builder::new().name(format!("{THREAD_PREFIX}call")).stack_size(STACK_BYTES + more_bytes);
     let run = || std::thread::scope(|scope| Ok(builder.spawn_scoped(scope, work)?.join()));

@@ -11,6 +11,7 @@ use super::vocabulary::Vocabulary;
 use super::{Constraint, Guide, Lark, gbnf};
 use crate::Result;
 use crate::error::error;
+use crate::headroom::claim;
 use crate::sample::mask_words;
 use crate::system::on_stack;
 use crate::text::{Reasoning, Text};
@@ -71,6 +72,7 @@ impl Compiler {
                 };
                 let source_bytes = key.constraint.as_ref().map_or(0, Constraint::bytes)
                     + key.tools.as_ref().map_or(0, |tools| tools.json.len());
+                let _room = claim(512 * (self.vocabulary + source_bytes), "compiling a grammar")?;
                 let guide = on_stack(source_bytes * STACK_BYTES_PER_SOURCE_BYTE, || self.compile(&key, toolset));
                 Compiled { guide: guide.map_err(|error| error.within(subject))?, source_bytes, key }
             }

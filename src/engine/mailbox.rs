@@ -9,6 +9,7 @@ use super::request::{Completion, Finish, Piece, Request, Status};
 use super::session::Sessions;
 use super::stats::Meter;
 use crate::Error;
+use crate::headroom::Claim;
 use crate::sched::{RequestId, SessionId, State};
 
 /// A request from its submission to its completion.
@@ -24,6 +25,8 @@ pub struct Ticket {
     /// Its replies or continuations, and those that have ended.
     pub members: usize,
     ended: Vec<Completion>,
+    /// For the tables that it joins, which double when they are full.
+    _room: Claim,
 }
 
 #[derive(Default)]
@@ -56,7 +59,7 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn open_ticket(&mut self, arrival_us: u64, request: &Request) -> RequestId {
+    pub fn open_ticket(&mut self, arrival_us: u64, request: &Request, room: Claim) -> RequestId {
         let ticket = Ticket {
             status: Status::default(),
             arrival_us,
@@ -66,6 +69,7 @@ impl Mailbox {
             promised_pages: 0,
             members: request.members(),
             ended: Vec::new(),
+            _room: room,
         };
         let id = RequestId(self.last_id + 1);
         self.last_id += ticket.members as u64;

@@ -44,10 +44,11 @@ pub use trace::{Span, trace_json};
 use crate::Result;
 use crate::constraint::Compiler;
 use crate::error::{ensure, error};
+use crate::headroom::claim;
 use crate::kv::Tier;
 use crate::model::{ModelInfo, Targets};
 use crate::sample::Sampling;
-use crate::sched::RequestId;
+use crate::sched::{Entry, RequestId};
 use crate::system::{on_large_stack, spawn};
 use crate::text::{Encode, Text};
 use crate::tier::Home;
@@ -156,6 +157,7 @@ impl Engine {
         let shared = &self.shared;
         request.check(shared.info.vocabulary)?;
         request.speculation.into_iter().try_for_each(|speculation| shared.options.check_speculation(speculation))?;
+        let room = claim(request.members() * 4 * size_of::<Entry<reply::Reply>>(), "another request")?;
         let mut mailbox = shared.mailbox();
         mailbox.failure.clone().map_or(Ok(()), Err)?;
         let Options { slots, max_queue, .. } = shared.options;
@@ -167,7 +169,7 @@ impl Engine {
         let adapter = mailbox.adapters.hold(request.adapter)?;
         let history = request.session.map(|session| mailbox.sessions.begin_turn(session)).transpose()?;
         let arrival_us = shared.now_us();
-        let id = mailbox.open_ticket(arrival_us, &request);
+        let id = mailbox.open_ticket(arrival_us, &request, room);
         let is_quick = request.constraint.is_none()
             && request.n == 1
             && request.continuations.is_empty()
@@ -250,6 +252,7 @@ impl Engine {
 
     pub fn detokenize(&self, tokens: &[u32], show_special: bool) -> Result<String> {
         request::check_tokens(tokens, self.shared.info.vocabulary)?;
+        let _room = claim(64 * tokens.len(), "the text")?;
         Ok(self.shared.text.decode(tokens, show_special))
     }
 

@@ -13,11 +13,15 @@ use super::session::History;
 use crate::Result;
 use crate::constraint::Guide;
 use crate::error::{catch_panic, ensure, error};
+use crate::headroom::{claim, claim_for_json};
 use crate::kv::Tier;
 use crate::sample::MAX_DRAFT_TOKENS;
 use crate::sched::{Job, RequestId};
 use crate::text::{Chat, Encode, ReplyParts};
 use crate::tools::{CallReader, ToolChoice, Tools, Toolset, present};
+
+/// The most tokens of a reply that room is set aside for.
+const EXPECTED_TOKENS: usize = 4096;
 
 pub struct Submitted {
     pub id: RequestId,
@@ -110,11 +114,14 @@ impl Shared {
         let (stops, seed) =
             (std::mem::take(&mut request.stop), request.seed.unwrap_or_else(|| self.seeds.hash_one(id)));
 
+        let each_bytes = 32 * (prompt.len() + stops.iter().map(String::len).sum::<usize>() + request.logit_bias.len())
+            + (48 + 8 * request.top_logprobs) * request.max_tokens.unwrap_or(usize::MAX).min(EXPECTED_TOKENS);
+        let _room = claim(endings.len() * each_bytes, "the reply")?;
         let member = |(index, ending): (usize, &Vec<u32>)| {
             let prompt_len = prompt.len() + ending.len();
             let max_len =
                 self.sizes.context_tokens.min(prompt_len.saturating_add(request.max_tokens.unwrap_or(usize::MAX)));
-            let expected_tokens = (max_len - prompt_len).min(4096);
+            let expected_tokens = (max_len - prompt_len).min(EXPECTED_TOKENS);
             let mut tokens = Vec::with_capacity(prompt_len + expected_tokens + MAX_DRAFT_TOKENS);
             [&prompt, ending].into_iter().for_each(|part| tokens.extend(part));
             let continuation_at = (!ending.is_empty()).then_some(prompt.len());
@@ -196,7 +203,9 @@ impl Shared {
     pub(super) fn encode(&self, request: &mut Request, history: Option<&History>) -> Result<Encoded> {
         let empty = History::default();
         let history = history.unwrap_or(&empty);
+        let _room = history.claim_copy()?;
         let raw = |tokens: &[u32]| {
+            let _room = claim(size_of_val(tokens), "the prompt")?;
             ensure!(history.messages.is_empty(), InvalidArgument, "this session is a chat; send it messages");
             Ok(Encoded {
                 tokens: [&history.tokens, tokens].concat(),
@@ -259,6 +268,7 @@ fn take_tools(request: &mut Request, chat: &mut Chat) -> Result<Option<Tools>> {
 
 fn parse_chat(json: &str) -> Result<Chat> {
     let json = json.trim_start_matches('\u{feff}');
+    let _room = claim_for_json(json.as_bytes(), "the chat")?;
     let value =
         crate::json::parse(json).map_err(|cause| error!(InvalidArgument, "the chat is not valid JSON: {cause}"))?;
     let (messages, variables) = match value {

@@ -16,6 +16,7 @@ use super::session::History;
 use super::stepper::Stepper;
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::headroom::{claim, claim_for_json};
 use crate::model::PAGE_TOKENS;
 use crate::sched::SessionId;
 use crate::system::on_large_stack;
@@ -62,6 +63,7 @@ impl Engine {
     /// The session's completed turns. Without `with_kv` the result is small, and the next turn recomputes them.
     pub fn save_session(&self, id: SessionId, with_kv: bool) -> Result<Vec<u8>> {
         let history = self.shared.mailbox().sessions.history(id)?;
+        let _room = history.claim_copy()?;
         let (cache, page_bytes) = (&self.shared.sizes.cache, self.shared.sizes.cache.page_bytes);
         let mut bytes = self.driver.between_steps(|stepper| {
             stepper.memory.finish_copies()?;
@@ -95,9 +97,7 @@ impl Engine {
                 })
             };
             let rest = places().count() * page_bytes + blake3::OUT_LEN;
-            bytes
-                .try_reserve_exact(rest)
-                .map_err(|_| error!(OutOfMemory, "there is no RAM for a saved session of {rest} bytes"))?;
+            claim(bytes.len() + rest, "the saved session").map(|_room| bytes.reserve_exact(rest))?;
             for (place, used) in places() {
                 let (start, address) = (bytes.len(), stepper.memory.address(place));
                 bytes.resize(start + page_bytes, 0);
@@ -207,5 +207,6 @@ fn parse(bytes: &[u8]) -> Result<(Header, &[u8])> {
     );
     let parts = body[PREAMBLE_BYTES..].split_at_checked(header_bytes).filter(|_| header_bytes <= MAX_HEADER_BYTES);
     let (header, pages) = parts.ok_or(damaged("its header is too long"))?;
+    let _room = claim_for_json(header, "the session's history")?;
     Ok((crate::json::parse(header).map_err(|cause| damaged(&cause.to_string()))?, pages))
 }

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::Engine;
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::headroom::{Claim, claim};
 use crate::kv::Scope;
 use crate::sched::{Job, SessionId};
 
@@ -30,6 +31,15 @@ pub struct History {
     pub turns: Vec<Mark>,
     /// That of the last turn's adapter.
     pub scope: Scope,
+}
+
+impl History {
+    /// Room to copy it, and to write it as JSON.
+    pub fn claim_copy(&self) -> Result<Claim> {
+        let text = |message: &Value| message["content"].as_str().map_or(0, str::len);
+        let messages: usize = self.messages.iter().map(|message| 1024 + 4 * text(message)).sum();
+        claim(32 * self.tokens.len() + messages, "the session's history")
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -143,6 +153,7 @@ impl Engine {
 
     pub fn session_info(&self, id: SessionId) -> Result<SessionInfo> {
         let history = self.shared.mailbox().sessions.history(id)?;
+        let _room = history.claim_copy()?;
         Ok(SessionInfo {
             turns: history.turns.len(),
             tokens: history.tokens.clone(),

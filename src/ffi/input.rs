@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_void};
 
 use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET};
 use crate::error::{ensure, error};
+use crate::headroom::claim;
 use crate::text::MAX_TEXT_BYTES;
 use crate::{Result, Source};
 
@@ -35,9 +36,18 @@ pub unsafe fn text<'a>(name: &str, bytes: *const c_char, mut len: u64) -> Result
 
 /// # Safety
 /// As for [`text`].
+pub unsafe fn owned_text(name: &str, bytes: *const c_char, len: u64) -> Result<String> {
+    // SAFETY: passed on from the caller.
+    let text = unsafe { text(name, bytes, len) }?;
+    // A message is copied once more, into its chat.
+    claim(2 * text.len(), name).map(|_room| text.to_owned())
+}
+
+/// # Safety
+/// As for [`text`].
 pub unsafe fn optional_text(name: &str, bytes: *const c_char, len: u64) -> Result<Option<String>> {
     // SAFETY: passed on from the caller.
-    (!bytes.is_null()).then(|| unsafe { text(name, bytes, len) }.map(str::to_owned)).transpose()
+    (!bytes.is_null()).then(|| unsafe { owned_text(name, bytes, len) }).transpose()
 }
 
 /// `None` if `strings` is null and `count` is 0.
@@ -52,10 +62,10 @@ pub unsafe fn texts(
     let (item, mut bytes) = (format!("a string in {name}"), 0);
     let read = |(&string, len)| {
         // SAFETY: passed on from the caller.
-        let string = unsafe { text(&item, string, len) }?;
+        let string = unsafe { owned_text(&item, string, len) }?;
         bytes += string.len();
         ensure!(bytes <= MAX_TEXT_BYTES, InvalidArgument, "{name} is too long: over {MAX_TEXT_BYTES} bytes");
-        Ok(string.to_owned())
+        Ok(string)
     };
     // SAFETY: passed on from the caller.
     let (items, lens) = unsafe {

@@ -14,6 +14,7 @@ use super::library::{
 use super::options::speculation;
 use super::sized;
 use crate::error::{ensure, error};
+use crate::headroom::claim;
 use crate::sample::{MAX_BIASES, MAX_BREAKERS};
 use crate::text::{Chat, MAX_TEXT_BYTES};
 use crate::{
@@ -340,7 +341,7 @@ unsafe fn read_prompt(given: &EngineRequest) -> Result<Prompt> {
         }
         (None, Some(json), None, true) => Ok(Prompt::ChatJson(json)),
         (None, None, Some(text), true) => Ok(Prompt::Text(text)),
-        (None, None, None, false) => Ok(Prompt::Tokens(tokens.to_vec())),
+        (None, None, None, false) => claim(size_of_val(tokens), "tokens").map(|_room| Prompt::Tokens(tokens.to_vec())),
         _ => Err(error!(InvalidArgument, "set exactly one of user_message, messages_json, prompt and tokens")),
     }
 }

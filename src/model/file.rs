@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::headroom::claim_for_json;
 use crate::weights::FileBytes;
 
 /// For settings, indexes and tensor headers.
@@ -51,7 +52,10 @@ pub fn read_text<T>(path: &Path, max_bytes: usize, parse: impl FnOnce(&str) -> R
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    read_text(path, MAX_SETTINGS_BYTES, |text| crate::json::parse(text).map_err(bad_json))
+    read_text(path, MAX_SETTINGS_BYTES, |text| {
+        let _room = claim_for_json(text.as_bytes(), "the file")?;
+        crate::json::parse(text).map_err(bad_json)
+    })
 }
 
 pub fn bad_json(cause: serde_json::Error) -> crate::Error {

@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use super::{MAX_TEXT_BYTES, Tokenizer};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::headroom::claim;
 
 /// Unicode sets these two aside for a program's internal use.
 pub(super) const MARK: char = '\u{FDD0}';
@@ -114,7 +115,8 @@ impl Marker<'_> {
     fn count(&mut self, bytes: usize) -> Result<()> {
         self.bytes += bytes;
         ensure!(self.bytes <= MAX_TEXT_BYTES, InvalidArgument, "the chat is too long: over {MAX_TEXT_BYTES} bytes");
-        Ok(())
+        // For its copies in the template's values and output.
+        claim(256 + 8 * bytes, "the chat").map(drop)
     }
 }
 

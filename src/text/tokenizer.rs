@@ -13,6 +13,7 @@ use super::merges::Word;
 use super::{Alphabet, MAX_TEXT_BYTES, Merges, Split, TokenKind, Vocabulary};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::headroom::claim;
 
 const MAX_ADDED_BYTES: usize = 1 << 20;
 
@@ -176,6 +177,7 @@ impl Tokenizer {
             InvalidArgument,
             "the text is too long: {len} bytes, of at most {MAX_TEXT_BYTES}"
         );
+        let _room = claim(16 * len, "tokenizing")?;
         let (mut tokens, mut word, mut done) = (start.to_vec(), Word::default(), 0);
         for (token, range) in self.find_added(text) {
             if range.start < done || (self.is_control(token.id) && !means_control(range.clone())) {
@@ -187,12 +189,12 @@ impl Tokenizer {
                 space,
                 &mut word,
                 &mut tokens,
-            );
+            )?;
             tokens.push(token.id);
             done = if token.strips_right { len - text[range.end..].trim_start().len() } else { range.end };
             space = self.rules.space_after_added;
         }
-        self.encode_plain(&text[done..], space, &mut word, &mut tokens);
+        self.encode_plain(&text[done..], space, &mut word, &mut tokens)?;
         match tokens.iter().find(|&&token| !self.model_has(token)) {
             Some(&token) => {
                 let spelling = self.vocabulary.spelling(token);
@@ -213,9 +215,9 @@ impl Tokenizer {
         self.added.find_iter(text).map(|found| (self.rules.added[found.pattern()], found.range()))
     }
 
-    fn encode_plain(&self, text: &str, space: LeadingSpace, word: &mut Word, tokens: &mut Vec<u32>) {
+    fn encode_plain(&self, text: &str, space: LeadingSpace, word: &mut Word, tokens: &mut Vec<u32>) -> Result<()> {
         if text.is_empty() {
-            return;
+            return Ok(());
         }
         let is_as_wanted = !self.rules.composes || is_nfc_quick(text.chars()) == IsNormalized::Yes;
         let text = if is_as_wanted { Cow::Borrowed(text) } else { text.nfc().collect() };
@@ -226,13 +228,21 @@ impl Tokenizer {
         if space == LeadingSpace::Always || (space == LeadingSpace::IfMissing && !text.starts_with(blank)) {
             text.to_mut().insert_str(0, blank);
         }
+        let mut room = Ok(None);
         for_each_word(&self.rules.splits, &text, &mut |text| {
             if let Some(token) = self.whole_word(text) {
                 return tokens.push(token);
             }
-            self.push_characters(text, word);
-            word.merge_into(&self.merges, &self.vocabulary, tokens);
+            // Merging takes many times a word's size, which matters only for a very long one.
+            if text.len() > 1 << 14 && room.is_ok() {
+                room = claim(64 * text.len(), "tokenizing").map(Some);
+            }
+            if room.is_ok() {
+                self.push_characters(text, word);
+                word.merge_into(&self.merges, &self.vocabulary, tokens);
+            }
         });
+        room.map(drop)
     }
 
     fn whole_word(&self, text: &str) -> Option<u32> {

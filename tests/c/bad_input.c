@@ -28,6 +28,8 @@ static void bad_options(void) {
     BAD_OPTION(model, "absent", IO, "absent");
     BAD_OPTION(model, "truncated", BAD_FILE, "truncated");
     BAD_OPTION(model, "unsupported", UNSUPPORTED, "made-up");
+    BAD_OPTION(model, "made-up.gguf", UNSUPPORTED, "made-up");
+    BAD_OPTION(model, "unknown-type.gguf", UNSUPPORTED, "type number 999");
     BAD_OPTION(device, 9, INVALID_ARGUMENT, "device is 9");
     BAD_OPTION(quantize, 9, INVALID_ARGUMENT, "quantize is 9");
     BAD_OPTION(kv_type, 9, INVALID_ARGUMENT, "kv_type is 9");

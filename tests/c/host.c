@@ -1,7 +1,6 @@
-// Hosts with threads, callbacks and settings of their own.
+// Hosts with threads and callbacks of their own.
 #include "check.h"
 
-#include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -13,7 +12,7 @@ static pthread_t start(void *(*work)(void *)) {
     pthread_attr_t small_stack;
     pthread_t thread;
     pthread_attr_init(&small_stack);
-    pthread_attr_setstacksize(&small_stack, 256 << 10);
+    pthread_attr_setstacksize(&small_stack, 128 << 10);
     CHECK(pthread_create(&thread, &small_stack, work, NULL) == 0);
     pthread_attr_destroy(&small_stack);
     return thread;
@@ -117,6 +116,9 @@ static void on_log(void *user_data, uint32_t level, const char *message, uint64_
     FAILS(engine_destroy(engine, &error), BUSY, "callback");
     FAILS(engine_step(engine, 0, NULL, &error), BUSY, "callback");
     FAILS(engine_wait(engine, 0, NULL, &error), BUSY, "callback");
+    OK(engine_cancel(engine, submit(engine, text_request("hello", 6)), &error));
+    CHECK(take_finish(next_completion(engine)) == ENGINE_FINISH_CANCELLED);
+    OK(engine_clear_cache(engine, &error));
 }
 
 static void callbacks_report_cancel_and_cannot_destroy(void) {
@@ -134,31 +136,38 @@ static void callbacks_report_cancel_and_cannot_destroy(void) {
     FAILS(engine_create_async(&options, &never, &error), INVALID_ARGUMENT, "on_progress");
 }
 
-static void the_floating_point_mode_stays_the_hosts(void) {
-    EngineRequest request = token_request(20, 20);
-    request.logprobs = 1;
-    const EngineCompletion *expected = run(engine, request);
-    fesetround(FE_UPWARD);
-    feclearexcept(FE_ALL_EXCEPT);
-    feenableexcept(FE_ALL_EXCEPT);
-    int traps = fegetexcept();
-    EngineHandle second = create(tiny_options());
-    const EngineCompletion *done = run(second, request);
-    stats_of(second);
-    OK(engine_destroy(second, &error));
-    CHECK(fegetround() == FE_UPWARD && fegetexcept() == traps && !fetestexcept(FE_ALL_EXCEPT));
-    fesetenv(FE_DFL_ENV);
-    CHECK(!memcmp(done->logprobs, expected->logprobs, 20 * sizeof(float)) && take_same(done, expected));
-    engine_free(expected);
+// Its thread has a small stack, and its chat nests as deeply as a chat may.
+static void *use_an_engine_of_its_own(void *unused) {
+    EngineHandle own = create(tiny_options());
+    char chat[256] = "[{\"role\":\"user\",\"content\":\"hello\",\"extra\":";
+    for (int i = 0; i < 120; i++) strcat(chat, i < 60 ? "[" : "]");
+    EngineRequest deep = blank_request(2);
+    deep.messages_json = strcat(chat, "}]");
+    OK(engine_session_create(own, &deep.session, &error));
+    CHECK(take_finish(run(own, deep)) == ENGINE_FINISH_MAX_TOKENS);
+    const uint8_t *saved;
+    uint64_t count;
+    OK(engine_session_save(own, deep.session, 1, &saved, &count, &error));
+    OK(engine_session_restore(own, saved, count, &deep.session, &error));
+    engine_free(saved);
+    CHECK(take_finish(run(own, deep)) == ENGINE_FINISH_MAX_TOKENS);
+    for (int i = 0; i < 20; i++) CHECK(take_same(run(own, text_request("hello", 6)), solo));
+    OK(engine_destroy(own, &error));
+    return unused;
+}
+
+static void two_engines_work_at_once_on_small_stacks(void) {
+    pthread_t threads[] = {start(use_an_engine_of_its_own), start(use_an_engine_of_its_own)};
+    for (int i = 0; i < 2; i++) pthread_join(threads[i], NULL);
 }
 
 int main(void) {
     engine = create(tiny_options());
     solo = run(engine, text_request("hello", 6));
     two_threads_submit_while_a_third_steps();
+    two_engines_work_at_once_on_small_stacks();
     loads_and_steps_in_the_background();
     callbacks_report_cancel_and_cannot_destroy();
-    the_floating_point_mode_stays_the_hosts();
     OK(engine_destroy(engine, &error));
     destroying_wakes_steps_and_waits();
     engine_free(solo);

@@ -1,7 +1,6 @@
 // Loads, uses and unloads the library over and over, as an editor does. It is not linked with it.
-#include "check.h"
+#include "process.h"
 
-#include <dirent.h>
 #include <dlfcn.h>
 #include <pthread.h>
 
@@ -10,14 +9,6 @@
 // Rust never frees statics, so each unload loses the template engine's tables. `main` bounds that instead.
 int __lsan_is_turned_off(void) { return 1; }
 size_t __sanitizer_get_current_allocated_bytes(void);
-
-static int entries_in(const char *folder) {
-    DIR *listing = opendir(folder);
-    int count = 0;
-    while (readdir(listing)) count++;
-    closedir(listing);
-    return count;
-}
 
 static void *one_round(void *unused) {
     void *library = dlopen("libengine.so", RTLD_NOW);
@@ -65,7 +56,7 @@ static void running_out_of_keys_is_an_error(void) {
 }
 
 int main(void) {
-    int files = entries_in("/proc/self/fd");
+    int files = open_files();
     size_t heap_bytes = __sanitizer_get_current_allocated_bytes();
     for (int round = 0; round < 100; round++) {
         one_round(NULL);
@@ -73,7 +64,7 @@ int main(void) {
         pthread_t thread;
         CHECK(pthread_create(&thread, NULL, one_round, NULL) == 0 && pthread_join(thread, NULL) == 0);
     }
-    CHECK(entries_in("/proc/self/fd") == files);
+    CHECK(open_files() == files);
     CHECK(__sanitizer_get_current_allocated_bytes() - heap_bytes < 200 * 16384);
     running_out_of_keys_is_an_error();
 }

@@ -5,6 +5,8 @@ mod failures;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod families;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod injected;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod kernels;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod library;

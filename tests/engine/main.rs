@@ -5,6 +5,7 @@ mod budgets;
 mod constraints;
 mod embeddings;
 mod families;
+mod faults;
 mod kernels;
 mod prefixes;
 mod requests;

@@ -103,6 +103,27 @@ fn a_saved_session_continues_exactly_in_another_engine() {
     }
 }
 
+/// Players keep their saves, so each format has one that is never written again. `WRITE_SESSION=1` adds a new format's.
+#[test]
+fn a_save_of_every_format_still_opens_and_goes_on() {
+    let path = |format: u32| format!("{}/tests/fixtures/session-format-{format}.bin", env!("CARGO_MANIFEST_DIR"));
+    let (host, first) = (Host::new("llama", |_| ()), "A room for the night, and hay for my horse, please.");
+    let session = host.create_session();
+    turn(&host, session, chat(&[("user", first)], 4));
+    let saved = host.save_session(session, true).unwrap();
+    let newest = u32::from_le_bytes(saved[8..12].try_into().unwrap());
+    if std::env::var_os("WRITE_SESSION").is_some() && !std::fs::exists(path(newest)).unwrap() {
+        std::fs::write(path(newest), saved).unwrap();
+    }
+    for format in 1..=newest {
+        let host = Host::new("llama", |_| ());
+        let session = host.restore_session_from(path(format).as_ref()).unwrap();
+        let messages = host.session_info(session).unwrap().messages;
+        let whole = [("user", first), ("assistant", messages[1]["content"].as_str().unwrap()), ("user", "How much?")];
+        assert_same(&[turn(&host, session, chat(&whole[2..], 10))], &host.run_alone(&[chat(&whole, 10)]));
+    }
+}
+
 #[test]
 fn a_wrong_model_or_a_damaged_file_is_refused() {
     let host = Host::new("llama", |_| ());

@@ -10,6 +10,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use crate::Result;
 use crate::backend::{Address, BufferId};
 use crate::error::error;
+use crate::headroom::claim;
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -36,6 +37,7 @@ impl<T: Pod> Region<T> {
     pub fn new(len: usize) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>());
         let slack = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let _room = claim(bytes.saturating_add(slack), "a buffer")?;
         let map = MmapOptions::new().len(bytes.saturating_add(slack).max(1)).map_anon();
         let map =
             MmapRaw::from(map.map_err(|cause| error!(OutOfMemory, "cannot allocate {bytes} bytes of RAM: {cause}"))?);

@@ -63,8 +63,9 @@ pub fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
         BadFile,
         "{path} is not a safetensors file, or its header is past the limit of {MAX_SETTINGS_BYTES} bytes"
     );
-    crate::json::check_size(bytes.get(..8 + header_bytes as usize).unwrap_or_default())
-        .map_err(|cause| file::bad_json(cause).within(&path))?;
+    let header = bytes.get(..8 + header_bytes as usize).unwrap_or_default();
+    crate::json::check_size(header).map_err(|cause| file::bad_json(cause).within(&path))?;
+    let _room = crate::headroom::claim_for_json(header, "a list of tensors")?;
     let (header_bytes, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| match cause {
         SafeTensorError::HeaderTooSmall
         | SafeTensorError::InvalidHeaderLength

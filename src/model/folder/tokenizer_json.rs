@@ -12,6 +12,7 @@ use serde_json::value::RawValue;
 use super::{Settings, pipeline};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::headroom::claim;
 use crate::model::file;
 use crate::text::{AddedToken, Merges, Rules, TokenKind, Tokenizer, Vocabulary};
 
@@ -65,7 +66,9 @@ pub fn read(
     named_tokens: &[(String, String)],
     embedding_rows: usize,
 ) -> Result<Tokenizer> {
-    let contents = file::read_text(path, MAX_FILE_BYTES, |text| serde_json::from_str(text).map_err(file::bad_json))?;
+    let (_room, contents) = file::read_text(path, MAX_FILE_BYTES, |text| {
+        Ok((claim(6 * text.len(), "the tokenizer")?, serde_json::from_str(text).map_err(file::bad_json)?))
+    })?;
     build(contents, settings, named_tokens, embedding_rows).map_err(|error| error.within(path.display()))
 }
 

@@ -15,6 +15,7 @@ use super::weights::{Container, Weights};
 use super::{Description, Model, Source, UnreadText, families, file};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::headroom::claim;
 use crate::weights::{FileBytes, WeightType};
 
 /// GGUF's tensor types in the order of their numbers; `-` stands for one that was withdrawn.
@@ -73,8 +74,10 @@ fn describe(
     let (source, bytes) = (source.to_string(), bytes.clone());
     Description { name, family, config, weights }.into_model(move |rows| {
         let header = Header::parse(&bytes)?;
+        let header_bytes = header.tensors.iter().map(|tensor| tensor.start).fold(bytes.len(), usize::min);
+        let _room = claim(6 * header_bytes, "the tokenizer")?;
         let text = text::read(&header, rows).map_err(|error| error.within(source));
-        bytes.release(0..header.tensors.iter().map(|tensor| tensor.start).fold(bytes.len(), usize::min));
+        bytes.release(0..header_bytes);
         text
     })
 }

@@ -9,7 +9,7 @@ use testkit::tiny_gguf::Gguf;
 
 use crate::{STRICT, in_project, library_folder, output_of};
 
-const SHARED: &[&str] = &["-lengine"];
+pub const SHARED: &[&str] = &["-lengine"];
 const STATIC: &[&str] = &["-l:libengine.a", "-ldl"];
 
 /// A folder with the models and the reference that the programs expect.
@@ -29,20 +29,37 @@ fn workplace() -> TempDir {
     let mut unsupported = llama.clone();
     unsupported.config["model_type"] = "made-up".into();
     unsupported.write(&path("unsupported"));
+    let mut gguf = Gguf::new("llama", WeightType::Q8_0);
+    gguf.tensors[0].kind = 999;
+    gguf.write(&path("unknown-type.gguf"));
+    gguf.set("general.architecture", "made-up");
+    gguf.write(&path("made-up.gguf"));
     let numbers = llama.tokens.iter().map(u32::to_string).chain(llama.logprobs.iter().map(f32::to_string));
     fs::write(path("reference.txt"), numbers.collect::<Vec<_>>().join("\n")).unwrap();
     folder
 }
 
-/// Builds a program under the address and undefined-behaviour sanitizers, and gives what it prints.
-fn run(source: &str, libraries: &[&str]) -> String {
+/// A new workplace, with `source` built in it as `program`.
+pub fn build(source: &str, flags: &[&str]) -> TempDir {
     let folder = workplace();
     let mut compile = Command::new("cc");
-    compile.args(STRICT).args(["-std=c11", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]);
-    compile.arg("-I").arg(in_project("include")).arg("-L").arg(library_folder()).arg(in_project(source));
-    output_of(compile.args(libraries).args(["-pthread", "-lm", "-o", "program"]).current_dir(&folder));
+    compile.args(STRICT).args(["-std=c11", "-g", "-I"]).arg(in_project("include")).arg("-L").arg(library_folder());
+    output_of(
+        compile.arg(in_project(source)).args(flags).args(["-pthread", "-lm", "-o", "program"]).current_dir(&folder),
+    );
+    folder
+}
+
+/// What the program prints. `runner` is a command to start it through, if any.
+pub fn start(folder: &TempDir, runner: &[&str]) -> String {
     let mut program = Command::new("timeout");
-    output_of(program.args(["300", "./program", "llama"]).env("LD_LIBRARY_PATH", library_folder()).current_dir(&folder))
+    program.arg("600").args(runner).args(["./program", "llama"]);
+    output_of(program.env("LD_LIBRARY_PATH", library_folder()).current_dir(folder))
+}
+
+/// Builds a program under the address and undefined-behaviour sanitizers, and gives what it prints.
+fn run(source: &str, libraries: &[&str]) -> String {
+    start(&build(source, &[&["-fsanitize=address,undefined", "-fno-sanitize-recover=all"], libraries].concat()), &[])
 }
 
 #[test]
@@ -76,8 +93,13 @@ fn bad_input_gets_an_error_that_names_it() {
 }
 
 #[test]
-fn threads_callbacks_and_float_modes_of_the_host_are_safe() {
+fn threads_and_callbacks_of_the_host_are_safe() {
     assert_eq!(run("tests/c/host.c", SHARED), "");
+}
+
+#[test]
+fn a_full_disk_fails_the_save_and_keeps_the_last_one() {
+    assert_eq!(run("tests/c/full_disk.c", SHARED), "");
 }
 
 #[test]
