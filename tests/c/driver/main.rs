@@ -1,6 +1,7 @@
 //! The library as C programs see it.
 #![cfg(target_os = "linux")]
 
+mod abi;
 mod guest;
 mod header;
 mod programs;
