@@ -200,11 +200,22 @@ func TestTheModelIsDescribed(t *testing.T) {
 
 func TestAHostCanStepAndClosingEndsWhatIsLeft(t *testing.T) {
 	stepped := must(New(t.Context(), model, WithBackgroundDutyPercent(0)))
-	reply := must(stepped.Submit(t.Context(), question()...))
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	reply := must(stepped.Submit(ctx, question()...))
 	same(t, must(reply.Status()).State, StatePending)
 	for must(stepped.Step(WholePass)) > 0 {
 	}
-	same(t, must(reply.Wait()).Text, reference.Text)
+	<-reply.Done()
+	cancel() // A context that ends after its request takes nothing away.
+	for range 64 {
+		same(t, must(reply.Wait()).Text, reference.Text)
+		var streamed string
+		for piece, err := range reply.Pieces() {
+			streamed += must(piece, err).Text
+		}
+		same(t, streamed, reference.Text)
+	}
 	unfinished := must(stepped.Submit(t.Context(), endless...))
 	check(stepped.Close())
 	is(t, failure(unfinished.Wait()), ErrClosed)

@@ -65,18 +65,23 @@ func (reply *Reply) Status() (RequestStatus, error) {
 
 // Wait gives the completion. If the context cancelled the request, its error comes with the text so far.
 func (reply *Reply) Wait() (Completion, error) {
-	select {
-	case <-reply.done:
-		return reply.completion, reply.err
-	case <-reply.givenUp:
+	if !reply.await(reply.done) {
 		return Completion{}, reply.ctx.Err()
 	}
+	return reply.completion, reply.err
 }
 
 // Pieces yields the text as it comes; an error comes last. Leaving the loop early cancels the request.
 func (reply *Reply) Pieces() iter.Seq2[Piece, error] {
 	return func(yield func(Piece, error) bool) {
-		for at := reply.first; reply.await(at); at = at.next {
+		for at := reply.first; ; at = at.next {
+			if !reply.await(at.filled) {
+				yield(Piece{}, reply.ctx.Err())
+				return
+			}
+			if at.next == nil {
+				break
+			}
 			if !yield(at.piece, nil) {
 				if reply.Cancel(); reply.engine.stepsItself {
 					<-reply.done
@@ -90,12 +95,17 @@ func (reply *Reply) Pieces() iter.Seq2[Piece, error] {
 	}
 }
 
-// await tells whether the link holds a piece.
-func (reply *Reply) await(at *link) bool {
+// await tells whether the channel is closed by the time that the wait is given up.
+func (reply *Reply) await(ready <-chan struct{}) bool {
 	select {
-	case <-at.filled:
-		return at.next != nil
+	case <-ready:
 	case <-reply.givenUp:
+	}
+	// When both are closed, the select above picks either.
+	select {
+	case <-ready:
+		return true
+	default:
 		return false
 	}
 }

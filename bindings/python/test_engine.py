@@ -62,6 +62,17 @@ class EngineTest(unittest.TestCase):
                 break
             self.assertEqual(session.generate(**QUESTION).text, REFERENCE["text"])
 
+    def test_leaving_async_with_cancels_and_frees_the_session(self) -> None:
+        async def run() -> None:
+            with self.engine.session() as session:
+                async with session.stream(**QUESTION, ignore_eos=True) as reply:
+                    async for _ in reply:
+                        break
+                self.assertTrue(reply.done())
+                self.assertEqual((await session.submit(**QUESTION)).text, REFERENCE["text"])
+
+        asyncio.run(run())
+
     def test_sessions_fork_rewind_and_restore(self) -> None:
         with self.engine.session() as session, tempfile.TemporaryDirectory() as folder:
             session.generate(**QUESTION)

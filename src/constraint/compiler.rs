@@ -8,9 +8,9 @@ use llguidance::{ParserFactory, regex_to_lark};
 
 use super::guide::refusal;
 use super::vocabulary::Vocabulary;
-use super::{Constraint, Guide, Lark, gbnf};
+use super::{Constraint, Guide, Lark, check_properties, gbnf};
 use crate::Result;
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::headroom::claim;
 use crate::sample::mask_words;
 use crate::system::on_stack;
@@ -24,6 +24,8 @@ const CACHED_SOURCE_BYTES: usize = 1 << 20;
 const STACK_BYTES_PER_SOURCE_BYTE: usize = 4096;
 /// A state takes up to 2 KB.
 const MAX_LEXER_STATES: usize = 100_000;
+/// Each optional property of an object takes a few.
+const MAX_ITEMS_IN_ROW: usize = 4000;
 
 #[derive(PartialEq)]
 struct Key {
@@ -100,6 +102,8 @@ impl Compiler {
             }
             error
         })?;
+        // It counts tokens, so a forced run could not be measured in bytes beforehand.
+        ensure!(!parser.parser.grammar().lexer_spec().has_max_tokens, Unsupported, "a rule cannot have max_tokens");
         let mut guide = Guide::new(parser, end_token)?;
         // A grammar that cannot start is refused now, and every reply finds this much of the lexer built.
         guide.write_mask(&mut vec![0; mask_words(self.vocabulary)])?;
@@ -111,8 +115,12 @@ impl Compiler {
         // The tokens that fit in a JSON string, by length. Where a grammar allows all of a slice, none is looked at.
         let slices = ["{1,10}", "{1,30}", "+"].map(|repeats| format!(r#"[^"\\\x00-\x1F\x7F]{repeats}"#));
         let mut factory = ParserFactory::new(&vocabulary, Default::default(), &slices).map_err(refusal)?;
-        *factory.quiet().limits_mut() =
-            ParserLimits { max_lexer_states: MAX_LEXER_STATES, verbose_errors: false, ..ParserLimits::default() };
+        *factory.quiet().limits_mut() = ParserLimits {
+            max_lexer_states: MAX_LEXER_STATES,
+            max_items_in_row: MAX_ITEMS_IN_ROW,
+            verbose_errors: false,
+            ..ParserLimits::default()
+        };
         Ok(factory)
     }
 
@@ -130,8 +138,10 @@ impl Compiler {
             Some(toolset) => toolset.grammar(&self.text, &mut lark, reference)?,
             None => reference.unwrap_or(Lark::NOTHING).to_owned(),
         };
-        let reasoning = key.reasoning.map_or_else(String::new, |Reasoning { open, close }| {
-            let rest = format!("{}? {} /\\n{{1,2}}/?", Lark::TEXT, Lark::token(close));
+        let reasoning = key.reasoning.map_or_else(String::new, |Reasoning { open, close, separator }| {
+            // If the separator could vary, it could not be told from line ends that a constrained answer begins with.
+            let separator = if answer.is_some() { Lark::literal(separator) } else { r"/\n{1,2}/?".into() };
+            let rest = format!("{}? {} {separator}", Lark::TEXT, Lark::token(close));
             open.map_or(rest.clone(), |open| format!("({} {rest})?", Lark::token(open)))
         });
         let reply = named("reply", lark.starting_with(&format!("{reasoning} {body}")));
@@ -146,7 +156,9 @@ fn to_lark(constraint: &Constraint) -> Result<String> {
         Constraint::Gbnf(source) => gbnf::translate(&clean(source), &mut lark)?,
         Constraint::JsonSchema(json) => {
             let schema = serde_json::from_str(&clean(json));
-            lark.json(&schema.map_err(|cause| error!(InvalidArgument, "it is not valid JSON: {cause}"))?)?
+            let schema = schema.map_err(|cause| error!(InvalidArgument, "it is not valid JSON: {cause}"))?;
+            check_properties(&schema)?;
+            lark.json(&schema)?
         }
         // `\d` and `\w` are ASCII, as in JSON Schema.
         Constraint::Regex(pattern) => format!("/{}/", regex_to_lark(&format!("(?:{pattern})"), "dw")),

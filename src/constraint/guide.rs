@@ -6,19 +6,27 @@ use std::fmt::Display;
 use llguidance::TokenParser;
 use llguidance::api::StopReason;
 
-use crate::error::{ensure, error};
+use super::forced_run;
+use crate::error::{catch_panic, ensure, error};
 use crate::{Error, Result};
 
 /// The most of llguidance's message that an error quotes; it may hold the whole grammar.
 const MAX_CAUSE_CHARACTERS: usize = 400;
 
-/// A clone shares the lexer's tables, so it is cheap and serves for looking ahead.
-#[derive(Clone)]
 pub struct Guide {
     parser: TokenParser,
     /// The tokens that must come next. The parser is already past them.
     forced: VecDeque<u32>,
     end_token: u32,
+    scout: Scout,
+}
+
+/// A second guide that follows the same reply, for drafts. A lexer that has met a limit is broken for good, so a
+/// draft that is never taken must not touch the reply's own.
+enum Scout {
+    NotNeededYet,
+    Following(Box<Guide>),
+    Failed,
 }
 
 pub(super) fn refusal(cause: impl Display) -> Error {
@@ -33,14 +41,35 @@ pub(super) fn refusal(cause: impl Display) -> Error {
 impl Guide {
     pub(super) fn new(mut parser: TokenParser, end_token: u32) -> Result<Self> {
         parser.start_without_prompt();
-        let mut guide = Self { parser, forced: VecDeque::new(), end_token };
+        let mut guide = Self { parser, forced: VecDeque::new(), end_token, scout: Scout::NotNeededYet };
         guide.find_forced()?;
         Ok(guide)
     }
 
     /// One that shares nothing with this one, so that no request's limits depend on another's use of them.
     pub(super) fn separate(&self) -> Self {
-        Self { parser: self.parser.deep_clone(), forced: self.forced.clone(), end_token: self.end_token }
+        self.with_parser(self.parser.deep_clone())
+    }
+
+    fn with_parser(&self, parser: TokenParser) -> Self {
+        Self { parser, forced: self.forced.clone(), end_token: self.end_token, scout: Scout::NotNeededYet }
+    }
+
+    /// Lends `explore` a copy to take further. If that fails, this guide is unharmed, and lends no more.
+    pub fn look_ahead(&mut self, explore: impl FnOnce(&mut Self) -> Result<()>) {
+        if matches!(self.scout, Scout::NotNeededYet) {
+            self.scout = Scout::Following(Box::new(self.separate()));
+        }
+        // A clone shares the lexer's tables, so it is cheap.
+        self.use_scout(|scout| explore(&mut scout.with_parser(scout.parser.clone())));
+    }
+
+    fn use_scout(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Scout::Following(scout) = &mut self.scout
+            && catch_panic(|| work(scout)).is_err()
+        {
+            self.scout = Scout::Failed;
+        }
     }
 
     /// The tokens that the grammar leaves no choice about, with an end token if they complete it.
@@ -50,6 +79,7 @@ impl Guide {
 
     /// The token must be allowed, and not an end token.
     pub fn accept(&mut self, token: u32) -> Result<()> {
+        self.use_scout(|scout| scout.accept(token));
         match self.forced.pop_front() {
             Some(forced) => {
                 ensure!(forced == token, Internal, "token {token} came where {forced} was forced");
@@ -61,6 +91,7 @@ impl Guide {
 
     fn find_forced(&mut self) -> Result<()> {
         if !self.parser.check_stop().map_err(refusal)? {
+            forced_run::check(&mut self.parser)?;
             self.forced.extend(self.parser.consume_ff_tokens().map_err(refusal)?);
             if self.forced.is_empty() || !self.parser.check_stop().map_err(refusal)? {
                 return Ok(());

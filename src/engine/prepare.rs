@@ -18,7 +18,7 @@ use crate::kv::Tier;
 use crate::sample::MAX_DRAFT_TOKENS;
 use crate::sched::{Job, RequestId};
 use crate::text::{Chat, Encode, ReplyParts};
-use crate::tools::{CallReader, ToolChoice, Tools, Toolset, present};
+use crate::tools::{CallReader, ToolChoice, Tools, Toolset, encode_chat};
 
 /// The most tokens of a reply that room is set aside for.
 const EXPECTED_TOKENS: usize = 4096;
@@ -233,7 +233,7 @@ impl Shared {
 
         let tools = take_tools(request, &mut chat)?;
         let toolset = tools.map(|tools| Toolset::new(tools, &self.text)).transpose()?.flatten();
-        let encode = |chat: &Chat| self.text.encode_chat(&present(chat, toolset.as_ref(), &self.text));
+        let encode = |chat: &Chat| encode_chat(chat, toolset.as_ref(), &self.text);
 
         let context = self.sizes.context_tokens;
         let tokens = encode(&chat)?;

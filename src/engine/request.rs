@@ -294,6 +294,10 @@ impl Completion {
         members.sort_unstable_by_key(|member| member.id);
         let mut first = members.remove(0);
         for member in members {
+            // Hosts check only the first one's status.
+            if matches!(member.finish, Finish::Failed(_)) && !matches!(first.finish, Finish::Failed(_)) {
+                first.finish = member.finish.clone();
+            }
             if first.scores.is_empty() {
                 first.others.push(Self { id: first.id, ..member });
                 continue;

@@ -2,6 +2,7 @@
 //!
 //! A template is free to trim, join and quote what it is given, so the knowledge has to travel inside the strings:
 //! a typed control token gets a mark after its first character, and the marks are taken out after rendering.
+//! The markers of calls and reasoning are often not control tokens. They get the mark in what users and tools say.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,7 +10,7 @@ use std::ops::Range;
 use minijinja::Value as TemplateValue;
 use serde_json::{Map, Value};
 
-use super::{MAX_TEXT_BYTES, Tokenizer};
+use super::{MAX_TEXT_BYTES, Text};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::headroom::claim;
@@ -31,21 +32,26 @@ pub struct Chat {
     pub variables: Map<String, Value>,
 }
 
+/// The bytes of a message's content that we wrote, in ascending order. Markers in them are meant.
+pub(crate) type OwnText = Vec<Range<usize>>;
+
 impl Chat {
     /// The template's variables, `messages` among them, with every typed control token marked.
-    pub(super) fn marked_variables(&self, tokenizer: &Tokenizer) -> Result<BTreeMap<String, TemplateValue>> {
+    pub(super) fn marked_variables(&self, text: &Text, own: &[OwnText]) -> Result<BTreeMap<String, TemplateValue>> {
         ensure!(!self.messages.is_empty(), InvalidArgument, "a chat needs at least one message");
         ensure!(
             !self.variables.contains_key("messages"),
             InvalidArgument,
             "no template variable may be named messages"
         );
-        let mut marker = Marker { tokenizer, bytes: 0 };
+        let mut marker = Marker { text, bytes: 0, guards_markers: false };
         let mut messages = Vec::new();
         for (index, message) in self.messages.iter().enumerate() {
-            messages.push(marker.message(message).map_err(|error| error.within(format_args!("messages[{index}]")))?);
+            let marked = marker.message(message, own.get(index).map_or(&[], Vec::as_slice));
+            messages.push(marked.map_err(|error| error.within(format_args!("messages[{index}]")))?);
         }
         let mut variables = BTreeMap::from([("messages".to_owned(), messages.into())]);
+        marker.guards_markers = false;
         for (name, value) in &self.variables {
             variables.insert(name.clone(), marker.value(value, 0)?);
         }
@@ -54,24 +60,26 @@ impl Chat {
 }
 
 struct Marker<'a> {
-    tokenizer: &'a Tokenizer,
+    text: &'a Text,
     /// The size of the chat so far.
     bytes: usize,
+    guards_markers: bool,
 }
 
 impl Marker<'_> {
-    fn message(&mut self, message: &Value) -> Result<TemplateValue> {
+    fn message(&mut self, message: &Value, own: &[Range<usize>]) -> Result<TemplateValue> {
         let fields = message.as_object();
         let fields = fields.ok_or_else(|| error!(InvalidArgument, "a message is an object with a role and content"))?;
         let role = message["role"].as_str().ok_or_else(|| error!(InvalidArgument, "role must be a string"))?;
         ensure!(ROLES.contains(&role), InvalidArgument, "role \"{role:.40}\" is not one of {}", ROLES.join(", "));
         let is_complete = !message["content"].is_null() || !message["tool_calls"].is_null();
         ensure!(is_complete, InvalidArgument, "content is missing");
+        self.guards_markers = matches!(role, "user" | "tool");
         let mut marked = Vec::new();
         for (name, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
             let value = match value {
-                Value::Array(parts) if name == "content" => self.string(&joined_text(parts)?)?,
-                Value::String(text) => self.string(text)?,
+                Value::Array(parts) if name == "content" => self.content(&joined_text(parts)?, own)?,
+                Value::String(text) if name == "content" => self.content(text, own)?,
                 _ if name == "content" => {
                     return Err(error!(InvalidArgument, "content must be a string or a list of text parts"));
                 }
@@ -101,8 +109,21 @@ impl Marker<'_> {
     }
 
     fn string(&mut self, text: &str) -> Result<TemplateValue> {
+        self.content(text, &[])
+    }
+
+    fn content(&mut self, text: &str, own: &[Range<usize>]) -> Result<TemplateValue> {
         self.count(text.len())?;
-        let mut starts = self.tokenizer.control_spellings(text).map(|range| range.start).peekable();
+        let is_own = |spelling: &Range<usize>| {
+            let around = own.get(own.partition_point(|range| range.end < spelling.end));
+            around.is_some_and(|range| range.start <= spelling.start)
+        };
+        let tokenizer = &self.text.tokenizer;
+        let typed = tokenizer.added_spellings(text).filter(|(token, spelling)| {
+            let is_marker = || self.text.marks_reasoning(*token) || crate::tools::is_marker(self.text, *token);
+            tokenizer.is_control(*token) || (self.guards_markers && is_marker() && !is_own(spelling))
+        });
+        let mut starts = typed.map(|(_, spelling)| spelling.start).peekable();
         let mut marked = String::with_capacity(text.len());
         for (offset, character) in text.char_indices() {
             marked.extend(matches!(character, MARK | ESCAPE).then_some(ESCAPE));

@@ -13,6 +13,7 @@ mod tokenizer;
 mod vocabulary;
 
 pub use chat::Chat;
+pub(crate) use chat::OwnText;
 pub(crate) use merges::Merges;
 pub use reasoning::{Reasoning, ReplyParts};
 pub use reply::ReplyText;
@@ -85,7 +86,8 @@ impl Text {
     }
 
     pub fn encode(&self, text: &str, options: Encode) -> Result<Vec<u32>> {
-        self.tokenizer.encode(text, options.add_start, |_| options.parse_special)
+        self.tokenizer
+            .encode(text, options.add_start, |token, _| options.parse_special || !self.tokenizer.is_control(token))
     }
 
     /// Text that goes on from other text: it gets no start token and no leading space.
@@ -95,12 +97,17 @@ impl Text {
 
     /// The chat as its template writes it, up to where the reply begins. Only the template makes control tokens.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+        self.encode_edited_chat(chat, &[])
+    }
+
+    /// For a chat that we have written into. `own` has an entry for each message, or none.
+    pub(crate) fn encode_edited_chat(&self, chat: &Chat, own: &[OwnText]) -> Result<Vec<u32>> {
         let template = self.template.as_ref();
         let template = template.ok_or_else(|| {
             error!(Unsupported, "this model has no chat template; send raw text instead, or give one")
         })?;
-        let prompt = chat::Prompt::from_marked(&template.render(chat.marked_variables(&self.tokenizer)?)?);
-        self.tokenizer.encode(&prompt.text, false, |spelling| !prompt.was_typed(spelling))
+        let prompt = chat::Prompt::from_marked(&template.render(chat.marked_variables(self, own)?)?);
+        self.tokenizer.encode(&prompt.text, false, |_, spelling| !prompt.was_typed(spelling))
     }
 
     /// Ids that only pad the vocabulary give nothing; bytes that are not UTF-8 give U+FFFD.

@@ -2,9 +2,12 @@
 
 use super::{ReplyText, Text, Vocabulary};
 
-/// The tokens that open and close reasoning, and the label that follows the first.
-const SPELLINGS: [(&str, &str, &str); 3] =
-    [("<think>", "</think>", ""), ("<|channel>", "<channel|>", "thought\n"), ("[THINK]", "[/THINK]", "")];
+/// The tokens that open and close reasoning, the label that follows the first, and the separator that follows the second.
+const SPELLINGS: [(&str, &str, &str, &str); 3] = [
+    ("<think>", "</think>", "", "\n\n"),
+    ("<|channel>", "<channel|>", "thought\n", ""),
+    ("[THINK]", "[/THINK]", "", ""),
+];
 /// The opening token, its label and some white space fit in this many.
 const OPENING_TOKENS: usize = 12;
 
@@ -13,12 +16,14 @@ pub struct Markers {
     open: u32,
     close: u32,
     label: &'static str,
+    separator: &'static str,
 }
 
 impl Markers {
     pub fn find(vocabulary: &Vocabulary) -> Option<Self> {
-        let markers =
-            |(open, close, label)| Some(Self { open: vocabulary.id(open)?, close: vocabulary.id(close)?, label });
+        let markers = |(open, close, label, separator)| {
+            Some(Self { open: vocabulary.id(open)?, close: vocabulary.id(close)?, label, separator })
+        };
         SPELLINGS.into_iter().find_map(markers)
     }
 
@@ -37,6 +42,8 @@ pub struct Reasoning {
     /// `None` if the prompt has opened it.
     pub open: Option<u32>,
     pub close: u32,
+    /// Between the reasoning and a constrained answer.
+    pub separator: &'static str,
 }
 
 impl Text {
@@ -51,7 +58,7 @@ impl Text {
         let is_closed =
             prompt.iter().rev().take(OPENING_TOKENS).find(|&&token| !is_blank(token)) == Some(&markers.close);
         let open = markers.opened_by(self, prompt).is_none().then_some(markers.open);
-        (!is_closed).then_some(Reasoning { open, close: markers.close })
+        (!is_closed).then_some(Reasoning { open, close: markers.close, separator: markers.separator })
     }
 }
 
@@ -64,12 +71,14 @@ enum Phase {
     Answer,
 }
 
-/// Both parts of one reply as its tokens arrive. Each only grows, and has no white space next to a marker.
+/// Both parts of one reply as its tokens arrive. Each only grows, and unless it is verbatim has no white space next
+/// to a marker.
 pub struct ReplyParts {
     phase: Phase,
     label: &'static str,
     reasoning: ReplyText,
     answer: ReplyText,
+    is_verbatim: bool,
 }
 
 impl ReplyParts {
@@ -84,12 +93,18 @@ impl ReplyParts {
         };
         let expected_reasoning = if matches!(phase, Phase::Answer) { 0 } else { expected_tokens };
         let reasoning = ReplyText::new(Vec::new(), expected_reasoning, false);
-        Self { phase, label, reasoning, answer: ReplyText::new(stops, expected_tokens, chat_prompt.is_some()) }
+        Self {
+            phase,
+            label,
+            reasoning,
+            answer: ReplyText::new(stops, expected_tokens, chat_prompt.is_some()),
+            is_verbatim: false,
+        }
     }
 
     /// For an answer that a grammar has spelled out: any space that it starts with is its own.
     pub fn verbatim(mut self) -> Self {
-        self.answer.is_at_start = false;
+        (self.answer.is_at_start, self.is_verbatim) = (false, true);
         self
     }
 
@@ -112,7 +127,11 @@ impl ReplyParts {
             }
             Phase::Reasoning(markers) if token == markers.close => {
                 self.reasoning.finish();
-                self.phase = Phase::AnswerAfterReasoning;
+                (self.phase, self.answer.bytes_to_skip) = if self.is_verbatim {
+                    (Phase::Answer, markers.separator.len())
+                } else {
+                    (Phase::AnswerAfterReasoning, 0)
+                };
             }
             Phase::Reasoning(_) => _ = self.reasoning.push(text, token),
             // The blank line after the reasoning must not match a stop string.

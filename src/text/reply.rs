@@ -44,6 +44,8 @@ pub struct ReplyText {
     unfinished: ([u8; 4], usize),
     stops: Vec<Stop>,
     pub(super) is_at_start: bool,
+    /// How many of the next bytes are not part of it.
+    pub(super) bytes_to_skip: usize,
     has_stopped: bool,
 }
 
@@ -57,6 +59,7 @@ impl ReplyText {
             unfinished: ([0; 4], 0),
             stops: stops.into_iter().filter(|stop| !stop.is_empty()).map(Stop::new).collect(),
             is_at_start: starts_text,
+            bytes_to_skip: 0,
             has_stopped: false,
         }
     }
@@ -70,8 +73,9 @@ impl ReplyText {
         if !bytes.is_empty() && std::mem::take(&mut self.is_at_start) {
             bytes = text.tokenizer.without_leading_space(bytes);
         }
-        let searched = self.text.len();
-        bytes.iter().for_each(|&byte| self.push_byte(byte));
+        let (searched, skipped) = (self.text.len(), self.bytes_to_skip.min(bytes.len()));
+        self.bytes_to_skip -= skipped;
+        bytes[skipped..].iter().for_each(|&byte| self.push_byte(byte));
         self.search_from(searched);
         self.has_stopped
     }

@@ -144,24 +144,24 @@ impl Tokenizer {
         bytes.strip_prefix(b" ").filter(|_| adds_space).unwrap_or(bytes)
     }
 
-    /// Where `text` spells a control token.
-    pub fn control_spellings(&self, text: &str) -> impl Iterator<Item = Range<usize>> {
-        self.find_added(text).filter(|(token, _)| self.is_control(token.id)).map(|(_, range)| range)
+    /// The added tokens that `text` spells, control tokens among them, and where.
+    pub fn added_spellings(&self, text: &str) -> impl Iterator<Item = (u32, Range<usize>)> {
+        self.find_added(text).map(|(token, range)| (token.id, range))
     }
 
-    /// `means_control` says whether a range of `text` that spells a control token is one.
+    /// `means_token` says whether a range of `text` that spells an added token is that token.
     pub fn encode(
         &self,
         text: &str,
         add_start: bool,
-        means_control: impl Fn(Range<usize>) -> bool,
+        means_token: impl Fn(u32, Range<usize>) -> bool,
     ) -> Result<Vec<u32>> {
         let start = if add_start { &self.rules.start_tokens[..] } else { &[] };
-        self.encode_after(start, self.rules.space_at_start, text, means_control)
+        self.encode_after(start, self.rules.space_at_start, text, means_token)
     }
 
     pub fn encode_within(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_after(&[], LeadingSpace::Never, text, |_| false)
+        self.encode_after(&[], LeadingSpace::Never, text, |token, _| !self.is_control(token))
     }
 
     fn encode_after(
@@ -169,7 +169,7 @@ impl Tokenizer {
         start: &[u32],
         mut space: LeadingSpace,
         text: &str,
-        means_control: impl Fn(Range<usize>) -> bool,
+        means_token: impl Fn(u32, Range<usize>) -> bool,
     ) -> Result<Vec<u32>> {
         let len = text.len();
         ensure!(
@@ -180,7 +180,7 @@ impl Tokenizer {
         let _room = claim(16 * len, "tokenizing")?;
         let (mut tokens, mut word, mut done) = (start.to_vec(), Word::default(), 0);
         for (token, range) in self.find_added(text) {
-            if range.start < done || (self.is_control(token.id) && !means_control(range.clone())) {
+            if range.start < done || !means_token(token.id, range.clone()) {
                 continue;
             }
             let before = &text[done..range.start];
@@ -207,7 +207,7 @@ impl Tokenizer {
         }
     }
 
-    fn is_control(&self, token: u32) -> bool {
+    pub fn is_control(&self, token: u32) -> bool {
         self.vocabulary.kind(token) == TokenKind::Control
     }
 

@@ -16,6 +16,8 @@ use crate::text::Text;
 pub const QUOTE: &str = "<|\"|>";
 const TAG_START: &str = "<parameter=";
 const TAG_END: &str = "\n</parameter>\n";
+/// The most of a string between tags that has to be on its first line.
+const MAX_FIRST_LINE: u64 = 32;
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 const ANNOTATIONS: [&str; 7] = ["description", "title", "default", "examples", "$schema", "$comment", "deprecated"];
 
@@ -58,8 +60,19 @@ fn bare_string(schema: &Value) -> Option<String> {
         return Some(format!("/(?s:.{})/", Lark::repeats(least, most)));
     }
     let texts = schema["enum"].as_array().filter(|texts| !texts.is_empty() && is_plain(schema, "string", &["enum"]))?;
-    let texts: Option<Vec<_>> = texts.iter().map(|text| text.as_str().filter(|text| !text.contains(TAG_END))).collect();
+    let ends_early = |text: &str| format!("{text}\n").contains(TAG_END);
+    let texts: Option<Vec<_>> = texts.iter().map(|text| text.as_str().filter(|text| !ends_early(text))).collect();
     texts.map(Lark::one_of)
+}
+
+/// As [`bare_string`], but one that cannot hold [`TAG_END`]. Its lexeme would run over a tag that comes before the least
+/// length, so no line may end there: leaving out only the tag, by an intersection, exhausts the lexer.
+fn tagged_string(schema: &Value) -> Option<String> {
+    let string = bare_string(schema)?;
+    let Some(least @ 1..) = schema["minLength"].as_u64() else { return Some(string) };
+    let most = schema["maxLength"].as_u64();
+    (least <= most.unwrap_or(u64::MAX).min(MAX_FIRST_LINE))
+        .then(|| format!("/[^\\n]{{{least}}}(?s:.{})/", Lark::repeats(0, most.map(|most| most - least))))
 }
 
 struct Writer<'a> {
@@ -91,7 +104,7 @@ impl Writer<'_> {
         );
         let mut items = vec![Lark::NOTHING.to_owned()];
         for (name, schema, is_required) in properties(self.root) {
-            let value = match bare_string(schema) {
+            let value = match tagged_string(schema) {
                 Some(string) => self.lark.until(&string, TAG_END),
                 None => format!("{} {}", self.json(schema)?, Lark::literal(TAG_END)),
             };
@@ -163,7 +176,7 @@ fn read_tags(properties: &Map<String, Value>, cursor: &mut Cursor) -> Option<Str
     let mut members = Vec::new();
     while cursor.take(TAG_START).is_some() {
         let (name, value) = (cursor.take_until(">\n")?, cursor.take_until(TAG_END)?);
-        let is_bare = bare_string(properties.get(name)?).is_some();
+        let is_bare = tagged_string(properties.get(name)?).is_some();
         members.push(format!("\"{name}\": {}", if is_bare { Value::from(value).to_string() } else { value.into() }));
     }
     Some(format!("{{{}}}", members.join(", ")))

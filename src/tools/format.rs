@@ -6,6 +6,8 @@ use crate::text::Text;
 pub const NAME: &str = "{name}";
 pub const ID: &str = "{id}";
 pub const ARGUMENTS: &str = "{arguments}";
+/// Around a tool's result.
+pub const RESULT_TAGS: [&str; 2] = ["<tool_response>", "</tool_response>"];
 
 /// Calls are `opening first call (between call)* last`. Each part is text or, if the model has one for it, a token.
 pub struct Format {
@@ -103,4 +105,10 @@ pub fn marker(text: &Text, part: &str) -> Option<u32> {
     let is_tag = part.starts_with(['<', '[']) && part.ends_with(['>', ']']);
     let has_it = |format: &Format| format.opening == part || format.call.contains(&part);
     (is_tag && (part == QUOTE || FORMATS.iter().any(has_it))).then(|| text.marker(part)).flatten()
+}
+
+/// Whether the token marks a call or a result.
+pub fn is_marker(text: &Text, token: u32) -> bool {
+    let spelling = text.vocabulary().spelling(token);
+    RESULT_TAGS.contains(&spelling) || marker(text, spelling) == Some(token)
 }

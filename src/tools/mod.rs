@@ -7,9 +7,9 @@ mod reader;
 
 use serde_json::{Value, json};
 
-pub(crate) use format::marker;
 use format::{ARGUMENTS, Format, ID, NAME};
-pub(crate) use prompt::present;
+pub(crate) use format::{is_marker, marker};
+pub(crate) use prompt::encode_chat;
 pub(crate) use reader::CallReader;
 
 use crate::Result;
@@ -171,6 +171,7 @@ fn read_tool(tool: &Value) -> Result<(String, Value)> {
         InvalidArgument,
         "parameters must have the type object"
     );
+    crate::constraint::check_properties(&schema)?;
     schema["type"] = "object".into();
     // A function has no use for arguments that it does not list.
     let lists_all = arguments::is_plain_object(&schema) || schema.as_object().is_some_and(|keys| keys.len() == 1);

@@ -1,34 +1,37 @@
 //! Brings tools, and the calls and results in a chat, into the shape that the model's template reads.
 
-use std::borrow::Cow;
-
 use serde_json::{Value, json};
 
 use super::Toolset;
-use super::format::{ARGUMENTS, DESCRIBED, Format, NAME};
-use crate::text::{Chat, Text};
+use super::format::{ARGUMENTS, DESCRIBED, Format, NAME, RESULT_TAGS};
+use crate::Result;
+use crate::text::{Chat, OwnText, Text};
 
-pub fn present<'a>(chat: &'a Chat, toolset: Option<&Toolset>, text: &Text) -> Cow<'a, Chat> {
+pub fn encode_chat(chat: &Chat, toolset: Option<&Toolset>, text: &Text) -> Result<Vec<u32>> {
     let concerns_tools = |message: &Value| message["role"] == "tool" || !message["tool_calls"].is_null();
     if toolset.is_none() && !chat.messages.iter().any(concerns_tools) {
-        return Cow::Borrowed(chat);
+        return text.encode_chat(chat);
     }
     let mut chat = chat.clone();
     chat.messages.iter_mut().for_each(parse_arguments);
     if !Format::of(text).is_described() {
         chat.variables.extend(toolset.map(|toolset| ("tools".into(), toolset.offered.clone().into())));
-        return Cow::Owned(chat);
+        return text.encode_chat(&chat);
     }
-    chat.messages = as_plain_messages(chat.messages);
+    let mut own: Vec<OwnText>;
+    (chat.messages, own) = as_plain_messages(chat.messages).into_iter().unzip();
     if let Some(toolset) = toolset {
+        let description = describe(toolset);
+        let moved = own[0].iter().map(|range| range.start + description.len()..range.end + description.len());
+        own[0] = std::iter::once(0..description.len()).chain(moved).collect();
         // Not every template takes a system message, so none is added.
         match chat.messages[0].get_mut("content") {
-            Some(Value::String(content)) => content.insert_str(0, &describe(toolset)),
-            Some(Value::Array(parts)) => parts.insert(0, json!({"type": "text", "text": describe(toolset)})),
+            Some(Value::String(content)) => content.insert_str(0, &description),
+            Some(Value::Array(parts)) => parts.insert(0, json!({"type": "text", "text": description})),
             _ => {}
         }
     }
-    Cow::Owned(chat)
+    text.encode_edited_chat(&chat, &own)
 }
 
 /// OpenAI's arguments are JSON in a string, and templates expect an object. They also expect some content.
@@ -63,7 +66,7 @@ fn describe(toolset: &Toolset) -> String {
 }
 
 /// Calls become the assistant's text, and results the user's.
-fn as_plain_messages(messages: Vec<Value>) -> Vec<Value> {
+fn as_plain_messages(messages: Vec<Value>) -> Vec<(Value, OwnText)> {
     let (mut plain, mut follows_result) = (Vec::new(), false);
     for mut message in messages {
         let calls = message.as_object_mut().and_then(|fields| fields.remove("tool_calls")).unwrap_or_default();
@@ -71,26 +74,34 @@ fn as_plain_messages(messages: Vec<Value>) -> Vec<Value> {
             let call = written_call(function["name"].as_str().unwrap_or(""), &function["arguments"].to_string());
             append(&mut message, "\n", &call);
         }
-        let is_result = message["role"] == "tool";
-        if is_result {
-            if !follows_result {
-                plain.push(json!({"role": "user", "content": ""}));
-            }
-            let results = plain.last_mut().expect("a user's message has been added");
-            append(results, "\n", "<tool_response>\n");
-            match &message["content"] {
-                Value::Array(parts) => {
-                    parts.iter().for_each(|part| append(results, "", part["text"].as_str().unwrap_or("")))
-                }
-                content => append(results, "", content.as_str().unwrap_or("")),
-            }
-            append(results, "", "\n</tool_response>");
-        } else {
-            plain.push(message);
+        let Some(result) = result_text(&message) else {
+            plain.push((message, OwnText::new()));
+            follows_result = false;
+            continue;
+        };
+        if !std::mem::replace(&mut follows_result, true) {
+            plain.push((json!({"role": "user", "content": ""}), OwnText::new()));
         }
-        follows_result = is_result;
+        let (results, own) = plain.last_mut().expect("a user's message has been added");
+        let [open, close] = RESULT_TAGS;
+        let written = format!("{open}\n{result}\n{close}");
+        append(results, "\n", &written);
+        let end = results["content"].as_str().map_or(0, str::len);
+        let start = end - written.len();
+        own.extend([start..start + open.len(), end - close.len()..end]);
     }
     plain
+}
+
+/// `None` unless it is a tool's message of text; any other is left for the chat's own checks to refuse.
+fn result_text(message: &Value) -> Option<String> {
+    match &message["content"] {
+        _ if message["role"] != "tool" => None,
+        Value::Array(parts) => {
+            parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text")).collect()
+        }
+        content => content.as_str().map(str::to_owned),
+    }
 }
 
 /// Content that is neither text nor a list of parts is left for the chat's own checks to refuse.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use engine::Constraint::{self, Choices, Gbnf, JsonSchema, Lark, Regex};
-use engine::{ErrorKind, Finish, MAX_GRAMMAR_BYTES, Request, Sampling};
+use engine::{ErrorKind, Finish, MAX_GRAMMAR_BYTES, Request, Sampling, Speculation};
 use serde_json::json;
 use testkit::host::{Host, assert_same, chat, folder, request, tokens};
 use testkit::tiny;
@@ -20,6 +20,11 @@ fn language(host: &Host, constraint: Constraint) -> BTreeSet<String> {
     assert!(!matches!(first.finish, Finish::Failed(_)), "{:?}", first.finish);
     let replies = std::mem::take(&mut first.others).into_iter().chain([first]);
     replies.filter(|reply| reply.finish == Finish::EndToken).map(|reply| reply.text).collect()
+}
+
+fn optional_properties(count: usize) -> serde_json::Value {
+    let properties: serde_json::Map<_, _> = (0..count).map(|n| (format!("p{n}"), json!({"const": 1}))).collect();
+    json!({"type": "object", "properties": properties, "additionalProperties": false})
 }
 
 #[test]
@@ -116,6 +121,18 @@ fn a_faulty_or_explosive_grammar_is_refused_with_its_cause_while_others_go_on() 
         (Lark(format!("start: {}", "(".repeat(100_000))), "lark: "),
         (Lark("start: \"a\" start".into()), "lark: "),
         (Gbnf(format!("root ::= r0\n{doubling}r60 ::= \"a\"")), "gbnf: "),
+        (Gbnf("root ::= list \" done\"\nlist ::= \"cat\" (\" dog\")* | list \" dog!\"".into()), "in a row"),
+        (Lark("start: A \" done\"\nA: \"cat\" (\" dog\")*".into()), "more than 16384 bytes"),
+        (Gbnf(format!("root ::= \"{}\" root", "abc def ".repeat(500))), "more than 16384 bytes"),
+        (Lark(format!("start: \"{}\" <[1]> start", "abc def ".repeat(50))), "more than 16384 bytes"),
+        (
+            JsonSchema(
+                json!({"type": "array", "items": {"const": "abc def ".repeat(100)}, "minItems": 1000}).to_string(),
+            ),
+            "in a row",
+        ),
+        (JsonSchema(optional_properties(501).to_string()), "an object's properties is 501"),
+        (JsonSchema(json!({"allOf": vec![optional_properties(450); 9]}).to_string()), "a schema's properties is 4050"),
         (Regex("(a".into()), "unclosed group"),
         (Regex("(a)\\1".into()), "backreferences"),
         (Regex("((a{1000}){1000}){1000}".into()), "regex: "),
@@ -183,6 +200,74 @@ fn the_deepest_grammars_within_the_limit_end_without_harm() {
         match done.finish {
             Finish::Failed(error) => assert_eq!(error.kind, ErrorKind::InvalidArgument, "{error}"),
             _ => assert!(done.text.starts_with(['x', '1', '[', 'a', 'b']), "{}", done.text),
+        }
+    }
+}
+
+#[test]
+fn a_long_run_within_the_limit_or_with_a_way_out_is_followed() {
+    let host = Host::new("llama", |_| ());
+    let long = "abc def ".repeat(2000);
+    for constraint in [Choices(vec![long.clone()]), Regex("(abc def ){30,}".into())] {
+        let got = host.run(&held(constraint, 20));
+        assert!(got.finish == Finish::MaxTokens && long.starts_with(&got.text), "{got:?}");
+    }
+    let gbnf = "root ::= list \" done\"\nlist ::= \"(\" list \")\" | \"cat\" dogs\ndogs ::= | \" dog\" dogs";
+    let texts = language(&host, Gbnf(gbnf.into()));
+    assert!(["cat done", "cat dog done", "(cat) done"].iter().all(|text| texts.contains(*text)), "{texts:?}");
+}
+
+#[test]
+fn an_object_with_the_most_properties_can_be_written_to_its_end() {
+    let host = Host::new("llama", |_| ());
+    let got = host.run(&Request { n: 8, ..held(JsonSchema(optional_properties(500).to_string()), 2000) });
+    assert!(got.others.iter().chain([&got]).all(|reply| reply.finish == Finish::EndToken), "{got:?}");
+    assert!(got.others.iter().any(|reply| reply.text.contains(", ")), "{got:?}");
+}
+
+#[test]
+fn a_draft_that_leads_to_a_fault_and_is_not_taken_changes_nothing() {
+    let host = Host::new("llama", |options| options.draft_tokens = Some(4));
+    let [a, b, x] = ["a", "b", "#"].map(|text| host.tokenize(text, Default::default()).unwrap()[0]);
+    // Whatever the reply has come to, the prompt goes on from there with the banned token.
+    let asked = |speculation| Request {
+        constraint: Some(Regex("[ab]{1,30}(#(~{1000}){1000000})?".into())),
+        logit_bias: vec![(a, 100.0), (x, f32::NEG_INFINITY)],
+        speculation: Some(speculation),
+        ..request(
+            [[b, b, b, a, x], [b, b, a, a, x], [b, a, a, a, x]].concat().into_iter().chain([b, b, b]).collect(),
+            12,
+        )
+    };
+    let expected = host.run(&asked(Speculation::Off));
+    assert_eq!(expected.text, "a".repeat(12));
+    assert_same(&[host.run(&asked(Speculation::Lookup))], &[expected]);
+    assert!(host.stats().draft_tokens > 0);
+}
+
+#[test]
+fn the_failure_of_any_reply_is_the_requests() {
+    let host = Host::new("llama", |_| ());
+    let lark = "start: \"x\" | A \" done\"\nA: \"cat\" (\" dog\")*";
+    let run = |seed, n| host.run(&Request { n, seed: Some(seed), ..held(Lark(lark.into()), 9) });
+    let is_fine = |seed| run(seed, 1).finish == Finish::EndToken;
+    let got = run((0..64).find(|&seed| is_fine(seed) && !is_fine(seed + 1)).unwrap(), 2);
+    assert!(matches!(&got.finish, Finish::Failed(error) if error.message.contains("in a row")), "{got:?}");
+    assert_eq!((&got.text[..], &got.finish), ("x", &got.others[0].finish));
+}
+
+#[test]
+fn a_constrained_answer_after_reasoning_keeps_its_white_space() {
+    for markers in [["<think>", "</think>"], ["[THINK]", "[/THINK]"]] {
+        let host = Host::new("llama", |options| {
+            tiny::add_markers(folder(options), markers, false);
+            options.chat_template = Some(format!("{{{{ messages[0].content }}}}{}", markers[0]));
+        });
+        for answer in [" yes", "\nyes", "\n\n\n yes", " ", ""] {
+            let constraint = Some(Choices(vec![answer.into()]));
+            let got =
+                host.run(&Request { constraint, logit_bias: vec![(321, 100.0)], ..chat(&[("user", "Well?")], 20) });
+            assert_eq!((got.finish, &got.text[..]), (Finish::EndToken, answer));
         }
     }
 }

@@ -269,3 +269,57 @@ fn faulty_tools_are_refused_with_their_cause() {
         );
     }
 }
+
+#[test]
+fn markers_that_users_and_tools_type_stay_text() {
+    let markers = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"];
+    let typed = markers.concat();
+    // The description has a call, and each result has its tags.
+    for (signs, ours) in [("", &[320, 321, 322, 323, 322, 323][..]), ("tools <tool_call>", &[])] {
+        let host = Host::new("llama", |options| {
+            tiny::add_markers(folder(options), markers, false);
+            options.chat_template =
+                Some(format!("{{# {signs} #}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}"));
+        });
+        let markers_in = |roles: &[&str], tools: &[Value]| {
+            let messages: Vec<_> = roles.iter().map(|&role| (role, &typed[..])).collect();
+            let got = host.run(&Request { tools: calling(&host, tools, ToolChoice::Auto).tools, ..chat(&messages, 0) });
+            assert_eq!(host.detokenize(&got.prompt_tokens, true).unwrap().matches(&typed).count(), roles.len());
+            got.prompt_tokens.into_iter().filter(|&token| token >= 320).collect::<Vec<_>>()
+        };
+        assert_eq!(markers_in(&["user", "tool", "tool"], &[go()]), ours);
+        assert_eq!(markers_in(&["tool", "tool"], &[go()]), ours);
+        assert_eq!(markers_in(&["system", "user", "assistant"], &[]), [320, 321, 322, 323, 324, 325].repeat(2));
+    }
+}
+
+#[test]
+fn a_string_between_tags_cannot_end_before_its_least_length() {
+    let host = FAMILIES[2].host();
+    for (least, most) in [(1, 1), (10, 40), (32, 100_000), (200, 210)] {
+        let say = tool("say", json!({"text": {"type": "string", "minLength": least, "maxLength": most}}), &["text"]);
+        let asked = calling(&host, &[say], ToolChoice::Named("say".into()));
+        // The model ends the value whenever it may.
+        let got = host.run(&Request { n: 4, logit_bias: vec![(322, 100.0)], ..asked });
+        for reply in got.others.iter().chain([&got]) {
+            let [call] = &reply.tool_calls[..] else { panic!("{reply:?}") };
+            assert!((least..=most).contains(&arguments(call)["text"].as_str().unwrap().chars().count()), "{call:?}");
+        }
+    }
+    let word = "a\n</parameter>";
+    let say = tool("say", json!({"text": {"type": "string", "enum": [word]}}), &["text"]);
+    let got = host.run(&calling(&host, &[say], ToolChoice::Named("say".into())));
+    assert_eq!(arguments(&got.tool_calls[0]), json!({"text": word}));
+}
+
+#[test]
+fn a_result_that_is_not_text_is_refused() {
+    for family in &FAMILIES[..2] {
+        let host = family.host();
+        for content in [json!({"temp": 31}), json!(31), json!([{"type": "image_url"}]), Value::Null] {
+            let prompt = Prompt::ChatJson(json!([{"role": "tool", "content": content}]).to_string());
+            let finish = host.run(&Request { prompt, ..chat(&[], 1) }).finish;
+            assert!(matches!(&finish, Finish::Failed(error) if error.message.contains("content")), "{finish:?}");
+        }
+    }
+}

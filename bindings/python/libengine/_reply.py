@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Generator, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ._marshal import filled
 from ._native import EngineError, call
@@ -31,7 +31,8 @@ def _promise() -> Future[Any]:
 class Reply:
     """Iterate over it for the answer's text, with `for` or `async for`; `result()` or `await` gives its completion.
 
-    Leaving a loop early, Ctrl-C and cancelling the task that waits all cancel the request.
+    Leaving a loop early, Ctrl-C and cancelling the task that waits all cancel the request. Python closes an
+    `async for` that is left only later; leaving `async with` cancels the request at once, and waits for its end.
     """
 
     def __init__(self, engine: "Engine", request_id: int, n: int) -> None:
@@ -89,6 +90,12 @@ class Reply:
 
     def __await__(self) -> Generator[Any, None, Completion]:
         return self._result_async().__await__()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._abandon_async()
 
     async def _result_async(self) -> Completion:
         try:

@@ -82,18 +82,23 @@ impl Task {
         let (start, mut masks) = (Instant::now(), masks.chunks_mut(masks.len() / (1 + self.draft.len())));
         let mut last = masks.next().expect("there is a mask for the next token");
         self.guide.write_mask(last)?;
-        let (mut ahead, mut made) = (None, 1);
-        for (&token, mask) in tokens[self.draft.clone()].iter().zip(masks) {
-            let goes_on = last[token as usize / 32] >> (token % 32) & 1 == 1 && !end_tokens.contains(&token);
-            if !goes_on || start.elapsed() > DRAFT_MASK_TIME {
-                break;
-            }
-            let ahead = ahead.get_or_insert_with(|| self.guide.clone());
-            // The reply may never come this way; if it does, it meets the fault itself.
-            if ahead.accept(token).and_then(|()| ahead.write_mask(mask)).is_err() {
-                break;
-            }
-            (last, made) = (mask, made + 1);
+        let goes_on = |mask: &[u32], token: u32| {
+            mask[token as usize / 32] >> (token % 32) & 1 == 1 && !end_tokens.contains(&token)
+        };
+        let (draft, mut made) = (&tokens[self.draft.clone()], 1);
+        if draft.first().is_some_and(|&token| goes_on(last, token)) {
+            // The reply may never come this way; if it does, it meets any fault itself.
+            self.guide.look_ahead(|ahead| {
+                for (&token, mask) in draft.iter().zip(masks) {
+                    if !goes_on(last, token) || start.elapsed() > DRAFT_MASK_TIME {
+                        break;
+                    }
+                    ahead.accept(token)?;
+                    ahead.write_mask(mask)?;
+                    (last, made) = (mask, made + 1);
+                }
+                Ok(())
+            });
         }
         Ok(made)
     }
