@@ -1,6 +1,8 @@
 // Characters choose typed actions in a frame loop. Each action is a tool, so a reply is always a call that the game
 // can carry out: a known action, with arguments that are in range.
 #define _POSIX_C_SOURCE 200809L
+#include "frame_loop.h"
+
 #include <inttypes.h>
 #include <libengine.h>
 #include <stdio.h>
@@ -38,19 +40,6 @@ static Character characters[] = {{.name = "Bram", .place = "inn", .coins = 15},
                                  {.name = "Osric", .place = "mill", .coins = 30},
                                  {.name = "Ysolde", .place = "inn", .coins = 25}};
 static EngineHandle engine;
-static const char *error;
-
-static void check(EngineStatus status) {
-    if (status == ENGINE_OK) return;
-    fprintf(stderr, "%s\n", error);
-    exit(1);
-}
-
-static uint64_t now_us(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
-}
 
 static void think(Character *who) {
     char situation[256];

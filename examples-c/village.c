@@ -1,6 +1,8 @@
 // A frame loop with many agents. Villagers share one description of the world, and each keeps its own conversation.
 // The player's question jumps the queue, and the engine gets a fixed share of every frame.
 #define _POSIX_C_SOURCE 200809L
+#include "frame_loop.h"
+
 #include <inttypes.h>
 #include <libengine.h>
 #include <stdio.h>
@@ -35,19 +37,6 @@ enum { VILLAGER_COUNT = sizeof villagers / sizeof *villagers };
 
 static Villager guard = {.name = "Wren", .trade = "guard"};
 static EngineHandle engine;
-static const char *error;
-
-static void check(EngineStatus status) {
-    if (status == ENGINE_OK) return;
-    fprintf(stderr, "%s\n", error);
-    exit(1);
-}
-
-static uint64_t now_us(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
-}
 
 static void speak_to(Villager *villager, const char *words, int32_t priority) {
     EngineRequest request;

@@ -1,23 +1,19 @@
 // The engine beside another tensor library and another Rust library, all in the global scope, loaded in every order.
 #include "check.h"
 
-#include <dlfcn.h>
+#include "loaded.h"
+
 #include <sys/wait.h>
 #include <unistd.h>
-
-#define CALL(function) (__extension__(__typeof__(function) *) dlsym(RTLD_DEFAULT, #function))
 
 int speech_works(void), rust_works(void);
 
 static void use_all_three(void) {
+    void *library = RTLD_DEFAULT;
     EngineOptions options;
     EngineRequest request;
     EngineHandle engine;
-    CALL(engine_options_init)(&options, sizeof options, NULL);
-    CALL(engine_request_init)(&request, sizeof request, NULL);
-    options.model = "llama";
-    options.device = ENGINE_DEVICE_CPU;
-    request.user_message = "hello";
+    prepare_greeting(library, &options, &request);
     request.max_tokens = 3;
     request.ignore_eos = 1;
     CHECK(CALL(engine_create)(&options, &engine, NULL) == ENGINE_OK);

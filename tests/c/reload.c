@@ -1,10 +1,9 @@
 // Loads, uses and unloads the library over and over, as an editor does. It is not linked with it.
 #include "process.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
+#include "loaded.h"
 
-#define CALL(function) (__extension__(__typeof__(function) *) dlsym(library, #function))
+#include <pthread.h>
 
 // Rust never frees statics, so each unload loses the template engine's tables. `main` bounds that instead.
 int __lsan_is_turned_off(void) { return 1; }
@@ -16,12 +15,8 @@ static void *one_round(void *unused) {
     EngineOptions options;
     EngineRequest request;
     EngineHandle engine;
-    CALL(engine_options_init)(&options, sizeof options, NULL);
-    CALL(engine_request_init)(&request, sizeof request, NULL);
-    options.model = "llama";
-    options.device = ENGINE_DEVICE_CPU;
+    prepare_greeting(library, &options, &request);
     options.threads = 2;
-    request.user_message = "hello";
     request.max_tokens = 2;
     request.regex = "[a-z]+";
     CHECK(CALL(engine_create)(&options, &engine, NULL) == ENGINE_OK);
