@@ -1,5 +1,5 @@
 // Matrix products in the narrow, small and medium tiles of product.cuh. A block takes one strip, and in each round its
-// warps take a group each. A block picks its own decoder, so matrices of different quantized types share a launch.
+// warps take a group each. A block picks its own decoder, so matrices of most quantized types share a launch.
 #include "product.cuh"
 
 constexpr u32 SPLIT_WARPS = 8;
@@ -208,8 +208,8 @@ DEVICE void run_tail(const Tail &tail, u32 tokens, float *factors) {
     });
 }
 
-// `Decoder` is that of a whole form. The staged variant takes only whole groups of types that have their own, and
-// pairs of one type.
+// `Decoder` is one of FOR_EACH_DECODER. The staged variant takes only whole groups of types that also have their own,
+// and pairs of one type.
 template <class Decoder, class Shared> DEVICE void split_product(const ProductArgs &args) {
     constexpr u32 TILES = Shared::TILES;
     Shared &shared = block_shared<Shared>();
@@ -228,7 +228,7 @@ template <class Decoder, class Shared> DEVICE void split_product(const ProductAr
     u32 format = args.parts[assignment.first_part].format;
     if constexpr (Shared::IS_STAGED) {
         with_own_decoder(format, sum);
-    } else if constexpr (Decoder::FORM == FORM_INT8) {
+    } else if constexpr (COVERS_OWN_DECODERS<Decoder>) {
         bool is_of_one_type = !args.paired || args.parts[1].format == format;
         if (!is_of_one_type || !with_own_decoder(format, sum)) sum(Decoder(format));
     } else {
@@ -275,5 +275,5 @@ KERNEL(finish_given, ProductArgs, SPLIT_WARPS *WARP, 1) {
     SPLIT_KERNEL(product_narrow_##name, Decoder, SplitShared<1>, 2)                                                    \
     SPLIT_KERNEL(product_small_##name, Decoder, SplitShared<2>, 2)                                                     \
     SPLIT_KERNEL(product_medium_##name, Decoder, SplitShared<4>, 1)
-FOR_EACH_FORM(SPLIT_KERNELS)
+FOR_EACH_DECODER(SPLIT_KERNELS)
 SPLIT_KERNEL(product_staged, AnyQuantized, StagedShared, 2)

@@ -86,5 +86,5 @@ template <class Decoder> DEVICE void wide_product(const ProductArgs &args) {
 
 #define WIDE_KERNEL(Decoder, name)                                                                                     \
     KERNEL(product_wide_##name, ProductArgs, WIDE_WARPS *WARP, 2) { wide_product<Decoder>(args); }
-FOR_EACH_FORM(WIDE_KERNEL)
+FOR_EACH_DECODER(WIDE_KERNEL)
 FOR_EACH_OWN_DECODER(WIDE_KERNEL)

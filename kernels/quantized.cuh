@@ -2,19 +2,59 @@
 #pragma once
 #include "weights.cuh"
 
-enum Scales : u32 { SCALES_HALVES, SCALES_BYTES, SCALES_NIBBLES };
+enum Scales : u32 { SCALES_HALVES, SCALES_BYTES, SCALES_NIBBLES, SCALES_POWERS };
+enum Values : u32 { VALUES_LINEAR, VALUES_IQ4, VALUES_FP4 };
 
-constexpr u32 pack_format(u32 bits, u32 spans, Scales scales, bool has_minimum) {
-    return bits | spans << 4 | scales << 6 | has_minimum << 8;
+constexpr u32 pack_format(u32 bits, u32 spans, Scales scales, bool has_minimum, Values values = VALUES_LINEAR) {
+    return bits | spans << 4 | scales << 6 | has_minimum << 8 | values << 9;
 }
 
 constexpr u32 EACH_BYTE = 0x01010101;
 
-// Four of IQ4's codes, one to a byte, become their values.
-DEVICE u32 look_up(u32 codes) {
+// Four codes, one to a byte, become their values. The constants are those of the tables, four values to a word.
+DEVICE u32 look_up(u32 codes, bool is_fp4) {
     u32 nibbles = __byte_perm(codes | codes >> 4, 0, 0x4420), within = nibbles & 0x7777;
-    u32 negative = __byte_perm(0xbfad9881, 0xf6eaddcf, within), positive = __byte_perm(0x26190d01, 0x71594535, within);
-    return __byte_perm(negative, positive, 0x3210 | (nibbles & 0x8888) >> 1);
+    u32 low = __byte_perm(is_fp4 ? 0x03020100 : 0xbfad9881, is_fp4 ? 0x0c080604 : 0xf6eaddcf, within);
+    u32 high = __byte_perm(is_fp4 ? 0xfdfeff00 : 0x26190d01, is_fp4 ? 0xf4f8fafc : 0x71594535, within);
+    return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
+}
+
+// 2 to the power of `biased - 128`. The two smallest are subnormal.
+DEVICE float power_of_two(u32 biased) { return __uint_as_float(biased < 2 ? 1u << 21 << biased : (biased - 1) << 23); }
+
+// Adds a block's products to `sums`. `halves` has this lane's two quads of four rows, as signed bytes that `lowering`
+// turns into their values. `expand(span, field, out)` gives those rows' scales (field 0) or minimums (field 1).
+template <u32 SPANS, bool HAS_MINIMUM, bool IS_UNROLLED, u32 TILES, class Expand>
+DEVICE void accumulate_block(const uint4 (&halves)[2], float lowering, Expand expand, Records<FORM_INT8> input,
+                             Sums (&sums)[TILES]) {
+#pragma unroll(IS_UNROLLED ? SPANS : 1)
+    for (u32 span = 0; span < SPANS; span++) {
+        float row_scales[4], minimums[4];
+        expand(span, 0, row_scales);
+        if (HAS_MINIMUM) expand(span, 1, minimums);
+#pragma unroll
+        for (u32 tile = 0; tile < TILES; tile++) {
+            uint2 codes = input.fragment<uint2>(tile);
+            float2 token_scales = input.scales(tile),
+                   token_sums = HAS_MINIMUM ? input.sums(tile, SPANS, span) : float2{};
+#pragma unroll
+            for (u32 pair = 0; pair < 2; pair++) {
+                // A dot product is below 2^22, so on top of these bits it reads as a float.
+                int dots[4] = {ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS};
+                uint4 rows = row_pair(pair, span ? halves[1] : halves[0], halves[1]);
+                if (SPANS == 1) mma_s8(dots, rows, codes);
+                if (SPANS == 2) mma_s8_half(dots, rows.x, rows.y, span ? codes.y : codes.x);
+#pragma unroll
+                for (u32 i = 0; i < 4; i++) {
+                    u32 row = pair * 2 + i / 2;
+                    float &sum = sums[tile][pair][i];
+                    float dot = fmaf(__int_as_float(dots[i]), lowering, -ROUNDER * lowering);
+                    sum = fmaf(dot, row_scales[row] * (i % 2 ? token_scales.y : token_scales.x), sum);
+                    if (HAS_MINIMUM) sum = fmaf(minimums[row], i % 2 ? token_sums.y : token_sums.x, sum);
+                }
+            }
+        }
+    }
 }
 
 // With a KNOWN format the compiler drops every branch on it. With 0 they remain, and whole warps take them alike.
@@ -25,13 +65,15 @@ template <u32 KNOWN> struct Quantized {
     static constexpr u32 FORM = FORM_INT8, FORMAT = KNOWN;
     static constexpr u32 DEPTH = (KNOWN & 15) == 4 ? 8 : KNOWN ? 4 : 2;
     static constexpr u32 STAGE = (KNOWN >> 4 & 3) == 1 ? 2 : 1;
+    // Only a known format has these, as one more branch would spill registers.
+    static constexpr bool HAS_POWERS = (KNOWN >> 6 & 3) == SCALES_POWERS, IS_FP4 = KNOWN >> 9 == VALUES_FP4;
 
     DEVICE u32 format() const { return KNOWN ? KNOWN : given; }
     DEVICE u32 bits() const { return format() & 15; }
     DEVICE u32 spans() const { return format() >> 4 & 3; }
     DEVICE u32 scales() const { return format() >> 6 & 3; }
     DEVICE bool has_minimum() const { return format() >> 8 & 1; }
-    DEVICE bool is_non_linear() const { return format() >> 9 & 1; }
+    DEVICE bool is_non_linear() const { return (format() >> 9 & 3) != VALUES_LINEAR; }
 
     DEVICE u32 fields() const { return 1 + has_minimum(); }
     DEVICE u32 low_bits() const { return bits() == 8 ? 8 : bits() >= 4 ? 4 : 2; }
@@ -41,6 +83,7 @@ template <u32 KNOWN> struct Quantized {
         return scales() == SCALES_HALVES ? 0 : scales() == SCALES_BYTES ? spans() * fields() : spans();
     }
     DEVICE u32 header_bytes(u32 blocks) const {
+        if (HAS_POWERS) return blocks + blocks % 2;
         return (scales() == SCALES_HALVES ? blocks : 1) * fields() * 2 + blocks * block_bytes();
     }
     DEVICE u32 code_bytes() const { return bits() * 4; }
@@ -62,11 +105,11 @@ template <u32 KNOWN> struct Quantized {
 
     template <class Block> DEVICE Header fetch_header(Block block, u32 row_quad) const {
         const u8 *halves = block.header + (scales() == SCALES_HALVES ? block.within * fields() * 2 * STRIP : 0);
-        const u8 *bytes = block.header + (fields() * 2 + block.within * block_bytes()) * STRIP;
+        const u8 *bytes = block.header + ((HAS_POWERS ? 0 : fields() * 2) + block.within * block_bytes()) * STRIP;
         Header header = {};
 #pragma unroll
         for (u32 i = 0; i < 2; i++) {
-            if (i < fields()) header.halves[i] = Block::template read<uint2>(halves + i * 2 * STRIP + row_quad * 8);
+            if (!HAS_POWERS && i < fields()) header.halves[i] = Block::template read<uint2>(halves + i * 2 * STRIP + row_quad * 8);
             if (i < block_bytes()) header.bytes[i] = Block::template read<u32>(bytes + i * STRIP + row_quad * 4);
         }
         return header;
@@ -89,7 +132,7 @@ template <u32 KNOWN> struct Quantized {
         };
         u32 codes = bits() == 8 ? (half ? second : first) : plane(first, low_bits());
         if (high_bits()) codes |= plane(second, high_bits()) << low_bits();
-        if (is_non_linear()) return look_up(codes);
+        if (is_non_linear()) return look_up(codes, IS_FP4);
         return codes << raised_bits() ^ (has_minimum() ? 0 : 0x80 * EACH_BYTE);
     }
 
@@ -104,41 +147,16 @@ template <u32 KNOWN> struct Quantized {
             // Below these bits a byte reads as a float, with no slow conversion.
             u32 biased = __byte_perm(bytes ^ 0x80 * EACH_BYTE, ROUNDER_BITS, 0x7650 + row);
             if (scales() != SCALES_HALVES) out[row] *= __uint_as_float(biased) - (ROUNDER + 128.0f);
+            if (HAS_POWERS) out[row] = power_of_two(biased & 255);
         }
     }
 
     template <u32 SPANS, bool HAS_MINIMUM, u32 TILES>
     DEVICE void accumulate_spans(const uint4 (&halves)[2], const Header &header, Records<FORM> input,
                                  Sums (&sums)[TILES]) const {
+        auto expand_header = [&](u32 span, u32 field, float(&out)[4]) { expand(header, span, field, out); };
         // Unrolled beside the branches on the format, two spans would spill registers.
-#pragma unroll(KNOWN ? SPANS : 1)
-        for (u32 span = 0; span < SPANS; span++) {
-            float row_scales[4], minimums[4];
-            expand(header, span, 0, row_scales);
-            if (HAS_MINIMUM) expand(header, span, 1, minimums);
-#pragma unroll
-            for (u32 tile = 0; tile < TILES; tile++) {
-                uint2 codes = input.fragment<uint2>(tile);
-                float2 token_scales = input.scales(tile),
-                       token_sums = HAS_MINIMUM ? input.sums(tile, SPANS, span) : float2{};
-#pragma unroll
-                for (u32 pair = 0; pair < 2; pair++) {
-                    // A dot product is below 2^22, so on top of these bits it reads as a float.
-                    int dots[4] = {ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS};
-                    uint4 rows = row_pair(pair, span ? halves[1] : halves[0], halves[1]);
-                    if (SPANS == 1) mma_s8(dots, rows, codes);
-                    if (SPANS == 2) mma_s8_half(dots, rows.x, rows.y, span ? codes.y : codes.x);
-#pragma unroll
-                    for (u32 i = 0; i < 4; i++) {
-                        u32 row = pair * 2 + i / 2;
-                        float &sum = sums[tile][pair][i];
-                        float dot = fmaf(__int_as_float(dots[i]), lowering(), -ROUNDER * lowering());
-                        sum = fmaf(dot, row_scales[row] * (i % 2 ? token_scales.y : token_scales.x), sum);
-                        if (HAS_MINIMUM) sum = fmaf(minimums[row], i % 2 ? token_sums.y : token_sums.x, sum);
-                    }
-                }
-            }
-        }
+        accumulate_block<SPANS, HAS_MINIMUM, KNOWN != 0>(halves, lowering(), expand_header, input, sums);
     }
 
     template <u32 TILES>
@@ -174,3 +192,4 @@ using Q8_0 = Quantized<pack_format(8, 1, SCALES_HALVES, false)>;
 using Q4_0 = Quantized<pack_format(4, 1, SCALES_HALVES, false)>;
 using Q4_K = Quantized<pack_format(4, 1, SCALES_BYTES, true)>;
 using Q6_K = Quantized<pack_format(6, 2, SCALES_BYTES, false)>;
+using Mxfp4 = Quantized<pack_format(4, 1, SCALES_POWERS, false, VALUES_FP4)>;

@@ -23,7 +23,7 @@ template <class Decoder> DEVICE void embed(const EmbedArgs &args) {
 
 #define EMBED_KERNEL(Decoder, name)                                                                                    \
     KERNEL(embed_##name, EmbedArgs, ROW_THREADS, 1) { embed<Decoder>(args); }
-FOR_EACH_FORM(EMBED_KERNEL)
+FOR_EACH_DECODER(EMBED_KERNEL)
 
 struct PackArgs {
     Rows from;

@@ -1,14 +1,33 @@
 //! The one description that every quantized type has, and that all kernels work from.
 //!
-//! `weight = scale * value + minimum`, where the value is `code - zero` or an entry of [`NON_LINEAR`].
+//! `weight = scale * value + minimum`, where the value is `code - zero` or an entry of a table of [`Values`].
 
 use half::f16;
 
 use super::BLOCK;
 use super::packed::GROUP_BLOCKS;
 
-/// The values of IQ4's sixteen codes.
-pub const NON_LINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+/// What the codes stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Values {
+    /// Evenly spaced integers.
+    Linear,
+    /// The sixteen values of IQ4_NL and IQ4_XS.
+    Iq4,
+    /// Twice the 4-bit floats of the OCP microscaling formats: a sign, two bits of exponent and one of mantissa.
+    Fp4,
+}
+
+impl Values {
+    /// The value of each 4-bit code, unless the values are linear.
+    pub const fn table(self) -> Option<[i8; 16]> {
+        match self {
+            Self::Linear => None,
+            Self::Iq4 => Some([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]),
+            Self::Fp4 => Some([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]),
+        }
+    }
+}
 
 /// How a row's scales and minimums are stored in a group of 256 columns: as some f16s, then some bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +38,8 @@ pub enum Scales {
     Bytes,
     /// The same factors; then per span one byte, with the scale's multiplier low and the minimum's high.
     Nibbles,
+    /// Per block: a signed byte, the power of two that is the scale. An odd count of blocks has a spare byte.
+    Powers,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +51,7 @@ pub struct Format {
     pub scales: Scales,
     /// Without a minimum, its fields are absent.
     pub has_minimum: bool,
-    pub is_non_linear: bool,
+    pub values: Values,
 }
 
 impl Format {
@@ -52,6 +73,7 @@ impl Format {
             Scales::Halves => (blocks * self.fields(), 0),
             Scales::Bytes => (self.fields(), blocks * self.spans * self.fields()),
             Scales::Nibbles => (self.fields(), blocks * self.spans),
+            Scales::Powers => (0, blocks.next_multiple_of(2)),
         }
     }
 
@@ -61,8 +83,23 @@ impl Format {
         1 << self.bits.ilog2()
     }
 
+    /// The fewest bits that hold every value.
+    pub const fn value_bits(self) -> u32 {
+        let Some(table) = self.values.table() else { return self.bits };
+        let mut magnitudes = 0;
+        let mut code = 0;
+        while code < table.len() {
+            magnitudes |= table[code].unsigned_abs();
+            code += 1;
+        }
+        magnitudes.ilog2() + 2
+    }
+
     pub fn value(self, code: u8) -> i32 {
-        if self.is_non_linear { NON_LINEAR[usize::from(code)].into() } else { i32::from(code) - self.zero() }
+        match self.values.table() {
+            Some(table) => table[usize::from(code)].into(),
+            None => i32::from(code) - self.zero(),
+        }
     }
 }
 
@@ -84,6 +121,7 @@ impl RowGroup {
             Scales::Halves => half(span * format.fields() + field),
             Scales::Bytes => half(field) * f32::from(self.bytes[span * format.fields() + field] as i8),
             Scales::Nibbles => half(field) * f32::from(self.bytes[span] >> (4 * field) & 15),
+            Scales::Powers => libm::ldexpf(1.0, (self.bytes[span] as i8).into()),
         };
         (field(0), if format.has_minimum { field(1) } else { 0.0 })
     }

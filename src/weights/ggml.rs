@@ -63,6 +63,7 @@ pub fn read_group(kind: WeightType, bytes: &[u8], out: &mut RowGroup) {
         Q5K => read_q5_k(superblock(), out),
         Q6K => read_q6_k(superblock(), out),
         Iq4Xs => read_iq4_xs(superblock(), out),
+        Mxfp4 => read_mxfp4(bytes, out),
         F32 | F16 | Bf16 => unreachable!("floats have no codes"),
     }
 }
@@ -74,6 +75,16 @@ fn read_blocks(kind: WeightType, bytes: &[u8], out: &mut RowGroup, read_codes: i
     for (index, (block, codes)) in bytes.chunks_exact(kind.file_block().1).zip(&mut out.codes).enumerate() {
         (0..fields).for_each(|field| out.halves[index * fields + field] = half(&block[2 * field..]));
         *codes = read_codes(&block[2 * fields..]);
+    }
+}
+
+/// Blocks of 32 columns, each with an exponent and then its codes. The exponent's bias is 127, and 128 here, as the
+/// values are doubled.
+#[inline(always)]
+fn read_mxfp4(bytes: &[u8], out: &mut RowGroup) {
+    for ((block, power), codes) in bytes.as_chunks::<17>().0.iter().zip(&mut out.bytes).zip(&mut out.codes) {
+        *power = block[0].wrapping_sub(128);
+        *codes = nibble_halves(&block[1..]);
     }
 }
 

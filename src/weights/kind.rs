@@ -3,68 +3,56 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::format::{Format, RowGroup, Scales};
+use super::format::{Format, RowGroup, Scales, Values};
 use super::ggml::read_group;
 use super::packed::GROUP;
 
 /// Columns that share one scale in quantized inputs, and in most weights.
 pub const BLOCK: usize = 32;
 
-/// Declares the enum and its list together, so that neither can lack a type.
+/// Declares the enum, its list and the macros that match on it together, so that none can lack a type. `$d` is a `$`
+/// for the inner macros.
 macro_rules! weight_types {
-    ($($name:ident),*) => {
+    ($d:tt floats: $($float:ident),*; quantized: $($quantized:ident),*;) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum WeightType {
-            $($name),*
+            $($float,)*
+            $($quantized,)*
         }
 
         impl WeightType {
             /// In the order of the variants.
-            pub const ALL: [Self; [$(Self::$name),*].len()] = [$(Self::$name),*];
+            pub const ALL: [Self; [$(Self::$float,)* $(Self::$quantized,)*].len()] =
+                [$(Self::$float,)* $(Self::$quantized,)*];
         }
-    };
-}
 
-weight_types!(F32, F16, Bf16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs);
-
-/// A `match` on a weight type. Its first arm, `const KIND => body`, is compiled once for each quantized type, with
-/// `KIND` as the type's index in [`WeightType::ALL`]. The other arms must cover the float types.
-macro_rules! match_quantized {
-    ($kind:expr, const $index:ident => $body:expr, $($floats:tt)*) => {
-        $crate::weights::match_quantized!(
-            @ [Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K Iq4Nl Iq4Xs] $kind, $index, $body, $($floats)*
-        )
-    };
-    (@ [$($quantized:ident)*] $kind:expr, $index:ident, $body:expr, $($floats:tt)*) => {
-        match $kind {
-            $($crate::weights::WeightType::$quantized => {
-                const $index: usize = $crate::weights::WeightType::$quantized as usize;
-                $body
-            })*
-            $($floats)*
+        /// A `match` on a weight type. Its first arm, `const KIND => body`, is compiled once for each quantized type,
+        /// with `KIND` as the type's index in [`WeightType::ALL`]. The other arms must cover the float types.
+        macro_rules! match_quantized {
+            ($d kind:expr, const $d index:ident => $d body:expr, $d($d floats:tt)*) => {
+                match $d kind {
+                    $($crate::weights::WeightType::$quantized => {
+                        const $d index: usize = $crate::weights::WeightType::$quantized as usize;
+                        $d body
+                    })*
+                    $d($d floats)*
+                }
+            };
         }
-    };
-}
-pub(crate) use match_quantized;
+        pub(crate) use match_quantized;
 
-/// A pattern for every quantized type, for a `match` that treats them alike and has an arm for each float type.
-macro_rules! any_quantized {
-    () => {
-        $crate::weights::WeightType::Q8_0
-            | $crate::weights::WeightType::Q4_0
-            | $crate::weights::WeightType::Q4_1
-            | $crate::weights::WeightType::Q5_0
-            | $crate::weights::WeightType::Q5_1
-            | $crate::weights::WeightType::Q2K
-            | $crate::weights::WeightType::Q3K
-            | $crate::weights::WeightType::Q4K
-            | $crate::weights::WeightType::Q5K
-            | $crate::weights::WeightType::Q6K
-            | $crate::weights::WeightType::Iq4Nl
-            | $crate::weights::WeightType::Iq4Xs
+        /// A pattern for every quantized type, for a `match` that treats them alike and has an arm for each float type.
+        macro_rules! any_quantized {
+            () => { $($crate::weights::WeightType::$quantized)|* };
+        }
+        pub(crate) use any_quantized;
     };
 }
-pub(crate) use any_quantized;
+
+weight_types! { $
+    floats: F32, F16, Bf16;
+    quantized: Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs, Mxfp4;
+}
 
 /// The form that a matrix's input is rounded to, at every batch size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,12 +66,12 @@ impl WeightType {
     /// The name; the columns and bytes of a block in a file; and how a quantized type's weights are made.
     #[inline(always)]
     const fn describe(self) -> (&'static str, (usize, usize), Option<Format>) {
-        use Scales::{Bytes, Halves, Nibbles};
+        use Scales::{Bytes, Halves, Nibbles, Powers};
         const fn linear(bits: u32, spans: usize, scales: Scales, has_minimum: bool) -> Option<Format> {
-            Some(Format { bits, spans, scales, has_minimum, is_non_linear: false })
+            Some(Format { bits, spans, scales, has_minimum, values: Values::Linear })
         }
-        const fn non_linear(scales: Scales) -> Option<Format> {
-            Some(Format { bits: 4, spans: 1, scales, has_minimum: false, is_non_linear: true })
+        const fn non_linear(values: Values, scales: Scales) -> Option<Format> {
+            Some(Format { bits: 4, spans: 1, scales, has_minimum: false, values })
         }
         match self {
             Self::F32 => ("F32", (BLOCK, 128), None),
@@ -99,8 +87,9 @@ impl WeightType {
             Self::Q4K => ("Q4_K", (GROUP, 144), linear(4, 1, Bytes, true)),
             Self::Q5K => ("Q5_K", (GROUP, 176), linear(5, 1, Bytes, true)),
             Self::Q6K => ("Q6_K", (GROUP, 210), linear(6, 2, Bytes, false)),
-            Self::Iq4Nl => ("IQ4_NL", (BLOCK, 18), non_linear(Halves)),
-            Self::Iq4Xs => ("IQ4_XS", (GROUP, 136), non_linear(Bytes)),
+            Self::Iq4Nl => ("IQ4_NL", (BLOCK, 18), non_linear(Values::Iq4, Halves)),
+            Self::Iq4Xs => ("IQ4_XS", (GROUP, 136), non_linear(Values::Iq4, Bytes)),
+            Self::Mxfp4 => ("MXFP4", (BLOCK, 17), non_linear(Values::Fp4, Powers)),
         }
     }
 
@@ -203,16 +192,8 @@ impl WeightType {
                         *byte = code(values[column]) | code(values[column + 16]) << 4;
                     }
                 }
-                Self::Q4_1
-                | Self::Q5_0
-                | Self::Q5_1
-                | Self::Q2K
-                | Self::Q3K
-                | Self::Q4K
-                | Self::Q5K
-                | Self::Q6K
-                | Self::Iq4Nl
-                | Self::Iq4Xs => unreachable!("options allow quantizing only to Q8_0 and Q4_0"),
+                #[allow(unreachable_patterns, reason = "the pattern includes the two types above")]
+                any_quantized!() => unreachable!("options allow quantizing only to Q8_0 and Q4_0"),
             }
         }
     }

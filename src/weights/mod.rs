@@ -11,7 +11,7 @@ pub mod packed;
 mod tensor;
 
 pub use file_bytes::FileBytes;
-pub use format::{Format, NON_LINEAR, RowGroup, Scales};
+pub use format::{Format, RowGroup, Scales, Values};
 pub use kind::{BLOCK, InputType, WeightType};
 pub(crate) use kind::{any_quantized, match_quantized};
 pub use tensor::{RowOrder, Rows, Tensor, TensorData};

@@ -71,7 +71,7 @@ impl Form {
 /// 0 for floats.
 pub fn pack_format(kind: WeightType) -> u32 {
     kind.format().map_or(0, |format| {
-        let flags = u32::from(format.has_minimum) | u32::from(format.is_non_linear) << 1;
+        let flags = u32::from(format.has_minimum) | (format.values as u32) << 1;
         format.bits | (format.spans as u32) << 4 | (format.scales as u32) << 6 | flags << 8
     })
 }
@@ -186,8 +186,32 @@ mirrored! {
     }
 }
 
-/// The names of the decoders: one for each [`Form`], then those of the types that have their own.
-const FORMS: [&str; 4] = ["quantized", "BF16", "F16", "F32"];
+/// The kernels that can read a weight type.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Decoder {
+    Quantized,
+    Mxfp4,
+    Bf16,
+    F16,
+    F32,
+}
+
+impl Decoder {
+    /// In the order of the variants.
+    const NAMES: [&str; 5] = ["quantized", "MXFP4", "BF16", "F16", "F32"];
+
+    pub fn of(kind: WeightType) -> Self {
+        match Form::of(kind) {
+            Form::Int8 if kind == WeightType::Mxfp4 => Self::Mxfp4,
+            Form::Int8 => Self::Quantized,
+            Form::Bf16 => Self::Bf16,
+            Form::F16 => Self::F16,
+            Form::F32 => Self::F32,
+        }
+    }
+}
+
+/// The types that also have a decoder of their own.
 const OWN_DECODERS: [WeightType; 4] = [WeightType::Q8_0, WeightType::Q4_0, WeightType::Q4K, WeightType::Q6K];
 
 /// The queries in a block and the largest head of each attention kernel. Both ascend.
@@ -207,11 +231,11 @@ macro_rules! kernels {
         }
 
         pub struct Kernels {
-            /// By [`Form`], and then by [`Tile`] up to the medium one.
+            /// By [`Decoder`], and then by [`Tile`] up to the medium one.
             split_products: Vec<[Kernel<ProductArgs>; 3]>,
-            /// By decoder.
+            /// By [`Decoder`], and then those of [`OWN_DECODERS`].
             wide_products: Vec<Kernel<ProductArgs>>,
-            /// By [`Form`].
+            /// By [`Decoder`].
             embeds: Vec<Kernel<EmbedArgs>>,
             cache_f16: CacheKernels,
             cache_q8: CacheKernels,
@@ -221,11 +245,11 @@ macro_rules! kernels {
         impl Kernels {
             pub fn load(device: &mut Device) -> Result<Self> {
                 let modules = Modules { $($source: device.load(fatbin!($source))?,)* };
-                let decoders = FORMS.into_iter().chain(OWN_DECODERS.map(WeightType::name));
+                let decoders = Decoder::NAMES.into_iter().chain(OWN_DECODERS.map(WeightType::name));
                 let embed = |name| device.kernel(modules.rows, &format!("embed_{name}"), ROW_THREADS as u32);
                 Ok(Self {
-                    embeds: FORMS.into_iter().map(embed).collect::<Result<_>>()?,
-                    split_products: FORMS
+                    embeds: Decoder::NAMES.into_iter().map(embed).collect::<Result<_>>()?,
+                    split_products: Decoder::NAMES
                         .into_iter()
                         .map(|name| find_split_products(device, &modules, name))
                         .collect::<Result<_>>()?,
@@ -268,8 +292,9 @@ kernels! {
     store {}
 }
 
-fn find_split_products(device: &mut Device, modules: &Modules, form: &str) -> Result<[Kernel<ProductArgs>; 3]> {
-    let mut product = |tile| device.kernel(modules.product, &format!("product_{tile}_{form}"), SPLIT_WARPS as u32 * 32);
+fn find_split_products(device: &mut Device, modules: &Modules, decoder: &str) -> Result<[Kernel<ProductArgs>; 3]> {
+    let mut product =
+        |tile| device.kernel(modules.product, &format!("product_{tile}_{decoder}"), SPLIT_WARPS as u32 * 32);
     Ok([product("narrow")?, product("small")?, product("medium")?])
 }
 
@@ -295,17 +320,17 @@ impl CacheKernels {
 
 impl Kernels {
     pub fn embed(&self, kind: WeightType) -> &Kernel<EmbedArgs> {
-        &self.embeds[Form::of(kind) as usize]
+        &self.embeds[Decoder::of(kind) as usize]
     }
 
-    /// For matrices of one form.
+    /// For matrices of one [`Decoder`].
     pub fn product(&self, mut kinds: impl Iterator<Item = WeightType>, tile: Tile) -> &Kernel<ProductArgs> {
         let first = kinds.next().expect("a product has a matrix");
         if tile != Tile::Wide {
-            return &self.split_products[Form::of(first) as usize][tile as usize];
+            return &self.split_products[Decoder::of(first) as usize][tile as usize];
         }
         let own = OWN_DECODERS.iter().position(|&own| own == first).filter(|_| kinds.all(|kind| kind == first));
-        &self.wide_products[own.map_or(Form::of(first) as usize, |own| FORMS.len() + own)]
+        &self.wide_products[own.map_or(Decoder::of(first) as usize, |own| Decoder::NAMES.len() + own)]
     }
 
     pub fn for_cache(&self, kv_type: KvType) -> &CacheKernels {

@@ -42,6 +42,7 @@ fn random_blocks(kind: WeightType, blocks: usize, spread: f32, rng: &mut Rng) ->
         Q6K => &[(208, 2400.0)],
         Iq4Nl => &[(0, 127.0)],
         Iq4Xs => &[(0, 2400.0)],
+        Mxfp4 => return random_mxfp4(bytes, spread, rng),
     };
     rng.fill(&mut bytes);
     for block in bytes.chunks_exact_mut(kind.file_block().1) {
@@ -49,6 +50,16 @@ fn random_blocks(kind: WeightType, blocks: usize, spread: f32, rng: &mut Rng) ->
             let factor = (0.5 + rng.f32()) * if rng.bool() { spread } else { -spread } / most;
             block[at..at + 2].copy_from_slice(&half::f16::from_f32(factor).to_le_bytes());
         }
+    }
+    bytes
+}
+
+fn random_mxfp4(mut bytes: Vec<u8>, spread: f32, rng: &mut Rng) -> Vec<u8> {
+    rng.fill(&mut bytes);
+    for block in bytes.chunks_exact_mut(WeightType::Mxfp4.file_block().1) {
+        // A block's first byte is an exponent as an f32 has it, and its largest value is 6.
+        let scale = (0.5 + 1.5 * rng.f32()) * spread / 5.0;
+        block[0] = (scale.to_bits() >> 23) as u8;
     }
     bytes
 }

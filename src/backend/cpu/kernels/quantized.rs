@@ -7,7 +7,7 @@ use super::inputs::Int8Block;
 use super::tile::{Ahead, Lanes, Tile, add_parts, first, half_of, run_tiles, tile_count};
 use crate::backend::cpu::simd::{Simd, dot_run};
 use crate::weights::packed::{GROUP_BLOCKS, STRIP, field_mask, group_bytes, planes};
-use crate::weights::{Format, NON_LINEAR, Scales, WeightType};
+use crate::weights::{BLOCK, Format, Scales, WeightType};
 
 const CELL_BYTES: usize = 4 * STRIP;
 const BLOCK_BYTES: usize = 8 * CELL_BYTES;
@@ -51,9 +51,8 @@ impl<'a, const KIND: usize> Packed<'a, KIND> {
 
     #[inline(always)]
     fn new(group: &'a [u8]) -> Self {
-        let partial = matches!(Self::FORMAT.scales, Scales::Halves);
-        let blocks = if partial {
-            (group.len() / group_bytes(WeightType::ALL[KIND], 1)).min(GROUP_BLOCKS)
+        let blocks = if const { WeightType::ALL[KIND].file_block().0 == BLOCK } {
+            (group.len() / const { group_bytes(WeightType::ALL[KIND], GROUP_BLOCKS) / GROUP_BLOCKS }).min(GROUP_BLOCKS)
         } else {
             GROUP_BLOCKS
         };
@@ -64,10 +63,10 @@ impl<'a, const KIND: usize> Packed<'a, KIND> {
 }
 
 impl<const KIND: usize> Weights for Packed<'_, KIND> {
-    const BITS: u32 = if Self::FORMAT.is_non_linear { 8 } else { Self::FORMAT.bits };
+    const BITS: u32 = Self::FORMAT.value_bits();
     const SPANS: usize = Self::FORMAT.spans;
     const HAS_MINIMUM: bool = Self::FORMAT.has_minimum;
-    const IS_COSTLY: bool = Self::FORMAT.is_non_linear || !Self::FORMAT.bits.is_power_of_two();
+    const IS_COSTLY: bool = Self::FORMAT.values.table().is_some() || !Self::FORMAT.bits.is_power_of_two();
 
     #[inline(always)]
     fn blocks(&self) -> usize {
@@ -90,8 +89,8 @@ impl<const KIND: usize> Weights for Packed<'_, KIND> {
         }
         let [low, high] = const { planes(Self::FORMAT) };
         let codes = plane(s, block, low, quad as u32, half);
-        if const { Self::FORMAT.is_non_linear } {
-            s.look_up(&const { biased(NON_LINEAR) }, codes)
+        if const { Self::FORMAT.values.table().is_some() } {
+            s.look_up(&const { biased_table(Self::FORMAT, Self::BITS) }, codes)
         } else if const { Self::FORMAT.bits.is_power_of_two() } {
             codes
         } else {
@@ -104,6 +103,7 @@ impl<const KIND: usize> Weights for Packed<'_, KIND> {
         let (index, half) = (span * Self::FORMAT.fields() + field, half % 2);
         let multiplier = match const { Self::FORMAT.scales } {
             Scales::Halves => return s.load_f16(&self.halves[2 * index + half]),
+            Scales::Powers => return power_of_two(s, s.load_i8(&self.bytes[2 * index + half])),
             Scales::Bytes => s.load_i8(&self.bytes[2 * index + half]),
             Scales::Nibbles => {
                 s.and(s.shift_right(s.load_i8(&self.bytes[2 * span + half]), 4 * field as u32), s.splat_int(15))
@@ -113,8 +113,25 @@ impl<const KIND: usize> Weights for Packed<'_, KIND> {
     }
 }
 
-const fn biased(values: [i8; 16]) -> [u8; 16] {
-    (u128::from_le_bytes(bytemuck::must_cast(values)) ^ u128::from_le_bytes([0x80; 16])).to_le_bytes()
+/// A non-linear type's values as codes of `bits` bits that count from the middle.
+const fn biased_table(format: Format, bits: u32) -> [u8; 16] {
+    let mut codes = [0; 16];
+    let Some(values) = format.values.table() else { return codes };
+    let mut index = 0;
+    while index < codes.len() {
+        codes[index] = (values[index] as u8).wrapping_add(1 << (bits - 1));
+        index += 1;
+    }
+    codes
+}
+
+/// For powers from -128 to 127.
+#[inline(always)]
+fn power_of_two<S: Simd>(s: S, power: S::I) -> S::F {
+    let normal = s.shift_left(s.add_int(power, s.splat_int(127)), 23);
+    // These bits are those of the two subnormal powers, and are less than the bits of any other.
+    let subnormal = s.shift_left(s.add_int(power, s.splat_int(129)), 21);
+    s.as_float(s.max_int(normal, subnormal))
 }
 
 /// Room for one expanded group.

@@ -5,8 +5,8 @@ use crate::Result;
 use crate::backend::LowRank;
 use crate::backend::cuda::commands::{Action, CpuProducts, HostMatrix};
 use crate::backend::cuda::kernels::{
-    Adapters, Finish, Form, LOWER_RANKS, LowerArgs, PARTS, PackArgs, PackedInput, Part, ProductArgs, Rows, Slices,
-    TILE, Tail, Term, Tile, has_own_decoder, pack_format,
+    Adapters, Decoder, Finish, Form, LOWER_RANKS, LowerArgs, PARTS, PackArgs, PackedInput, Part, ProductArgs, Rows,
+    Slices, TILE, Tail, Term, Tile, has_own_decoder, pack_format,
 };
 use crate::backend::cuda::pacing::Work;
 use crate::backend::cuda::scratch::{Area, SIDE_AREAS, padded};
@@ -40,10 +40,9 @@ impl Target {
     }
 }
 
-/// Whether two matrices share a launch. The wide tile has a kernel for each decoder, and the others one for all.
+/// Whether two matrices share a launch. Only the wide tile has kernels for the types with their own decoders.
 pub(super) fn share_launch(a: &Target, b: &Target, tile: Tile) -> bool {
-    a.matrix.kind == b.matrix.kind
-        || (tile != Tile::Wide && a.matrix.kind.is_quantized() && b.matrix.kind.is_quantized())
+    a.matrix.kind == b.matrix.kind || (tile != Tile::Wide && Decoder::of(a.matrix.kind) == Decoder::of(b.matrix.kind))
 }
 
 /// A gate and its up projection run in turn in the same blocks.
