@@ -12,7 +12,7 @@ struct StoreArgs {
     LayerCache cache;
     float *queries, *keys, *values;  // [token][padded(heads * head_size)]
     const float *norms[3];           // For each of those, or null.
-    const float *angles;             // [token][cosines, then sines]
+    const float *angles;             // [token][cosines, sines, a factor for query_scale]
     const Slot *slots;               // [token]
     float epsilons[3], query_scale;
     u32 pairs, stored_heads;  // None are stored by a layer that reads another's.
@@ -27,9 +27,11 @@ DEVICE void normalize_head(const StoreArgs &args, float *head, u32 part) {
     __syncwarp();
 }
 
+DEVICE const float *token_angles(const StoreArgs &args) { return args.angles + u64(blockIdx.x) * (2 * args.pairs + 1); }
+
 DEVICE void rotate_head(const StoreArgs &args, float *head, float scale) {
     u32 size = args.cache.head_size, pairs = args.pairs;
-    const float *angles = args.angles + u64(blockIdx.x) * 2 * pairs;
+    const float *angles = token_angles(args);
     for (u32 i = lane_index(); i < pairs; i += WARP) {
         float a = head[i], b = head[i + pairs], cosine = angles[i], sine = angles[i + pairs];
         head[i] = (a * cosine - b * sine) * scale;
@@ -51,7 +53,7 @@ template <class Cache> DEVICE void rotate_and_store(const StoreArgs &args) {
     if (head < cache.query_heads) {
         float *query = args.queries + u64(blockIdx.x) * padded(cache.query_heads * size) + head * size;
         normalize_head(args, query, 0);
-        return rotate_head(args, query, args.query_scale);
+        return rotate_head(args, query, args.query_scale * token_angles(args)[2 * args.pairs]);
     }
     head -= cache.query_heads;
     if (head >= args.stored_heads) return;

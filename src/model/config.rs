@@ -94,6 +94,14 @@ impl Config {
         self.get(name).map(|_| self.positive(name)).transpose()
     }
 
+    /// A positive number, in a setting that zero turns off.
+    pub fn nonzero(&self, name: &str) -> Result<Option<f32>> {
+        if self.get(name).is_some_and(|value| value.as_f64() == Some(0.0)) {
+            return Ok(None);
+        }
+        self.optional_positive(name)
+    }
+
     pub fn positive(&self, name: &str) -> Result<f32> {
         let number = self.get(name).and_then(Value::as_f64).map(|number| number as f32);
         number

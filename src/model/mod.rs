@@ -24,7 +24,7 @@ pub(crate) use adapter::Targets;
 pub use cache_layout::{CacheKind, CacheLayout, CacheSlot, Heads, KvType, LayerCache, PAGE_TOKENS};
 pub use program::{
     Activation, DeltaNet, DeltaShape, Expert, MAX_ADAPTABLE, Matrix, Norm, Op, OpState, Program, ProjectInput, Qkv,
-    Rope, SIDES, TensorId, TokenTable, Vector,
+    QueryGrowth, Rope, SIDES, TensorId, TokenTable, Vector,
 };
 pub use source::Source;
 

@@ -50,7 +50,7 @@ pub enum Activation {
 }
 
 /// Rotary positions. Element `i` of a head pairs with element `i + frequencies.len()`; any after the pairs
-/// stay as they are.
+/// stay as they are, so a rotation without frequencies tells a layer nothing of positions.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// Radians per position, with any context scaling applied.
@@ -59,11 +59,34 @@ pub struct Rope {
     pub magnitude: f32,
     /// LongRoPE's other frequencies, and the longest context that they are for.
     pub short: Option<(Vec<f32>, usize)>,
+    pub query_growth: Option<QueryGrowth>,
+}
+
+/// Keeps attention sharp in long contexts: queries are multiplied by `1 + rate * ln(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryGrowth {
+    pub rate: f32,
+    pub period_tokens: u32,
 }
 
 impl Rope {
-    /// Writes the cosines and then the sines for one position. Every back end takes them from here.
+    pub fn new(frequencies: Vec<f32>) -> Self {
+        Self { frequencies, magnitude: 1.0, short: None, query_growth: None }
+    }
+
+    /// How many values [`Rope::angles`] writes.
+    pub fn angles_len(&self) -> usize {
+        2 * self.frequencies.len() + 1
+    }
+
+    /// Writes the cosines, the sines, and last a factor for [`Qkv::query_scale`], for one position. Every back end
+    /// takes them from here.
     pub fn angles(&self, position: u32, out: &mut [f32]) {
+        let (query_factor, out) = out.split_last_mut().expect("there is room for the angles");
+        *query_factor = match self.query_growth {
+            Some(growth) => 1.0 + growth.rate * libm::logf((1 + position / growth.period_tokens) as f32),
+            None => 1.0,
+        };
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
             let (sin, cos) = libm::sincosf(position as f32 * frequency);

@@ -5,13 +5,14 @@ use std::f32::consts::TAU;
 use serde_json::{Value, json};
 
 use super::config::Config;
-use super::{MAX_CONTEXT_TOKENS, Rope};
+use super::{MAX_CONTEXT_TOKENS, QueryGrowth, Rope};
 use crate::Result;
 
 /// Where a model with one rotation describes it, in the old spelling and the new.
 pub const OBJECTS: [&str; 2] = ["rope_scaling", "rope_parameters"];
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
-const KNOWN_FIELDS: [&str; 18] = [
+const QUERY_GROWTH: &str = "llama_4_scaling_beta";
+const KNOWN_FIELDS: &[&str] = &[
     "rope_type",
     "type",
     "rope_theta",
@@ -20,10 +21,14 @@ const KNOWN_FIELDS: [&str; 18] = [
     "high_freq_factor",
     ORIGINAL_CONTEXT,
     "partial_rotary_factor",
-    // transformers ignores these two.
+    // transformers ignores these four.
     "finetuned",
+    "max_position_embeddings",
+    "apply_yarn_scaling",
     "attn_factor",
     "attention_factor",
+    "mscale",
+    "mscale_all_dim",
     "beta_fast",
     "beta_slow",
     "truncate",
@@ -46,11 +51,20 @@ pub struct Source<'a> {
     pub head_size: usize,
     /// Whether the family can rotate only the start of a head.
     pub may_be_partial: bool,
+    /// Whether the family's queries can grow with their position.
+    pub may_grow_queries: bool,
 }
 
 impl<'a> Source<'a> {
     pub fn new(objects: &'a [&'a str], head_size: usize) -> Self {
-        Self { objects, theta: "rope_theta", size: "rotary_dim", head_size, may_be_partial: false }
+        Self {
+            objects,
+            theta: "rope_theta",
+            size: "rotary_dim",
+            head_size,
+            may_be_partial: false,
+            may_grow_queries: false,
+        }
     }
 }
 
@@ -83,6 +97,11 @@ impl<'a> Settings<'a> {
 
     fn optional(&self, field: &str) -> Result<Option<f32>> {
         self.config.optional_positive(&self.name(field))
+    }
+
+    /// Zero turns such a field off.
+    fn nonzero(&self, field: &str) -> Result<Option<f32>> {
+        self.config.nonzero(&self.name(field))
     }
 
     /// The type's setting, and its value.
@@ -139,8 +158,21 @@ impl<'a> Settings<'a> {
             let scaled = ((pair as f32 - low) / if high == low { 0.001 } else { high - low }).clamp(0.0, 1.0);
             *frequency = scaled * *frequency / factor + (1.0 - scaled) * *frequency;
         }
-        rope.magnitude = self.optional("attention_factor")?.unwrap_or(0.1 * libm::logf(factor.max(1.0)) + 1.0);
+        let magnitude_with = |weight: f32| 0.1 * weight * libm::logf(factor.max(1.0)) + 1.0;
+        let magnitude = match self.nonzero("mscale")?.zip(self.nonzero("mscale_all_dim")?) {
+            Some((weight, cancelled_weight)) => magnitude_with(weight) / magnitude_with(cancelled_weight),
+            None => magnitude_with(1.0),
+        };
+        rope.magnitude = self.optional("attention_factor")?.unwrap_or(magnitude);
         Ok(())
+    }
+
+    /// GGUF has the rate outside the rope's settings.
+    fn query_growth(&self) -> Result<Option<QueryGrowth>> {
+        let Some(rate) = self.config.nonzero(&self.name_or(QUERY_GROWTH, "query_growth_rate"))? else {
+            return Ok(None);
+        };
+        Ok(Some(QueryGrowth { rate, period_tokens: self.original_context()? as u32 }))
     }
 
     fn long_rope(&self, rope: &mut Rope) -> Result<()> {
@@ -201,7 +233,10 @@ pub fn read(config: &Config, source: Source) -> Result<Rope> {
 
     let theta = config.positive(&settings.name_or("rope_theta", source.theta))?;
     let frequency = |pair: usize| 1.0 / libm::powf(theta, (2 * pair) as f32 / size as f32);
-    let mut rope = Rope { frequencies: (0..size / 2).map(frequency).collect(), magnitude: 1.0, short: None };
+    let mut rope = Rope::new((0..size / 2).map(frequency).collect());
+    if source.may_grow_queries {
+        rope.query_growth = settings.query_growth()?;
+    }
     match kind {
         "default" => {}
         "linear" => rope.frequencies = divided(&rope.frequencies, &vec![settings.number("factor")?; size]),
@@ -216,7 +251,9 @@ pub fn read(config: &Config, source: Source) -> Result<Rope> {
     }
     if let Some(object) = config.get(settings.object) {
         let fields = object.as_object().ok_or_else(|| config.invalid(settings.object, "an object"))?;
-        for field in fields.keys().filter(|field| !KNOWN_FIELDS.contains(&field.as_str())) {
+        let is_known =
+            |field: &str| KNOWN_FIELDS.contains(&field) || (source.may_grow_queries && field == QUERY_GROWTH);
+        for field in fields.keys().filter(|field| !is_known(field)) {
             config.require(&settings.name(field), &Value::Null)?;
         }
     }

@@ -132,6 +132,16 @@ impl Weights {
         self.unused.remove(&name.spelled(self.container));
     }
 
+    /// Replaces the first of these endings that a tensor's name has with the second of its pair.
+    pub fn rename_endings(&mut self, endings: &[(&str, &str)]) -> Result<()> {
+        for (name, tensor) in std::mem::take(&mut self.unused) {
+            let renamed = endings.iter().find_map(|(from, to)| Some([name.strip_suffix(from)?, to].concat()));
+            let name = renamed.unwrap_or(name);
+            ensure!(self.unused.insert(name.clone(), tensor).is_none(), BadFile, "tensor {name} is there twice");
+        }
+        Ok(())
+    }
+
     /// Forgets all tensors of a layer in GGUF.
     pub fn discard_layer(&mut self, layer: usize) {
         self.unused.extract_if(format!("blk.{layer}.")..format!("blk.{layer}/"), |_, _| true).for_each(drop);

@@ -127,10 +127,8 @@ impl RandomModel {
             layer_ops.push(first_op..ops.len());
         }
         ops.extend([Op::Logits { norm: builder.norm(width), head: builder.matrix(vocabulary, width) }, Op::Sample]);
-        let rope = |base: f32| Rope {
-            frequencies: (0..heads.size / 2).map(|pair| base.powf(-2.0 * pair as f32 / heads.size as f32)).collect(),
-            magnitude: 1.0,
-            short: None,
+        let rope = |base: f32| {
+            Rope::new((0..heads.size / 2).map(|pair| base.powf(-2.0 * pair as f32 / heads.size as f32)).collect())
         };
         Self {
             program: Program { width, vocabulary, layers, ropes: vec![rope(1e5), rope(1e3)], ops, layer_ops },

@@ -18,6 +18,12 @@ use serde_json::{Map, Value, json};
 /// | `llama-biased` | F16 | biases, an explicit head size, Llama 3's rope scaling |
 /// | `llama-odd` | F32 | sizes that are no multiple of 32, linear rope scaling |
 /// | `mistral` | BF16 | a window of 16 |
+/// | `mistral-alternating` | F16 | a full layer, then one with a window |
+/// | `ministral3` | F32 | queries that grow every 64 tokens, YaRN without its magnitude, the text part of a checkpoint |
+/// | `smollm3` | F16 | a fourth layer without a rotation |
+/// | `granite3` | BF16 | the four multipliers |
+/// | `granite3-moe` | F32 | two of four experts, stacked in one tensor |
+/// | `granite4` | F16 | a fused dense block that is named as a shared expert |
 /// | `gemma3` | BF16 | five layers with a window of 40, then a full one |
 /// | `gemma3-multimodal` | F32 | the text part of a checkpoint; token 0 also ends a reply |
 /// | `qwen2` | F32 | biases without one on the output, YaRN, a window that is switched off |
@@ -31,11 +37,17 @@ use serde_json::{Map, Value, json};
 /// | `gemma4-multimodal` | F32 | values from the keys' matrix, settings by layer |
 /// | `qwen3.5` | F32 | three DeltaNet layers with grouped heads, and gated attention |
 /// | `qwen3.5-multimodal` | F16 | value heads larger than key heads, a tied head |
-pub const NAMES: [&str; 17] = [
+pub const NAMES: [&str; 23] = [
     "llama",
     "llama-biased",
     "llama-odd",
     "mistral",
+    "mistral-alternating",
+    "ministral3",
+    "smollm3",
+    "granite3",
+    "granite3-moe",
+    "granite4",
     "gemma3",
     "gemma3-multimodal",
     "qwen2",

@@ -1,6 +1,7 @@
 //! Writes a tiny model as GGUF, the way llama.cpp's converter lays it out. Tests may edit it before writing.
 
 mod families;
+mod llama_like;
 
 use std::collections::BTreeMap;
 use std::f32::consts::TAU;
@@ -12,10 +13,15 @@ use serde_json::{Value, json};
 use crate::tiny::{self, Tiny};
 
 /// Those of [`tiny::NAMES`] that it can write.
-pub const NAMES: [&str; 11] = [
+pub const NAMES: [&str; 16] = [
     "llama",
     "llama-biased",
     "llama-odd",
+    "ministral3",
+    "smollm3",
+    "granite3",
+    "granite3-moe",
+    "granite4",
     "gemma3",
     "qwen2",
     "qwen3",
@@ -82,13 +88,11 @@ impl Gguf {
     /// One of [`NAMES`], with its matrices in `kind`.
     pub fn new(name: &str, kind: WeightType) -> Self {
         let model = tiny::get(name);
-        let architecture = families::architecture(model);
-        let mut gguf = Self { version: 3, keys: BTreeMap::new(), tensors: Vec::new() };
-        gguf.set("general.architecture", architecture);
-        for (setting, key) in SETTINGS.into_iter().filter(|(setting, _)| !model.config[setting].is_null()) {
-            gguf.set(&format!("{architecture}.{key}"), model.config[setting].clone());
+        if let Some(gguf) = Self::llama_like(model, kind) {
+            return gguf;
         }
-        gguf.set_tokenizer("byte-level", Some("smollm"));
+        let architecture = families::architecture(model);
+        let mut gguf = Self::with_common_keys(architecture, &model.config);
         if !["llama", "gemma3"].contains(&architecture) {
             gguf.add_family(model, kind);
             return gguf;
@@ -101,6 +105,16 @@ impl Gguf {
             gguf.add_llama3_rope(&model.config);
         }
         gguf.add_weights(model, architecture == "llama", kind);
+        gguf
+    }
+
+    fn with_common_keys(architecture: &str, config: &Value) -> Self {
+        let mut gguf = Self { version: 3, keys: BTreeMap::new(), tensors: Vec::new() };
+        gguf.set("general.architecture", architecture);
+        for (setting, key) in SETTINGS.into_iter().filter(|(setting, _)| !config[setting].is_null()) {
+            gguf.set(&format!("{architecture}.{key}"), config[setting].clone());
+        }
+        gguf.set_tokenizer("byte-level", Some("smollm"));
         gguf
     }
 

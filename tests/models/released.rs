@@ -2,14 +2,14 @@
 
 use engine::model::Model;
 use engine::weights::WeightType;
-use engine::{Device, Engine, Options, Source};
+use engine::{Device, Engine, ErrorKind, Options, Source};
 use serde_json::json;
 use testkit::host::request;
 use testkit::tiny::{self, Tiny};
 use testkit::tiny_gguf::Gguf;
 
 use crate::logits::{assert_matches, cpu};
-use crate::support::{Folder, WITH_SPECIAL, load_file};
+use crate::support::{Folder, PLAIN, WITH_SPECIAL, assert_refused, load_file};
 
 fn load(gguf: &Gguf) -> Model {
     load_file(&gguf.to_bytes()).unwrap()
@@ -61,6 +61,82 @@ fn a_gemma_file_that_misdescribes_its_tokenizer_gives_the_same_tokens() {
     gguf.set("tokenizer.ggml.model", "gemma4");
     gguf.set("tokenizer.ggml.add_bos_token", false);
     assert_eq!(load(&gguf).text.encode("the <note>the", WITH_SPECIAL).unwrap(), expected);
+}
+
+#[test]
+fn granite_with_mamba_layers_is_refused_by_name() {
+    for kind in ["mamba", "linear_attention"] {
+        let folder = Folder::new("granite4").set("config.json", "layer_types", json!(["attention", kind]));
+        assert_refused(folder.load(), ErrorKind::Unsupported, "layer 1 is a Mamba layer");
+    }
+    let mut gguf = Gguf::new("granite4", WeightType::F16);
+    gguf.keys = gguf.keys.into_iter().map(|(key, value)| (key.replace("granite.", "granitehybrid."), value)).collect();
+    gguf.set("general.architecture", "granitehybrid");
+    assert_matches(&mut cpu(), &load(&gguf), "granite4");
+    gguf.set("granitehybrid.attention.head_count_kv", json!([0, 2]));
+    assert_refused(load_file(&gguf.to_bytes()), ErrorKind::Unsupported, "layer 0 is a Mamba layer");
+}
+
+#[test]
+fn the_language_model_inside_a_mistral3_checkpoint_decides() {
+    let folder = Folder::new("ministral3").set("config.json", "text_config.model_type", "mistral4");
+    assert_refused(folder.load(), ErrorKind::Unsupported, "\"mistral4\" is not supported");
+    // In other families transformers would ignore the growth, so it is not known what the file means.
+    let folder = Folder::new("qwen2").set("config.json", "rope_scaling.llama_4_scaling_beta", 0.1);
+    assert_refused(folder.load(), ErrorKind::Unsupported, "llama_4_scaling_beta");
+}
+
+#[test]
+fn smollm3_reads_its_unrotated_layers_from_a_list_or_from_their_period() {
+    let listed = Folder::new("smollm3").set("config.json", "no_rope_layers", json!([1, 1, 1, 0]));
+    let listed = listed.set("config.json", "no_rope_layer_interval", 2);
+    assert_matches(&mut cpu(), &listed.load().unwrap(), "smollm3");
+    assert_refused(listed.set("config.json", "no_rope_layers", json!([1])).load(), ErrorKind::BadFile, "each layer");
+    let mut older = Gguf::new("smollm3", WeightType::F16);
+    older.keys.remove("smollm3.attention.rope_pattern").unwrap();
+    assert_matches(&mut cpu(), &load(&older), "smollm3");
+}
+
+/// The expected words follow from the expressions that llama.cpp has for each name.
+#[test]
+fn each_pre_tokenizer_that_the_converter_names_cuts_its_own_words() {
+    let sample = "It's (aB) 12345?\n";
+    for (names, expected) in [
+        ("gpt-2 granite-docling mellum trillion", "It|'s| (|aB|)| 12345|?|\n"),
+        ("smollm refact starcoder", "It|'s| (|aB|)| |1|2|3|4|5|?|\n"),
+        ("llama-bpe dbrx smaug-bpe falcon3 lfm2 minicpm5", "It|'s| (|aB|)| |123|45|?\n"),
+        ("qwen2 qwen35 megrez", "It|'s| (|aB|)| |1|2|3|4|5|?\n"),
+        ("seed-coder", "It|'s| (|aB|)| |1|2|3|4|5|?|\n"),
+        ("tekken pixtral", "It|'s| (|a|B|)| |1|2|3|4|5|?\n"),
+        ("gpt-4o", "It's| (|a|B|)| |123|45|?\n"),
+        ("viking", "It's| (|aB|)| |1|2|3|4|5|?\n"),
+        ("deepseek-coder", "It|'|s| (|aB|)| |1|2|3|4|5|?|\n"),
+        ("deepseek-llm", "It|'|s| (|aB|)| |12345|?|\n"),
+        ("default", "It|'|s| |(|aB|)| |123|45|?|\n"),
+    ] {
+        for name in names.split(' ') {
+            let text = load(&with_every_piece_of(sample, name)).text;
+            let words: Vec<_> =
+                text.encode(sample, PLAIN).unwrap().iter().map(|&id| text.decode(&[id], true)).collect();
+            assert_eq!(words.join("|"), expected, "{name}");
+        }
+    }
+}
+
+/// A model whose tokenizer merges any run of the sample's characters into one token.
+fn with_every_piece_of(sample: &str, pre_tokenizer: &str) -> Gguf {
+    let characters: Vec<char> = sample.replace(' ', "Ġ").replace('\n', "Ċ").chars().collect();
+    let runs = (1..=characters.len()).flat_map(|len| characters.windows(len));
+    let spell = |run: &[char]| run.iter().collect::<String>();
+    let merges =
+        runs.clone().flat_map(|run| (1..run.len()).map(move |cut| spell(&run[..cut]) + " " + &spell(&run[cut..])));
+    let tokens: std::collections::BTreeSet<String> = runs.clone().map(spell).collect();
+    let mut gguf = Gguf::new("llama", WeightType::F16);
+    gguf.set("tokenizer.ggml.pre", pre_tokenizer);
+    gguf.set("tokenizer.ggml.merges", merges.collect::<Vec<_>>());
+    gguf.set("tokenizer.ggml.token_type", vec![1; tokens.len()]);
+    gguf.set("tokenizer.ggml.tokens", Vec::from_iter(tokens));
+    gguf
 }
 
 #[test]

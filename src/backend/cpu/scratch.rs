@@ -201,7 +201,7 @@ impl Scratch {
         self.logits.reserve(outputs * padded(program.vocabulary))?;
         self.angles.resize_with(program.ropes.len(), Region::default);
         for (angles, rope) in self.angles.iter_mut().zip(&program.ropes) {
-            angles.reserve(rows * 2 * rope.frequencies.len())?;
+            angles.reserve(rows * rope.angles_len())?;
         }
         let mut routes = 0;
         for op in &program.ops {

@@ -140,7 +140,7 @@ impl Tables {
         self.angles.clear();
         for rope in &program.ropes {
             self.angles.push(start_table(bytes));
-            self.row_values.resize(2 * rope.frequencies.len(), 0.0);
+            self.row_values.resize(rope.angles_len(), 0.0);
             for (_, position) in batch.rows() {
                 rope.angles(position as u32, &mut self.row_values);
                 bytes.extend_from_slice(bytemuck::cast_slice(&self.row_values));
@@ -180,7 +180,7 @@ impl Tables {
     /// The most that [`Tables::build`] makes of a batch within `shape`.
     pub fn most_bytes(program: &Program, cache: &CacheLayout, shape: PassShape) -> usize {
         let PassShape { rows, outputs, context_tokens } = shape;
-        let angles: usize = program.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum();
+        let angles: usize = program.ropes.iter().map(|rope| rope.angles_len()).sum();
         let group = |kind: &CacheKind| {
             let visible = context_tokens - kind.first_visible(context_tokens - 1);
             let pages = outputs * (visible / PAGE_TOKENS + 3) + rows / PAGE_TOKENS;

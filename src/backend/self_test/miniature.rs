@@ -9,7 +9,7 @@ use super::random::{random_matrix, random_values};
 use crate::backend::PackedAdapter;
 use crate::model::{
     Activation, CacheKind, DeltaNet, DeltaShape, Expert, Factors, Heads, LayerCache, Matrix, Norm, Op, Program,
-    ProjectInput, Qkv, Rope, TensorId, TokenTable, Vector,
+    ProjectInput, Qkv, QueryGrowth, Rope, TensorId, TokenTable, Vector,
 };
 use crate::weights::packed::GROUP;
 use crate::weights::{BLOCK, Tensor, WeightType};
@@ -336,8 +336,10 @@ impl<'a> Builder<'a> {
             CacheKind::SharedWith { .. } => CacheKind::SharedWith { layer: 0 },
         };
         self.program.layers.push(LayerCache { kind, heads });
-        let frequencies = self.model.ropes[qkv.rope].frequencies.clone();
-        self.program.ropes.push(Rope { frequencies, magnitude: 1.0, short: None });
+        let rope = &self.model.ropes[qkv.rope];
+        // A short period, so that the few positions of the test differ.
+        let query_growth = rope.query_growth.map(|growth| QueryGrowth { period_tokens: 2, ..growth });
+        self.program.ropes.push(Rope { query_growth, ..Rope::new(rope.frequencies.clone()) });
 
         let width = self.program.width;
         let rows = [heads.query, heads.kv, heads.kv].map(|count| count * heads.size);

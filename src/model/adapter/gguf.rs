@@ -36,6 +36,6 @@ pub fn open(bytes: &FileBytes, family: &str) -> Result<AdapterFiles> {
         tensors,
         suffixes: [".weight.lora_a", ".weight.lora_b"],
         scaling: Box::new(move |_, rank| alpha.map_or(1.0, |alpha| alpha / rank as f64) as f32),
-        is_permuted: architecture == "llama",
+        is_permuted: ["llama", "mistral", "smollm3", "granite"].contains(&own),
     })
 }

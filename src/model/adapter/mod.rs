@@ -23,7 +23,7 @@ enum Role {
 }
 
 /// A module's name in PEFT and in GGUF, and the matrices that its rows are, one after another.
-const MODULES: [([&str; 2], &[Role]); 9] = [
+const MODULES: [([&str; 2], &[Role]); 11] = [
     (["self_attn.q_proj", "attn_q"], &[Role::Query]),
     (["self_attn.k_proj", "attn_k"], &[Role::Key]),
     (["self_attn.v_proj", "attn_v"], &[Role::Value]),
@@ -33,6 +33,9 @@ const MODULES: [([&str; 2], &[Role]); 9] = [
     (["mlp.up_proj", "ffn_up"], &[Role::Up]),
     (["mlp.gate_up_proj", "ffn_up"], &[Role::Gate, Role::Up]),
     (["mlp.down_proj", "ffn_down"], &[Role::Down]),
+    // Granite 4's names.
+    (["shared_mlp.input_linear", "ffn_up"], &[Role::Gate, Role::Up]),
+    (["shared_mlp.output_linear", "ffn_down"], &[Role::Down]),
 ];
 
 /// What an adapter adds to one matrix, row after row: `down [rank][columns]` and `up [rows][rank]`.

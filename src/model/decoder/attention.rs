@@ -5,7 +5,7 @@ use crate::Result;
 use crate::error::ensure;
 use crate::model::rope::{self, Source};
 use crate::model::weights::Name;
-use crate::model::{CacheKind, Heads, LayerCache, MAX_CONTEXT_TOKENS, Op, ProjectInput, Qkv};
+use crate::model::{CacheKind, Heads, LayerCache, MAX_CONTEXT_TOKENS, Op, ProjectInput, Qkv, Rope};
 use crate::weights::RowOrder;
 
 pub const QUERY: Name = Name::new("self_attn.q_proj", "attn_q");
@@ -95,6 +95,12 @@ impl Decoder<'_> {
         ensure!(is_finite, BadFile, "the rope settings give no finite angles");
         self.ropes.push(rope);
         Ok(self.ropes.len() - 1)
+    }
+
+    /// Adds a rotation that turns nothing, and returns its index.
+    pub fn no_rope(&mut self) -> usize {
+        self.ropes.push(Rope::new(Vec::new()));
+        self.ropes.len() - 1
     }
 
     /// Starts a layer.

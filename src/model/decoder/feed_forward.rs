@@ -29,6 +29,8 @@ pub struct FeedForward {
     pub norm: Name,
     pub activation: Activation,
     pub post_norm: Option<Name>,
+    /// The setting that gives the hidden size, where it is not the usual one for a dense block or for experts.
+    pub size_setting: Option<&'static str>,
     /// Times the config's hidden size.
     pub widening: usize,
     /// Whether one tensor holds the gate's rows and then the up projection's.
@@ -37,14 +39,14 @@ pub struct FeedForward {
 
 impl FeedForward {
     pub fn plain(activation: Activation) -> Self {
-        Self { norm: FEED_FORWARD_NORM, activation, post_norm: None, widening: 1, is_fused: false }
+        Self { norm: FEED_FORWARD_NORM, activation, post_norm: None, size_setting: None, widening: 1, is_fused: false }
     }
 }
 
 impl Decoder<'_> {
     pub fn feed_forward(&mut self, layer: usize, feed_forward: FeedForward) -> Result<()> {
-        let hidden =
-            self.config.count(&self.config.in_layer("intermediate_size", layer), MAX_WIDTH)? * feed_forward.widening;
+        let size_setting = self.config.in_layer(feed_forward.size_setting.unwrap_or("intermediate_size"), layer);
+        let hidden = self.config.count(&size_setting, MAX_WIDTH)? * feed_forward.widening;
         let norm = self.start_feed_forward(layer, feed_forward)?;
         let names = [GATE, UP].map(|name| name.in_layer(layer));
         if feed_forward.is_fused {
@@ -69,7 +71,7 @@ impl Decoder<'_> {
         let count = config.optional_count("num_local_experts", Expert::MAX_COUNT)?;
         let count = count.map_or_else(|| config.count("num_experts", Expert::MAX_COUNT), Ok)?;
         let chosen = config.count("num_experts_per_tok", count.min(Expert::MAX_CHOSEN))?;
-        let hidden = config.count("moe_intermediate_size", MAX_WIDTH)?;
+        let hidden = config.count(feed_forward.size_setting.unwrap_or("moe_intermediate_size"), MAX_WIDTH)?;
         let norm = self.start_feed_forward(layer, feed_forward)?;
         let matrices = vec![self.weights.precise_matrix(ROUTER.in_layer(layer), count, width)?];
 

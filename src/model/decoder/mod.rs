@@ -32,6 +32,11 @@ pub struct Decoder<'a> {
     pub layer_count: usize,
     /// Added to the weights of every norm.
     pub norm_offset: f32,
+    /// Multiplies the output of every block. It costs no op: the residual is kept divided by it, which changes only
+    /// the embedding's scale and the norms' epsilon. So it suits only families whose norms all read the residual.
+    pub block_scale: f32,
+    /// Divides the logits, by way of the final norm's weights.
+    pub logit_divisor: f32,
     pub is_gguf: bool,
     pub weights: &'a mut Weights,
     config: &'a Config,
@@ -48,6 +53,8 @@ impl<'a> Decoder<'a> {
             width: config.count("hidden_size", MAX_WIDTH)?,
             layer_count: config.count("num_hidden_layers", MAX_LAYERS)?,
             norm_offset: 0.0,
+            block_scale: 1.0,
+            logit_divisor: 1.0,
             is_gguf: weights.container == Container::Gguf,
             weights,
             config,
@@ -96,7 +103,7 @@ impl<'a> Decoder<'a> {
             self.weights.drop_copy(HEAD, EMBEDDING)?;
         }
         let table = self.weights.token_matrix(EMBEDDING, self.config.count("vocab_size", MAX_TOKENS)?, self.width)?;
-        self.ops.push(Op::Embed { table, scale });
+        self.ops.push(Op::Embed { table, scale: scale / self.block_scale });
         Ok(table)
     }
 
@@ -106,7 +113,9 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn finish(mut self, table: Matrix) -> Result<Program> {
-        let norm = self.norm(FINAL_NORM, self.width)?;
+        let weights = self.weights.all_values(FINAL_NORM, &[self.width])?;
+        let weights = weights.iter().map(|weight| (weight + self.norm_offset) / self.logit_divisor).collect();
+        let norm = self.norm_of(weights)?;
         let is_tied = self.config.flag("tie_word_embeddings")? && !self.weights.has(HEAD);
         let head = if is_tied { table } else { self.weights.token_matrix(HEAD, table.rows, self.width)? };
         let ends = self.layer_starts.iter().copied().skip(1).chain([self.ops.len()]);
@@ -158,6 +167,7 @@ impl<'a> Decoder<'a> {
     }
 
     fn norm_of(&mut self, weights: Vec<f32>) -> Result<Norm> {
-        Ok(Norm { weight: self.weights.list_vector(weights), epsilon: self.config.positive("rms_norm_eps")? })
+        let epsilon = self.config.positive("rms_norm_eps")? / (self.block_scale * self.block_scale);
+        Ok(Norm { weight: self.weights.list_vector(weights), epsilon })
     }
 }

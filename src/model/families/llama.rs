@@ -4,10 +4,10 @@ use serde_json::json;
 
 use super::Family;
 use crate::Result;
+use crate::model::Program;
 use crate::model::config::Config;
 use crate::model::decoder::{Attention, Decoder, FeedForward};
 use crate::model::weights::Weights;
-use crate::model::{CacheKind, Program};
 
 pub const FAMILY: Family = Family {
     name: "llama",
@@ -16,19 +16,13 @@ pub const FAMILY: Family = Family {
     gguf_keys: &[],
     implements: &[],
     defaults: || json!({"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048}),
-    program: |config, weights| {
-        config.require("sliding_window", &json!(0))?;
-        program(config, weights, false)
-    },
+    program,
 };
 
-pub fn program(config: &Config, weights: &mut Weights, is_windowed: bool) -> Result<Program> {
+fn program(config: &Config, weights: &mut Weights) -> Result<Program> {
+    config.require("sliding_window", &json!(0))?;
     let mut decoder = Decoder::new(config, weights)?;
-    let attention = Attention {
-        kind: if is_windowed { decoder.window()? } else { CacheKind::Full },
-        gguf_permutes: true,
-        ..decoder.plain_attention(false)?
-    };
+    let attention = Attention { gguf_permutes: true, ..decoder.plain_attention(false)? };
     let feed_forward = FeedForward::plain(decoder.activation("hidden_act")?);
     let table = decoder.embed(1.0)?;
     for layer in 0..decoder.layer_count {

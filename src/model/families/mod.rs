@@ -2,11 +2,13 @@
 
 mod gemma3;
 mod gemma4;
+mod granite;
 mod llama;
 mod mistral;
 mod phi3;
 mod qwen;
 mod qwen3_5;
+mod smollm3;
 
 use super::Program;
 use super::config::Config;
@@ -14,9 +16,13 @@ use super::weights::{Container, Weights};
 use crate::Result;
 use crate::error::error;
 
-const FAMILIES: [&Family; 10] = [
+const FAMILIES: &[&Family] = &[
     &llama::FAMILY,
     &mistral::FAMILY,
+    &mistral::MINISTRAL3,
+    &smollm3::FAMILY,
+    &granite::FAMILY,
+    &granite::FOUR,
     &gemma3::FAMILY,
     &gemma4::FAMILY,
     &gemma4::UNIFIED,
@@ -47,8 +53,8 @@ pub fn find(container: Container, architecture: &str) -> Result<&'static Family>
         Container::Folder => family.model_types,
         Container::Gguf => family.gguf_architectures,
     };
-    FAMILIES.into_iter().find(|family| names(family).contains(&architecture)).ok_or_else(|| {
-        let supported = FAMILIES.map(names).concat().join(", ");
+    FAMILIES.iter().copied().find(|family| names(family).contains(&architecture)).ok_or_else(|| {
+        let supported = FAMILIES.iter().flat_map(|family| names(family)).copied().collect::<Vec<_>>().join(", ");
         error!(Unsupported, "the architecture \"{architecture:.80}\" is not supported; supported: {supported}")
     })
 }

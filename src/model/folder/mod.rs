@@ -29,7 +29,7 @@ pub fn open(folder: &Path, quantize: Option<WeightType>) -> Result<(Model<()>, U
     );
     let settings: Settings = file::read_json(&config_path)?;
     let config = Config::new(with_text_config(&settings));
-    let family = families::find(Container::Folder, config.string("model_type")?)?;
+    let family = families::find(Container::Folder, language_model_type(config.string("model_type")?, &settings))?;
     // Before the tensors, whose odd types would otherwise hide the cause.
     config.require("quantization_config", &Value::Null)?;
 
@@ -38,6 +38,14 @@ pub fn open(folder: &Path, quantize: Option<WeightType>) -> Result<(Model<()>, U
     let folder = folder.to_owned();
     Description { name: model_name(&folder), family, config, weights }
         .into_model(move |rows| text::read(&folder, &settings, rows))
+}
+
+/// `mistral3` only puts images in front of a language model, which may be of several types.
+fn language_model_type<'a>(model_type: &'a str, settings: &'a Settings) -> &'a str {
+    if model_type != "mistral3" {
+        return model_type;
+    }
+    settings.get("text_config").and_then(|text_config| text_config["model_type"].as_str()).unwrap_or("mistral")
 }
 
 /// A multimodal checkpoint keeps its language model's settings in `text_config`.

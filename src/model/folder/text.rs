@@ -22,7 +22,8 @@ pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<T
     settings.extend(optional_settings(folder, "tokenizer_config.json")?);
     // For these families transformers disregards the class that the file names.
     match config.get("model_type").and_then(Value::as_str) {
-        Some("mistral" | "phi3") => settings.remove("tokenizer_class"),
+        Some("mistral" | "mistral3" | "ministral" | "ministral3" | "phi3") => settings.remove("tokenizer_class"),
+        Some(model_type) if model_type.starts_with("granite") => settings.remove("tokenizer_class"),
         Some("qwen2") => settings.insert("tokenizer_class".into(), "Qwen2Tokenizer".into()),
         Some("qwen3_5") => settings.insert("tokenizer_class".into(), "Qwen3_5Tokenizer".into()),
         _ => None,

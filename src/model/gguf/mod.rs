@@ -1,6 +1,7 @@
 //! A GGUF file: settings, tokenizer and tensors in one.
 
 mod parts;
+mod pre_tokenizers;
 mod reader;
 mod settings;
 mod text;

@@ -50,7 +50,8 @@ const INFORMATIVE: [&str; 6] = [
 /// How the keys begin that describe the other parts of a multimodal model.
 const OTHER_PARTS: [&str; 2] = ["vision.", "mm."];
 /// Keys that are fields of `rope_scaling` under YaRN.
-const YARN: [(&str, &str); 3] = [
+const YARN: [(&str, &str); 4] = [
+    ("rope.scaling.yarn_log_multiplier", "mscale_all_dim"),
     ("rope.scaling.yarn_beta_fast", "beta_fast"),
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
     ("rope.scaling.yarn_truncate", "truncate"),
@@ -117,6 +118,10 @@ fn rope_scaling(header: &Header, full_key: impl Fn(&str) -> String) -> Result<Op
             let mut scaling = json!({"rope_type": "yarn", "factor": factor});
             for (key, field) in YARN {
                 scaling[field] = header.optional(&full_key(key), scalar)?.into();
+            }
+            if !scaling["mscale_all_dim"].is_null() {
+                // GGUF has no key for it, and llama.cpp assumes this.
+                scaling["mscale"] = 1.into();
             }
             Ok(Some(scaling))
         }

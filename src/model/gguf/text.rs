@@ -1,43 +1,12 @@
 //! The tokenizer, chat template and end tokens that a GGUF file carries.
 
+use super::pre_tokenizers::{self, Lineage};
 use super::reader::{Header, Value};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::text::{
     AddedToken, Alphabet, LeadingSpace, Merges, Rules, SamplingAdvice, Split, Text, TokenKind, Tokenizer, Vocabulary,
-    patterns,
 };
-
-/// What a value of `tokenizer.ggml.pre` stands for.
-struct PreTokenizer {
-    names: &'static [&'static str],
-    patterns: &'static [&'static str],
-    lineage: Lineage,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Lineage {
-    Plain,
-    /// Prefers whole words, and adds a start token unless the file says otherwise.
-    Tiktoken,
-    /// Composes characters first.
-    Qwen,
-}
-
-const PRE_TOKENIZERS: [PreTokenizer; 8] = [
-    PreTokenizer { names: &["gpt-2"], patterns: &[patterns::GPT2], lineage: Lineage::Plain },
-    PreTokenizer { names: &["smollm"], patterns: &[patterns::DIGIT, patterns::GPT2], lineage: Lineage::Plain },
-    PreTokenizer {
-        names: &["llama-bpe", "llama3", "llama-v3"],
-        patterns: &[patterns::LLAMA3],
-        lineage: Lineage::Tiktoken,
-    },
-    PreTokenizer { names: &["tekken"], patterns: &[patterns::TEKKEN], lineage: Lineage::Tiktoken },
-    PreTokenizer { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[patterns::QWEN2], lineage: Lineage::Qwen },
-    PreTokenizer { names: &["qwen35"], patterns: &[patterns::QWEN3_5], lineage: Lineage::Qwen },
-    PreTokenizer { names: &["dbrx", "smaug-bpe"], patterns: &[patterns::LLAMA3], lineage: Lineage::Plain },
-    PreTokenizer { names: &["gpt-4o"], patterns: &[patterns::O200K], lineage: Lineage::Plain },
-];
 
 /// Converters often record one end token of several, so control tokens with these spellings end a reply too.
 const END_SPELLINGS: &str =
@@ -57,11 +26,11 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
 
     let (alphabet, merges, adds_start) = match model {
         "gpt2" => {
-            let pre_tokenizer = pre_tokenizer(header)?;
+            let pre_tokenizer = pre_tokenizers::find(header.required("tokenizer.ggml.pre", Value::string)?)?;
             rules.splits = pre_tokenizer.patterns.iter().map(|pattern| Split::new(pattern)).collect::<Result<_>>()?;
-            rules.prefers_whole_words = pre_tokenizer.lineage == Lineage::Tiktoken;
+            rules.prefers_whole_words = matches!(pre_tokenizer.lineage, Lineage::Tiktoken | Lineage::WholeWords);
             rules.composes = pre_tokenizer.lineage == Lineage::Qwen;
-            (Alphabet::ByteLevel, listed_merges(header, &vocabulary)?, rules.prefers_whole_words)
+            (Alphabet::ByteLevel, listed_merges(header, &vocabulary)?, pre_tokenizer.lineage == Lineage::Tiktoken)
         }
         "gemma4" => {
             rules.unknown = token("unknown")?;
@@ -165,14 +134,6 @@ fn read_vocabulary(header: &Header, model: &str, rules: &mut Rules) -> Result<Vo
         }
     }
     Ok(vocabulary)
-}
-
-fn pre_tokenizer(header: &Header) -> Result<&'static PreTokenizer> {
-    let name = header.required("tokenizer.ggml.pre", Value::string)?;
-    PRE_TOKENIZERS.iter().find(|known| known.names.contains(&name)).ok_or_else(|| {
-        let supported = PRE_TOKENIZERS.map(|known| known.names[0]).join(", ");
-        error!(Unsupported, "the pre-tokenizer \"{name:.40}\" is not supported; supported: {supported}")
-    })
 }
 
 fn listed_merges(header: &Header, vocabulary: &Vocabulary) -> Result<Merges> {

@@ -37,6 +37,7 @@ impl RandomModel {
         let mut end = program.ops.split_off(1);
         program.ropes[1].frequencies.truncate(shape.heads.size / 4);
         program.ropes[1].magnitude = 1.2;
+        program.ropes[1].query_growth = Some(engine::model::QueryGrowth { rate: 0.1, period_tokens: 8 });
         if blocks.iter().any(|block| matches!(block, Block::LayerInput)) {
             program.ops.extend(builder.layer_inputs(blocks.len() * LAYER_INPUT_LEN));
         }

@@ -94,7 +94,7 @@ impl Reference {
         });
         let size = pass.program.heads(op.layer).size;
         let pairs = pass.program.ropes[op.rope].frequencies.len();
-        let mut angles = vec![0.0; 2 * pairs];
+        let mut angles = vec![0.0; pass.program.ropes[op.rope].angles_len()];
         for (row, (span, position)) in pass.batch.rows().enumerate() {
             pass.program.ropes[op.rope].angles(position as u32, &mut angles);
             for head in queries[row].chunks_mut(size).chain(keys[row].chunks_mut(size)) {
@@ -103,7 +103,7 @@ impl Reference {
                     (head[i], head[j]) = (a * cos - b * sin, b * cos + a * sin);
                 }
             }
-            queries[row].iter_mut().for_each(|x| *x *= op.query_scale);
+            queries[row].iter_mut().for_each(|x| *x *= op.query_scale * angles[2 * pairs]);
             for (index, head) in keys[row].chunks(size).chain(values[row].chunks(size)).enumerate() {
                 let (buffer, range) = Self::slot(pass, op.layer, span, position, index);
                 attention::store(pass.cache.kv_type, head, &mut self.buffers[buffer][range]);

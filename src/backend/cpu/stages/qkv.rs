@@ -54,17 +54,19 @@ impl Context<'_> {
         if let Some(&norm) = op.head_norms.get(part) {
             math::rms_norm(s, self.norm(norm), values);
         }
+        let len = self.pass.program.ropes[op.rope].angles_len();
+        // SAFETY: the angles were written by the first stage of the pass.
+        let angles = unsafe { self.scratch.angles[op.rope].read(run(row * len, len)) };
         if part != VALUE {
-            let rotated = 2 * self.pass.program.ropes[op.rope].frequencies.len();
-            // SAFETY: the angles were written by the first stage of the pass.
-            math::rotate(values, unsafe { self.scratch.angles[op.rope].read(run(row * rotated, rotated)) });
+            math::rotate(values, &angles[..len - 1]);
         }
         if part == QUERY {
+            let scale = op.query_scale * angles[len - 1];
             // SAFETY: this task owns this head of this row.
             let out =
                 unsafe { self.scratch.queries.write(run((row * heads.query + head) * values.len(), values.len())) };
             for (out, value) in out.iter_mut().zip(values) {
-                *out = *value * op.query_scale;
+                *out = *value * scale;
             }
             return;
         }

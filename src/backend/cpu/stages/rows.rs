@@ -19,7 +19,7 @@ impl Context<'_> {
             layout.decode_row(bytes, self.token(row) as usize, residual);
             residual.iter_mut().for_each(|x| *x *= scale);
             for (rope, angles) in self.pass.program.ropes.iter().zip(&self.scratch.angles) {
-                let size = 2 * rope.frequencies.len();
+                let size = rope.angles_len();
                 // SAFETY: this task owns the row.
                 rope.angles(self.scratch.places[row].1 as u32, unsafe { angles.write(run(row * size, size)) });
             }
