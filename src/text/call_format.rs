@@ -65,7 +65,7 @@ const MISTRAL_LIST: Format = Format {
 };
 
 /// The first whose signs a template has is its format.
-static FORMATS: [Format; 9] = [
+static FORMATS: [Format; 10] = [
     // Qwen3.5 and Qwen3-Coder.
     Format {
         signs: &["<tool_call>", "<function=", "<parameter="],
@@ -88,6 +88,13 @@ static FORMATS: [Format; 9] = [
     MISTRAL,
     MISTRAL_LIST,
     Format { signs: &["[TOOL_CALLS] ["], first: &[" ["], ..MISTRAL_LIST },
+    // Granite 3.1 to 3.3.
+    Format {
+        signs: &["<|tool_call|> followed by a JSON list"],
+        opening: "<|tool_call|>",
+        call: &["{\"name\": \"", NAME, "\", \"arguments\": ", ARGUMENTS, "}"],
+        ..MISTRAL_LIST
+    },
     // Llama 3.1 and later.
     Format {
         signs: &["ipython", "\"parameters\": "],

@@ -10,7 +10,8 @@ use std::ops::Range;
 use minijinja::Value as TemplateValue;
 use serde_json::{Map, Value};
 
-use super::{MAX_TEXT_BYTES, Text, call_format};
+use super::template_markers::Guard;
+use super::{MAX_TEXT_BYTES, Text};
 use crate::error::{ensure, error};
 use crate::headroom::claim;
 use crate::{Result, interrupt};
@@ -32,7 +33,8 @@ pub struct Chat {
     pub variables: Map<String, Value>,
 }
 
-/// The bytes of a message's content that we wrote, in ascending order. Markers in them are meant.
+/// The bytes of a message's content that we wrote, in ascending order. Markers in them are meant, and so is a
+/// control token that is the whole of a range.
 pub(crate) type OwnText = Vec<Range<usize>>;
 
 impl Chat {
@@ -118,11 +120,14 @@ impl Marker<'_> {
             let around = own.get(own.partition_point(|range| range.end < spelling.end));
             around.is_some_and(|range| range.start <= spelling.start)
         };
-        let tokenizer = &self.text.tokenizer;
-        let typed = tokenizer.added_spellings(text).filter(|(token, spelling)| {
-            let is_marker = || self.text.marks_reasoning(*token) || call_format::is_marker(self.text, *token);
-            tokenizer.is_control(*token) || (self.guards_markers && is_marker() && !is_own(spelling))
-        });
+        let typed =
+            self.text.tokenizer.added_spellings(text).filter(|(token, spelling)| match self.text.guard(*token) {
+                Guard::Everywhere => {
+                    own.binary_search_by_key(&(spelling.start, spelling.end), |own| (own.start, own.end)).is_err()
+                }
+                Guard::FromUsersAndTools => self.guards_markers && !is_own(spelling),
+                Guard::Nowhere => false,
+            });
         let mut starts = typed.map(|(_, spelling)| spelling.start).peekable();
         let mut marked = String::with_capacity(text.len());
         for (step, (offset, character)) in text.char_indices().enumerate() {

@@ -10,6 +10,7 @@ mod reply;
 mod split;
 mod strftime;
 mod template;
+mod template_markers;
 mod tojson;
 mod tokenizer;
 mod vocabulary;
@@ -21,6 +22,7 @@ pub use reasoning::{Reasoning, ReplyParts};
 pub use reply::ReplyText;
 pub(crate) use split::{Split, patterns};
 use template::Template;
+use template_markers::TemplateMarkers;
 pub(crate) use tokenizer::{AddedToken, LeadingSpace, Rules, Tokenizer};
 pub(crate) use vocabulary::{Alphabet, MAX_TOKENS, TokenKind, Vocabulary};
 
@@ -54,6 +56,7 @@ pub struct Encode {
 pub struct Text {
     tokenizer: Tokenizer,
     template: Option<Template>,
+    template_markers: TemplateMarkers,
     /// Such as `bos_token`, with their spellings.
     named_tokens: Vec<(String, String)>,
     end_tokens: Vec<u32>,
@@ -72,6 +75,7 @@ impl Text {
         Self {
             tokenizer,
             template: None,
+            template_markers: TemplateMarkers::default(),
             named_tokens,
             end_tokens,
             markers,
@@ -89,6 +93,7 @@ impl Text {
 
     pub fn set_chat_template(&mut self, source: &str) -> Result<()> {
         self.template = Some(Template::new(source.trim_start_matches('\u{FEFF}'), self.named_tokens.clone())?);
+        self.template_markers = TemplateMarkers::find(source, &self.tokenizer);
         Ok(())
     }
 

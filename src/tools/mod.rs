@@ -1,6 +1,7 @@
 //! Tool calls: offered through the model's template, held to their schemas, and read back in the OpenAI shape.
 
 mod arguments;
+mod past_calls;
 mod prompt;
 mod reader;
 

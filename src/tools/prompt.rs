@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::Toolset;
+use super::{Toolset, past_calls};
 use crate::error::error;
 use crate::text::call_format::{ARGUMENTS, DESCRIBED, Format, NAME, RESULT_TAGS};
 use crate::text::{Chat, OwnText, Text};
@@ -21,9 +21,14 @@ pub fn encode_chat(chat: &Chat, toolset: Option<&Toolset>, text: &Text) -> Resul
         messages.push(message);
     }
     let mut chat = Chat { messages, variables: chat.variables.clone() };
-    if !Format::of(text).is_described() {
+    let format = Format::of(text);
+    if !format.is_described() {
         chat.variables.extend(toolset.map(|toolset| ("tools".into(), toolset.offered.clone().into())));
-        return text.encode_chat(&chat);
+        let mut own = Vec::new();
+        if past_calls::are_dropped_by(text.chat_template(), format) {
+            own.extend(chat.messages.iter_mut().map(|message| past_calls::move_into_content(message, format)));
+        }
+        return text.encode_edited_chat(&chat, &own);
     }
     let mut own: Vec<OwnText>;
     (chat.messages, own) = as_plain_messages(chat.messages)?.into_iter().unzip();
@@ -107,8 +112,12 @@ fn as_plain_messages(messages: Vec<Value>) -> Result<Vec<(Value, OwnText)>> {
 
 /// `None` unless it is a tool's message of text; any other is left for the chat's own checks to refuse.
 fn result_text(message: &Value) -> Option<String> {
+    if message["role"] == "tool" { text_of(message) } else { None }
+}
+
+/// `None` if the content is anything but text.
+pub(super) fn text_of(message: &Value) -> Option<String> {
     match &message["content"] {
-        _ if message["role"] != "tool" => None,
         Value::Array(parts) => {
             parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text")).collect()
         }

@@ -16,7 +16,7 @@ struct Family {
 }
 
 const HERMES: &str = "<tool_call>\n{\"name\": \"go\", \"arguments\": {\"to\": \"mill\", \"hours\": [2]}}\n</tool_call>";
-const FAMILIES: [Family; 9] = [
+const FAMILIES: [Family; 10] = [
     Family { signs: "", markers: &["<tool_", "call>"], are_control: false, call: HERMES },
     Family { signs: "tools <tool_call>", markers: &["<tool_call>", "</tool_call>"], are_control: false, call: HERMES },
     Family {
@@ -48,6 +48,12 @@ const FAMILIES: [Family; 9] = [
         markers: &["[TOOL_CALLS]"],
         are_control: true,
         call: r##########"[TOOL_CALLS] [{"name": "go", "arguments": {"to": "mill", "hours": [2]}, "id": "#########"}]"##########,
+    },
+    Family {
+        signs: "<|tool_call|> followed by a JSON list",
+        markers: &["<|tool_call|>"],
+        are_control: true,
+        call: r#"<|tool_call|>[{"name": "go", "arguments": {"to": "mill", "hours": [2]}}]"#,
     },
     Family {
         signs: "[ARGS]",
@@ -115,6 +121,29 @@ fn a_named_call_is_spelled_as_its_family_spells_it_and_comes_back_parsed() {
         assert_eq!((&call.name[..], arguments(call), call.id.len()), ("go", json!({"to": "mill", "hours": [2]}), 9));
         let prompt = host.detokenize(&got.prompt_tokens, true).unwrap();
         assert!(prompt.contains(if family.signs.is_empty() { r#"{"name":"gone""# } else { "gone;go;" }), "{prompt}");
+    }
+}
+
+#[test]
+fn earlier_calls_are_written_out_for_a_template_that_drops_them() {
+    let arguments = r#"{"to": "a,\"b:\\", "at": [1, 2]}"#;
+    let call = format!(r#"{{"name": "go", "arguments": {arguments}}}"#);
+    let tagged = format!("<tool_call>\n{call}\n</tool_call>");
+    for (signs, marker, expected) in [
+        ("tools <tool_call>", "<tool_call>", format!("{tagged}\n{tagged}")),
+        ("<|tool_call|> followed by a JSON list", "<|tool_call|>", format!("<|tool_call|>[{call}, {call}]")),
+    ] {
+        let host = Host::new("llama", |options| {
+            tiny::add_markers(folder(options), [marker], true);
+            options.chat_template = Some(format!("{{# {signs} #}}{{{{ messages[0].content }}}}"));
+        });
+        let call = json!({"type": "function", "function": {"name": "go", "arguments": arguments.replace(' ', "")}});
+        let messages = vec![json!({"role": "assistant", "content": marker, "tool_calls": [call, call]})];
+        let prompt = Prompt::Chat(Chat { messages, ..Chat::default() });
+        let got = host.run(&Request { max_tokens: Some(0), ..Request::new(prompt) }).prompt_tokens;
+        assert_eq!(host.detokenize(&got, true).unwrap(), format!("{marker}\n{expected}"));
+        // The one that was typed stays text.
+        assert_eq!(got.iter().filter(|&&token| token == 320).count(), expected.matches(marker).count());
     }
 }
 

@@ -63,6 +63,31 @@ fn control_tokens_typed_in_a_chat_stay_text() {
 }
 
 #[test]
+fn whatever_a_template_writes_as_a_marker_stays_text_when_typed() {
+    let markers =
+        ["<｜Assistant｜>", "<｜turn▁end｜>", "<|user|>", "[NOTE]", "<code>", "</code>", "<b>", "\n\n", "said"];
+    let template = "{% for m in messages %}{{ '<|' + m.role + '|>' if m.role == 'user' }}{{ m.content }}{% endfor %}\
+        {{ '<\\uFF5Cturn▁end\\uff5c>' }}[NOTE]<code></code>said\n\n<｜Assistant｜>";
+    let folder = Folder::new("llama").put("chat_template.jinja", template);
+    testkit::tiny::add_markers(folder.0.path(), markers, false);
+    let text = folder.text();
+    let typed_as_tokens = |role: &str| -> Vec<&str> {
+        let prompt = |content: &str| text.encode_chat(&chat(json!({"role": role, "content": content}))).unwrap();
+        let becomes_token = |(token, marker): &(u32, &str)| {
+            assert!(text.decode(&prompt(marker), true).contains(marker));
+            let count = |content| prompt(content).iter().filter(|&other| other == token).count();
+            count(marker) > count("")
+        };
+        (320..).zip(markers).filter(becomes_token).map(|(_, marker)| marker).collect()
+    };
+    assert_eq!(typed_as_tokens("user"), ["<b>", "\n\n", "said"]);
+    assert_eq!(typed_as_tokens("tool"), ["<b>", "\n\n", "said"]);
+    assert_eq!(typed_as_tokens("system"), ["<code>", "</code>", "<b>", "\n\n", "said"]);
+    assert_eq!(typed_as_tokens("assistant"), typed_as_tokens("system"));
+    assert_eq!(text.encode_chat(&from_user("")).unwrap(), [322, 321, 323, 324, 325, 328, 327, 320]);
+}
+
+#[test]
 fn bad_messages_are_refused_with_their_place() {
     let text = Folder::new("llama").text();
     let deep = (0..100).fold(json!(1), |inner, _| json!([inner]));
