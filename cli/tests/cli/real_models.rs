@@ -1,6 +1,6 @@
-//! SmolLM2 from the hub, against transformers in f32. `LIBENGINE_SKIP_REAL_MODELS=1` skips these tests.
+//! SmolLM2 and Granite 4.0 from the hub, against transformers in f32. `LIBENGINE_SKIP_REAL_MODELS=1` skips these tests.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -9,6 +9,7 @@ use crate::{cli, feed, lines, mean_error, numbers, with};
 
 const SKIP: &str = "LIBENGINE_SKIP_REAL_MODELS";
 const SMALL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const GRANITE: &str = "ibm-granite/granite-4.0-350m";
 /// Where the reference's two best tokens are closer than this, rounding may rightly pick either.
 const CLOSE_CALL: f64 = 0.05;
 
@@ -21,13 +22,17 @@ fn cases(model: &str) -> Option<Vec<Value>> {
     }
     let fetched = feed(&mut cli(&["fetch", model]), "");
     assert_eq!(fetched.code, Some(0), "{}Set {SKIP}=1 to test without it.", fetched.stderr);
-    let fixture: Value = serde_json::from_str(include_str!("../../../tests/fixtures/smollm2.json")).unwrap();
+    let fixture = match model {
+        GRANITE => include_str!("../../../tests/fixtures/granite.json"),
+        _ => include_str!("../../../tests/fixtures/smollm2.json"),
+    };
+    let fixture: Value = serde_json::from_str(fixture).unwrap();
     Some(fixture[model]["cases"].as_array().unwrap().clone())
 }
 
-fn check(command: &mut Command, cases: &[Value]) {
+fn check(command: &mut Command, cases: &[Value], most_error: f64) {
     let request = |(id, case): (usize, &Value)| {
-        let settings = json!({"temperature": 0, "logprobs": true, "prompt_logprobs": true});
+        let settings = json!({"temperature": 0, "logprobs": true, "prompt_logprobs": true, "tools": case["tools"]});
         let max_tokens = numbers(&case["tokens"]).len();
         with(
             settings,
@@ -52,15 +57,46 @@ fn check(command: &mut Command, cases: &[Value]) {
     }
     let error = mean_error(&got, &expected);
     println!("mean logprob error {error:.4} over {} tokens", got.len());
-    assert!(error < 0.02);
+    assert!(error < most_error);
 }
 
 #[test]
 fn smollm2_matches_transformers_on_the_cpu() {
     for model in [SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct"] {
         let Some(cases) = cases(model) else { continue };
-        check(&mut cli(&["run", model, "--device", "cpu"]), &cases);
+        check(&mut cli(&["run", model, "--device", "cpu"]), &cases, 0.02);
     }
+}
+
+#[test]
+fn granite_matches_transformers_on_the_cpu() {
+    let Some(cases) = cases(GRANITE) else { return };
+    let command = || cli(&["run", GRANITE, "--device", "cpu"]);
+    check(&mut command(), &cases[1..], 0.03);
+    // The text that offers tools is sensitive to rounding: its error is 0.05 in BF16, and 0.006 with weights in F32.
+    check(&mut command(), &cases[..1], 0.07);
+}
+
+#[test]
+fn granite_calls_a_tool_when_it_needs_one_and_answers_from_the_result() {
+    let Some(cases) = cases(GRANITE) else { return };
+    let mut child = cli(&["run", GRANITE, "--device", "cpu"]).spawn().unwrap();
+    let mut input = child.stdin.take().unwrap();
+    let mut output = BufReader::new(child.stdout.take().unwrap()).lines();
+    let mut say = |message: Value| -> Value {
+        let settings = json!({"session": "talk", "tool_choice": "auto", "temperature": 0, "max_tokens": 48});
+        writeln!(input, "{}", with(settings, json!({"messages": [message], "tools": cases[0]["tools"]}))).unwrap();
+        serde_json::from_str(&output.next().unwrap().unwrap()).unwrap()
+    };
+    let asked = say(cases[0]["messages"][0].clone());
+    let [call] = &asked["tool_calls"].as_array().unwrap_or_else(|| panic!("{asked}"))[..] else { panic!("{asked}") };
+    assert_eq!(call["function"], json!({"name": "get_weather", "arguments": r#"{"city": "Oslo"}"#}));
+
+    let answered = say(with(cases[0]["messages"][2].clone(), json!({"tool_call_id": call["id"]})));
+    assert_eq!(answered["prompt_tokens"], cases[0]["prompt_tokens"]);
+    assert!(answered["tool_calls"].is_null() && answered["text"].as_str().unwrap().contains("-7"), "{answered}");
+    drop(input);
+    assert!(child.wait().unwrap().success());
 }
 
 #[test]
@@ -68,5 +104,5 @@ fn smollm2_matches_transformers_on_the_cpu() {
 fn smollm2_gives_the_reference_reply_on_cuda_through_the_stand_in() {
     let Some(cases) = cases(SMALL) else { return };
     let mut command = cli(&["run", SMALL, "--device", "cuda", "--slots", "1", "--chunk-tokens", "64"]);
-    check(command.env("LD_LIBRARY_PATH", testkit::stand_in::folder()), &cases[..1]);
+    check(command.env("LD_LIBRARY_PATH", testkit::stand_in::folder()), &cases[..1], 0.02);
 }
