@@ -31,6 +31,7 @@ struct FoldArgs {
     Partials partials;
     const u32 *row_partials;  // Row r owns the partials from entry r up to entry r + 1.
     const float *gate;        // Null, or rows like `attended`, whose sigmoid multiplies it.
+    const float *sinks;       // Null, or one more score for each head.
     float *attended;          // [row][padded(heads * head_size)]
     PackedInput next;         // If it has data, the result is also packed into it.
     u32 heads, head_size;
@@ -96,6 +97,7 @@ template <u32 COUNT> DEVICE Columns<COUNT> fold_columns(const FoldArgs &args, u3
             for (u32 j = 0; j < COUNT; j++) output.values[j] = fold.apply(output.values[j], outputs[i].values[j]);
         }
     }
+    if (args.sinks) running.y += exponential(args.sinks[column / args.head_size] - running.x);
 #pragma unroll
     for (u32 j = 0; j < COUNT; j++) output.values[j] /= running.y;
     return output;

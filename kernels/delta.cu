@@ -3,38 +3,20 @@
 //   state    = [key / 4][value][key % 4] floats, then [earlier token][the head's channel]
 //   prepared = [row][head]: the query and the key as [key / 16][key % 4][key / 4 % 4], the value, the decay and the
 //              strength
-#include "arithmetic.cuh"
+#include "states.cuh"
 
 constexpr u32 LARGEST_DELTA_SIZE = 256, PREPARE_THREADS = 128, SCAN_COLUMNS = 32;
-
-struct StatePage {
-    const u8 *before;  // Null for zeros.
-    u8 *after;
-};
-
-struct SpanRows {
-    u32 first, end;
-};
 
 struct DeltaArgs {
     const float *channels, *strengths, *steps;  // Rows.
     const float *filter, *decay_rates, *step_biases;
     float *prepared, *out;
-    const u32 *row_spans;
-    const SpanRows *spans;
-    const StatePage *states;  // [span][state_pages]
+    States states;
     u32 heads, key_heads, key_size, value_size, taps, is_tiled;
-    u32 first_state, state_pages, page_heads, head_bytes;
 
     DEVICE u32 head_channels() const { return 2 * key_size + value_size; }
     DEVICE float *prepared_row(u32 row, u32 head) const {
         return prepared + (u64(row) * heads + head) * (head_channels() + 4);
-    }
-
-    DEVICE StatePage state(u32 span, u32 head) const {
-        StatePage page = states[span * state_pages + (first_state + head) / page_heads];
-        u32 offset = (first_state + head) % page_heads * head_bytes;
-        return {page.before ? page.before + offset : nullptr, page.after + offset};
     }
 };
 
@@ -51,8 +33,8 @@ KERNEL(delta_prepare, DeltaArgs, PREPARE_THREADS, 1) {
     u32 row = blockIdx.x, head = blockIdx.y, key_size = args.key_size, count = args.head_channels();
     u32 key_head = args.is_tiled ? head % args.key_heads : head / (args.heads / args.key_heads);
     u32 keys = args.key_heads * key_size, channels = 2 * keys + args.heads * args.value_size;
-    SpanRows span = args.spans[args.row_spans[row]];
-    StatePage state = args.state(args.row_spans[row], head);
+    SpanRows span = args.states.spans[args.states.row_spans[row]];
+    StatePage state = args.states.head(args.states.row_spans[row], head);
 
     for (u32 own = threadIdx.x; own < count; own += PREPARE_THREADS) {
         u32 channel = own < 2 * key_size ? own / key_size * keys + key_head * key_size + own % key_size
@@ -97,7 +79,7 @@ template <u32 KNOWN_SIZE> DEVICE void scan(const DeltaArgs &args) {
     auto &stages = block_shared<uint4[2][STAGE_ROWS][MOST_WORDS]>();
     u32 head = blockIdx.y, thread = blockIdx.z * SCAN_COLUMNS * 4 + threadIdx.x, column = thread / 4;
     u32 key_size = KNOWN_SIZE ? KNOWN_SIZE : args.key_size, quads = key_size / 16, count = args.head_channels();
-    SpanRows span = args.spans[blockIdx.x];
+    SpanRows span = args.states.spans[blockIdx.x];
 
     // Each warp copies one row.
     static_assert(STAGE_ROWS * WARP == SCAN_COLUMNS * 4);
@@ -110,7 +92,7 @@ template <u32 KNOWN_SIZE> DEVICE void scan(const DeltaArgs &args) {
     };
     start_stage(span.first, 0);
 
-    StatePage page = args.state(blockIdx.x, head);
+    StatePage page = args.states.head(blockIdx.x, head);
     auto offset = [&](u32 i) { return (i * args.value_size * 4 + thread) * sizeof(float); };
     float state[MOST_QUADS * 4];
 #pragma unroll

@@ -6,8 +6,9 @@ constexpr u32 ROUTE_THREADS = 256, MOST_EXPERTS = 1024;
 struct RouteArgs {
     const float *scores;  // [row][padded(experts)]
     Route *routes;        // [row][chosen], in ascending order of expert
-    u32 experts, chosen;
-    u64 renormalizes;
+    const float *biases, *scales;  // [expert], or null.
+    u32 experts, chosen, renormalizes;
+    u32 is_sigmoid;  // Otherwise the weights are a softmax.
 };
 
 // Orders as IEEE's total order does.
@@ -23,8 +24,11 @@ KERNEL(route, RouteArgs, ROUTE_THREADS, 1) {
         bool is_chosen[MOST_EXPERTS];
     };
     Shared &shared = block_shared<Shared>();
-    for (u32 expert = threadIdx.x; expert < args.experts; expert += ROUTE_THREADS)
-        shared.scores[expert] = args.scores[blockIdx.x * padded(args.experts) + expert];
+    const float *scores = args.scores + blockIdx.x * padded(args.experts);
+    for (u32 expert = threadIdx.x; expert < args.experts; expert += ROUTE_THREADS) {
+        float score = args.is_sigmoid ? sigmoid(scores[expert]) : scores[expert];
+        shared.scores[expert] = args.biases ? score + args.biases[expert] : score;
+    }
     __syncthreads();  // The scores are loaded.
     for (u32 expert = threadIdx.x; expert < args.experts; expert += ROUTE_THREADS) {
         u32 key = order_key(shared.scores[expert]), rank = 0;
@@ -37,16 +41,20 @@ KERNEL(route, RouteArgs, ROUTE_THREADS, 1) {
     }
     __syncthreads();  // The experts are chosen.
 
-    auto mass = [&](u32 expert) { return exponential(shared.scores[expert] - shared.largest); };
+    auto mass = [&](u32 expert) {
+        return args.is_sigmoid ? sigmoid(scores[expert]) : exponential(shared.scores[expert] - shared.largest);
+    };
     float sum = 0.0f;
     for (u32 expert = lane_index() % SUM_LANES; expert < args.experts; expert += SUM_LANES)
         sum += args.renormalizes && !shared.is_chosen[expert] ? 0.0f : mass(expert);
     sum = reduce_lanes<SUM_LANES>(sum, Add());
+    if (args.is_sigmoid) sum = args.renormalizes ? sum + 1e-6f : 1.0f;
     for (u32 expert = threadIdx.x; expert < args.experts; expert += ROUTE_THREADS) {
         if (!shared.is_chosen[expert]) continue;
         u32 before = 0;
         for (u32 other = 0; other < expert; other++) before += shared.is_chosen[other];
-        args.routes[blockIdx.x * args.chosen + before] = {expert, mass(expert) / sum};
+        float scale = args.scales ? args.scales[expert] : 1.0f;
+        args.routes[blockIdx.x * args.chosen + before] = {expert, mass(expert) / sum * scale};
     }
 }
 
@@ -86,11 +94,45 @@ KERNEL(place_routes, PlaceArgs, ROUTE_THREADS, 1) {
         args.places[route] += shared.first_places[args.routes[route].expert];
 }
 
+struct ClampArgs {
+    const Route *routes;
+    const u32 *places;
+    const float *gates, *ups;              // [place][padded(columns)]
+    const float *gate_biases, *up_biases;  // [expert][padded(columns)]
+    PackedInput to;
+    float limit, slope;
+};
+
+// The clamped gating, packed for the down projection. The grid is (routes, quads / 256).
+KERNEL(clamp_experts, ClampArgs, ROUTE_THREADS, 1) {
+    u32 quad = blockIdx.y * ROUTE_THREADS + threadIdx.x, stride = args.to.blocks * BLOCK;
+    u32 place = args.places[blockIdx.x];
+    bool live = quad * 4 < stride;
+    float4 hidden = {};
+    if (live) {
+        u64 at = u64(place) * stride + quad * 4, bias_at = u64(args.routes[blockIdx.x].expert) * stride + quad * 4;
+        float4 gate = add(load<float4>(args.gates + at), load<float4>(args.gate_biases + bias_at));
+        float4 up = add(load<float4>(args.ups + at), load<float4>(args.up_biases + bias_at));
+        // Comparisons keep a NaN, which fminf would drop.
+        auto gated = [&](float x, float factor) {
+            x = x > args.limit ? args.limit : x;
+            factor = fabsf(factor) > args.limit ? copysignf(args.limit, factor) : factor;
+            return x / (1.0f + exponential(x * -args.slope)) * (factor + 1.0f);
+        };
+        hidden = {gated(gate.x, up.x), gated(gate.y, up.y), gated(gate.z, up.z), gated(gate.w, up.w)};
+    }
+    pack_quad(args.to, place, quad, hidden, live);
+}
+
 struct CombineArgs {
     const Route *routes;
     const u32 *places;
     const float *outputs;  // [place][padded(columns)]
-    float *residual;
+    const float *biases;   // [expert][padded(columns)], or null.
+    // Null, or rows of a shared expert's output, and rows of one value whose sigmoid is its weight.
+    const float *shared, *shared_gates;
+    const float *addend;  // Null, or rows that the sum is added to.
+    float *out;
     u32 chosen, columns;
 };
 
@@ -98,10 +140,14 @@ struct CombineArgs {
 KERNEL(combine_experts, CombineArgs, ROUTE_THREADS, 1) {
     u32 column = blockIdx.y * ROUTE_THREADS + threadIdx.x;
     if (column >= args.columns) return;
-    u64 stride = padded(args.columns);
+    u64 stride = padded(args.columns), at = blockIdx.x * stride + column;
     float branch = 0.0f;
 #pragma unroll 4
-    for (u32 route = blockIdx.x * args.chosen; route < (blockIdx.x + 1) * args.chosen; route++)
-        branch = fmaf(args.routes[route].weight, args.outputs[args.places[route] * stride + column], branch);
-    args.residual[blockIdx.x * stride + column] += branch;
+    for (u32 route = blockIdx.x * args.chosen; route < (blockIdx.x + 1) * args.chosen; route++) {
+        float output = args.outputs[args.places[route] * stride + column];
+        if (args.biases) output += args.biases[args.routes[route].expert * stride + column];
+        branch = fmaf(args.routes[route].weight, output, branch);
+    }
+    if (args.shared) branch = fmaf(sigmoid(args.shared_gates[blockIdx.x * padded(1)]), args.shared[at], branch);
+    args.out[at] = args.addend ? args.addend[at] + branch : branch;
 }

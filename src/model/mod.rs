@@ -14,6 +14,7 @@ mod families;
 mod file;
 mod folder;
 mod gguf;
+mod mixture;
 mod program;
 mod rope;
 mod source;
@@ -22,9 +23,10 @@ mod weights;
 pub use adapter::Factors;
 pub(crate) use adapter::Targets;
 pub use cache_layout::{CacheKind, CacheLayout, CacheSlot, Heads, KvType, LayerCache, PAGE_TOKENS};
+pub use mixture::{ClampedGating, Expert, Gating, MixtureOfExperts, Routing, Shared, Weighing};
 pub use program::{
-    Activation, DeltaNet, DeltaShape, Expert, MAX_ADAPTABLE, Matrix, Norm, Op, OpState, Program, ProjectInput, Qkv,
-    QueryGrowth, Rope, SIDES, TensorId, TokenTable, Vector,
+    Activation, Convolution, DeltaNet, DeltaShape, MAX_ADAPTABLE, Matrix, Norm, Op, OpState, Program, ProjectInput,
+    Qkv, QueryGrowth, Rope, SIDES, TensorId, TokenTable, Vector,
 };
 pub use source::Source;
 

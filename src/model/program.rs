@@ -2,14 +2,15 @@
 //!
 //! Ops pass data through implicit f32 buffers with one row per token: `residual [width]`,
 //! `queries [heads, head_size]`, `attended [heads, head_size]`, `hidden [gate rows]`, `logits [vocabulary]`,
-//! [`SIDES`] `side` buffers for the products of [`Op::Linear`], `layer_inputs`, and the `routes` to experts.
+//! [`SIDES`] `side` buffers for the products of [`Op::Linear`], `layer_inputs`, the `routes` to experts, and
+//! `shared [width]`, the output of a shared expert.
 //! `docs/arithmetic.md` gives each op's order of summation.
 // A new op must not fall into another's arm.
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 use std::ops::Range;
 
-use super::{Heads, LayerCache};
+use super::{Expert, Heads, LayerCache, MixtureOfExperts, Routing};
 use crate::Result;
 use crate::weights::{TensorData, WeightType};
 
@@ -178,6 +179,35 @@ impl DeltaShape {
     }
 }
 
+/// A gated filter over the last few tokens, which stands in for attention.
+///
+/// With `entry`, `exit` and `x` as the products of `norm(residual)`, it writes `attended = exit * filter(entry * x)`,
+/// and a [`Op::Project`] follows. It works in the first three `side` buffers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Convolution {
+    pub norm: Norm,
+    /// For `entry`, `exit` and `x`. Each has a row for each channel, and the channels are a multiple of 32.
+    pub matrices: [Matrix; 3],
+    /// `[taps, channels]`, with the oldest token's weights first.
+    pub filter: Vector,
+    /// From 2 to [`Convolution::MAX_TAPS`].
+    pub taps: usize,
+    /// Its state is this one head: `entry * x` of the last `taps - 1` tokens, from the oldest.
+    pub state: usize,
+}
+
+impl Convolution {
+    pub const MAX_TAPS: usize = 8;
+
+    pub fn channels(&self) -> usize {
+        self.matrices[0].rows
+    }
+
+    pub fn state_len(&self) -> usize {
+        (self.taps - 1) * self.channels()
+    }
+}
+
 /// A table that is too large for a device and only ever looked up, so that it stays in the model's file.
 #[derive(Clone)]
 pub struct TokenTable {
@@ -206,25 +236,6 @@ impl PartialEq for TokenTable {
     }
 }
 
-/// One of several feed-forward blocks with the same shapes and types: `down · (activation(gate · x) * (up · x))`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Expert {
-    pub gate: Matrix,
-    pub up: Matrix,
-    pub down: Matrix,
-}
-
-impl Expert {
-    /// The most in one op.
-    pub const MAX_COUNT: usize = 1024;
-    /// The most that one row is routed to.
-    pub const MAX_CHOSEN: usize = 32;
-
-    pub fn tensors(&self) -> [TensorId; 3] {
-        [self.gate.id, self.up.id, self.down.id]
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProjectInput {
     Attended,
@@ -244,6 +255,8 @@ pub enum Op {
     Attend {
         layer: usize,
         is_gated: bool,
+        /// For each query head, one more score in the softmax, which has no value.
+        sinks: Option<Vector>,
     },
     /// `side[i] = matrices[i] · norm(residual)`.
     Linear {
@@ -251,6 +264,7 @@ pub enum Op {
         matrices: Vec<Matrix>,
     },
     DeltaNet(Box<DeltaNet>),
+    Convolution(Box<Convolution>),
     /// `layer_inputs = norm(side[0]) + table[token]`. The norm applies to each run of its length, a multiple of 32.
     LayerInputs {
         norm: Norm,
@@ -262,21 +276,13 @@ pub enum Op {
         first: usize,
         activation: Activation,
     },
-    /// `routes` = the `chosen` largest of `softmax(side[0])`, which has a score for each of `experts`. If
-    /// `renormalizes`, their weights are scaled to add up to 1. [`Op::Experts`] follows at once.
-    /// `chosen` is the same throughout a program.
-    Route {
-        experts: usize,
-        chosen: usize,
-        renormalizes: bool,
+    /// `shared = down · hidden`, for the layer's [`Op::Experts`]. It directly follows an [`Op::GateUp`].
+    SharedExpert {
+        down: Matrix,
     },
-    /// `residual += weight * expert(norm(residual))`, summed over the row's `routes`. Only the tensors of experts
-    /// that some row is routed to are read, or need be anywhere.
-    Experts {
-        norm: Norm,
-        experts: Vec<Expert>,
-        activation: Activation,
-    },
+    /// Writes the `routes`. [`Op::Experts`] follows at once.
+    Route(Routing),
+    Experts(Box<MixtureOfExperts>),
     /// `residual *= factor`.
     Scale {
         factor: f32,
@@ -296,7 +302,7 @@ pub enum Op {
         post_norm: Option<Norm>,
     },
     /// Keeps only the rows of `residual` and `layer_inputs` that [`crate::backend::Batch::kept_rows`] names. No
-    /// attention or [`DeltaNet`] follows it, and a batch that keeps none ends here.
+    /// attention or op with a state follows it, and a batch that keeps none ends here.
     KeepOutputRows,
     /// `logits = head · norm(residual)` for the outputs; the batch's pools sum `norm(residual)` instead.
     Logits {
@@ -329,7 +335,8 @@ impl Op {
         let matrices: [_; MAX_ADAPTABLE] = match self {
             Self::Qkv(qkv) => [0, 1, 2].map(|part| qkv.matrices.get(part)),
             Self::GateUp { gate, up, .. } => [Some(gate), Some(up), None],
-            Self::Project { matrix, .. } => [Some(matrix), None, None],
+            Self::Project { matrix, .. } | Self::SharedExpert { down: matrix } => [Some(matrix), None, None],
+            Self::Convolution(op) => op.matrices.each_ref().map(Some),
             Self::Embed { .. }
             | Self::Attend { .. }
             | Self::Linear { .. }
@@ -353,8 +360,10 @@ impl Op {
             Self::DeltaNet(op) => {
                 Some(OpState { heads: op.first_state..op.first_state + op.shape.heads, head_len: op.shape.state_len() })
             }
+            Self::Convolution(op) => Some(OpState { heads: op.state..op.state + 1, head_len: op.state_len() }),
             Self::Embed { .. }
             | Self::Qkv(_)
+            | Self::SharedExpert { .. }
             | Self::Attend { .. }
             | Self::Linear { .. }
             | Self::LayerInputs { .. }
@@ -391,10 +400,14 @@ impl Op {
             Self::DeltaNet(op) => vec![op.filter.id, op.decay_rates.id, op.step_biases.id, op.norm.weight.id],
             Self::LayerInputs { norm, .. } => vec![norm.weight.id],
             Self::GateLayerInput { gate, .. } => vec![gate.id],
-            Self::Experts { norm, experts, .. } => {
-                [norm.weight.id].into_iter().chain(experts.iter().flat_map(Expert::tensors)).collect()
+            Self::Convolution(op) => [&[op.norm.weight.id, op.filter.id][..], &op.matrices.map(|m| m.id)].concat(),
+            Self::SharedExpert { down } => vec![down.id],
+            Self::Route(routing) => routing.biases.iter().chain(&routing.scales).map(|vector| vector.id).collect(),
+            Self::Experts(op) => {
+                op.common_tensors().into_iter().chain(op.experts.iter().flat_map(Expert::tensors)).collect()
             }
-            Self::Attend { .. } | Self::Route { .. } | Self::Scale { .. } | Self::KeepOutputRows => Vec::new(),
+            Self::Attend { sinks, .. } => sinks.iter().map(|sinks| sinks.id).collect(),
+            Self::Scale { .. } | Self::KeepOutputRows => Vec::new(),
             Self::CapLogits { .. } | Self::Sample => Vec::new(),
         }
     }
@@ -413,6 +426,8 @@ impl Op {
             Self::DeltaNet(_) => "delta_net",
             Self::LayerInputs { .. } => "layer_inputs",
             Self::GateLayerInput { .. } => "gate_layer_input",
+            Self::Convolution(_) => "convolution",
+            Self::SharedExpert { .. } => "shared_expert",
             Self::Route { .. } => "route",
             Self::Experts { .. } => "experts",
             Self::Scale { .. } => "scale",

@@ -1,14 +1,18 @@
 //! The tensors in a model's files. A family takes each by name and shape, which lists it for the device.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::{Matrix, TensorId, Vector};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::weights::packed::STRIP;
+use crate::weights::rearranged::{LastTransposed, RowChoice, SplitMxfp4, Transposed};
 use crate::weights::{BLOCK, FileBytes, RowOrder, Tensor, TensorData, WeightType};
 
 pub const MAX_TENSORS: usize = 1 << 16;
+/// How the names end of the codes and of the exponents of an MXFP4 tensor in safetensors.
+pub const MXFP4_SUFFIXES: [&str; 2] = ["_blocks", "_scales"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Container {
@@ -44,17 +48,13 @@ impl Name {
         Self { layer: Some(layer), ..self }
     }
 
-    pub fn bias(self) -> Self {
-        Self { suffix: ".bias", ..self }
+    /// The two tensors of bytes in which safetensors holds an MXFP4 tensor of a [`Name::whole`].
+    fn mxfp4_parts(self) -> [Self; 2] {
+        MXFP4_SUFFIXES.map(|suffix| Self { suffix, ..self })
     }
 
-    fn spelled(self, container: Container) -> String {
-        let (name, layers, experts) = match container {
-            Container::Folder => (self.folder, "layers", "mlp.experts"),
-            Container::Gguf => (self.gguf, "blk", "experts"),
-        };
-        let within = |list: &str, index: Option<usize>| index.map_or(String::new(), |index| format!("{list}.{index}."));
-        [&within(layers, self.layer), &within(experts, self.expert), name, self.suffix].concat()
+    pub fn bias(self) -> Self {
+        Self { suffix: ".bias", ..self }
     }
 }
 
@@ -69,15 +69,26 @@ struct FileTensor {
 
 pub struct Weights {
     pub container: Container,
+    /// Where a family's files depart from the usual names: a name or its first dotted parts, and what they call it.
+    pub renames: &'static [(&'static str, &'static str)],
     quantize: Option<WeightType>,
     unused: BTreeMap<String, FileTensor>,
     taken: Vec<FileTensor>,
     listed: Vec<Tensor>,
+    last_transposed: Arc<LastTransposed>,
 }
 
 impl Weights {
     pub fn new(container: Container, quantize: Option<WeightType>) -> Self {
-        Self { container, quantize, unused: BTreeMap::new(), taken: Vec::new(), listed: Vec::new() }
+        Self {
+            container,
+            renames: &[],
+            quantize,
+            unused: BTreeMap::new(),
+            taken: Vec::new(),
+            listed: Vec::new(),
+            last_transposed: Arc::default(),
+        }
     }
 
     /// Adds the tensor that starts at `start` in `file`. Its shape ends with the columns.
@@ -91,8 +102,10 @@ impl Weights {
     ) -> Result<()> {
         ensure!(self.unused.len() < MAX_TENSORS, BadFile, "there are more than {MAX_TENSORS} tensors");
         let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
-        let len =
-            kind.row_bytes(columns).and_then(|row| outer.iter().try_fold(row, |len, &size| len.checked_mul(size)));
+        let is_half = self.container == Container::Folder && kind == WeightType::Mxfp4;
+        // In a folder, MXFP4 is two tensors whose shapes count bytes.
+        let row_bytes = if is_half { Some(columns) } else { kind.row_bytes(columns) };
+        let len = row_bytes.and_then(|row| outer.iter().try_fold(row, |len, &size| len.checked_mul(size)));
         let end = len.and_then(|len| len.checked_add(start));
         let end =
             end.ok_or_else(|| error!(BadFile, "tensor {name} of type {} cannot have shape {shape:?}", kind.name()))?;
@@ -108,16 +121,16 @@ impl Weights {
     }
 
     pub fn has(&self, name: Name) -> bool {
-        self.unused.contains_key(&name.spelled(self.container))
+        self.unused.contains_key(&self.spell(name))
     }
 
     pub fn rows(&self, name: Name) -> Option<usize> {
-        self.unused.get(&name.spelled(self.container))?.shape.first().copied()
+        self.unused.get(&self.spell(name))?.shape.first().copied()
     }
 
     /// Forgets a tensor if it is a second copy of another, as some checkpoints keep of a tied head.
     pub fn drop_copy(&mut self, copy: Name, original: Name) -> Result<()> {
-        let [copy, original] = [copy, original].map(|name| name.spelled(self.container));
+        let [copy, original] = [copy, original].map(|name| self.spell(name));
         if let (Some(one), Some(other)) = (self.unused.get(&copy), self.unused.get(&original))
             && one.shape == other.shape
             && one.bytes.read_ends()? == other.bytes.read_ends()?
@@ -129,7 +142,7 @@ impl Weights {
 
     /// Forgets a tensor that checkpoints may hold though the model never reads it.
     pub fn discard(&mut self, name: Name) {
-        self.unused.remove(&name.spelled(self.container));
+        self.unused.remove(&self.spell(name));
     }
 
     /// Replaces the first of these endings that a tensor's name has with the second of its pair.
@@ -163,11 +176,75 @@ impl Weights {
             let shape = if let [_, .., columns] = *shape { vec![len, columns] } else { vec![len] };
             let end = kind.row_bytes(shape.iter().product()).map(|len| start + len);
             let part = end.and_then(|end| bytes.slice(std::mem::replace(&mut start, end)..end));
-            let bytes =
-                part.ok_or_else(|| error!(BadFile, "tensor {} cannot be split", fused.spelled(self.container)))?;
+            let bytes = part.ok_or_else(|| error!(BadFile, "tensor {} cannot be split", self.spell(fused)))?;
             self.add_part(name, FileTensor { bytes, kind, shape, order: RowOrder::Plain, is_part: true })?;
         }
         Ok(())
+    }
+
+    /// Puts each expert's matrices of `shape` in the place of a folder's stack in which their rows take turns. It is
+    /// either MXFP4, or floats that are transposed: `[expert][column][row]`.
+    pub fn split_woven_stack(&mut self, stack: Name, shape: [usize; 2], experts: &[Vec<Name>]) -> Result<()> {
+        if self.has(stack.mxfp4_parts()[0]) {
+            self.split_mxfp4(stack, shape, experts)
+        } else {
+            self.split_transposed(stack, shape, experts)
+        }
+    }
+
+    fn split_mxfp4(&mut self, stack: Name, [rows, columns]: [usize; 2], experts: &[Vec<Name>]) -> Result<()> {
+        let (count, step, row_blocks) = (experts.len(), experts[0].len(), columns / BLOCK);
+        ensure!(
+            columns.is_multiple_of(BLOCK),
+            BadFile,
+            "MXFP4 tensor {} cannot have {columns} columns",
+            self.spell(stack)
+        );
+        let mut take = |name: Name, shape: &[usize]| {
+            let spelled = self.spell(name);
+            let tensor = self.take(name, shape)?;
+            ensure!(tensor.kind == WeightType::Mxfp4, BadFile, "tensor {spelled} must have type U8");
+            Ok(tensor.bytes.clone())
+        };
+        let [codes, exponents] = stack.mxfp4_parts();
+        let codes = take(codes, &[count, step * rows, row_blocks, SplitMxfp4::CODE_BYTES])?;
+        let exponents = take(exponents, &[count, step * rows, row_blocks])?;
+        for ((codes, exponents), names) in equal_parts(&codes, count).zip(equal_parts(&exponents, count)).zip(experts) {
+            let (codes, exponents) =
+                (codes.with_pieces(rows.div_ceil(STRIP)), exponents.with_pieces(rows.div_ceil(STRIP)));
+            for (first, &name) in names.iter().enumerate() {
+                let choice = RowChoice { first, step };
+                let bytes =
+                    SplitMxfp4 { codes: codes.clone(), exponents: exponents.clone(), row_blocks, choice }.into_bytes();
+                let (kind, shape) = (WeightType::Mxfp4, vec![rows, columns]);
+                self.add_part(name, FileTensor { bytes, kind, shape, order: RowOrder::Plain, is_part: true })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn split_transposed(&mut self, stack: Name, [rows, columns]: [usize; 2], experts: &[Vec<Name>]) -> Result<()> {
+        let step = experts[0].len();
+        let &FileTensor { ref bytes, kind, .. } = self.take(stack, &[experts.len(), columns, step * rows])?;
+        let (bytes, value_bytes) = (bytes.clone(), kind.row_bytes(1).expect("a folder's stack holds floats"));
+        for (stored, names) in equal_parts(&bytes, experts.len()).zip(experts) {
+            let stored = stored.with_pieces(1);
+            for (first, &name) in names.iter().enumerate() {
+                let (choice, last) = (RowChoice { first, step }, self.last_transposed.clone());
+                let bytes = Transposed { stored: stored.clone(), value_bytes, columns, choice, last }.into_bytes();
+                let shape = vec![rows, columns];
+                self.add_part(name, FileTensor { bytes, kind, shape, order: RowOrder::Plain, is_part: true })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a vector a matrix of one row. GGUF tools drop an outer size of 1.
+    pub fn widen_to_matrix(&mut self, name: Name) {
+        let name = self.spell(name);
+        if let Some(tensor) = self.unused.get_mut(&name).filter(|tensor| tensor.shape.len() == 1) {
+            tensor.shape.insert(0, 1);
+        }
     }
 
     /// Puts two matrices of `shape` in the place of one in which they take turns, `run` rows at a time.
@@ -218,7 +295,7 @@ impl Weights {
         let mut values = vec![0.0; shape.iter().product()];
         tensor.kind.decode(&tensor.bytes.read_all()?, &mut values);
         let is_finite = values.iter().all(|value| value.is_finite());
-        ensure!(is_finite, BadFile, "tensor {} holds a value that is not finite", name.spelled(self.container));
+        ensure!(is_finite, BadFile, "tensor {} holds a value that is not finite", self.spell(name));
         Ok(values)
     }
 
@@ -275,6 +352,22 @@ impl Weights {
         self.listed
     }
 
+    fn spell(&self, name: Name) -> String {
+        let (own, layers, experts) = match self.container {
+            Container::Folder => (name.folder, "layers", "mlp.experts"),
+            Container::Gguf => (name.gguf, "blk", "experts"),
+        };
+        let renamed = |usual: &str| {
+            let found = self.renames.iter().find_map(|(start, other)| {
+                let rest = usual.strip_prefix(start).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
+                Some([other, rest].concat())
+            });
+            found.unwrap_or_else(|| usual.to_owned())
+        };
+        let within = |list: &str, index: Option<usize>| index.map_or(String::new(), |index| format!("{list}.{index}."));
+        within(layers, name.layer) + &within(&renamed(experts), name.expert) + &renamed(own) + name.suffix
+    }
+
     fn list_matrix(
         &mut self,
         name: Name,
@@ -293,7 +386,7 @@ impl Weights {
     }
 
     fn add_part(&mut self, name: Name, part: FileTensor) -> Result<()> {
-        let name = name.spelled(self.container);
+        let name = self.spell(name);
         ensure!(self.unused.insert(name.clone(), part).is_none(), BadFile, "tensor {name} is there twice");
         Ok(())
     }
@@ -311,7 +404,7 @@ impl Weights {
     }
 
     fn take(&mut self, name: Name, shape: &[usize]) -> Result<&FileTensor> {
-        let name = name.spelled(self.container);
+        let name = self.spell(name);
         let mut tensor = self.unused.remove(&name).ok_or_else(|| error!(BadFile, "tensor {name} is missing"))?;
         let found = &tensor.shape;
         ensure!(found == shape, BadFile, "tensor {name} has shape {found:?}, but the model's settings need {shape:?}");
@@ -321,4 +414,9 @@ impl Weights {
         self.taken.push(tensor);
         Ok(&self.taken[self.taken.len() - 1])
     }
+}
+
+fn equal_parts(bytes: &FileBytes, count: usize) -> impl Iterator<Item = FileBytes> {
+    let len = bytes.len() / count;
+    (0..count).map(move |index| bytes.slice(index * len..(index + 1) * len).expect("a part is within the whole"))
 }

@@ -54,7 +54,7 @@ impl Units {
         let layer_ops = &program.layer_ops;
         // A tensor is a layer's if no op outside that layer reads it.
         let mut owners: Vec<Option<Option<usize>>> = vec![None; tensors.len()];
-        let shared = |op: &Op| if let Op::Experts { norm, .. } = op { vec![norm.weight.id] } else { op.tensors() };
+        let shared = |op: &Op| if let Op::Experts(mixture) = op { mixture.common_tensors() } else { op.tensors() };
         for (op, ids) in program.ops.iter().map(shared).enumerate() {
             let layer = layer_ops.iter().position(|ops| ops.contains(&op));
             for id in ids {
@@ -74,8 +74,8 @@ impl Units {
         };
         for (layer, op) in layer_ops.iter().enumerate().flat_map(|(layer, ops)| ops.clone().map(move |op| (layer, op)))
         {
-            if let Op::Experts { experts, .. } = &program.ops[op] {
-                units.add_mixture(layer, op, experts, tensors);
+            if let Op::Experts(mixture) = &program.ops[op] {
+                units.add_mixture(layer, op, &mixture.experts, tensors);
             }
         }
         units

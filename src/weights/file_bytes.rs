@@ -30,6 +30,13 @@ pub struct FileBytes {
 enum Storage {
     File(CheckedFile),
     Held(Arc<dyn AsRef<[u8]> + Send + Sync>),
+    Rearranged(Arc<dyn Rearranged>),
+}
+
+/// Bytes that are made from other [`FileBytes`] as they are read.
+pub(super) trait Rearranged: Send + Sync {
+    /// As [`FileBytes::read_into`], for whole rows.
+    fn read(&self, piece: Option<usize>, start: usize, out: &mut [u8]) -> Result<()>;
 }
 
 #[derive(Clone)]
@@ -93,6 +100,10 @@ impl FileBytes {
         Self { range: 0..bytes.as_ref().len(), storage: Storage::Held(Arc::new(bytes)) }
     }
 
+    pub(super) fn rearranged(len: usize, source: impl Rearranged + 'static) -> Self {
+        Self { range: 0..len, storage: Storage::Rearranged(Arc::new(source)) }
+    }
+
     pub fn len(&self) -> usize {
         self.range.len()
     }
@@ -132,6 +143,7 @@ impl FileBytes {
         let address = |bytes: &Self| match &bytes.storage {
             Storage::File(checked) => Arc::as_ptr(&checked.file).addr(),
             Storage::Held(held) => Arc::as_ptr(held).addr(),
+            Storage::Rearranged(source) => Arc::as_ptr(source).addr(),
         };
         address(self) == address(other) && self.range == other.range
     }
@@ -142,6 +154,7 @@ impl FileBytes {
         match &self.storage {
             Storage::File(checked) => checked.read(piece, range.start, out)?,
             Storage::Held(held) => out.copy_from_slice(&(**held).as_ref()[range]),
+            Storage::Rearranged(source) => source.read(piece, range.start, out)?,
         }
         Ok(())
     }
@@ -175,6 +188,14 @@ impl FileBytes {
 
     pub fn read_all(&self) -> Result<Vec<u8>> {
         self.read_start(self.len())
+    }
+
+    /// All of it, as the piece numbered 0.
+    pub(super) fn read_only_piece(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        resize(&mut bytes, self.len())?;
+        self.read_into(Some(0), 0, &mut bytes)?;
+        Ok(bytes)
     }
 
     /// A sample of the start and one of the end, which overlap if there are few bytes.

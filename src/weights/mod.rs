@@ -8,6 +8,7 @@ mod ggml;
 mod kind;
 mod open_file;
 pub mod packed;
+pub(crate) mod rearranged;
 mod tensor;
 
 pub use file_bytes::FileBytes;

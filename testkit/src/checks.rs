@@ -2,7 +2,7 @@
 
 mod blocks;
 
-pub use blocks::{attention_options, delta_net, experts, layer_inputs};
+pub use blocks::{attention_options, convolution, delta_net, experts, layer_inputs, mixtures};
 use engine::backend::{Backend, Batch};
 use engine::model::{CacheKind, Heads, KvType};
 use engine::sample::{Adjustment, Choice, MAX_TOP_TOKENS, Sampling, mask_words};
@@ -22,7 +22,7 @@ pub struct Pair<'a> {
 
 pub type Check = fn(&mut Pair) -> Outcome;
 
-pub const ALL: [(&str, Check); 10] = [
+pub const ALL: [(&str, Check); 12] = [
     ("products", products),
     ("attention", attention),
     ("invariance", invariance),
@@ -33,6 +33,8 @@ pub const ALL: [(&str, Check); 10] = [
     ("layer inputs", layer_inputs),
     ("delta net", delta_net),
     ("experts", experts),
+    ("mixtures", mixtures),
+    ("convolution", convolution),
 ];
 
 /// Tensor cores and bf16 inputs round to 8 to 11 bits; a wrong key or weight moves these logits by about 1.

@@ -87,7 +87,7 @@ pub fn unusual_programs(pair: &mut Pair) -> Outcome {
     let program = &mut model.program;
     program.layers.push(LayerCache { kind: CacheKind::SharedWith { layer: 0 }, heads: shape.heads });
     let projection = program.ops[3].clone();
-    program.ops.splice(6..6, [Op::Attend { layer: 2, is_gated: false }, projection]);
+    program.ops.splice(6..6, [Op::Attend { layer: 2, is_gated: false, sinks: None }, projection]);
 
     let tokens = tokens(40, 21);
     let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 40)?;

@@ -2,7 +2,7 @@
 
 mod blocks;
 
-pub use blocks::Block;
+pub use blocks::{Block, MixtureKind};
 use engine::backend::self_test::{random_matrix, random_values};
 use engine::model::{
     Activation, CacheKind, Heads, LayerCache, Matrix, Norm, Op, Program, ProjectInput, Qkv, Rope, TensorId, Vector,
@@ -81,7 +81,11 @@ impl Builder<'_> {
         let (layer, heads) = (layers.len(), self.shape.heads);
         layers.push(LayerCache { kind, heads });
         let qkv = Op::Qkv(self.qkv(layer, usize::from(kind != CacheKind::Full)));
-        [qkv, Op::Attend { layer, is_gated: false }, self.project(ProjectInput::Attended, heads.query * heads.size)]
+        [
+            qkv,
+            Op::Attend { layer, is_gated: false, sinks: None },
+            self.project(ProjectInput::Attended, heads.query * heads.size),
+        ]
     }
 
     fn feed_forward(&mut self) -> [Op; 2] {

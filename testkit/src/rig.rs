@@ -187,7 +187,7 @@ impl<'a> Rig<'a> {
     pub fn run_batch(&mut self, most_steps: Option<usize>) -> Result<()> {
         let ops = &self.program.ops;
         let experts_at = |op: usize| match &ops[op] {
-            Op::Experts { experts, .. } if self.fetching_experts => &experts[..],
+            Op::Experts(mixture) if self.fetching_experts => &mixture.experts[..],
             _ => &[],
         };
         let next_wait = |from: usize| (from..ops.len()).find(|&op| !experts_at(op).is_empty()).unwrap_or(usize::MAX);

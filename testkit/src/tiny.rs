@@ -37,7 +37,12 @@ use serde_json::{Map, Value, json};
 /// | `gemma4-multimodal` | F32 | values from the keys' matrix, settings by layer |
 /// | `qwen3.5` | F32 | three DeltaNet layers with grouped heads, and gated attention |
 /// | `qwen3.5-multimodal` | F16 | value heads larger than key heads, a tied head |
-pub const NAMES: [&str; 23] = [
+/// | `qwen3.5-moe` | F32 | two of six experts, and a shared one with a gate |
+/// | `gemma4-moe` | F32 | two of six scaled experts beside the dense block, with their norms |
+/// | `gpt-oss` | F32 | sinks, a window, YaRN without truncating, two of four transposed experts with biases |
+/// | `lfm2` | F32 | convolutions of three taps around one attention layer, an adjusted hidden size |
+/// | `lfm2-moe` | F32 | four taps, a dense layer, then two of five experts by their sigmoids and biases |
+pub const NAMES: [&str; 28] = [
     "llama",
     "llama-biased",
     "llama-odd",
@@ -61,6 +66,11 @@ pub const NAMES: [&str; 23] = [
     "gemma4-multimodal",
     "qwen3.5",
     "qwen3.5-multimodal",
+    "qwen3.5-moe",
+    "gemma4-moe",
+    "gpt-oss",
+    "lfm2",
+    "lfm2-moe",
 ];
 /// `<|im_end|>`.
 pub const END_TOKEN: u32 = 2;
@@ -93,7 +103,7 @@ pub struct TinyTensor {
     pub center: f32,
 }
 
-/// One of [`NAMES`].
+/// One of [`NAMES`], or `gpt-oss-mxfp4`, which has its experts as the released model does and a low limit on their gate.
 pub fn get(name: &str) -> &'static Tiny {
     &MODELS[name]
 }
@@ -123,6 +133,25 @@ pub fn write_json(path: &Path, contents: &Value) {
 }
 
 impl Tiny {
+    /// Adds layers that are like its last two in turn, until it has `layers`. Its expected results no longer apply.
+    pub fn deepened(&self, layers: usize) -> Self {
+        let own = self.config["num_hidden_layers"].as_u64().expect("a count of layers") as usize;
+        let mut model = self.clone();
+        model.config["num_hidden_layers"] = layers.into();
+        for layer in own..layers {
+            let like = own - 2 + (layer - own) % 2;
+            if let Some(Value::Array(types)) = model.config.get_mut("layer_types") {
+                types.push(types[like].clone());
+            }
+            let original = format!("layers.{like}.");
+            for tensor in self.tensors.iter().filter(|tensor| tensor.name.contains(&original)) {
+                let name = tensor.name.replace(&original, &format!("layers.{layer}."));
+                model.tensors.push(TinyTensor { name, ..tensor.clone() });
+            }
+        }
+        model
+    }
+
     pub fn write(&self, folder: &Path) {
         fs::create_dir_all(folder).expect("a writable folder");
         write_json(&folder.join("config.json"), &self.config);
@@ -135,9 +164,10 @@ impl Tiny {
         let (mut header, mut data) = (json!({}), Vec::new());
         for tensor in tensors {
             let start = data.len();
-            data.extend(encode(kind, &tensor.values()));
-            header[&tensor.name] =
-                json!({"dtype": self.dtype, "shape": tensor.shape, "data_offsets": [start, data.len()]});
+            let mxfp4_bytes = tensor.mxfp4_bytes();
+            let dtype = if mxfp4_bytes.is_some() { "U8" } else { &self.dtype };
+            data.extend(mxfp4_bytes.unwrap_or_else(|| encode(kind, &tensor.values())));
+            header[&tensor.name] = json!({"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, data.len()]});
         }
         let header = header.to_string().into_bytes();
         fs::write(path, [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat())
@@ -148,13 +178,25 @@ impl Tiny {
 impl TinyTensor {
     /// Multiples of 1/128 within 1/4 of the center, which every float type holds exactly.
     pub fn values(&self) -> Vec<f32> {
+        self.draws().map(|draw| self.center + (f32::from(draw / 4) - 32.0) / 128.0).collect()
+    }
+
+    /// Its contents, if it is the codes or the exponents of an MXFP4 tensor.
+    fn mxfp4_bytes(&self) -> Option<Vec<u8>> {
+        match self.name.rsplit_once('_')?.1 {
+            "blocks" => Some(self.draws().collect()),
+            "scales" => Some(self.draws().map(|draw| 122 + draw / 128).collect()),
+            _ => None,
+        }
+    }
+
+    fn draws(&self) -> impl Iterator<Item = u8> {
         let advance = |state: u64| state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         let mut state = self.name.bytes().fold(0, |state: u64, byte| advance(state.wrapping_add(byte.into())));
-        let draw = |_| {
+        (0..self.shape.iter().product::<usize>()).map(move |_| {
             state = advance(state);
-            self.center + ((state >> 58) as f32 - 32.0) / 128.0
-        };
-        (0..self.shape.iter().product::<usize>()).map(draw).collect()
+            (state >> 56) as u8
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::tiny::{self, Tiny};
 
 /// Those of [`tiny::NAMES`] that it can write.
-pub const NAMES: [&str; 16] = [
+pub const NAMES: [&str; 21] = [
     "llama",
     "llama-biased",
     "llama-odd",
@@ -30,6 +30,11 @@ pub const NAMES: [&str; 16] = [
     "gemma4",
     "qwen3.5",
     "phi3-short",
+    "qwen3.5-moe",
+    "gemma4-moe",
+    "gpt-oss",
+    "lfm2",
+    "lfm2-moe",
 ];
 const ALIGNMENT: usize = 32;
 const SETTINGS: [(&str, &str); 11] = [

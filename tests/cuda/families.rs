@@ -56,8 +56,21 @@ fn gguf_files_match_transformers() {
     }
 }
 
-pub const FAMILIES: [&str; 9] =
-    ["llama", "mistral", "qwen2", "qwen3", "qwen3-moe", "phi3", "gemma3", "gemma4", "qwen3.5"];
+pub const FAMILIES: [&str; 13] = [
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3-moe",
+    "phi3",
+    "gemma3",
+    "gemma4",
+    "qwen3.5",
+    "qwen3.5-moe",
+    "gemma4-moe",
+    "gpt-oss",
+    "lfm2",
+];
 
 /// Two layers would never leave VRAM, as the ring is as large as they are.
 const LEAST_LAYERS: usize = 4;
@@ -80,7 +93,8 @@ fn every_family_replies_the_same_from_ram_from_the_file_and_from_its_prefix_cach
             assert_eq!(got[1].cached_tokens >= 32, turn == 0, "{name}");
             let stats = host.stats();
             assert!(stats.layers_in_vram == 0 && stats.layer_misses > 0, "{name}: {stats:?}");
-            assert_eq!(stats.cpu_products > 0, host_layers == HostLayers::Cpu && name != "qwen3-moe", "{name}");
+            let has_experts = name.ends_with("-moe") || name == "gpt-oss";
+            assert_eq!(stats.cpu_products > 0, host_layers == HostLayers::Cpu && !has_experts, "{name}");
         }
     }
 }

@@ -33,6 +33,8 @@ tests! { 86:
     layer_inputs_match_the_reference = checks::layer_inputs,
     the_delta_rule_matches_the_reference = checks::delta_net,
     experts_match_the_reference = checks::experts,
+    mixtures_match_the_reference = checks::mixtures,
+    convolutions_match_the_reference = checks::convolution,
     adapters_match_the_reference = request_checks::adapters,
     pools_match_the_reference = request_checks::pooling,
     mixed_types_match_the_reference = gpu_checks::mixed_types,

@@ -103,7 +103,8 @@ fn a_fault_in_a_type_that_only_the_draft_model_has_is_found() {
 fn a_fault_in_any_kernel_that_it_runs_is_found() {
     let stand_in = StandIn::take();
     let mut tried = std::collections::BTreeSet::new();
-    for (name, kv_type) in [("gemma4", KvType::F16), ("qwen3.5", KvType::Q8), ("qwen3-moe", KvType::F16)] {
+    for name in ["gemma4", "qwen3.5", "qwen3-moe", "gpt-oss", "lfm2"] {
+        let kv_type = if name == "qwen3.5" { KvType::Q8 } else { KvType::F16 };
         let program = program_of(name, Some(WeightType::Q8_0));
         stand_in.plant_fault("", 0);
         stand_in.take_kernels_run();
@@ -130,6 +131,10 @@ fn it_runs_every_kernel_that_requests_go_on_to_use() {
         ("gemma3", None, KvType::F16),
         ("qwen3.5", Some(WeightType::Q8_0), KvType::F16),
         ("qwen3-moe-mixed", Some(WeightType::Q8_0), KvType::F16),
+        ("qwen3.5-moe", Some(WeightType::Q8_0), KvType::F16),
+        ("gemma4-moe", Some(WeightType::Q8_0), KvType::F16),
+        ("gpt-oss", Some(WeightType::Q8_0), KvType::F16),
+        ("lfm2-moe", Some(WeightType::Q8_0), KvType::F16),
     ];
     for (name, quantize, kv_type) in models {
         stand_in.take_kernels_run();

@@ -24,19 +24,12 @@ pub fn on_cuda(model: &str, change: impl FnOnce(&mut Options)) -> Host {
 
 /// A tiny model's folder. If the model has two layers, they are repeated up to `layers`.
 pub fn deepened(name: &str, layers: usize) -> TempDir {
-    let (mut model, folder) = (tiny::get(name).clone(), TempDir::new().unwrap());
+    let (model, folder) = (tiny::get(name), TempDir::new().unwrap());
     if model.config["num_hidden_layers"] == 2 {
-        model.config["num_hidden_layers"] = layers.into();
-        for layer in 2..layers {
-            let original = format!("layers.{}.", layer % 2);
-            for tensor in tiny::get(name).tensors.iter().filter(|tensor| tensor.name.contains(&original)) {
-                let mut copy = tensor.clone();
-                copy.name = copy.name.replace(&original, &format!("layers.{layer}."));
-                model.tensors.push(copy);
-            }
-        }
+        model.deepened(layers).write(folder.path());
+    } else {
+        model.write(folder.path());
     }
-    model.write(folder.path());
     folder
 }
 

@@ -7,7 +7,7 @@ use engine::pool::SharedPool;
 use engine::weights::WeightType::{self, F16, F32, Q4_0, Q4K, Q5_1, Q6K, Q8_0};
 use testkit::checks::{self, Pair};
 use testkit::host::tokens;
-use testkit::random::{Block, RandomModel, Shape};
+use testkit::random::{Block, MixtureKind, RandomModel, Shape};
 use testkit::stand_in::{Settings, StandIn};
 use testkit::{Feed, Reference, Rig, Row, gpu_checks};
 
@@ -135,7 +135,8 @@ fn a_small_model_or_budget_gets_no_trial() {
 fn experts_match_the_reference_in_every_tile() {
     let stand_in = StandIn::take();
     let shape = Shape { width: 64, hidden: 160, layers: Vec::new(), kinds: vec![Q8_0, Q4_0], ..Shape::small(F32) };
-    let blocks = [Block::KeepOutputRows, Block::Experts { count: 3, chosen: 2, renormalizes: true }];
+    let clamped = Block::Mixture { count: 2, chosen: 1, kind: MixtureKind::Clamped };
+    let blocks = [Block::KeepOutputRows, Block::Experts { count: 3, chosen: 2, renormalizes: true }, clamped];
     let model = RandomModel::of_blocks(&shape, &blocks, 6);
     let (cuda, expected) = (&mut card(&stand_in, 4), logits(&mut Reference::default(), &model, 105));
     for tile in Tile::ALL {

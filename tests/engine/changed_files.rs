@@ -92,7 +92,7 @@ fn assert_changed<T>(outcome: Result<T>, path: &Path, case: impl std::fmt::Debug
 
 #[test]
 fn layers_and_experts_are_read_again_only_from_the_file_that_was_loaded() {
-    for model in ["gemma3", "qwen3-moe"] {
+    for model in ["gemma3", "qwen3-moe", "gpt-oss", "gpt-oss-mxfp4"] {
         for change in HARMFUL {
             let host = Host::new(model, |_| ());
             let path = tensors_file(folder(&host.options));

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use engine::{Completion, Request, SessionId};
+use engine::{Budget, Completion, Request, SessionId};
 use testkit::host::{Host, assert_same, ram, request, tokens};
+use testkit::tiny;
 
-const MODELS: [&str; 3] = ["gemma4", "qwen3.5", "qwen3-moe"];
+const MODELS: [&str; 7] = ["gemma4", "qwen3.5", "qwen3-moe", "qwen3.5-moe", "gemma4-moe", "gpt-oss", "lfm2-moe"];
 
 fn after(prefix: &[u32], seed: u64, added: usize) -> Request {
     request([prefix, &tokens(added, seed)].concat(), 12)
@@ -41,7 +42,11 @@ fn chunks_pauses_hits_and_preemption_change_no_reply() {
 
 #[test]
 fn a_recurrent_state_serves_the_ends_of_prompts_and_replies_and_forks() {
-    let (host, prompt) = (Host::new("qwen3.5", |_| ()), tokens(150, 1));
+    ["qwen3.5", "lfm2"].into_iter().for_each(check_kept_states);
+}
+
+fn check_kept_states(model: &str) {
+    let (host, prompt) = (Host::new(model, |_| ()), tokens(150, 1));
     let reply = host.run(&request(prompt.clone(), 20)).tokens;
     let requests = [
         after(&[&prompt[..], &reply].concat(), 2, 5),
@@ -102,4 +107,33 @@ fn only_the_experts_that_a_pass_is_routed_to_are_fetched() {
     assert!(host.stats().layers_in_file == 0 && host.stats().layer_bytes_in_file > 0, "{:?}", host.stats());
     assert!((3..=routed).contains(&fetched[0]), "{fetched:?}");
     assert_eq!(fetched[1], routed / 2, "the layer with the shelf keeps its recently used experts");
+}
+
+#[test]
+fn a_mixture_of_experts_replies_the_same_under_a_budget_far_below_its_size() {
+    let requests = [request(tokens(20, 1), 3), request(tokens(5, 2), 3)];
+    for name in ["qwen3.5-moe", "gemma4-moe", "gpt-oss", "gpt-oss-mxfp4", "lfm2-moe"] {
+        let folder = tempfile::tempdir().unwrap();
+        tiny::get(name).deepened(120).write(folder.path());
+        let create = |budget| {
+            Host::new(name, |options| {
+                options.model = folder.path().into();
+                options.budget = budget;
+                options.context_tokens = Some(32);
+                options.chunk_tokens = Some(16);
+                options.slots = 2;
+            })
+        };
+        let whole = create(Budget::default());
+        let expected = whole.run_all(&requests);
+        let file_bytes = std::fs::metadata(folder.path().join("model.safetensors")).unwrap().len();
+        let budget = whole.stats().minimum_budget_bytes;
+        // Most of this is keys and values, which are far larger beside a tiny model's weights than beside a real one's.
+        assert!(budget < file_bytes / 2, "{name} needs {budget} bytes for a file of {file_bytes}");
+
+        let host = create(ram(budget));
+        assert_same(&host.run_all(&requests), &expected);
+        let stats = host.stats();
+        assert!(stats.ram_bytes <= budget && stats.layer_bytes_in_file > file_bytes * 3 / 4, "{name}: {stats:?}");
+    }
 }

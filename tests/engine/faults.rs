@@ -56,7 +56,9 @@ fn a_reply_is_the_same_alone_as_eight_copies_and_among_others() {
 #[test]
 fn logits_that_are_not_finite_fail_their_request_and_spoil_no_other() {
     let folder = tempfile::tempdir().unwrap();
-    for (model, value) in [("llama-biased", f32::NAN), ("qwen3-moe", f32::INFINITY), ("qwen3.5", f32::NAN)] {
+    for (model, value) in
+        [("llama-biased", f32::NAN), ("qwen3-moe", f32::INFINITY), ("qwen3.5", f32::NAN), ("gpt-oss", f32::NAN)]
+    {
         let mut gguf = Gguf::new(model, WeightType::F32);
         let load = |gguf: &Gguf, name: &str| {
             let path = folder.path().join(format!("{model}-{name}"));

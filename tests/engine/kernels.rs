@@ -30,6 +30,8 @@ tests! {
     layer_inputs_equal_the_reference: layer_inputs,
     delta_net_equals_the_reference: delta_net,
     experts_equal_the_reference: experts,
+    mixtures_equal_the_reference: mixtures,
+    convolutions_equal_the_reference: convolution,
     nan_fails_only_its_own_row: non_finite_logits
 }
 

@@ -9,7 +9,9 @@ use testkit::tiny;
 
 #[test]
 fn no_kind_of_reply_changes_with_full_pages_windows_or_recurrent_state() {
-    for (index, model) in ["llama", "mistral", "gemma3", "gemma4", "qwen3-moe", "qwen3.5"].into_iter().enumerate() {
+    for (index, model) in
+        ["llama", "mistral", "gemma3", "gemma4", "qwen3-moe", "qwen3.5", "gpt-oss", "lfm2"].into_iter().enumerate()
+    {
         let budget = (index % 2 == 1).then_some(Duration::from_micros(30));
         speculation_changes_no_reply(70, budget, |change| Host::new(model, change));
     }
@@ -19,7 +21,7 @@ fn no_kind_of_reply_changes_with_full_pages_windows_or_recurrent_state() {
 fn preemption_and_a_shrinking_budget_between_drafts_change_no_reply() {
     let draft = tempfile::tempdir().unwrap();
     tiny::write("qwen3.5", draft.path());
-    for model in ["mistral", "qwen3.5"] {
+    for model in ["mistral", "qwen3.5", "lfm2"] {
         let requests = mixed_requests(60);
         let expected = Host::new(model, |_| ()).run_alone(&requests);
         let mut host = Host::new(model, |options| {

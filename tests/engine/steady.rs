@@ -24,7 +24,7 @@ fn steady_passes(host: &Host, request: impl Fn(u64) -> Request, passes: usize) -
 
 #[test]
 fn a_steady_decode_pass_allocates_nothing() {
-    for model in ["llama", "gemma3", "gemma4", "qwen3-moe", "qwen3.5"] {
+    for model in ["llama", "gemma3", "gemma4", "qwen3-moe", "qwen3.5", "gemma4-moe", "gpt-oss", "lfm2-moe"] {
         let streamed = |seed| Request {
             stream: true,
             stop: vec!["never said".into()],

@@ -69,6 +69,19 @@ fn folders_match_transformers_on_the_cpu_in_their_own_type() {
 }
 
 #[test]
+fn experts_in_mxfp4_safetensors_match_transformers() {
+    let (name, folder) = ("gpt-oss-mxfp4", Folder::new("gpt-oss-mxfp4"));
+    let error_of = |model: Model| error(&run(&mut cpu(), &model, &tiny::get(name).tokens), tiny::get(name));
+    let model = folder.load().unwrap();
+    assert_eq!(model.info.weight_type, WeightType::Mxfp4);
+    // Only the experts' inputs are rounded to 8 bits.
+    let error = error_of(model);
+    assert!(error < 0.05, "{error}");
+    let error = error_of(folder.set("config.json", "swiglu_limit", 1.0).load().unwrap());
+    assert!(error > 0.2, "the limit moves the results by only {error}");
+}
+
+#[test]
 fn gguf_files_match_transformers() {
     let in_f32 = tiny_gguf::NAMES.map(|name| (name, WeightType::F32));
     let in_others = [WeightType::F16, WeightType::Bf16, WeightType::Q8_0].map(|kind| ("llama", kind));
@@ -98,7 +111,9 @@ fn quantizing_on_load_equals_a_file_quantized_beforehand() {
 /// Shows that the comparisons above can fail.
 #[test]
 fn a_fault_in_any_one_part_exceeds_the_tolerance() {
-    for name in ["llama-biased", "gemma3-multimodal", "gemma4", "qwen3.5", "qwen3-moe"] {
+    for name in
+        ["llama-biased", "gemma3-multimodal", "gemma4", "qwen3.5", "qwen3-moe", "gemma4-moe", "gpt-oss", "lfm2-moe"]
+    {
         let (folder, expected) = (Folder::new(name), tiny::get(name));
         let assert_caught = |part: &str, fault: &dyn Fn(&mut Model)| {
             let mut model = folder.load().unwrap();
@@ -137,7 +152,8 @@ fn a_fault_in_any_one_part_exceeds_the_tolerance() {
                 Op::GateUp { activation, .. } => *activation = Activation::Silu,
                 Op::Attend { is_gated: is_gated @ true, .. } => *is_gated = false,
                 Op::DeltaNet(op) => op.shape.is_tiled ^= true,
-                Op::Route { renormalizes, .. } => *renormalizes ^= true,
+                // The norm on the sum of Gemma 4's experts undoes any common factor.
+                Op::Route(routing) if name != "gemma4-moe" => routing.renormalizes ^= true,
                 Op::LayerInputs { table, .. } => table.scale *= 1.1,
                 Op::CapLogits { cap } => *cap *= 1.1,
                 _ => continue,

@@ -132,13 +132,15 @@ fn describe(options: &Options) -> String {
     )
 }
 
-/// A PEFT folder for the two kinds of matrix that can be adapted in every family.
+/// A PEFT folder for a few kinds of matrix, of which every family has some.
 fn write_adapter(family: &str, rank: usize, parent: &Path) -> PathBuf {
+    const ADAPTED: [&str; 5] =
+        ["self_attn.o_proj", "mlp.down_proj", "shared_expert.down_proj", "conv.in_proj", "feed_forward.w2"];
     let model = tiny::get(family);
     let mut tensors = Vec::new();
     for matrix in &model.tensors {
         let Some(module) = matrix.name.strip_suffix(".weight") else { continue };
-        if module.ends_with("self_attn.o_proj") || module.ends_with("mlp.down_proj") {
+        if ADAPTED.iter().any(|ending| module.ends_with(ending)) {
             for (half, shape) in [("A", vec![rank, matrix.shape[1]]), ("B", vec![matrix.shape[0], rank])] {
                 let name = format!("base_model.model.{module}.lora_{half}.weight");
                 tensors.push(TinyTensor { name, shape, center: 0.0 });

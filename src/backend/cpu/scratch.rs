@@ -115,7 +115,7 @@ impl Workspace {
 pub struct Scratch {
     /// `[row][padded width]`.
     pub residual: Region<f32>,
-    /// A projection on its way to a post norm; shaped like `residual`.
+    /// A projection on its way to a post norm, or a shared expert's output; shaped like `residual`.
     pub branch: Region<f32>,
     /// The normalized residual, or the attended rows.
     pub inputs: InputBuffers,
@@ -221,11 +221,17 @@ impl Scratch {
                     matrices.iter().try_for_each(|matrix| self.inputs.reserve(rows, matrix))?
                 }
                 Op::GateLayerInput { gate, .. } => self.inputs.reserve(rows, gate)?,
-                Op::Route { chosen, .. } => routes = rows * chosen,
-                Op::Experts { experts, .. } => {
-                    self.inputs.reserve(routes, &experts[0].gate)?;
-                    self.inputs.reserve(routes, &experts[0].up)?;
-                    self.hidden.reserve(routes, &experts[0].down)?;
+                Op::Convolution(op) => op.matrices.iter().try_for_each(|matrix| self.inputs.reserve(rows, matrix))?,
+                Op::SharedExpert { down } => {
+                    self.hidden.reserve(rows, down)?;
+                    self.branch.reserve(rows * padded(program.width))?;
+                }
+                Op::Route(routing) => routes = rows * routing.chosen,
+                Op::Experts(mixture) => {
+                    let expert = &mixture.experts[0];
+                    self.inputs.reserve(routes, &expert.gate)?;
+                    self.inputs.reserve(routes, &expert.up)?;
+                    self.hidden.reserve(routes, &expert.down)?;
                 }
                 Op::Embed { .. } | Op::Attend { .. } | Op::KeepOutputRows | Op::Sample => {}
                 Op::DeltaNet(_) | Op::LayerInputs { .. } | Op::Scale { .. } | Op::CapLogits { .. } => {}

@@ -6,7 +6,7 @@ use super::kernels::delta_rule::Token;
 use super::memory::Region;
 use super::scratch::padded;
 use crate::Result;
-use crate::model::{Op, Program, SIDES};
+use crate::model::{Matrix, Op, Program, Routing, SIDES};
 
 /// Multiply-adds of a state's elements that keep a task of the delta rule near 40 µs on one Zen 5 core.
 const DELTA_TASK_WORK: usize = 48 * 128 * 128;
@@ -47,18 +47,19 @@ impl SideScratch {
         floats.map(Region::bytes).sum::<usize>() + self.routes.bytes() + self.first_slots.bytes() + self.runs.bytes()
     }
 
+    fn reserve_products(&mut self, matrices: &[Matrix], rows: usize) -> Result<()> {
+        self.products.iter_mut().zip(matrices).try_for_each(|(side, matrix)| side.reserve(rows * padded(matrix.rows)))
+    }
+
     pub fn reserve(&mut self, op: &Op, rows: usize, width: usize) -> Result<()> {
         match *op {
-            Op::Linear { ref matrices, .. } => self
-                .products
-                .iter_mut()
-                .zip(matrices)
-                .try_for_each(|(side, matrix)| side.reserve(rows * padded(matrix.rows))),
+            Op::Linear { ref matrices, .. } => self.reserve_products(matrices, rows),
+            Op::Convolution(ref op) => self.reserve_products(&op.matrices, rows),
             Op::LayerInputs { ref table, .. } => {
                 self.layer_inputs_len = table.data.columns;
                 self.layer_inputs.reserve(rows * table.data.columns)
             }
-            Op::Route { experts, chosen, .. } => {
+            Op::Route(Routing { experts, chosen, .. }) => {
                 self.chosen = chosen;
                 self.routes.reserve(rows * chosen)?;
                 self.first_slots.reserve(experts + 1)?;
@@ -71,6 +72,7 @@ impl SideScratch {
             | Op::Attend { .. }
             | Op::DeltaNet(_)
             | Op::GateLayerInput { .. }
+            | Op::SharedExpert { .. }
             | Op::Experts { .. }
             | Op::Scale { .. }
             | Op::GateUp { .. }
@@ -92,13 +94,15 @@ pub fn delta_task_tokens(shape: crate::model::DeltaShape) -> usize {
 pub fn workspace_len(program: &Program) -> usize {
     let needs = program.ops.iter().map(|op| match op {
         Op::DeltaNet(op) => delta_task_tokens(op.shape) * op.shape.head_channels(),
-        Op::Route { experts, .. } => padded(*experts),
+        Op::Convolution(op) => 2 * op.channels(),
+        Op::Route(routing) => 2 * padded(routing.experts),
         Op::LayerInputs { norm, .. } => norm.weight.len,
         Op::Embed { .. }
         | Op::Qkv(_)
         | Op::Attend { .. }
         | Op::Linear { .. }
         | Op::GateLayerInput { .. }
+        | Op::SharedExpert { .. }
         | Op::Experts { .. }
         | Op::Scale { .. }
         | Op::GateUp { .. }

@@ -37,6 +37,7 @@ pub const SCAN_COLUMNS: usize = 32;
 pub const PEAK_MULTIPLIES_A_ROUND: usize = 8 * 8 * 16 * 8 * 32;
 pub const STORE_WARPS: usize = 4;
 pub const FOLD_THREADS: usize = 128;
+pub const CONVOLVE_THREADS: usize = 128;
 pub const NO_TOKEN: u32 = u32::MAX;
 pub const LARGEST_VOCABULARY: usize = 1 << 20;
 
@@ -137,9 +138,19 @@ mirrored! {
     LowerArgs { adapters: Adapters, input: PackedInput, first_matrix: u64 }
     Route { expert: u32, weight: f32 }
     ExpertTile { expert: u32, first_place: u32, tokens: u32 }
-    RouteArgs { scores: u64, routes: u64, experts: u32, chosen: u32, renormalizes: u64 }
+    RouteArgs {
+        scores: u64, routes: u64, biases: u64, scales: u64, experts: u32, chosen: u32, renormalizes: u32,
+        is_sigmoid: u32,
+    }
     PlaceArgs { routes: u64, places: u64, tiles: u64, route_count: u32, tile_count: u32, experts: u32, tile_tokens: u32 }
-    CombineArgs { routes: u64, places: u64, outputs: u64, residual: u64, chosen: u32, columns: u32 }
+    ClampArgs {
+        routes: u64, places: u64, gates: u64, ups: u64, gate_biases: u64, up_biases: u64, to: PackedInput, limit: f32,
+        slope: f32,
+    }
+    CombineArgs {
+        routes: u64, places: u64, outputs: u64, biases: u64, shared: u64, shared_gates: u64, addend: u64, out: u64,
+        chosen: u32, columns: u32,
+    }
     Part { weights: u64, bias: u64, out: u64, strips: u32, finish: u32, format: u32, matrix: u32 }
     Experts { tiles: u64, weights: u64 }
     Tail { counter: u64, branch: Rows, residual: u64, next: Rows, to: PackedInput }
@@ -154,10 +165,14 @@ mirrored! {
     MapArgs { rows: u64, factors: u64, columns: u32, factor_stride: u32, mapping: u32, constant: f32 }
     PoolArgs { rows: u64, starts: u64, before: u64, sums: u64, columns: u64 }
     PeakArgs { out: u64, rounds: u32, seed: u32 }
+    States { row_spans: u64, spans: u64, pages: u64, first_head: u32, span_pages: u32, page_heads: u32, head_bytes: u32 }
+    ConvolveArgs {
+        entries: u64, exits: u64, inputs: u64, filter: u64, out: u64, next: PackedInput, states: States, channels: u32,
+        taps: u32,
+    }
     DeltaArgs {
         channels: u64, strengths: u64, steps: u64, filter: u64, decay_rates: u64, step_biases: u64, prepared: u64,
-        out: u64, row_spans: u64, spans: u64, states: u64, heads: u32, key_heads: u32, key_size: u32, value_size: u32,
-        taps: u32, is_tiled: u32, first_state: u32, state_pages: u32, page_heads: u32, head_bytes: u32,
+        out: u64, states: States, heads: u32, key_heads: u32, key_size: u32, value_size: u32, taps: u32, is_tiled: u32,
     }
     GatherArgs { from: u64, to: u64, rows: u64, stride: u64 }
     LayerCache { pages: u64, offset: u64, query_heads: u32, kv_heads: u32, head_size: u32, half_bytes: u32 }
@@ -169,8 +184,8 @@ mirrored! {
     Partials { weights: u64, outputs: u64 }
     AttendArgs { cache: LayerCache, queries: u64, tasks: u64, members: u64, fold: FoldArgs, counters: u64 }
     FoldArgs {
-        partials: Partials, row_partials: u64, gate: u64, attended: u64, next: PackedInput, heads: u32, head_size: u32,
-        first_row: u32, first_partial: u32,
+        partials: Partials, row_partials: u64, gate: u64, sinks: u64, attended: u64, next: PackedInput, heads: u32,
+        head_size: u32, first_row: u32, first_partial: u32,
     }
     Choice {
         top_p: u64, random: u64, rule: u32, given: u32, own_row: u32, top_k: u32, min_mass: u32,
@@ -268,6 +283,7 @@ macro_rules! kernels {
 kernels! {
     adapters { lower_input: LowerArgs = LOWER_RANKS * 16 }
     attention { fold_partials: FoldArgs = FOLD_THREADS }
+    convolution { convolve: ConvolveArgs = CONVOLVE_THREADS }
     delta {
         delta_prepare: DeltaArgs = 128,
         delta_scan: DeltaArgs = SCAN_COLUMNS * 4,
@@ -276,6 +292,7 @@ kernels! {
     experts {
         route: RouteArgs = ROW_THREADS,
         place_routes: PlaceArgs = ROW_THREADS,
+        clamp_experts: ClampArgs = ROW_THREADS,
         combine_experts: CombineArgs = ROW_THREADS,
     }
     peak { tensor_peak: PeakArgs = 256 }

@@ -11,7 +11,7 @@ use super::tables::Tables;
 use super::variants::most_sliced_strips;
 use crate::Result;
 use crate::backend::{LowRank, Pass, PassShape};
-use crate::model::{CacheLayout, MAX_ADAPTABLE, Matrix, Op, Program, SIDES};
+use crate::model::{CacheLayout, Gating, MAX_ADAPTABLE, Matrix, Op, Program, SIDES, Shared};
 use crate::sample::{MAX_TOP_TOKENS, mask_words};
 use crate::weights::BLOCK;
 use crate::weights::packed::{GROUP, STRIP};
@@ -55,6 +55,9 @@ pub enum Area {
     Lows,
     /// The delta rule's queries, keys and values.
     Prepared,
+    /// A shared expert's output, and the sum of the routed ones on its way to a norm.
+    SharedExpert,
+    RoutedExperts,
     Routes,
     Places,
     ExpertTiles,
@@ -216,8 +219,17 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
                 need(Area::LayerInputs, floats(rows, table.data.columns));
                 need(Area::KeptLayerInputs, floats(kept, table.data.columns));
             }
-            Op::Route { chosen, .. } => routes = rows * chosen,
-            Op::Experts { experts, .. } => {
+            Op::Convolution(op) => {
+                store(&SIDE_AREAS);
+                need(Area::Attended, floats(rows, op.channels()));
+            }
+            Op::SharedExpert { down } => {
+                need(Area::Handoff, packed(rows, down));
+                need(Area::SharedExpert, floats(rows, program.width));
+            }
+            Op::Route(routing) => routes = rows * routing.chosen,
+            Op::Experts(mixture) => {
+                let experts = &mixture.experts;
                 let (places, expert) = (expert_tiles(routes, experts.len(), Tile::Narrow) * TILE, experts[0]);
                 // The last tile may start at the last places.
                 let read_places = places + Tile::Wide.tokens() - TILE;
@@ -228,6 +240,12 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
                 need(Area::Hidden, floats(places, expert.gate.rows));
                 need(Area::Handoff, packed(read_places, &expert.down));
                 need(Area::Projected, floats(places, program.width));
+                if matches!(mixture.gating, Gating::Clamped(_)) {
+                    need(Area::Projected, floats(places, expert.up.rows));
+                }
+                if matches!(mixture.shared, Some(Shared::Normalized { .. })) {
+                    need(Area::RoutedExperts, floats(rows, program.width));
+                }
             }
             Op::Project { matrix, post_norm, .. } => {
                 need(Area::Handoff, packed(rows, matrix));

@@ -190,13 +190,15 @@ impl Tables {
         };
         let for_op = |op: &Op| match op {
             Op::LayerInputs { table, .. } => rows * table.data.columns * size_of::<f32>(),
-            Op::Experts { experts, .. } => (experts.len() * size_of::<[u64; 3]>()).next_multiple_of(ALIGNMENT),
+            Op::Experts(mixture) => (mixture.experts.len() * size_of::<[u64; 3]>()).next_multiple_of(ALIGNMENT),
             Op::Embed { .. }
             | Op::Qkv(_)
             | Op::Attend { .. }
             | Op::Linear { .. }
             | Op::DeltaNet(_)
             | Op::GateLayerInput { .. }
+            | Op::Convolution(_)
+            | Op::SharedExpert { .. }
             | Op::Route { .. }
             | Op::Scale { .. }
             | Op::GateUp { .. }
@@ -308,7 +310,7 @@ impl Tables {
 
 /// `[expert][gate, up, down]`, or nothing for another op. An expert that no row needs may be nowhere, which gives nulls.
 pub fn expert_addresses<'a>(pass: Pass<'a>, buffers: &'a Buffers, op: usize) -> impl Iterator<Item = u64> + Clone + 'a {
-    let experts = if let Op::Experts { experts, .. } = &pass.program.ops[op] { &experts[..] } else { &[] };
+    let experts = if let Op::Experts(mixture) = &pass.program.ops[op] { &mixture.experts[..] } else { &[] };
     let bytes =
         experts.first().map_or([0; 3], |expert| [expert.gate, expert.up, expert.down].each_ref().map(matrix_bytes));
     experts.iter().flat_map(move |expert| {

@@ -62,9 +62,9 @@ struct Runner {
 fn feed_forward(model: &Program) -> Option<[Matrix; 3]> {
     model.ops.windows(2).find_map(|ops| match ops {
         [Op::GateUp { gate, up, .. }, Op::Project { matrix, .. }] => Some([*gate, *up, *matrix]),
-        [Op::Route { chosen, .. }, Op::Experts { experts, .. }] => {
-            let expert = experts.first()?;
-            let hidden = chosen * expert.gate.rows;
+        [Op::Route(routing), Op::Experts(mixture)] => {
+            let expert = mixture.experts.first()?;
+            let hidden = routing.chosen * expert.gate.rows;
             let down = Matrix { columns: hidden, ..expert.down };
             Some([Matrix { rows: hidden, ..expert.gate }, Matrix { rows: hidden, ..expert.up }, down])
         }

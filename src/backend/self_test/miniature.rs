@@ -8,8 +8,9 @@ use fastrand::Rng;
 use super::random::{random_matrix, random_values};
 use crate::backend::PackedAdapter;
 use crate::model::{
-    Activation, CacheKind, DeltaNet, DeltaShape, Expert, Factors, Heads, LayerCache, Matrix, Norm, Op, Program,
-    ProjectInput, Qkv, QueryGrowth, Rope, TensorId, TokenTable, Vector,
+    Activation, CacheKind, ClampedGating, Convolution, DeltaNet, DeltaShape, Expert, Factors, Gating, Heads,
+    LayerCache, Matrix, MixtureOfExperts, Norm, Op, Program, ProjectInput, Qkv, QueryGrowth, Rope, Routing, Shared,
+    TensorId, TokenTable, Vector,
 };
 use crate::weights::packed::GROUP;
 use crate::weights::{BLOCK, Tensor, WeightType};
@@ -110,9 +111,10 @@ pub fn head_alone(vocabulary: usize) -> Probe {
 pub fn multiplied(op: &Op) -> Vec<Matrix> {
     match op {
         Op::Qkv(_) | Op::GateUp { .. } | Op::Project { .. } => op.adaptable().copied().collect(),
+        Op::Convolution(_) | Op::SharedExpert { .. } => op.adaptable().copied().collect(),
         Op::Linear { matrices, .. } => matrices.clone(),
         Op::GateLayerInput { gate: matrix, .. } | Op::Logits { head: matrix, .. } => vec![*matrix],
-        Op::Experts { experts, .. } => vec![experts[0].gate, experts[0].up, experts[0].down],
+        Op::Experts(op) => vec![op.experts[0].gate, op.experts[0].up, op.experts[0].down],
         Op::Embed { .. } | Op::Attend { .. } | Op::DeltaNet(_) | Op::LayerInputs { .. } | Op::Route { .. } => vec![],
         Op::Scale { .. } | Op::KeepOutputRows | Op::CapLogits { .. } | Op::Sample => vec![],
     }
@@ -138,6 +140,7 @@ fn describe(block: &[Op]) -> String {
     let job = block.iter().find_map(|op| match op {
         Op::Attend { .. } => Some("attention"),
         Op::DeltaNet(_) => Some("the delta rule"),
+        Op::Convolution(_) => Some("a short convolution"),
         Op::Experts { .. } => Some("experts"),
         Op::LayerInputs { .. } | Op::GateLayerInput { .. } => Some("layer inputs"),
         _ => None,
@@ -258,10 +261,11 @@ impl<'a> Builder<'a> {
                 Op::Logits { .. } | Op::CapLogits { .. } | Op::Sample => continue,
                 Op::Linear { norm, matrices } => self.linear(norm.is_some(), matrices, block),
                 Op::Qkv(qkv) => self.qkv(qkv, block),
-                Op::Attend { layer, is_gated } => {
+                Op::Attend { layer, is_gated, sinks } => {
                     let heads = self.heads(*layer, block);
                     made = heads.query * heads.size;
-                    Op::Attend { layer: self.program.layers.len() - 1, is_gated: *is_gated }
+                    let sinks = sinks.map(|_| self.vector(heads.query, 3.0));
+                    Op::Attend { layer: self.program.layers.len() - 1, is_gated: *is_gated, sinks }
                 }
                 Op::DeltaNet(op) => {
                     let shape = delta_shape(op.shape, block);
@@ -277,8 +281,23 @@ impl<'a> Builder<'a> {
                     let gate = self.matrix(gate.kind, made, width);
                     Op::GateLayerInput { gate, first: (LAYER_INPUTS - 1) * made, activation: *activation }
                 }
-                Op::Route { .. } => op.clone(),
-                Op::Experts { experts, activation, .. } => self.experts(experts, *activation),
+                Op::Convolution(op) => {
+                    made = op.channels().min(MOST_WIDTH);
+                    Op::Convolution(Box::new(Convolution {
+                        norm: self.norm(width),
+                        matrices: op.matrices.map(|matrix| self.matrix(matrix.kind, made, width)),
+                        filter: self.vector(op.taps * made, 0.2),
+                        taps: op.taps,
+                        state: 0,
+                    }))
+                }
+                Op::SharedExpert { down } => Op::SharedExpert { down: self.matrix(down.kind, width, made) },
+                Op::Route(routing) => Op::Route(Routing {
+                    biases: routing.biases.map(|_| self.vector(routing.experts, 0.0)),
+                    scales: routing.scales.map(|_| self.vector(routing.experts, 1.0)),
+                    ..*routing
+                }),
+                Op::Experts(mixture) => self.experts(mixture),
                 Op::GateUp { gate, up, activation, .. } => {
                     made = gate.rows.min(MOST_WIDTH);
                     self.gate_up([gate.kind, up.kind], made, *activation)
@@ -371,7 +390,8 @@ impl<'a> Builder<'a> {
         }))
     }
 
-    fn experts(&mut self, experts: &[Expert], activation: Activation) -> Op {
+    fn experts(&mut self, mixture: &MixtureOfExperts) -> Op {
+        let experts = &mixture.experts;
         let Expert { gate, up, down } = experts[0];
         let width = self.program.width;
         let hidden = gate.rows.min(SMALL_HIDDEN);
@@ -381,8 +401,25 @@ impl<'a> Builder<'a> {
             down: self.matrix(down.kind, width, hidden),
         };
         let distinct: Vec<Expert> = (0..DISTINCT_EXPERTS.min(experts.len())).map(expert).collect();
-        let experts = distinct.into_iter().cycle().take(experts.len()).collect();
-        Op::Experts { norm: self.norm(width), experts, activation }
+        let count = experts.len();
+        let gating = match mixture.gating {
+            Gating::Plain(_) => mixture.gating,
+            Gating::Clamped(gating) => {
+                let [gate_biases, up_biases, down_biases] =
+                    [hidden, hidden, width].map(|rows| self.vector(count * rows.next_multiple_of(BLOCK), 0.0));
+                // Low enough for random products to reach.
+                Gating::Clamped(ClampedGating { limit: 1.0, slope: gating.slope, gate_biases, up_biases, down_biases })
+            }
+        };
+        let shared = mixture.shared.map(|shared| match shared {
+            Shared::Gated => shared,
+            Shared::Normalized { .. } => {
+                let [shared_norm, routed_norm, sum_norm] = [width; 3].map(|len| self.norm(len));
+                Shared::Normalized { shared_norm, routed_norm, sum_norm }
+            }
+        });
+        let experts = distinct.into_iter().cycle().take(count).collect();
+        Op::Experts(Box::new(MixtureOfExperts { norm: self.norm(width), experts, gating, shared }))
     }
 
     fn gate_up(&mut self, kinds: [WeightType; 2], hidden: usize, activation: Activation) -> Op {

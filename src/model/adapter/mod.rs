@@ -20,10 +20,14 @@ enum Role {
     Gate,
     Up,
     Down,
+    /// The three inputs of a convolution.
+    Entry,
+    Exit,
+    Filtered,
 }
 
 /// A module's name in PEFT and in GGUF, and the matrices that its rows are, one after another.
-const MODULES: [([&str; 2], &[Role]); 11] = [
+const MODULES: [([&str; 2], &[Role]); 20] = [
     (["self_attn.q_proj", "attn_q"], &[Role::Query]),
     (["self_attn.k_proj", "attn_k"], &[Role::Key]),
     (["self_attn.v_proj", "attn_v"], &[Role::Value]),
@@ -36,6 +40,17 @@ const MODULES: [([&str; 2], &[Role]); 11] = [
     // Granite 4's names.
     (["shared_mlp.input_linear", "ffn_up"], &[Role::Gate, Role::Up]),
     (["shared_mlp.output_linear", "ffn_down"], &[Role::Down]),
+    // Qwen3.5-MoE's.
+    (["mlp.shared_expert.gate_proj", "ffn_gate_shexp"], &[Role::Gate]),
+    (["mlp.shared_expert.up_proj", "ffn_up_shexp"], &[Role::Up]),
+    (["mlp.shared_expert.down_proj", "ffn_down_shexp"], &[Role::Down]),
+    // LFM2's.
+    (["self_attn.out_proj", "attn_output"], &[Role::Output]),
+    (["conv.in_proj", "shortconv.in_proj"], &[Role::Entry, Role::Exit, Role::Filtered]),
+    (["conv.out_proj", "shortconv.out_proj"], &[Role::Output]),
+    (["feed_forward.w1", "ffn_gate"], &[Role::Gate]),
+    (["feed_forward.w3", "ffn_up"], &[Role::Up]),
+    (["feed_forward.w2", "ffn_down"], &[Role::Down]),
 ];
 
 /// What an adapter adds to one matrix, row after row: `down [rank][columns]` and `up [rows][rank]`.
@@ -83,7 +98,8 @@ impl Targets {
                     Op::Qkv(qkv) => (&[Role::Query, Role::Key, Role::Value], Some(program.heads(qkv.layer).size)),
                     Op::GateUp { .. } => (&[Role::Gate, Role::Up], None),
                     Op::Project { input: ProjectInput::Attended, .. } => (&[Role::Output], None),
-                    Op::Project { input: ProjectInput::Hidden, .. } => (&[Role::Down], None),
+                    Op::Project { input: ProjectInput::Hidden, .. } | Op::SharedExpert { .. } => (&[Role::Down], None),
+                    Op::Convolution(_) => (&[Role::Entry, Role::Exit, Role::Filtered], None),
                     Op::Embed { .. }
                     | Op::Attend { .. }
                     | Op::Linear { .. }
@@ -174,8 +190,9 @@ impl Targets {
             module.strip_prefix(prefix).and_then(|rest| in_layer(rest.split_once('.')?)).unwrap_or_default();
         let named = || MODULES.iter().filter(|(names, _)| names[column] == name);
         if named().next().is_none() {
-            let mut supported = MODULES.map(|(names, _)| names[column]).to_vec();
-            supported.dedup();
+            let all = MODULES.map(|(names, _)| names[column]);
+            let is_first = |index: &usize| !all[..*index].contains(&all[*index]);
+            let supported: Vec<_> = (0..all.len()).filter(is_first).map(|index| all[index]).collect();
             return Err(error!(
                 Unsupported,
                 "adapting {module} is not supported; supported in each layer: {}",

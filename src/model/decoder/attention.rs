@@ -15,6 +15,7 @@ pub const FUSED_QKV: Name = Name::new("self_attn.qkv_proj", "attn_qkv");
 /// No file has this tensor: it is a half of the query's.
 const GATE: Name = Name::new("self_attn.q_proj.gate", "attn_q.gate");
 const OUTPUT: Name = Name::new("self_attn.o_proj", "attn_output");
+const SINKS: Name = Name::whole("self_attn.sinks", "attn_sinks.weight");
 const HEAD_NORMS: [Name; 2] =
     [Name::new("self_attn.q_norm", "attn_q_norm"), Name::new("self_attn.k_norm", "attn_k_norm")];
 /// GGUF's form of most rope scalings: a divisor for each frequency of the first rotation.
@@ -39,6 +40,7 @@ pub struct Attention {
     pub values_are_keys: bool,
     /// Whether each head's query rows are followed by those of a gate on its output.
     pub is_gated: bool,
+    pub has_sinks: bool,
     pub post_norm: Option<Name>,
 }
 
@@ -63,6 +65,7 @@ impl Decoder<'_> {
             has_value_norm: false,
             values_are_keys: false,
             is_gated: false,
+            has_sinks: false,
             post_norm: None,
         })
     }
@@ -151,7 +154,9 @@ impl Decoder<'_> {
                 _ => {}
             }
         }
-        self.ops.extend([Op::Qkv(Box::new(qkv)), Op::Attend { layer: self.layers.len(), is_gated }]);
+        let sinks = attention.has_sinks.then(|| self.vector(SINKS.in_layer(layer), heads.query, RowOrder::Plain));
+        let attend = Op::Attend { layer: self.layers.len(), is_gated, sinks: sinks.transpose()? };
+        self.ops.extend([Op::Qkv(Box::new(qkv)), attend]);
         self.layers.push(LayerCache { kind, heads });
         let post_norm = attention.post_norm.map(|name| name.in_layer(layer));
         self.project(ProjectInput::Attended, OUTPUT.in_layer(layer), query_rows, has_biases, post_norm)

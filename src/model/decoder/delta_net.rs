@@ -57,9 +57,7 @@ impl Decoder<'_> {
         self.ops
             .push(Op::Linear { norm: Some(norm), matrices: large.into_iter().chain(small).collect::<Result<_>>()? });
 
-        let filter_shape: &[usize] = if self.is_gguf { &[channels, shape.taps] } else { &[channels, 1, shape.taps] };
-        let by_channel = self.weights.all_values(FILTER.in_layer(layer), filter_shape)?;
-        let by_tap = (0..shape.taps).flat_map(|tap| by_channel[tap..].iter().step_by(shape.taps)).copied().collect();
+        let filter = self.filter(FILTER.in_layer(layer), channels, shape.taps)?;
         let mut rates = self.weights.all_values(DECAY_RATES.in_layer(layer), &[shape.heads])?;
         if !self.is_gguf {
             rates.iter_mut().for_each(|rate| *rate = -libm::expf(*rate));
@@ -68,7 +66,7 @@ impl Decoder<'_> {
         let norm_weights = self.weights.all_values(NORM.in_layer(layer), &[shape.value_size])?;
         let op = DeltaNet {
             shape,
-            filter: self.weights.list_vector(by_tap),
+            filter,
             decay_rates: self.weights.list_vector(rates),
             step_biases: self.vector(STEP_BIASES.in_layer(layer), shape.heads, RowOrder::Plain)?,
             norm: self.norm_of(norm_weights)?,

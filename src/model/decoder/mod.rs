@@ -1,7 +1,9 @@
 //! The parts that decoder families share. A family calls them in order, and gets a [`Program`].
 
 mod attention;
+mod convolution;
 mod delta_net;
+mod experts;
 mod feed_forward;
 mod layer_inputs;
 
@@ -20,7 +22,7 @@ use crate::weights::RowOrder;
 
 pub const MAX_LAYERS: usize = 1024;
 const MAX_HEADS: usize = 1024;
-const MAX_WIDTH: usize = 1 << 18;
+pub const MAX_WIDTH: usize = 1 << 18;
 
 pub const EMBEDDING: Name = Name::new("embed_tokens", "token_embd");
 pub const HEAD: Name = Name::new("lm_head", "output");
@@ -37,6 +39,8 @@ pub struct Decoder<'a> {
     pub block_scale: f32,
     /// Divides the logits, by way of the final norm's weights.
     pub logit_divisor: f32,
+    /// The setting that gives every norm's epsilon.
+    pub epsilon_name: &'static str,
     pub is_gguf: bool,
     pub weights: &'a mut Weights,
     config: &'a Config,
@@ -55,6 +59,7 @@ impl<'a> Decoder<'a> {
             norm_offset: 0.0,
             block_scale: 1.0,
             logit_divisor: 1.0,
+            epsilon_name: "rms_norm_eps",
             is_gguf: weights.container == Container::Gguf,
             weights,
             config,
@@ -113,6 +118,7 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn finish(mut self, table: Matrix) -> Result<Program> {
+        ensure!(!self.layers.is_empty(), Unsupported, "a model without any full_attention layer is not supported");
         let weights = self.weights.all_values(FINAL_NORM, &[self.width])?;
         let weights = weights.iter().map(|weight| (weight + self.norm_offset) / self.logit_divisor).collect();
         let norm = self.norm_of(weights)?;
@@ -167,7 +173,7 @@ impl<'a> Decoder<'a> {
     }
 
     fn norm_of(&mut self, weights: Vec<f32>) -> Result<Norm> {
-        let epsilon = self.config.positive("rms_norm_eps")? / (self.block_scale * self.block_scale);
+        let epsilon = self.config.positive(self.epsilon_name)? / (self.block_scale * self.block_scale);
         Ok(Norm { weight: self.weights.list_vector(weights), epsilon })
     }
 }

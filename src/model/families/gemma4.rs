@@ -1,5 +1,5 @@
 //! Gemma 4: Gemma 3's blocks, with larger heads in the full layers, late layers that share earlier ones' keys and
-//! values, an input of its own for each layer, and a cap on the logits.
+//! values, an input of its own for each layer, and a cap on the logits. It may have experts beside each dense block.
 
 use serde_json::{Value, json};
 
@@ -28,8 +28,9 @@ pub const FAMILY: Family = Family {
         ("attention.value_length_swa", "v_head_dim"),
         ("rope.dimension_count_swa", "local_rotary_dim"),
         ("expert_feed_forward_length", "moe_intermediate_size"),
+        ("expert_used_count", "top_k_experts"),
     ],
-    implements: &["final_logit_softcapping", "use_bidirectional_attention", "per_layer_config"],
+    implements: &["final_logit_softcapping", "use_bidirectional_attention", "per_layer_config", "num_local_experts"],
     defaults: || {
         json!({
             "vocab_size": 262_144,
@@ -71,14 +72,21 @@ pub const UNIFIED: Family = Family {
 };
 
 const LAYER_SCALE: Name = Name::whole("layer_scalar", "layer_output_scale.weight");
+const RENAMES: [(&str, &str); 2] = [("mlp.gate", "router.proj"), ("mlp.experts", "experts")];
 
 fn program(config: &Config, weights: &mut Weights) -> Result<Program> {
-    config.require("enable_moe_block", &json!(false))?;
+    weights.renames = &RENAMES;
     // Only an image's tokens then see one another.
     config.require("use_bidirectional_attention", &json!("vision"))?;
     let mut decoder = Decoder::new(config, weights)?;
     let count = decoder.layer_count;
     let first_sharing = count - config.count_from_zero("num_kv_shared_layers", count)?;
+    let has_experts = if decoder.is_gguf { decoder.has_experts(0) } else { config.flag("enable_moe_block")? };
+    if !has_experts {
+        config.require("num_local_experts", &json!(0))?;
+    }
+    let experts =
+        has_experts.then(|| decoder.expert_sizes_named("top_k_experts", "moe_intermediate_size")).transpose()?;
     let feed_forward = gemma3::feed_forward(&decoder)?;
     let table = decoder.embed((decoder.width as f32).sqrt())?;
     let input_size = decoder.layer_inputs(table)?;
@@ -110,7 +118,11 @@ fn program(config: &Config, weights: &mut Weights) -> Result<Program> {
         decoder.attention(layer, attention)?;
 
         let is_wide = layer >= first_sharing && config.flag("use_double_wide_mlp")?;
-        decoder.feed_forward(layer, FeedForward { widening: 1 + usize::from(is_wide), ..feed_forward })?;
+        let dense = FeedForward { widening: 1 + usize::from(is_wide), ..feed_forward };
+        match experts {
+            Some(sizes) => decoder.experts_beside_dense(layer, dense, sizes)?,
+            None => decoder.feed_forward(layer, dense)?,
+        }
         if input_size > 0 {
             decoder.add_layer_input(layer, input_size, feed_forward.activation)?;
         }

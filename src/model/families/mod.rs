@@ -2,7 +2,9 @@
 
 mod gemma3;
 mod gemma4;
+mod gpt_oss;
 mod granite;
+mod lfm2;
 mod llama;
 mod mistral;
 mod phi3;
@@ -31,6 +33,10 @@ const FAMILIES: &[&Family] = &[
     &qwen::QWEN3,
     &qwen::QWEN3_MOE,
     &qwen3_5::FAMILY,
+    &qwen3_5::MOE,
+    &gpt_oss::FAMILY,
+    &lfm2::FAMILY,
+    &lfm2::MOE,
 ];
 
 pub struct Family {

@@ -1,10 +1,10 @@
 //! Qwen3.5: gated DeltaNet in most layers, and gated attention with a partial rotation in the others.
+//! Its mixtures of experts have a shared expert.
 
 use serde_json::json;
 
 use super::Family;
 use crate::Result;
-use crate::error::ensure;
 use crate::model::Program;
 use crate::model::config::Config;
 use crate::model::decoder::{Attention, Decoder, FeedForward};
@@ -24,6 +24,9 @@ pub const FAMILY: Family = Family {
         ("attention.recurrent_layers", "recurrent_layers"),
         ("rope.dimension_sections", "mrope_section"),
         ("nextn_predict_layers", "draft_layers"),
+        ("expert_used_count", "num_experts_per_tok"),
+        ("expert_feed_forward_length", "moe_intermediate_size"),
+        ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
     ],
     implements: &["partial_rotary_factor"],
     defaults: || {
@@ -43,12 +46,30 @@ pub const FAMILY: Family = Family {
             "full_attention_interval": 4,
         })
     },
-    program,
+    program: |config, weights| program(config, weights, false),
+};
+
+pub const MOE: Family = Family {
+    name: "qwen3_5_moe",
+    model_types: &["qwen3_5_moe", "qwen3_5_moe_text"],
+    gguf_architectures: &["qwen35moe"],
+    implements: &["partial_rotary_factor", "num_local_experts"],
+    defaults: || {
+        let mut defaults = (FAMILY.defaults)();
+        defaults["num_key_value_heads"] = 2.into();
+        defaults["num_experts"] = 256.into();
+        defaults["num_experts_per_tok"] = 8.into();
+        defaults["moe_intermediate_size"] = 512.into();
+        defaults["shared_expert_intermediate_size"] = 512.into();
+        defaults
+    },
+    program: |config, weights| program(config, weights, true),
+    ..FAMILY
 };
 
 const FEED_FORWARD_NORM: Name = Name::new("post_attention_layernorm", "post_attention_norm");
 
-fn program(config: &Config, weights: &mut Weights) -> Result<Program> {
+fn program(config: &Config, weights: &mut Weights, has_experts: bool) -> Result<Program> {
     config.require("attention_bias", &json!(false))?;
     config.require("attn_output_gate", &json!(true))?;
     config.require("hidden_act", &json!("silu"))?;
@@ -71,9 +92,11 @@ fn program(config: &Config, weights: &mut Weights) -> Result<Program> {
         } else {
             decoder.attention(layer, attention)?;
         }
-        decoder.feed_forward(layer, feed_forward)?;
+        if has_experts {
+            decoder.experts_with_gated_shared(layer, feed_forward)?;
+        } else {
+            decoder.feed_forward(layer, feed_forward)?;
+        }
     }
-    let program = decoder.finish(table)?;
-    ensure!(!program.layers.is_empty(), Unsupported, "a model without any full_attention layer is not supported");
-    Ok(program)
+    decoder.finish(table)
 }

@@ -31,7 +31,11 @@ pub fn open(folder: &Path, quantize: Option<WeightType>) -> Result<(Model<()>, U
     let config = Config::new(with_text_config(&settings));
     let family = families::find(Container::Folder, language_model_type(config.string("model_type")?, &settings))?;
     // Before the tensors, whose odd types would otherwise hide the cause.
-    config.require("quantization_config", &Value::Null)?;
+    if family.implements.contains(&"quantization_config") {
+        config.require("quantization_config.quant_method", &"mxfp4".into())?;
+    } else {
+        config.require("quantization_config", &Value::Null)?;
+    }
 
     let mut weights = Weights::new(Container::Folder, quantize);
     tensors::read(folder, &mut weights)?;

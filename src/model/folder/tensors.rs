@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::model::file::{self, MAX_SETTINGS_BYTES};
-use crate::model::weights::Weights;
+use crate::model::weights::{MXFP4_SUFFIXES, Weights};
 use crate::weights::WeightType;
 
 const SINGLE: &str = "model.safetensors";
@@ -87,6 +87,7 @@ pub fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
             Dtype::F32 => WeightType::F32,
             Dtype::F16 => WeightType::F16,
             Dtype::BF16 => WeightType::Bf16,
+            Dtype::U8 if MXFP4_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) => WeightType::Mxfp4,
             other => {
                 return Err(error!(Unsupported, "{path}: tensor {name} has type {other}; supported: F32, F16, BF16"));
             }

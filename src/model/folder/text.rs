@@ -25,7 +25,9 @@ pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<T
         Some("mistral" | "mistral3" | "ministral" | "ministral3" | "phi3") => settings.remove("tokenizer_class"),
         Some(model_type) if model_type.starts_with("granite") => settings.remove("tokenizer_class"),
         Some("qwen2") => settings.insert("tokenizer_class".into(), "Qwen2Tokenizer".into()),
-        Some("qwen3_5") => settings.insert("tokenizer_class".into(), "Qwen3_5Tokenizer".into()),
+        Some("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text") => {
+            settings.insert("tokenizer_class".into(), "Qwen3_5Tokenizer".into())
+        }
         _ => None,
     };
     let named_tokens = named_tokens(&settings);

@@ -71,7 +71,11 @@ pub fn read(header: &Header, architecture: &str, weights: &Weights) -> Result<Co
     config.set("attention_bias", [QUERY, FUSED_QKV].iter().any(|name| weights.has(name.in_layer(0).bias())));
     config.set("vocab_size", weights.rows(EMBEDDING));
     config.spell("vocab_size", "the length of tensor token_embd.weight".to_owned());
-    if let Some(scaling) = rope_scaling(header, full_key)? {
+    if let Some(mut scaling) = rope_scaling(header, full_key)? {
+        // The released gpt-oss files are older than this key, and the model was trained without truncating.
+        if architecture == "gpt-oss" && scaling["truncate"].is_null() {
+            scaling["truncate"] = false.into();
+        }
         config.set("rope_scaling", scaling);
     }
 

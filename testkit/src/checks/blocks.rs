@@ -5,7 +5,7 @@ use engine::weights::WeightType::{self, F16, F32, Q4_0, Q8_0};
 
 use super::{Outcome, Pair, ROUNDING, compare, rig, same, tokens};
 use crate::Feed;
-use crate::random::{Block, RandomModel, Shape};
+use crate::random::{Block, MixtureKind, RandomModel, Shape};
 
 fn shape(kinds: &[WeightType], extras: bool) -> Shape {
     Shape { width: 64, hidden: 96, layers: Vec::new(), kinds: kinds.to_vec(), extras, ..Shape::small(F32) }
@@ -14,7 +14,7 @@ fn shape(kinds: &[WeightType], extras: bool) -> Shape {
 /// Holds a program to the trusted back end, and then to itself under chunks, batch mates, pauses and abandoned passes.
 fn check(pair: &mut Pair, shape: &Shape, blocks: &[Block]) -> Outcome {
     let model = RandomModel::of_blocks(shape, blocks, blocks.len() as u64);
-    let attends = blocks.iter().any(|block| matches!(block, Block::Attention { .. }));
+    let attends = blocks.iter().any(|block| matches!(block, Block::Attention { .. } | Block::AttentionWithSinks(_)));
     let is_exact = pair.same_floats || (!attends && shape.kinds.iter().all(|kind| kind.is_quantized()));
     let (others, tokens) = (tokens(40, 2), tokens(110, 1));
     let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 110)?;
@@ -39,7 +39,7 @@ fn check(pair: &mut Pair, shape: &Shape, blocks: &[Block]) -> Outcome {
     same((blocks, "shared"), &rig.run(&feeds)?, &[whole[position].clone(), whole[position + 2].clone()])
 }
 
-/// Gates, value norms, one matrix for keys and values, partial rotation, and layers that only ask.
+/// Gates, value norms, one matrix for keys and values, partial rotation, layers that only ask, and sinks.
 pub fn attention_options(pair: &mut Pair) -> Outcome {
     let attention = |kind, is_gated| Block::Attention { kind, is_gated };
     let blocks = [
@@ -47,6 +47,7 @@ pub fn attention_options(pair: &mut Pair) -> Outcome {
         attention(CacheKind::Full, true),
         attention(CacheKind::SharedWith { layer: 0 }, true),
         attention(CacheKind::SharedWith { layer: 1 }, false),
+        Block::AttentionWithSinks(CacheKind::Window { tokens: 40 }),
         Block::KeepOutputRows,
     ];
     for (size, extras) in [(32, false), (20, true)] {
@@ -85,5 +86,30 @@ pub fn experts(pair: &mut Pair) -> Outcome {
         pair,
         &Shape { width: 150, hidden: 45, ..shape(&[F32, F16], false) },
         &[Block::KeepOutputRows, experts(2, 2, true)],
+    )
+}
+
+/// Shared experts, biases, scales, the clamped gating and sigmoid weights, before and after rows are dropped.
+pub fn mixtures(pair: &mut Pair) -> Outcome {
+    use MixtureKind::{Clamped, GatedShared, NormalizedShared, Sigmoid};
+    let blocks = |count, chosen| {
+        let mixture = |kind| Block::Mixture { count, chosen, kind };
+        let [gated, normalized, clamped] = [GatedShared, NormalizedShared, Clamped].map(mixture);
+        let [renormalized, plain] = [true, false].map(|renormalizes| mixture(Sigmoid { renormalizes }));
+        [clamped, renormalized, gated, Block::KeepOutputRows, normalized, plain]
+    };
+    check(pair, &shape(&[Q8_0, Q4_0], false), &blocks(5, 2))?;
+    // All are chosen, as rounding could change a choice.
+    check(pair, &Shape { width: 50, hidden: 45, ..shape(&[F32], false) }, &blocks(2, 2))
+}
+
+/// Filters shorter and longer than a chunk, and more channels than one block of threads takes.
+pub fn convolution(pair: &mut Pair) -> Outcome {
+    let blocks = [Block::Convolution { taps: 3 }, Block::Convolution { taps: 8 }, Block::KeepOutputRows];
+    check(pair, &Shape { hidden: 544, ..shape(&[Q8_0, Q4_0], true) }, &blocks)?;
+    check(
+        pair,
+        &Shape { width: 77, ..shape(&[F32, F16], false) },
+        &[Block::Convolution { taps: 2 }, Block::KeepOutputRows],
     )
 }

@@ -1,6 +1,10 @@
 //! Random programs made of the blocks that only some families have.
 
-use engine::model::{Activation, CacheKind, DeltaNet, DeltaShape, Expert, LayerCache, Op, ProjectInput, TokenTable};
+use engine::backend::self_test::random_values;
+use engine::model::{
+    Activation, CacheKind, ClampedGating, Convolution, DeltaNet, DeltaShape, Expert, Gating, LayerCache,
+    MixtureOfExperts, Op, ProjectInput, Routing, Shared, TokenTable, Vector, Weighing,
+};
 use engine::weights::Tensor;
 
 use super::{Builder, RandomModel, Shape};
@@ -14,7 +18,13 @@ pub enum Block {
     },
     /// As in [`RandomModel::new`].
     PlainAttention,
+    /// The same, with sinks.
+    AttentionWithSinks(CacheKind),
     FeedForward,
+    /// Its channels are the shape's hidden size.
+    Convolution {
+        taps: usize,
+    },
     DeltaNet(DeltaShape),
     /// Experts have the shape's hidden size.
     Experts {
@@ -22,9 +32,28 @@ pub enum Block {
         chosen: usize,
         renormalizes: bool,
     },
+    Mixture {
+        count: usize,
+        chosen: usize,
+        kind: MixtureKind,
+    },
     /// Gates an input of [`LAYER_INPUT_LEN`], and then scales the residual.
     LayerInput,
     KeepOutputRows,
+}
+
+/// What a mixture has beyond [`Block::Experts`].
+#[derive(Clone, Copy, Debug)]
+pub enum MixtureKind {
+    GatedShared,
+    /// Also has a scale for each expert.
+    NormalizedShared,
+    /// Also has biases on the scores.
+    Clamped,
+    /// With biases.
+    Sigmoid {
+        renormalizes: bool,
+    },
 }
 
 const LAYER_INPUT_LEN: usize = 64;
@@ -48,9 +77,18 @@ impl RandomModel {
                     builder.attention(program.layers.len() - 1, kind, is_gated)
                 }
                 Block::PlainAttention => builder.plain_attention(&mut program.layers, CacheKind::Full).into(),
+                Block::AttentionWithSinks(kind) => {
+                    let [qkv, _, project] = builder.plain_attention(&mut program.layers, kind);
+                    let sinks = Some(builder.vector(shape.heads.query, 3.0));
+                    vec![qkv, Op::Attend { layer: program.layers.len() - 1, is_gated: false, sinks }, project]
+                }
+                Block::Convolution { taps } => builder.convolution(taps, program.states().count()),
+                Block::Mixture { count, chosen, kind } => builder.mixture(count, chosen, kind),
                 Block::FeedForward => builder.feed_forward().into(),
                 Block::DeltaNet(delta) => builder.delta_net(delta, program.states().count() * delta.heads),
-                Block::Experts { count, chosen, renormalizes } => builder.experts(count, chosen, renormalizes),
+                Block::Experts { count, chosen, renormalizes } => {
+                    builder.experts(Routing::plain(count, chosen, renormalizes), Gating::Plain(Activation::Silu), None)
+                }
                 Block::LayerInput => builder.layer_input(index * LAYER_INPUT_LEN),
                 Block::KeepOutputRows => vec![Op::KeepOutputRows],
             };
@@ -82,7 +120,7 @@ impl Builder<'_> {
         qkv.head_norms = (0..parts).map(|_| self.norm(heads.size)).collect();
         let gate = is_gated.then(|| self.linear(&[heads.query * heads.size]));
         let project = self.project(ProjectInput::Attended, heads.query * heads.size);
-        gate.into_iter().chain([Op::Qkv(qkv), Op::Attend { layer, is_gated }, project]).collect()
+        gate.into_iter().chain([Op::Qkv(qkv), Op::Attend { layer, is_gated, sinks: None }, project]).collect()
     }
 
     fn delta_net(&mut self, shape: DeltaShape, first_state: usize) -> Vec<Op> {
@@ -99,9 +137,27 @@ impl Builder<'_> {
         vec![linear, Op::DeltaNet(Box::new(op)), self.project(ProjectInput::Attended, values)]
     }
 
-    fn experts(&mut self, count: usize, chosen: usize, renormalizes: bool) -> Vec<Op> {
+    fn convolution(&mut self, taps: usize, state: usize) -> Vec<Op> {
+        let Shape { width, hidden: channels, .. } = *self.shape;
+        let op = Convolution {
+            norm: self.norm(width),
+            matrices: [channels; 3].map(|rows| self.matrix(rows, width)),
+            filter: self.vector(taps * channels, 0.2),
+            taps,
+            state,
+        };
+        vec![Op::Convolution(Box::new(op)), self.project(ProjectInput::Attended, channels)]
+    }
+
+    fn experts(&mut self, routing: Routing, gating: Gating, shared: Option<Shared>) -> Vec<Op> {
         let Shape { width, hidden, .. } = *self.shape;
-        let router = self.linear(&[count]);
+        let mut ops = Vec::new();
+        if shared.is_some() {
+            let [gate_up, _] = self.feed_forward();
+            ops.extend([gate_up, Op::SharedExpert { down: self.matrix(width, hidden) }]);
+        }
+        let sides = 1 + usize::from(shared == Some(Shared::Gated));
+        ops.extend([self.linear(&[routing.experts, 1][..sides]), Op::Route(routing)]);
         let first_kind = self.matrices;
         let expert = |_| {
             self.matrices = first_kind;
@@ -111,9 +167,43 @@ impl Builder<'_> {
                 down: self.matrix(width, hidden),
             }
         };
-        let experts = (0..count).map(expert).collect();
-        let experts = Op::Experts { norm: self.norm(width), experts, activation: Activation::Silu };
-        vec![router, Op::Route { experts: count, chosen, renormalizes }, experts]
+        let experts = (0..routing.experts).map(expert).collect();
+        ops.push(Op::Experts(Box::new(MixtureOfExperts { norm: self.norm(width), experts, gating, shared })));
+        ops
+    }
+
+    fn mixture(&mut self, count: usize, chosen: usize, kind: MixtureKind) -> Vec<Op> {
+        let Shape { width, hidden, .. } = *self.shape;
+        let mut routing = Routing::plain(count, chosen, true);
+        let mut gating = Gating::Plain(Activation::Silu);
+        let mut shared = None;
+        match kind {
+            MixtureKind::GatedShared => shared = Some(Shared::Gated),
+            MixtureKind::NormalizedShared => {
+                let [shared_norm, routed_norm, sum_norm] = [width; 3].map(|len| self.norm(len));
+                shared = Some(Shared::Normalized { shared_norm, routed_norm, sum_norm });
+                routing.scales = Some(self.vector(count, 1.0));
+                gating = Gating::Plain(Activation::GeluTanh);
+            }
+            MixtureKind::Clamped => {
+                let [gate_biases, up_biases, down_biases] =
+                    [hidden, hidden, width].map(|rows| self.expert_biases(count, rows));
+                gating = Gating::Clamped(ClampedGating { limit: 0.9, slope: 1.7, gate_biases, up_biases, down_biases });
+                routing.biases = Some(self.vector(count, 0.0));
+            }
+            MixtureKind::Sigmoid { renormalizes } => {
+                let biases = Some(self.vector(count, 0.0));
+                routing = Routing { weighing: Weighing::Sigmoid, renormalizes, biases, ..routing };
+            }
+        }
+        self.experts(routing, gating, shared)
+    }
+
+    fn expert_biases(&mut self, count: usize, rows: usize) -> Vector {
+        let padded = rows.next_multiple_of(32);
+        let mut values = random_values(count * padded, 0.0, 0.5, &mut self.rng);
+        values.chunks_mut(padded).for_each(|biases| biases[rows..].fill(0.0));
+        Vector { len: values.len(), id: self.push(Tensor::Vector(values)) }
     }
 
     fn layer_inputs(&mut self, len: usize) -> [Op; 2] {

@@ -32,7 +32,13 @@ pub fn load(kv_type: KvType, bytes: &[u8], size: usize) -> (f32, Vec<f32>) {
 }
 
 /// `keys` and `values` start at position `first`.
-pub fn attend(query: &[f32], first: usize, keys: &[(f32, Vec<f32>)], values: &[(f32, Vec<f32>)]) -> Vec<f32> {
+pub fn attend(
+    query: &[f32],
+    first: usize,
+    keys: &[(f32, Vec<f32>)],
+    values: &[(f32, Vec<f32>)],
+    sink: Option<f32>,
+) -> Vec<f32> {
     let visible: Vec<usize> = (0..keys.len()).collect();
     let segments = visible.chunk_by(|a, b| (first + a) / SEGMENT_TOKENS == (first + b) / SEGMENT_TOKENS);
     let partials = segments.map(|segment| {
@@ -47,7 +53,7 @@ pub fn attend(query: &[f32], first: usize, keys: &[(f32, Vec<f32>)], values: &[(
         }
         (max, lane_sum(first + segment[0], &weights, |sum, p| sum + p), out)
     });
-    let (_, sum, out) = partials
+    let (max, sum, out) = partials
         .reduce(|older, newer| {
             let max = older.0.max(newer.0);
             let (a, b) = (exp(older.0 - max), exp(newer.0 - max));
@@ -55,5 +61,6 @@ pub fn attend(query: &[f32], first: usize, keys: &[(f32, Vec<f32>)], values: &[(
             (max, newer.1.mul_add(b, older.1 * a), out)
         })
         .expect("a query sees its own key");
+    let sum = sink.map_or(sum, |sink| sum + exp(sink - max));
     out.iter().map(|x| x / sum).collect()
 }

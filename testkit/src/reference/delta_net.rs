@@ -25,10 +25,8 @@ impl Reference {
         for (index, span) in pass.batch.spans.iter().enumerate() {
             for head in 0..shape.heads {
                 let (page, offset) = pass.cache.state_slot(op.first_state + head);
-                let (page, bytes) = (pass.batch.state(index, page), 4 * shape.state_len());
-                let mut state = page.before.map_or(vec![0.0; shape.state_len()], |page| {
-                    bytemuck::pod_collect_to_vec(&self.bytes(page.plus(offset))[..bytes])
-                });
+                let page = pass.batch.state(index, page);
+                let mut state = self.read_state(page.before, offset, shape.state_len());
                 let mut history = state.split_off(shape.key_size * shape.value_size);
                 let channels: Vec<usize> = shape.channels_of(head).into_iter().flatten().collect();
                 for row in span.rows.clone() {
@@ -58,8 +56,7 @@ impl Reference {
                         .extend(output.iter().zip(gates).map(|(x, &gate)| activate(Activation::Silu, gate) * x));
                 }
                 state.append(&mut history);
-                self.buffers[page.after.buffer.0 as usize][page.after.offset + offset..][..bytes]
-                    .copy_from_slice(bytemuck::cast_slice(&state));
+                self.write_state(page.after.plus(offset), &state);
             }
         }
         attended

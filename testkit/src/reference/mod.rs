@@ -2,6 +2,7 @@
 
 mod adapter;
 mod attention;
+mod convolution;
 mod delta_net;
 mod experts;
 mod math;
@@ -41,6 +42,15 @@ impl Reference {
 
     fn vector(&self, pass: Pass, vector: Vector) -> Vec<f32> {
         bytemuck::pod_collect_to_vec(&self.bytes(pass.tensors[vector.id.0 as usize])[..4 * vector.len])
+    }
+
+    /// A head's state, at `offset` in a page. Without a page it is zeros.
+    fn read_state(&self, page: Option<Address>, offset: usize, len: usize) -> Vec<f32> {
+        page.map_or(vec![0.0; len], |page| bytemuck::pod_collect_to_vec(&self.bytes(page.plus(offset))[..4 * len]))
+    }
+
+    fn write_state(&mut self, to: Address, state: &[f32]) {
+        self.buffers[to.buffer.0 as usize][to.offset..][..4 * state.len()].copy_from_slice(bytemuck::cast_slice(state));
     }
 
     fn matrix(&self, pass: Pass, matrix: Matrix) -> PlainMatrix {
@@ -112,7 +122,8 @@ impl Reference {
         queries
     }
 
-    fn attend(&self, pass: Pass, layer: usize, queries: &Rows) -> Rows {
+    fn attend(&self, pass: Pass, layer: usize, sinks: Option<Vector>, queries: &Rows) -> Rows {
+        let sinks = sinks.map(|sinks| self.vector(pass, sinks));
         let heads = pass.program.heads(layer);
         let kind = pass.cache.groups[pass.cache.slots[layer].group];
         let attend_row = |(row, (span, position)): (&Vec<f32>, (usize, usize))| {
@@ -126,9 +137,10 @@ impl Reference {
             let mut out = Vec::new();
             for (head, queries) in row.chunks(heads.per_kv() * heads.size).enumerate() {
                 let (keys, values) = (load(head), load(heads.kv + head));
-                out.extend(
-                    queries.chunks(heads.size).flat_map(|query| attention::attend(query, first, &keys, &values)),
-                );
+                for (index, query) in (head * heads.per_kv()..).zip(queries.chunks(heads.size)) {
+                    let sink = sinks.as_ref().map(|sinks| sinks[index]);
+                    out.extend(attention::attend(query, first, &keys, &values, sink));
+                }
             }
             out
         };
@@ -209,6 +221,7 @@ impl Backend for Reference {
 
     fn advance(&mut self, pass: Pass, _: Limit) -> Result<Progress> {
         let [mut residual, mut queries, mut attended, mut hidden, mut layer_inputs] = [const { Rows::new() }; 5];
+        let mut shared = Rows::new();
         let (mut sides, mut routes) = (Vec::<Rows>::new(), Vec::new());
         for op in &pass.program.ops {
             match op {
@@ -218,8 +231,8 @@ impl Backend for Reference {
                     residual = self.tokens(pass).map(embed).collect();
                 }
                 Op::Qkv(op) => queries = self.qkv(pass, op, &residual),
-                &Op::Attend { layer, is_gated } => {
-                    attended = self.attend(pass, layer, &queries);
+                &Op::Attend { layer, is_gated, sinks } => {
+                    attended = self.attend(pass, layer, sinks, &queries);
                     if is_gated {
                         combine(&mut attended, &sides[0], |x, gate| x * math::sigmoid(gate));
                     }
@@ -240,11 +253,16 @@ impl Backend for Reference {
                     let inputs = layer_inputs.iter().map(|row| row[first..][..gate.rows].to_vec()).collect();
                     combine(&mut hidden, &inputs, |gate, input| math::activate(activation, gate) * input);
                 }
-                &Op::Route { chosen, renormalizes, .. } => {
-                    routes = sides[0].iter().map(|scores| experts::route(scores, chosen, renormalizes)).collect();
+                Op::Convolution(op) => attended = self.convolution(pass, op, &residual),
+                &Op::SharedExpert { down } => shared = self.product(pass, down, None, &hidden),
+                Op::Route(routing) => {
+                    routes = sides[0].iter().map(|scores| self.route(pass, routing, scores)).collect()
                 }
-                Op::Experts { norm, experts, activation } => {
-                    let branch = self.experts(pass, experts, *activation, &routes, &self.norm(pass, *norm, &residual));
+                Op::Experts(mixture) => {
+                    let mut branch = self.experts(pass, mixture, &routes, &residual);
+                    if let Some(joining) = mixture.shared {
+                        branch = self.with_shared_expert(pass, joining, branch, &shared, &sides);
+                    }
                     combine(&mut residual, &branch, |x, branch| x + branch);
                 }
                 Op::Scale { factor } => residual.iter_mut().flatten().for_each(|x| *x *= factor),

@@ -1,4 +1,4 @@
-//! What llama.cpp's converter does for Qwen, Phi-3 and Gemma 4: their keys, and how it renames and reorders tensors.
+//! What llama.cpp's converter does for most families: their keys, and how it renames and reorders tensors.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,30 @@ use super::{Gguf, RENAMES, number};
 use crate::tiny::{Tiny, TinyTensor};
 
 /// Replaced in this order, before the common ones.
-const OWN_RENAMES: [(&str, &str); 20] = [
+const OWN_RENAMES: &[(&str, &str)] = &[
+    ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+    ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
+    ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
+    ("router.proj", "ffn_gate_inp"),
+    ("router.scale", "ffn_gate_inp.scale"),
+    ("router.per_expert_scale", "ffn_down_exps.scale"),
+    ("pre_feedforward_layernorm_2", "pre_ffw_norm_2"),
+    ("mlp.router", "ffn_gate_inp"),
+    ("self_attn.sinks", "attn_sinks.weight"),
+    ("model.embedding_norm", "token_embd_norm"),
+    ("operator_norm", "attn_norm"),
+    ("self_attn.out_proj", "attn_output"),
+    ("self_attn.q_layernorm", "attn_q_norm"),
+    ("self_attn.k_layernorm", "attn_k_norm"),
+    (".conv.in_proj", ".shortconv.in_proj"),
+    (".conv.out_proj", ".shortconv.out_proj"),
+    (".conv.conv", ".shortconv.conv"),
+    ("feed_forward.expert_bias", "exp_probs_b.bias"),
+    ("feed_forward.", "mlp."),
+    (".w1.", ".gate_proj."),
+    (".w2.", ".down_proj."),
+    (".w3.", ".up_proj."),
     ("model.embed_tokens_per_layer", "per_layer_token_embd"),
     ("model.per_layer_model_projection", "per_layer_model_proj"),
     ("model.per_layer_projection_norm", "per_layer_proj_norm"),
@@ -31,12 +54,28 @@ const OWN_RENAMES: [(&str, &str); 20] = [
     ("linear_attn.norm", "ssm_norm"),
     ("linear_attn.out_proj", "ssm_out"),
     ("mlp.experts.", "experts."),
+    ("experts.gate_up_proj_bias", "ffn_gate_up_exps.bias"),
+    ("experts.down_proj_bias", "ffn_down_exps.bias"),
+    ("experts.gate_up_proj", "ffn_gate_up_exps.weight"),
+    ("experts.down_proj", "ffn_down_exps.weight"),
+];
+
+const EXPERT_SETTINGS: [(&str, &str); 6] = [
+    ("num_experts", "expert_count"),
+    ("num_experts_per_tok", "expert_used_count"),
+    ("top_k_experts", "expert_used_count"),
+    ("moe_intermediate_size", "expert_feed_forward_length"),
+    ("shared_expert_intermediate_size", "expert_shared_feed_forward_length"),
+    ("num_dense_layers", "leading_dense_block_count"),
 ];
 
 pub fn architecture(model: &Tiny) -> &str {
     match model.config["model_type"].as_str().expect("a model type") {
         "qwen3_moe" => "qwen3moe",
         "qwen3_5_text" => "qwen35",
+        "qwen3_5_moe_text" => "qwen35moe",
+        "gpt_oss" => "gpt-oss",
+        "lfm2_moe" => "lfm2moe",
         other => other.trim_end_matches("_text"),
     }
 }
@@ -52,15 +91,23 @@ impl Gguf {
                 "rope.scaling.original_context_length": config["rope_scaling"]["original_max_position_embeddings"],
             }),
             "qwen3" => json!({"rope.freq_base": config["rope_parameters"]["rope_theta"]}),
-            "qwen3moe" => json!({
-                "expert_count": config["num_experts"],
-                "expert_used_count": config["num_experts_per_tok"],
-                "expert_feed_forward_length": config["moe_intermediate_size"],
+            "qwen3moe" => json!({}),
+            // As in the released files, which have no key for YaRN's truncating.
+            "gpt-oss" => json!({
+                "expert_count": config["num_local_experts"],
+                "expert_feed_forward_length": config["intermediate_size"],
+                "rope.scaling.type": "yarn",
+                "rope.scaling.factor": config["rope_scaling"]["factor"],
+                "rope.scaling.original_context_length": config["rope_scaling"]["original_max_position_embeddings"],
             }),
+            "lfm2" | "lfm2moe" => lfm2(model),
             "phi3" => self.phi3(config),
             "gemma4" => self.gemma4(config),
             _ => self.qwen35(config),
         };
+        for (setting, key) in EXPERT_SETTINGS.into_iter().filter(|(setting, _)| !config[setting].is_null()) {
+            self.set(&format!("{architecture}.{key}"), config[setting].clone());
+        }
         for (key, value) in keys.as_object().into_iter().flatten() {
             self.set(&format!("{architecture}.{key}"), value.clone());
         }
@@ -70,7 +117,7 @@ impl Gguf {
         for tensor in &model.tensors {
             let mut name =
                 OWN_RENAMES.iter().chain(&RENAMES).fold(tensor.name.clone(), |name, (from, to)| name.replace(from, to));
-            if !["gemma4", "qwen35"].contains(&architecture) {
+            if !["gemma4", "qwen35", "qwen35moe", "gpt-oss"].contains(&architecture) {
                 name = name.replace("post_attention_norm", "ffn_norm");
             }
             let mut place = usize::from(tensor.name.contains("in_proj_a"));
@@ -81,18 +128,43 @@ impl Gguf {
                     expert.parse().expect("an index"),
                 );
                 shape.insert(0, 1);
-            } else if name.contains("conv1d") {
+            } else if is_filter(&name) {
                 shape.remove(1);
+            } else if name.contains("gate_inp_shexp") {
+                shape.remove(0);
             }
-            let values = if architecture == "qwen35" { qwen35_values(config, tensor) } else { tensor.values() };
+            let values =
+                if architecture.starts_with("qwen35") { qwen35_values(config, tensor) } else { tensor.values() };
+            if architecture == "gpt-oss" && name.contains("_exps") {
+                self.add_gpt_oss_stack(&name, &shape, kind, &values);
+                continue;
+            }
             joined.entry(name).or_default().insert(place, (shape, values));
         }
         for (name, parts) in joined {
             let mut shape = parts[&0].0.clone();
             shape[0] *= parts.len();
-            let is_matrix = shape.len() > 1 && !name.contains("conv1d") && !name.contains("gate_inp");
+            let is_matrix = shape.len() > 1 && !is_filter(&name) && !name.contains("gate_inp");
             let values: Vec<f32> = parts.into_values().flat_map(|(_, values)| values).collect();
             self.add_tensor(&name, &shape, if is_matrix { kind } else { WeightType::F32 }, &values);
+        }
+    }
+
+    /// A folder has the matrices transposed, and the rows of the gate and of the up projection take turns.
+    fn add_gpt_oss_stack(&mut self, name: &str, shape: &[usize], kind: WeightType, values: &[f32]) {
+        let parts: &[&str] = if name.contains("gate_up") { &["gate", "up"] } else { &["down"] };
+        let (experts, stored_rows) = (shape[0], shape[shape.len() - 1]);
+        let columns = values.len() / experts / stored_rows;
+        for (first, part) in parts.iter().enumerate() {
+            let mut own = Vec::new();
+            for expert in values.chunks(columns * stored_rows) {
+                for row in (first..stored_rows).step_by(parts.len()) {
+                    own.extend(expert[row..].iter().step_by(stored_rows));
+                }
+            }
+            let own_shape = &[experts, stored_rows / parts.len(), columns][..shape.len()];
+            let kind = if name.ends_with("bias") { WeightType::F32 } else { kind };
+            self.add_tensor(&name.replace("gate_up", part), own_shape, kind, &own);
         }
     }
 
@@ -155,6 +227,28 @@ impl Gguf {
             "rope.freq_base": rope["rope_theta"],
         })
     }
+}
+
+fn lfm2(model: &Tiny) -> Value {
+    let config = &model.config;
+    let shape =
+        |ending: &str| model.tensors.iter().find(|tensor| tensor.name.ends_with(ending)).map(|found| &found.shape);
+    let heads =
+        |layer| shape(&format!(".{layer}.self_attn.k_proj.weight")).map_or(0, |_| count(config, "num_key_value_heads"));
+    let mut keys = json!({
+        "attention.head_count_kv": (0..count(config, "num_hidden_layers")).map(heads).collect::<Value>(),
+        "attention.layer_norm_rms_epsilon": config["norm_eps"],
+        "feed_forward_length": shape("feed_forward.w1.weight").expect("a dense layer")[0],
+        "shortconv.l_cache": shape("conv.conv.weight").expect("a convolution")[2],
+    });
+    if architecture(model) == "lfm2moe" {
+        keys["expert_gating_func"] = 2.into();
+    }
+    keys
+}
+
+fn is_filter(name: &str) -> bool {
+    name.contains("conv1d") || name.contains("shortconv.conv")
 }
 
 fn count(config: &Value, setting: &str) -> usize {

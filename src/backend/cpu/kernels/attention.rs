@@ -153,6 +153,12 @@ pub fn fold<S: Simd>(s: S, older: (&mut Softmax, &mut [f32]), newer: (Softmax, &
     }
 }
 
+/// The sum of the weights when `sink` is one more score.
+#[inline(always)]
+pub fn sum_with_sink<S: Simd>(s: S, [largest, sum]: Softmax, sink: f32) -> f32 {
+    sum + s.to_array(exp(s, s.splat(sink - largest)))[0]
+}
+
 /// Cells of a page times each query's inputs, into 32 floats per query. Slices come with their stride per query.
 struct PageTile<'a, S, C> {
     s: S,

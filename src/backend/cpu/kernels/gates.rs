@@ -1,7 +1,8 @@
 //! Functions that squash a value into a range, and the choice of experts.
 
-use super::math::{exp, vectors, vectors_mut};
+use super::math::{add, exp, vectors, vectors_mut};
 use crate::backend::cpu::simd::Simd;
+use crate::model::{ClampedGating, Routing, Weighing};
 
 #[inline(always)]
 pub fn sigmoid<S: Simd>(s: S, x: S::F) -> S::F {
@@ -42,34 +43,82 @@ pub fn soft_cap<S: Simd>(s: S, row: &mut [f32], cap: f32) {
     }
 }
 
-/// Fills `chosen` with the best of `scores` in ascending order of index, and the padded `weights` with their weights.
+/// `gate = gating(gate, up)`, of products that have their biases.
 #[inline(always)]
-pub fn choose_experts<S: Simd>(s: S, scores: &[f32], renormalizes: bool, chosen: &mut [usize], weights: &mut [f32]) {
-    let mut count = 0;
-    for (expert, score) in scores.iter().enumerate() {
-        let mut at = count;
-        while at > 0 && score.total_cmp(&scores[chosen[at - 1]]).is_gt() {
-            at -= 1;
-        }
-        if at < chosen.len() {
-            count = chosen.len().min(count + 1);
-            chosen.copy_within(at..count - 1, at + 1);
-            chosen[at] = expert;
+pub fn clamped_gate<S: Simd>(s: S, gating: &ClampedGating, gate: &mut [f32], up: &[f32]) {
+    let (one, limit) = (s.splat(1.0), s.splat(gating.limit));
+    for (gate, up) in vectors_mut(gate).iter_mut().zip(vectors(up)) {
+        let x = s.min(limit, s.load(gate));
+        let up = s.max(s.splat(-gating.limit), s.min(limit, s.load(up)));
+        let activated = s.div(x, s.add(one, exp(s, s.mul(x, s.splat(-gating.slope)))));
+        *gate = s.to_array(s.mul(activated, s.add(up, one)));
+    }
+}
+
+/// Fills `chosen` with the best experts in ascending order of index. Returns a row that has their weights, before any
+/// scales. `scores` and `biases` are padded, and `work` is twice as long as they are.
+#[inline(always)]
+pub fn choose_experts<'a, S: Simd>(
+    s: S,
+    routing: &Routing,
+    scores: &[f32],
+    biases: Option<&[f32]>,
+    chosen: &mut [usize],
+    work: &'a mut [f32],
+) -> &'a [f32] {
+    let (masses, ranks) = work.split_at_mut(scores.len());
+    masses.copy_from_slice(scores);
+    if routing.weighing == Weighing::Sigmoid {
+        for mass in vectors_mut(masses) {
+            *mass = s.to_array(sigmoid(s, s.load(mass)));
         }
     }
-    let largest = s.splat(scores[chosen[0]]);
+    ranks.copy_from_slice(masses);
+    if let Some(biases) = biases {
+        add(ranks, biases);
+    }
+    find_best(&ranks[..routing.experts], chosen);
+    if routing.weighing == Weighing::Softmax {
+        let largest = s.splat(ranks[chosen[0]]);
+        for (mass, rank) in vectors_mut(masses).iter_mut().zip(vectors(ranks)) {
+            *mass = s.to_array(exp(s, s.sub(s.load(rank), largest)));
+        }
+    }
     chosen.sort_unstable();
-    weights.fill(f32::NEG_INFINITY);
-    if renormalizes {
-        chosen.iter().for_each(|&expert| weights[expert] = scores[expert]);
+
+    let counted = ranks;
+    counted.fill(0.0);
+    if routing.renormalizes {
+        chosen.iter().for_each(|&expert| counted[expert] = masses[expert]);
     } else {
-        weights[..scores.len()].copy_from_slice(scores);
+        counted[..routing.experts].copy_from_slice(&masses[..routing.experts]);
     }
     let mut sums = s.splat(0.0);
-    for weight in vectors_mut(weights) {
-        let p = exp(s, s.sub(s.load(weight), largest));
-        (*weight, sums) = (s.to_array(p), s.add(sums, p));
+    for mass in vectors(counted) {
+        sums = s.add(sums, s.load(mass));
     }
-    let sum = s.sum(sums);
-    chosen.iter().for_each(|&expert| weights[expert] /= sum);
+    let divisor = match routing.weighing {
+        Weighing::Softmax => s.sum(sums),
+        Weighing::Sigmoid if routing.renormalizes => s.sum(sums) + 1e-6,
+        Weighing::Sigmoid => 1.0,
+    };
+    chosen.iter().for_each(|&expert| masses[expert] /= divisor);
+    masses
+}
+
+/// Fills `best` with the indices of the largest `ranks`, from the largest down.
+#[inline(always)]
+fn find_best(ranks: &[f32], best: &mut [usize]) {
+    let mut count = 0;
+    for (expert, rank) in ranks.iter().enumerate() {
+        let mut at = count;
+        while at > 0 && rank.total_cmp(&ranks[best[at - 1]]).is_gt() {
+            at -= 1;
+        }
+        if at < best.len() {
+            count = best.len().min(count + 1);
+            best.copy_within(at..count - 1, at + 1);
+            best[at] = expert;
+        }
+    }
 }

@@ -17,7 +17,7 @@ impl Context<'_> {
     /// The index of the stage in which the op multiplies, if a row of this batch may take an adapter there.
     pub(super) fn adapted_stage(&self) -> Option<usize> {
         let is_adapted = self.scratch.has_adapters && self.op().adaptable().next().is_some();
-        is_adapted.then(|| usize::from(!matches!(self.op(), Op::Project { .. })))
+        is_adapted.then(|| usize::from(!matches!(self.op(), Op::Project { .. } | Op::SharedExpert { .. })))
     }
 
     fn adapted(&self, row: usize) -> Option<&Adapted> {
@@ -34,7 +34,7 @@ impl Context<'_> {
 
     pub(super) fn lower_inputs(&self, runner: &mut Runner) -> bool {
         let op = self.op();
-        let is_hidden = matches!(op, Op::Project { input: ProjectInput::Hidden, .. });
+        let is_hidden = matches!(op, Op::Project { input: ProjectInput::Hidden, .. } | Op::SharedExpert { .. });
         let inputs = if is_hidden { &self.scratch.hidden } else { &self.scratch.inputs };
         let adapters = || self.pass.batch.spans.iter().filter_map(|span| span.adapter.as_ref());
         let terms = op.adaptable().flat_map(|matrix| adapters().filter_map(|adapted| adapted.term(matrix.id)));

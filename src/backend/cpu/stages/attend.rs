@@ -1,12 +1,12 @@
 //! Runs an [`crate::backend::AttentionPlan`]: each of its tasks once per key and value head, then the fold.
 
 use super::{Context, Runner};
-use crate::backend::cpu::kernels::attention::{Queries, SEGMENT_PAGES, Segment, attend_segment, fold};
+use crate::backend::cpu::kernels::attention::{Queries, SEGMENT_PAGES, Segment, attend_segment, fold, sum_with_sink};
 use crate::backend::cpu::memory::run;
 use crate::backend::cpu::scratch::{Workspace, padded};
 use crate::backend::cpu::simd::with_simd;
 use crate::backend::{AttentionPlan, AttentionTask, SEGMENT_TOKENS};
-use crate::model::{Matrix, PAGE_TOKENS};
+use crate::model::{Matrix, PAGE_TOKENS, Vector};
 
 /// Folding this many takes under 40 µs with 15 heads of 64.
 const FEW_PARTIALS: usize = 64;
@@ -103,7 +103,9 @@ impl Context<'_> {
     /// Makes the attended rows the input of `consumer`.
     pub(super) fn fold_partials(
         &self,
-        (layer, is_gated): (usize, bool),
+        layer: usize,
+        is_gated: bool,
+        sinks: Option<Vector>,
         consumer: &Matrix,
         runner: &mut Runner,
     ) -> bool {
@@ -114,6 +116,7 @@ impl Context<'_> {
             let count = plan.partials() * heads.query;
             (self.scratch.softmax.read(0..count), self.scratch.partials.read(0..count * stored))
         };
+        let sinks = sinks.map(|sinks| self.vector(sinks));
         let fold_row = |own: &mut Workspace, row: usize| {
             let (folded, attended) = own.row.all_mut().split_at_mut(stored);
             let attended = &mut attended[..padded(heads.query * heads.size)];
@@ -128,8 +131,12 @@ impl Context<'_> {
                 for at in (first..owned.end * heads.query).step_by(heads.query).skip(1) {
                     fold(s, (&mut state, folded), (softmax[at], &partials[run(at * stored, stored)]));
                 }
+                let sum = match sinks {
+                    Some(sinks) => sum_with_sink(s, state, sinks[head]),
+                    None => state[1],
+                };
                 for (out, folded) in out.iter_mut().zip(&*folded) {
-                    *out = folded / state[1];
+                    *out = folded / sum;
                 }
             });
             if is_gated {

@@ -6,6 +6,7 @@
 
 mod adapt;
 mod attend;
+mod convolution;
 mod delta_net;
 mod experts;
 mod pool;
@@ -23,7 +24,7 @@ use super::scratch::{Scratch, Workspace, padded};
 use super::simd::InstructionSet;
 use crate::Error;
 use crate::backend::{Input, Pass, Pick};
-use crate::model::{Matrix, Norm, Op, TensorId, Vector};
+use crate::model::{Matrix, Norm, Op, ProjectInput, TensorId, Vector};
 
 /// Where a pass stands: a stage of an op.
 #[derive(Clone, Copy, Debug, Default)]
@@ -77,8 +78,10 @@ impl Context<'_> {
     fn run_plain_stage(&self, cursor: Cursor, runner: &mut Runner) -> Option<bool> {
         let ops = &self.pass.program.ops[cursor.op..];
         let consumer = || {
-            let projected =
-                ops.iter().find_map(|op| if let Op::Project { matrix, .. } = op { Some(matrix) } else { None });
+            let projected = ops.iter().find_map(|op| match op {
+                Op::Project { matrix, .. } | Op::SharedExpert { down: matrix } => Some(matrix),
+                _ => None,
+            });
             projected.expect("a projection follows attention and gating")
         };
         // An op's arm gives `None` once its stages are over.
@@ -90,9 +93,9 @@ impl Context<'_> {
                 1 => Some(self.qkv(qkv, runner)),
                 _ => None,
             },
-            Op::Attend { layer, is_gated } => match stage {
+            Op::Attend { layer, is_gated, sinks } => match stage {
                 0 => Some(self.attend(*layer, runner)),
-                1 => Some(self.fold_partials((*layer, *is_gated), consumer(), runner)),
+                1 => Some(self.fold_partials(*layer, *is_gated, *sinks, consumer(), runner)),
                 _ => None,
             },
             Op::GateUp { norm, gate, up, activation } => match stage {
@@ -124,12 +127,21 @@ impl Context<'_> {
                 1 => Some(self.gate_layer_input((gate, *first), *activation, consumer(), runner)),
                 _ => None,
             },
-            &Op::Route { experts, chosen, renormalizes } => match stage {
-                0 => Some(self.route(experts, chosen, renormalizes, runner)),
-                1 => Some(self.sort_routes(experts, chosen, runner)),
+            Op::Convolution(op) => match stage {
+                0 => Some(self.normalize(op.norm, &op.matrices, runner)),
+                1 => Some(self.linear(&op.matrices, runner)),
+                2 => Some(self.convolve(op, consumer(), runner)),
                 _ => None,
             },
-            Op::Experts { norm, experts, activation } => self.experts((*norm, experts, *activation), stage, runner),
+            Op::SharedExpert { down } => {
+                (stage == 0).then(|| self.project(ProjectInput::Hidden, down, None, true, runner))
+            }
+            Op::Route(routing) => match stage {
+                0 => Some(self.route(routing, runner)),
+                1 => Some(self.sort_routes(routing.experts, routing.chosen, runner)),
+                _ => None,
+            },
+            Op::Experts(mixture) => self.experts(mixture, stage, runner),
             Op::Scale { factor } => (stage == 0).then(|| self.scale(*factor, runner)),
             Op::CapLogits { cap } => (stage == 0).then(|| self.cap_logits(*cap, runner)),
             Op::Sample => (stage == 0).then(|| self.sample(runner)),

@@ -1,16 +1,16 @@
-//! Ops that remember earlier tokens: attention, and the delta rule.
+//! Ops that remember earlier tokens: attention, the short convolution, and the delta rule.
 
 use super::{Encoder, Source};
 use crate::Result;
 use crate::backend::Pass;
 use crate::backend::cuda::kernels::{
-    AttendArgs, DeltaArgs, FOLD_THREADS, FoldArgs, LayerCache, NormalizeArgs, Partials, SCAN_COLUMNS, STORE_WARPS,
-    StoreArgs,
+    AttendArgs, CONVOLVE_THREADS, ConvolveArgs, DeltaArgs, FOLD_THREADS, FoldArgs, LayerCache, NormalizeArgs, Partials,
+    SCAN_COLUMNS, STORE_WARPS, States, StoreArgs,
 };
 use crate::backend::cuda::pacing::Work;
 use crate::backend::cuda::scratch::{Area, QKV_AREAS, SIDE_AREAS, padded};
 use crate::backend::cuda::tables::WaveTables;
-use crate::model::{DeltaNet, Heads, ProjectInput, Qkv};
+use crate::model::{Convolution, DeltaNet, Heads, ProjectInput, Qkv, Vector};
 use crate::weights::BLOCK;
 
 impl Encoder<'_> {
@@ -42,7 +42,7 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    pub(super) fn attend(&mut self, layer: usize, is_gated: bool) {
+    pub(super) fn attend(&mut self, layer: usize, is_gated: bool, sinks: Option<Vector>) -> Result<()> {
         let Pass { program, cache, .. } = self.pass;
         let (heads, group) = (program.heads(layer), &self.tables.groups[cache.slots[layer].group]);
         let columns = heads.query * heads.size;
@@ -53,6 +53,7 @@ impl Encoder<'_> {
             },
             row_partials: self.table(group.row_partials),
             gate: if is_gated { self.scratch.address(SIDE_AREAS[0]) } else { 0 },
+            sinks: self.vector(sinks)?,
             attended: self.scratch.address(Area::Attended),
             next: self.hand_off(ProjectInput::Attended, columns),
             heads: heads.query as u32,
@@ -70,6 +71,7 @@ impl Encoder<'_> {
         for wave in &self.tables.waves[group.waves.clone()] {
             self.attend_wave(heads, wave, args);
         }
+        Ok(())
     }
 
     fn attend_wave(&mut self, heads: Heads, wave: &WaveTables, mut args: AttendArgs) {
@@ -103,6 +105,38 @@ impl Encoder<'_> {
         }
     }
 
+    fn states(&self, first_head: usize) -> States {
+        let cache = self.pass.cache;
+        States {
+            row_spans: self.table(self.tables.row_spans),
+            spans: self.table(self.tables.spans),
+            pages: self.table(self.tables.states),
+            first_head: first_head as u32,
+            span_pages: cache.state_pages as u32,
+            page_heads: (cache.page_bytes / cache.head_state_bytes) as u32,
+            head_bytes: cache.head_state_bytes as u32,
+        }
+    }
+
+    pub(super) fn convolution(&mut self, op: &Convolution) -> Result<()> {
+        self.linear(Some(op.norm), &op.matrices)?;
+        let [entries, exits, inputs, _] = SIDE_AREAS.map(|area| self.scratch.address(area));
+        let args = ConvolveArgs {
+            entries,
+            exits,
+            inputs,
+            filter: self.vector(Some(op.filter))?,
+            out: self.scratch.address(Area::Attended),
+            next: self.hand_off(ProjectInput::Attended, op.channels()),
+            states: self.states(op.state),
+            channels: op.channels() as u32,
+            taps: op.taps as u32,
+        };
+        let grid = [self.state.rows, op.channels().div_ceil(4 * CONVOLVE_THREADS), 1];
+        self.launch(&self.kernels.convolve, grid, args, self.row_work(2 * op.channels()));
+        Ok(())
+    }
+
     pub(super) fn delta_net(&mut self, op: &DeltaNet) -> Result<()> {
         let (Pass { cache, batch, .. }, shape, rows) = (self.pass, op.shape, self.state.rows);
         let [channels, gate, strengths, steps] = SIDE_AREAS.map(|area| self.scratch.address(area));
@@ -115,19 +149,13 @@ impl Encoder<'_> {
             step_biases: self.vector(Some(op.step_biases))?,
             prepared: self.scratch.address(Area::Prepared),
             out: self.scratch.address(Area::Projected),
-            row_spans: self.table(self.tables.row_spans),
-            spans: self.table(self.tables.spans),
-            states: self.table(self.tables.states),
+            states: self.states(op.first_state),
             heads: shape.heads as u32,
             key_heads: shape.key_heads as u32,
             key_size: shape.key_size as u32,
             value_size: shape.value_size as u32,
             taps: shape.taps as u32,
             is_tiled: shape.is_tiled.into(),
-            first_state: op.first_state as u32,
-            state_pages: cache.state_pages as u32,
-            page_heads: (cache.page_bytes / cache.head_state_bytes) as u32,
-            head_bytes: cache.head_state_bytes as u32,
         };
         let work = self.row_work(shape.heads * shape.head_channels());
         self.launch(&self.kernels.delta_prepare, [rows, shape.heads, 1], args, work);

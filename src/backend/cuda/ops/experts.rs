@@ -5,11 +5,13 @@ use super::{Encoder, Source};
 use crate::Result;
 use crate::backend::cuda::commands::Action;
 use crate::backend::cuda::kernels::{
-    CombineArgs, Experts, Form, PackArgs, PlaceArgs, ProductArgs, ROW_THREADS, Route, RouteArgs, Tile,
+    ClampArgs, CombineArgs, Experts, Form, PackArgs, PackedInput, PlaceArgs, ProductArgs, ROW_THREADS, Route,
+    RouteArgs, Tile,
 };
 use crate::backend::cuda::pacing::Work;
 use crate::backend::cuda::scratch::{Area, SIDE_AREAS, expert_tiles};
-use crate::model::{Activation, Expert, Norm};
+use crate::model::{ClampedGating, Expert, Gating, MixtureOfExperts, Routing, Shared, Weighing};
+use crate::weights::BLOCK;
 
 /// For experts that get this many routes on average. An expert's rows are too short for the medium tile, whose one
 /// block on a multiprocessor needs eight groups to keep its warps busy.
@@ -22,23 +24,29 @@ fn expert_tile(routes: usize) -> Tile {
 }
 
 impl Encoder<'_> {
-    pub(super) fn route(&mut self, experts: usize, chosen: usize, renormalizes: bool) {
+    pub(super) fn route(&mut self, routing: &Routing) -> Result<()> {
+        let Routing { experts, chosen, .. } = *routing;
         self.state.chosen = chosen;
         let args = RouteArgs {
             scores: self.scratch.address(SIDE_AREAS[0]),
             routes: self.scratch.address(Area::Routes),
+            biases: self.vector(routing.biases)?,
+            scales: self.vector(routing.scales)?,
             experts: experts as u32,
             chosen: chosen as u32,
-            renormalizes: renormalizes.into(),
+            renormalizes: routing.renormalizes.into(),
+            is_sigmoid: (routing.weighing == Weighing::Sigmoid).into(),
         };
         self.launch(&self.kernels.route, [self.state.rows, 1, 1], args, self.row_work(experts));
         if self.state.op + 1 >= self.pass.ready_ops {
             let bytes = self.state.rows * chosen * size_of::<Route>();
             self.push(Work::default(), Action::Download { from: args.routes, bytes });
         }
+        Ok(())
     }
 
-    pub(super) fn experts(&mut self, norm: Norm, experts: &[Expert], activation: Activation) -> Result<()> {
+    pub(super) fn experts(&mut self, mixture: &MixtureOfExperts) -> Result<()> {
+        let MixtureOfExperts { norm, ref experts, gating, .. } = *mixture;
         let (rows, chosen, Expert { gate, up, down }) = (self.state.rows, self.state.chosen, experts[0]);
         let weights = self.table(self.tables.experts[self.state.op]);
         if self.state.op >= self.pass.ready_ops {
@@ -63,22 +71,83 @@ impl Encoder<'_> {
         let from = self.rows(Source { area: self.residual(), norm: Some(norm) }, width)?;
         let hidden = self.packed(Area::Handoff, Form::of(down.kind), down.columns);
         let fused = ProductArgs { experts: Experts { tiles, weights }, ..Default::default() };
-        for run in Target::gated([gate, up], activation).chunk_by(|a, b| share_launch(a, b, tile)) {
+        let targets = match gating {
+            Gating::Plain(activation) => Target::gated([gate, up], activation),
+            // A kernel of its own adds each expert's biases, which keeps them out of every other product.
+            Gating::Clamped(_) => [Target::store(gate, 0, Area::Hidden), Target::store(up, 1, Area::Projected)],
+        };
+        for run in targets.chunk_by(|a, b| share_launch(a, b, tile)) {
             let input = self.packed(Area::Input, Form::of(run[0].matrix.kind), width);
             let args = PackArgs { from, to: input, places, copies: chosen as u64 };
             self.launch(&self.kernels.pack_rows, [rows, chosen, 1], args, self.row_work(chosen * width));
             let args = self.product_args(run, ProductArgs { input, next: hidden, ..fused })?;
             self.launch_products(run, tile, extent, args);
         }
+        if let Gating::Clamped(gating) = gating {
+            self.clamp_experts(gating, hidden)?;
+        }
         let run = [Target::store(down, 2, Area::Projected)];
         let args = self.product_args(&run, ProductArgs { input: hidden, ..fused })?;
         self.launch_products(&run, tile, extent, args);
 
         (self.state.input, self.state.handoff) = (None, None);
-        let (outputs, residual) = (self.scratch.address(Area::Projected), self.scratch.address(self.residual()));
-        let args = CombineArgs { routes, places, outputs, residual, chosen: chosen as u32, columns: width as u32 };
-        let grid = [rows, width.div_ceil(ROW_THREADS), 1];
+        self.combine_experts(mixture)
+    }
+
+    fn clamp_experts(&mut self, gating: ClampedGating, to: PackedInput) -> Result<()> {
+        let args = ClampArgs {
+            routes: self.scratch.address(Area::Routes),
+            places: self.scratch.address(Area::Places),
+            gates: self.scratch.address(Area::Hidden),
+            ups: self.scratch.address(Area::Projected),
+            gate_biases: self.vector(Some(gating.gate_biases))?,
+            up_biases: self.vector(Some(gating.up_biases))?,
+            to,
+            limit: gating.limit,
+            slope: gating.slope,
+        };
+        let (chosen, columns) = (self.state.chosen, to.blocks as usize * BLOCK);
+        let grid = [self.state.rows * chosen, columns.div_ceil(4 * ROW_THREADS), 1];
+        self.launch(&self.kernels.clamp_experts, grid, args, self.row_work(chosen * columns));
+        Ok(())
+    }
+
+    fn combine_experts(&mut self, mixture: &MixtureOfExperts) -> Result<()> {
+        let (width, chosen) = (self.pass.program.width, self.state.chosen);
+        let residual = self.scratch.address(self.residual());
+        let mut args = CombineArgs {
+            routes: self.scratch.address(Area::Routes),
+            places: self.scratch.address(Area::Places),
+            outputs: self.scratch.address(Area::Projected),
+            addend: residual,
+            out: residual,
+            chosen: chosen as u32,
+            columns: width as u32,
+            ..Default::default()
+        };
+        if let Gating::Clamped(gating) = mixture.gating {
+            args.biases = self.vector(Some(gating.down_biases))?;
+        }
+        match mixture.shared {
+            None => {}
+            Some(Shared::Gated) => {
+                args.shared = self.scratch.address(Area::SharedExpert);
+                args.shared_gates = self.scratch.address(SIDE_AREAS[1]);
+            }
+            Some(Shared::Normalized { .. }) => {
+                args.addend = 0;
+                args.out = self.scratch.address(Area::RoutedExperts);
+            }
+        }
+        let grid = [self.state.rows, width.div_ceil(ROW_THREADS), 1];
         self.launch(&self.kernels.combine_experts, grid, args, self.row_work(chosen * width));
+
+        if let Some(Shared::Normalized { shared_norm, routed_norm, sum_norm }) = mixture.shared {
+            let sum = Area::Projected;
+            self.normalize_into(Source { area: Area::SharedExpert, norm: Some(shared_norm) }, sum, false)?;
+            self.normalize_into(Source { area: Area::RoutedExperts, norm: Some(routed_norm) }, sum, true)?;
+            self.add_normalized(Source { area: sum, norm: Some(sum_norm) })?;
+        }
         Ok(())
     }
 }

@@ -75,13 +75,15 @@ impl<'a> Encoder<'a> {
         match op {
             Op::Embed { table, scale } => self.embed(table, *scale)?,
             Op::Qkv(qkv) => self.qkv(qkv)?,
-            Op::Attend { layer, is_gated } => self.attend(*layer, *is_gated),
+            Op::Attend { layer, is_gated, sinks } => self.attend(*layer, *is_gated, *sinks)?,
             Op::Linear { norm, matrices } => self.linear(*norm, matrices)?,
             Op::DeltaNet(op) => self.delta_net(op)?,
             Op::LayerInputs { norm, table } => self.layer_inputs(*norm, table.data.columns)?,
             Op::GateLayerInput { gate, first, activation } => self.gate_layer_input(*gate, *first, *activation)?,
-            Op::Route { experts, chosen, renormalizes } => self.route(*experts, *chosen, *renormalizes),
-            Op::Experts { norm, experts, activation } => self.experts(*norm, experts, *activation)?,
+            Op::Convolution(op) => self.convolution(op)?,
+            Op::SharedExpert { down } => self.shared_expert(*down)?,
+            Op::Route(routing) => self.route(routing)?,
+            Op::Experts(mixture) => self.experts(mixture)?,
             Op::Scale { factor } => self.scale(*factor),
             Op::GateUp { norm, gate, up, activation } => self.gate_up(*norm, [*gate, *up], *activation)?,
             Op::Project { input, matrix, bias, post_norm } => self.project(*input, *matrix, *bias, *post_norm)?,
@@ -164,7 +166,8 @@ pub fn dense_matrices(op: &Op) -> (impl Iterator<Item = &Matrix>, Option<Option<
         Op::GateLayerInput { gate, .. } => (std::slice::from_ref(gate), None, Some(None)),
         Op::GateUp { norm, gate, up, .. } => (std::slice::from_ref(gate), Some(up), Some(Some(*norm))),
         Op::Logits { norm, head } => (std::slice::from_ref(head), None, Some(Some(*norm))),
-        Op::Project { matrix, .. } => (std::slice::from_ref(matrix), None, None),
+        Op::Convolution(op) => (&op.matrices, None, Some(Some(op.norm))),
+        Op::Project { matrix, .. } | Op::SharedExpert { down: matrix } => (std::slice::from_ref(matrix), None, None),
         Op::Embed { .. }
         | Op::Attend { .. }
         | Op::DeltaNet(_)

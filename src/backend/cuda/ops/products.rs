@@ -89,13 +89,7 @@ impl Encoder<'_> {
         bias: Option<Vector>,
         post_norm: Option<Norm>,
     ) -> Result<()> {
-        let area = match input {
-            _ if self.state.handoff == Some((input, Form::of(matrix.kind))) && !self.is_for_cpu(&matrix) => {
-                Area::Handoff
-            }
-            ProjectInput::Attended => Area::Attended,
-            ProjectInput::Hidden => Area::Hidden,
-        };
+        let area = self.projected_area(input, &matrix);
         let (residual, branch) = (self.residual(), Source { area: Area::Projected, norm: post_norm });
         let (out, finish) = if post_norm.is_some() { (branch.area, Finish::Store) } else { (residual, Finish::Add) };
         let target = [Target { matrix, index: 0, bias, out, finish }];
@@ -119,6 +113,22 @@ impl Encoder<'_> {
         Ok(())
     }
 
+    pub(super) fn shared_expert(&mut self, down: Matrix) -> Result<()> {
+        let source = Source { area: self.projected_area(ProjectInput::Hidden, &down), norm: None };
+        self.products(source, &[Target::store(down, 0, Area::SharedExpert)], ProductArgs::default())
+    }
+
+    /// Where the input of a projection by `matrix` is.
+    fn projected_area(&self, input: ProjectInput, matrix: &Matrix) -> Area {
+        match input {
+            _ if self.state.handoff == Some((input, Form::of(matrix.kind))) && !self.is_for_cpu(matrix) => {
+                Area::Handoff
+            }
+            ProjectInput::Attended => Area::Attended,
+            ProjectInput::Hidden => Area::Hidden,
+        }
+    }
+
     /// How the next product wants the residual, if its norm is already on the device.
     fn next_input(&self) -> Option<(Source, Form)> {
         let ops = self.pass.program.ops.iter().enumerate().skip(self.state.op + 1);
@@ -134,6 +144,7 @@ impl Encoder<'_> {
     pub(super) fn hand_off(&mut self, made: ProjectInput, columns: usize) -> PackedInput {
         self.state.handoff = match self.pass.program.ops.get(self.state.op + 1) {
             Some(Op::Project { input, matrix, .. }) if *input == made => Some((made, Form::of(matrix.kind))),
+            Some(Op::SharedExpert { down }) => Some((made, Form::of(down.kind))),
             _ => None,
         };
         self.state.handoff.map_or_else(PackedInput::default, |(_, form)| self.packed(Area::Handoff, form, columns))

@@ -35,12 +35,15 @@ impl Encoder<'_> {
     }
 
     pub(super) fn add_normalized(&mut self, branch: Source) -> Result<()> {
-        let (width, out) = (self.pass.program.width, self.scratch.address(self.residual()));
-        let from = self.rows(branch, width)?;
-        self.normalize(
-            NormalizeArgs { from, gate: 0, addend: out, out, stride: padded(width) as u64 },
-            self.state.rows,
-        );
+        self.normalize_into(branch, self.residual(), true)
+    }
+
+    /// Stores rows of the residual's shape in `out`, or `adds` them to it.
+    pub(super) fn normalize_into(&mut self, source: Source, out: Area, adds: bool) -> Result<()> {
+        let (width, out) = (self.pass.program.width, self.scratch.address(out));
+        let from = self.rows(source, width)?;
+        let addend = if adds { out } else { 0 };
+        self.normalize(NormalizeArgs { from, gate: 0, addend, out, stride: padded(width) as u64 }, self.state.rows);
         Ok(())
     }
 

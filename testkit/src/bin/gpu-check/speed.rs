@@ -180,8 +180,8 @@ impl Bench<'_> {
         for op in &program.ops {
             match op {
                 Op::Embed { .. } => {}
-                Op::Route { chosen, .. } => chosen_experts = *chosen,
-                Op::Experts { experts, .. } => read.extend(experts[..chosen_experts].iter().flat_map(|e| e.tensors())),
+                Op::Route(routing) => chosen_experts = routing.chosen,
+                Op::Experts(op) => read.extend(op.experts[..chosen_experts].iter().flat_map(|e| e.tensors())),
                 _ => read.extend(op.tensors()),
             }
         }
