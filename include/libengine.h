@@ -337,7 +337,8 @@ typedef struct EngineRequest {
     float min_p;
     // The same request and seed give the same reply, whatever else runs. Unset: a different seed each time.
     uint64_t seed;
-    // Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text.
+    // Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text. They may spell
+    // control tokens.
     const char *const *stop;
     // Their lengths; NULL if all are C strings.
     const uint64_t *stop_lens;
@@ -426,6 +427,16 @@ typedef struct EngineRequest {
     uint32_t parallel_tool_calls;
     // An ENGINE_SPECULATE_ value. Unset: the engine's.
     uint64_t speculation;
+    // A list like `stop`, of up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of
+    // a string is a phrase of up to 256 bytes, so one string may be a whole file.
+    const char *const *banned_phrases;
+    const uint64_t *banned_phrase_lens;
+    uint64_t banned_phrase_count;
+    // Up to 64 tokens that end the reply as a stop string does, and add no text.
+    const uint32_t *stop_token_ids;
+    uint64_t stop_token_id_count;
+    // Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
+    uint64_t max_reasoning_tokens;
 } EngineRequest;
 
 // Counts up from 1 in each engine.

@@ -613,7 +613,8 @@ func WithSeed(value uint64) RequestOption {
 }
 
 // WithStop sets stop.
-// Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text.
+// Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text. They may spell control
+// tokens.
 func WithStop(value ...string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.stop, raw.stop_lens, raw.stop_count = in.texts(value) }
 }
@@ -842,6 +843,29 @@ func WithParallelToolCalls(value bool) RequestOption {
 // Unset: the engine's.
 func WithSpeculation(value Speculation) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.speculation, value) }
+}
+
+// WithBannedPhrases sets banned_phrases.
+// A list like `stop`, of up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of a
+// string is a phrase of up to 256 bytes, so one string may be a whole file.
+func WithBannedPhrases(value ...string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) {
+		raw.banned_phrases, raw.banned_phrase_lens, raw.banned_phrase_count = in.texts(value)
+	}
+}
+
+// WithStopTokenIds sets stop_token_ids.
+// Up to 64 tokens that end the reply as a stop string does, and add no text.
+func WithStopTokenIds(value []uint32) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) {
+		raw.stop_token_ids, raw.stop_token_id_count = (*C.uint32_t)(pin(in, value)), C.uint64_t(len(value))
+	}
+}
+
+// WithMaxReasoningTokens sets max_reasoning_tokens.
+// Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
+func WithMaxReasoningTokens(value uint64) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.max_reasoning_tokens, value) }
 }
 
 // RequestStatus is a copy of EngineRequestStatus.

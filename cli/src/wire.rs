@@ -29,7 +29,10 @@ struct Fields {
     top_p: Option<f32>,
     min_p: Option<f32>,
     seed: Option<u64>,
-    stop: Option<Stop>,
+    stop: Option<Strings>,
+    stop_token_ids: Option<Vec<u32>>,
+    banned_phrases: Option<Strings>,
+    max_reasoning_tokens: Option<usize>,
     json_schema: Option<Value>,
     regex: Option<String>,
     choices: Option<Vec<String>>,
@@ -88,9 +91,18 @@ pub type Adapters = BTreeMap<String, AdapterId>;
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Stop {
+enum Strings {
     One(String),
     Many(Vec<String>),
+}
+
+impl Strings {
+    fn into_list(self) -> Vec<String> {
+        match self {
+            Self::One(string) => vec![string],
+            Self::Many(strings) => strings,
+        }
+    }
 }
 
 /// A request, with what only its sender knows about it.
@@ -199,11 +211,10 @@ impl Fields {
                 SpeculationName::Draft => Speculation::Draft,
             }),
             seed: self.seed,
-            stop: match self.stop {
-                Some(Stop::One(stop)) => vec![stop],
-                Some(Stop::Many(stops)) => stops,
-                None => Vec::new(),
-            },
+            stop: self.stop.map(Strings::into_list).unwrap_or_default(),
+            stop_token_ids: self.stop_token_ids.unwrap_or_default(),
+            banned_phrases: self.banned_phrases.map(Strings::into_list).unwrap_or_default(),
+            max_reasoning_tokens: self.max_reasoning_tokens,
             priority: self.priority.unwrap_or_default(),
             ignore_eos: self.ignore_eos.unwrap_or_default(),
             logprobs: self.logprobs.unwrap_or_default(),

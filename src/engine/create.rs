@@ -174,6 +174,7 @@ fn share(options: &Options, hooks: &Hooks, info: Info, model: Model, main: &Runn
     let text = Arc::new(model.text);
     Shared {
         options: options.clone(),
+        phrase_lists: Default::default(),
         grammars: GrammarCache::new(Compiler::new(text.clone(), info.vocabulary)),
         info,
         text,

@@ -121,8 +121,9 @@ impl Member {
         let known = job.tokens.len();
         for (position, pick) in chunk.outputs.clone().zip(picks) {
             let finish = self.take_pick(job, position, pick, text);
+            let goes_back = self.reply().is_some_and(|reply| reply.rewind_to.is_some());
             let has_strayed = |guess: usize| guess + 1 == masked || job.draft.get(guess) != pick.token.as_ref();
-            if finish.is_some() || (position + 1).checked_sub(known).is_some_and(has_strayed) {
+            if finish.is_some() || goes_back || (position + 1).checked_sub(known).is_some_and(has_strayed) {
                 return Taken { right_end: position + 1, finish };
             }
         }

@@ -1,4 +1,6 @@
 //! One reply as it is generated: the rule for each of its tokens, and its text, calls and log probabilities.
+//!
+//! A token joins the job at once, but becomes text only when it is *released*. Without a word filter that is at once too.
 
 use std::sync::Arc;
 
@@ -8,10 +10,11 @@ use super::request::{Completion, Finish};
 use super::speculation::Guessing;
 use super::task::Generation;
 use crate::backend::{Batch, Output, Pick};
-use crate::sample::{Adjuster, Choice, Context, TopToken, mask_words, random};
+use crate::filter::{Ending, NewToken, ReplyFilter, Verdict};
+use crate::sample::{Adjuster, Choice, Context, MAX_DRAFT_TOKENS, Mask, TopToken, mask_words, random};
 use crate::sched::Job;
-use crate::text::{ReplyParts, Text};
-use crate::tools::{CallReader, ToolCall};
+use crate::text::{ReasoningProgress, ReplyParts, Text, call_format};
+use crate::tools::{CallReader, ToolCall, ToolChoice};
 
 /// Text that has settled since it was last streamed.
 pub struct NewText<'a> {
@@ -25,6 +28,17 @@ pub struct Reply {
     pub bytes: usize,
     seed: u64,
     pub guessing: Guessing,
+    /// Before the job's first token, and after its last.
+    first_progress: ReasoningProgress,
+    progress: ReasoningProgress,
+    filter: Option<ReplyFilter>,
+    /// The positions among this pass's outputs at which the grammar allows only one token.
+    forced_positions: Vec<usize>,
+    /// Set when the job's reply is to be cut to this many tokens. Until that is done, it takes no token.
+    pub rewind_to: Option<usize>,
+    released_tokens: usize,
+    /// How many of the released tokens the host has been told of.
+    pub published_tokens: usize,
     text: ReplyParts,
     call_reader: Option<CallReader>,
     calls: Vec<ToolCall>,
@@ -46,7 +60,16 @@ impl Reply {
         let mut stops = settings.stops.clone();
         stops.extend(call_reader.as_ref().and_then(CallReader::stop_string));
         let parts = ReplyParts::new(text, settings.is_chat.then_some(prompt), stops, expected_tokens);
+        // A chat's reply starts a text of its own.
+        let continued = if settings.is_chat { &[] } else { prompt };
         Self {
+            first_progress: parts.progress(),
+            progress: parts.progress(),
+            filter: settings.filter.clone().map(|filter| ReplyFilter::new(filter, continued, text, expected_tokens)),
+            forced_positions: Vec::with_capacity(1 + MAX_DRAFT_TOKENS),
+            rewind_to: None,
+            released_tokens: 0,
+            published_tokens: 0,
             bytes: Self::bytes_needed(&settings, prompt.len(), expected_tokens),
             seed: settings.seed.wrapping_add(index as u64),
             guessing: Guessing::default(),
@@ -73,6 +96,7 @@ impl Reply {
         (prompt_len + expected_tokens) * each_token
             + expected_tokens * each_reply_token
             + stop_bytes * (1 + size_of::<usize>())
+            + settings.filter.as_ref().map_or(0, |_| ReplyFilter::bytes_needed(expected_tokens))
     }
 
     /// The rule for the token after the one at `position`.
@@ -102,13 +126,26 @@ impl Reply {
             text,
             Context { known: &job.tokens, guesses, prompt_len: job.prompt_len },
         );
-        if position + 1 - job.prompt_len < settings.min_tokens {
+        let reply_len = position + 1 - job.prompt_len;
+        if reply_len < settings.min_tokens {
             adjuster.ban_end_tokens(text);
+            adjuster.ban(&settings.stop_tokens);
+        }
+        let progress = self.progress.after_all(text, guesses);
+        if progress.is_answering()
+            && progress.has_reached(settings.max_reasoning_tokens)
+            && let Some(markers) = text.reasoning_markers()
+        {
+            // A model whose reasoning was cut short tends to close it once more.
+            adjuster.ban(&markers);
         }
         let first_adjustment = batch.adjustments.len();
         batch.adjustments.extend(adjuster.drain());
         let first_mask_word = batch.masks.len();
-        if settings.grammar.is_some() {
+        if settings.grammar.is_some()
+            || progress.must_close(settings.max_reasoning_tokens)
+            || self.filter.as_ref().is_some_and(|filter| filter.narrows(reply_len))
+        {
             batch.masks.resize(first_mask_word + mask_words(adjuster.vocabulary()), u32::MAX);
         }
         Output {
@@ -116,6 +153,28 @@ impl Reply {
             adjustments: first_adjustment..batch.adjustments.len(),
             mask: first_mask_word..batch.masks.len(),
             ..Output::new(row, self.choice(position), settings.logprobs)
+        }
+    }
+
+    /// Narrows the mask of [`Reply::output`], which has what any grammar allows. Call it for each output in order.
+    pub fn narrow(&mut self, job: &Job, position: usize, text: &Text, mask: &mut Mask) {
+        let guesses = &job.draft[..position + 1 - job.tokens.len()];
+        if self.progress.after_all(text, guesses).must_close(self.settings.max_reasoning_tokens)
+            && let Some([_, close]) = text.reasoning_markers()
+        {
+            // A grammar does not allow it within a character, which is then finished first.
+            mask.keep_only(close);
+        }
+        let Some(filter) = &self.filter else { return };
+        let reply_len = position + 1 - job.prompt_len;
+        if guesses.is_empty() {
+            self.forced_positions.clear();
+        }
+        if self.settings.grammar.is_some() && mask.count() == 1 {
+            self.forced_positions.push(reply_len);
+        }
+        if filter.narrows(reply_len) {
+            filter.narrow(reply_len, text.token_bytes(job.token(position)), mask);
         }
     }
 
@@ -128,22 +187,111 @@ impl Reply {
             self.logprobs.push(pick.logprob);
             self.top_tokens.extend(&pick.top[..self.settings.top_logprobs]);
         }
-        self.take_token(job, token, text)
+        let is_forced = self.forced_positions.contains(&job.reply().len())
+            || self.progress.must_close(self.settings.max_reasoning_tokens);
+        self.take_token(job, token, is_forced, text)
     }
 
-    /// Adds the reply's next token. Returns why it ends if it does.
-    pub fn take_token(&mut self, job: &mut Job, token: u32, text: &Text) -> Option<Finish> {
+    /// Takes tokens that the grammar leaves no choice about. Returns why the reply ends if it does.
+    pub fn take_forced(&mut self, job: &mut Job, tokens: impl Iterator<Item = u32>, text: &Text) -> Option<Finish> {
+        for token in tokens {
+            let finish = self.take_token(job, token, true, text);
+            if finish.is_some() || self.rewind_to.is_some() {
+                return finish;
+            }
+        }
+        None
+    }
+
+    fn take_token(&mut self, job: &mut Job, token: u32, is_forced: bool, text: &Text) -> Option<Finish> {
         job.tokens.push(token);
         self.guessing.lookup.learn(&job.tokens);
-        if !self.settings.ignore_eos && text.end_tokens().contains(&token) {
-            Some(Finish::EndToken)
-        } else if self.push_text(token, text) {
-            Some(Finish::StopString)
-        } else if Some(job.reply().len()) == self.settings.max_tokens {
+        let chosen_finish = self.finish_by(token, text);
+        let cut_finish = if Some(job.reply().len()) == self.settings.max_tokens {
             Some(Finish::MaxTokens)
         } else {
             (job.tokens.len() == job.max_len).then_some(Finish::ContextFull)
+        };
+        let ending = match (&chosen_finish, &cut_finish) {
+            (Some(_), _) => Ending::Chosen,
+            (None, Some(_)) => Ending::Cut,
+            (None, None) => Ending::GoesOn,
+        };
+        let verdict = self.ask_filter(token, is_forced, ending, text);
+        self.progress = self.progress.after(text, token);
+        match verdict {
+            Verdict::Keep => {}
+            Verdict::TakeBack { len } => {
+                self.go_back(job, len, text);
+                return None;
+            }
+            Verdict::Fail(error) => return Some(Finish::Failed(error)),
         }
+        let finish = self.release(job, text).or(chosen_finish).or(cut_finish);
+        if finish.is_some() && self.released_tokens < job.reply().len() {
+            self.go_back(job, self.released_tokens, text);
+        }
+        finish
+    }
+
+    /// Why the token ends the reply, if it does by itself. It then adds no text.
+    fn finish_by(&self, token: u32, text: &Text) -> Option<Finish> {
+        if !self.settings.ignore_eos && text.end_tokens().contains(&token) {
+            Some(Finish::EndToken)
+        } else {
+            self.settings.stop_tokens.contains(&token).then_some(Finish::StopString)
+        }
+    }
+
+    fn ask_filter(&mut self, token: u32, is_forced: bool, ending: Ending, text: &Text) -> Verdict {
+        let Some(filter) = &mut self.filter else { return Verdict::Keep };
+        let Generation { toolset, has_constraint, .. } = &*self.settings;
+        let is_answering = self.progress.is_answering();
+        let marks_call = toolset.is_some()
+            && self.progress.after(text, token).is_answering()
+            && call_format::marker(text, text.vocabulary().spelling(token)) == Some(token);
+        let is_text = ending != Ending::Chosen && !marks_call && !self.progress.is_marker(text, token);
+        let bytes = if is_text { text.token_bytes(token) } else { &[] };
+        let must_call = toolset.as_ref().is_some_and(|toolset| toolset.source.choice != ToolChoice::Auto);
+        filter.push(NewToken {
+            id: token,
+            bytes,
+            is_forced,
+            // White space at the start of an answer is dropped, and stop strings do not match within calls.
+            heeds_stops: is_answering && toolset.is_none() && !bytes.trim_ascii().is_empty(),
+            is_constrained: *has_constraint || must_call || self.call_reader.as_ref().is_some_and(CallReader::is_open),
+            ending,
+        })
+    }
+
+    /// Turns the tokens that any filter has released into text, up to a stop string.
+    fn release(&mut self, job: &Job, text: &Text) -> Option<Finish> {
+        let end = self.filter.as_ref().map_or(job.reply().len(), ReplyFilter::released);
+        for &token in &job.reply()[self.released_tokens..end] {
+            self.released_tokens += 1;
+            if self.finish_by(token, text).is_none() && self.push_text(token, text) {
+                return Some(Finish::StopString);
+            }
+        }
+        None
+    }
+
+    /// Forgets all but the reply's first `len` tokens. The step cuts the job, since its KV goes with it.
+    fn go_back(&mut self, job: &Job, len: usize, text: &Text) {
+        self.rewind_to = Some(len);
+        self.progress = self.first_progress.after_all(text, &job.reply()[..len]);
+        self.guessing.lookup.forget_match();
+        self.keep_logprobs(len);
+    }
+
+    fn keep_logprobs(&mut self, tokens: usize) {
+        self.logprobs.truncate(tokens);
+        self.top_tokens.truncate(tokens * self.settings.top_logprobs);
+    }
+
+    /// How many of the job's reply tokens the host gets. Any others are dropped if the reply is cancelled or fails.
+    pub fn released_tokens(&self) -> usize {
+        self.released_tokens
     }
 
     /// True once a stop string has matched, which it cannot within calls.
@@ -196,7 +344,9 @@ impl Reply {
         message
     }
 
-    pub fn write_into(self, completion: &mut Completion) {
+    pub fn write_into(mut self, completion: &mut Completion) {
+        completion.tokens.truncate(self.released_tokens);
+        self.keep_logprobs(self.released_tokens);
         completion.text = self.answer().to_owned();
         completion.reasoning = self.text.reasoning().to_owned();
         completion.top_logprobs = self.top_tokens.chunks(self.settings.top_logprobs.max(1)).map(Vec::from).collect();

@@ -6,7 +6,7 @@ use super::mailbox::Lengths;
 use super::session::History;
 use super::{AdapterChoice, Embedding, Pooling};
 use crate::error::{ensure, within};
-use crate::sample::{MAX_BIASES, MAX_TOP_TOKENS, Penalties, Sampling, Speculation, TopToken};
+use crate::sample::{MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_TOKENS, Penalties, Sampling, Speculation, TopToken};
 use crate::sched::{RequestId, SessionId, State};
 use crate::text::{Chat, MAX_TEXT_BYTES};
 use crate::{Constraint, Error, Result, ToolCall, Tools};
@@ -40,7 +40,14 @@ pub struct Request {
     pub sampling: Sampling,
     /// `None` takes a different one for each request.
     pub seed: Option<u64>,
+    /// They end the answer and are left out of its text. One may spell control tokens, such as `<|im_start|>`.
     pub stop: Vec<String>,
+    /// They end the reply as a stop string does, and add no text.
+    pub stop_token_ids: Vec<u32>,
+    /// No reply has one of these as whole words, in any case. Each line of an item is a phrase.
+    pub banned_phrases: Vec<String>,
+    /// Closes a chat reply's reasoning after this many tokens, so that the answer begins.
+    pub max_reasoning_tokens: Option<usize>,
     pub ignore_eos: bool,
     /// Lower runs first.
     pub priority: i32,
@@ -87,6 +94,9 @@ impl Request {
             sampling: Sampling::default(),
             seed: None,
             stop: Vec::new(),
+            stop_token_ids: Vec::new(),
+            banned_phrases: Vec::new(),
+            max_reasoning_tokens: None,
             ignore_eos: false,
             priority: 0,
             deadline_us: None,
@@ -143,6 +153,7 @@ impl Request {
     pub(super) fn queued_bytes(&self, history: Option<&History>) -> usize {
         const RECORD_BYTES: usize = 1024;
         let settings = self.stop.iter().map(String::len).sum::<usize>()
+            + self.banned_phrases.iter().map(|phrase| phrase.len() + size_of::<String>()).sum::<usize>()
             + size_of_val(&self.logit_bias[..])
             + self.constraint.as_ref().map_or(0, Constraint::bytes);
         self.input_bytes(history) * (1 + size_of::<u32>()) + settings + RECORD_BYTES * (1 + self.sequences())
@@ -167,6 +178,9 @@ impl Request {
             check_tokens(&[token], vocabulary).map_err(|error| error.within("logit_bias"))?;
             ensure!(!bias.is_nan(), InvalidArgument, "logit_bias: the bias of token {token} is not a number");
         }
+        within("the number of stop_token_ids", self.stop_token_ids.len(), 0, MAX_STOP_TOKENS)?;
+        check_tokens(&self.stop_token_ids, vocabulary).map_err(|error| error.within("stop_token_ids"))?;
+        crate::filter::check_list(&self.banned_phrases)?;
         within("top_logprobs", self.top_logprobs, 0, MAX_TOP_TOKENS.min(vocabulary))?;
         within("n", self.n, 1, MAX_REPLIES)?;
         ensure!(self.n == 1 || self.session.is_none(), InvalidArgument, "a session's turn has one reply; n must be 1");
@@ -260,6 +274,7 @@ pub(super) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finish {
     EndToken,
+    /// One of `stop`, or of `stop_token_ids`.
     StopString,
     MaxTokens,
     /// The context has no room for another token.

@@ -9,6 +9,7 @@ use super::grammars::GrammarCache;
 use super::mailbox::Mailbox;
 use super::{Info, Options};
 use crate::clock::SharedClock;
+use crate::filter::PhraseCache;
 use crate::model::Targets;
 use crate::runner::Sizes;
 use crate::text::Text;
@@ -18,6 +19,7 @@ pub struct Shared {
     pub info: Info,
     pub text: Arc<Text>,
     pub grammars: GrammarCache,
+    pub phrase_lists: PhraseCache,
     pub adapter_targets: Targets,
     pub sizes: Sizes,
     /// The most memory that requests may take from their submission until they are polled.

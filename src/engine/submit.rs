@@ -26,7 +26,10 @@ impl Engine {
         let history = request.session.map(|session| shared.mailbox().sessions.history(session)).transpose()?;
         let bytes = request.queued_bytes(history.as_deref());
         let lengths = request.estimated_lengths(history.as_deref(), shared.sizes.context_tokens);
-        let lane = Lane::for_text(request.input_bytes(history.as_deref()));
+        let builds_list = shared.phrase_lists.lacks(&request.banned_phrases);
+        // Building a list of phrases reads every token, which takes about as long as tokenizing a byte for each.
+        let list_bytes = if builds_list { shared.info.vocabulary } else { 0 };
+        let lane = Lane::for_text(request.input_bytes(history.as_deref()) + list_bytes);
         drop(claim(request.sequences() * size_of::<Completion>(), "another request")?);
 
         let mut mailbox = shared.mailbox();
@@ -67,6 +70,7 @@ impl Engine {
         };
         let id = mailbox.open_ticket(ticket);
         let is_quick = request.constraint.is_none()
+            && !builds_list
             && request.continuations.is_empty()
             && matches!(&request.prompt, Prompt::Tokens(tokens) if tokens.len() <= INLINE_TOKENS);
         let urgency = Urgency { priority: request.priority, id: SequenceId { request: id, index: 0 } };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Embedding;
 use super::embedding::Pooling;
 use super::grammars::NamedGrammar;
+use crate::filter::FilterSettings;
 use crate::kv::Scope;
 use crate::sample::{Penalties, Sampling, Speculation};
 use crate::sched::{Job, PromptOutputs, RequestId};
@@ -27,6 +28,9 @@ pub struct Generation {
     pub min_tokens: usize,
     pub ignore_eos: bool,
     pub stops: Vec<String>,
+    pub stop_tokens: Vec<u32>,
+    pub max_reasoning_tokens: Option<usize>,
+    pub filter: Option<Arc<FilterSettings>>,
     pub sampling: Sampling,
     pub seed: u64,
     pub penalties: Penalties,

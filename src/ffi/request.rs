@@ -15,11 +15,11 @@ use super::options::speculation;
 use super::sized;
 use crate::error::{ensure, error};
 use crate::headroom;
-use crate::sample::{MAX_BIASES, MAX_BREAKERS};
+use crate::sample::{MAX_BIASES, MAX_BREAKERS, MAX_STOP_TOKENS};
 use crate::text::{Chat, MAX_TEXT_BYTES};
 use crate::{
-    AdapterChoice, AdapterId, Constraint, Embedding, MAX_CHOICES, MAX_CONTINUATIONS, MAX_STOPS, Penalties, Pooling,
-    Prompt, Request, Result, Sampling, SessionId, ToolChoice, Tools,
+    AdapterChoice, AdapterId, Constraint, Embedding, MAX_BANNED_PHRASES, MAX_CHOICES, MAX_CONTINUATIONS, MAX_STOPS,
+    Penalties, Pooling, Prompt, Request, Result, Sampling, SessionId, ToolChoice, Tools,
 };
 
 /// The request is for a reply.
@@ -83,7 +83,8 @@ pub struct EngineRequest {
     pub min_p: f32,
     /// The same request and seed give the same reply, whatever else runs. Unset: a different seed each time.
     pub seed: u64,
-    /// Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text.
+    /// Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text. They may spell
+    /// control tokens.
     pub stop: *const *const c_char,
     /// Their lengths; NULL if all are C strings.
     pub stop_lens: *const u64,
@@ -172,6 +173,16 @@ pub struct EngineRequest {
     pub parallel_tool_calls: u32,
     /// An ENGINE_SPECULATE_ value. Unset: the engine's.
     pub speculation: u64,
+    /// A list like `stop`, of up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of
+    /// a string is a phrase of up to 256 bytes, so one string may be a whole file.
+    pub banned_phrases: *const *const c_char,
+    pub banned_phrase_lens: *const u64,
+    pub banned_phrase_count: u64,
+    /// Up to 64 tokens that end the reply as a stop string does, and add no text.
+    pub stop_token_ids: *const u32,
+    pub stop_token_id_count: u64,
+    /// Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
+    pub max_reasoning_tokens: u64,
 }
 
 fn defaults() -> EngineRequest {
@@ -249,6 +260,12 @@ fn defaults() -> EngineRequest {
         tool_choice: ENGINE_TOOL_CHOICE_AUTO,
         parallel_tool_calls: 1,
         speculation: ENGINE_UNSET,
+        banned_phrases: ptr::null(),
+        banned_phrase_lens: ptr::null(),
+        banned_phrase_count: 0,
+        stop_token_ids: ptr::null(),
+        stop_token_id_count: 0,
+        max_reasoning_tokens: ENGINE_UNSET,
     }
 }
 
@@ -281,6 +298,12 @@ pub(super) unsafe fn read(request: *const EngineRequest) -> Result<Request> {
             slice("bias_values", given.bias_values, given.bias_count, MAX_BIASES)?,
         )
     };
+    let phrases = (given.banned_phrases, given.banned_phrase_lens, given.banned_phrase_count);
+    // SAFETY: as above.
+    let banned_phrases = unsafe { texts("banned_phrases", phrases, MAX_BANNED_PHRASES) }?;
+    // SAFETY: as above.
+    let stop_tokens =
+        unsafe { slice("stop_token_ids", given.stop_token_ids, given.stop_token_id_count, MAX_STOP_TOKENS) }?;
     let float = |value: f32| (value != ENGINE_UNSET_FLOAT).then_some(value);
     let pooling = choice("pooling", "ENGINE_POOLING_", given.pooling, POOLINGS)?;
     Ok(Request {
@@ -297,6 +320,9 @@ pub(super) unsafe fn read(request: *const EngineRequest) -> Result<Request> {
         },
         seed: if_set(given.seed),
         stop: stop.unwrap_or_default(),
+        stop_token_ids: stop_tokens.to_vec(),
+        banned_phrases: banned_phrases.unwrap_or_default(),
+        max_reasoning_tokens: count_if_set(given.max_reasoning_tokens),
         ignore_eos: given.ignore_eos != 0,
         priority: given.priority,
         deadline_us: if_set(given.deadline_us),

@@ -258,6 +258,16 @@ impl Kv {
         hit
     }
 
+    /// Takes a sequence of `tokens` back to at most `len` of them. Others may read its pages, so it goes by way of the
+    /// cache; with recurrent state, that leads back to the last snapshot.
+    pub fn rewind(&mut self, sequence: &mut Sequence, tokens: &[u32], len: usize) {
+        if sequence.len > len {
+            self.publish(sequence, tokens, self.state_pages == 0);
+            self.release(sequence);
+            self.catch_up(sequence, &tokens[..len], None);
+        }
+    }
+
     /// A sequence that only keeps the cached start of `tokens` on the device.
     pub fn hold(&mut self, scope: Scope, tokens: &[u32]) -> Sequence {
         let mut sequence = self.sequence(scope, 0);

@@ -97,6 +97,11 @@ impl Guesser {
         }
     }
 
+    /// Call when tokens have been taken back.
+    pub fn forget_match(&mut self) {
+        self.current = None;
+    }
+
     /// Fills `draft` for as long as `wants` takes the chance that it is right so far.
     pub fn guess(&mut self, tokens: &[u32], draft: &mut Vec<u32>, mut wants: impl FnMut(usize, f64) -> bool) {
         self.current = self.current.or_else(|| longest_match(tokens));

@@ -1,10 +1,14 @@
 //! How a token is chosen from a row of logits. Back ends do the choosing; `docs/arithmetic.md` gives the rule.
 
 mod drafts;
+mod mask;
 mod penalties;
 
 pub use drafts::{Guesser, MAX_DRAFT_TOKENS, Payoff, Rate, Speculation};
-pub use penalties::{Adjuster, Adjustment, Context, MAX_ADJUSTMENTS, MAX_BIASES, MAX_BREAKERS, Penalties};
+pub use mask::Mask;
+pub use penalties::{
+    Adjuster, Adjustment, Context, MAX_ADJUSTMENTS, MAX_BIASES, MAX_BREAKERS, MAX_STOP_TOKENS, Penalties,
+};
 
 use crate::Result;
 use crate::error::{ensure, within};

@@ -11,8 +11,11 @@ const MAX_BREAKER_BYTES: usize = 64;
 const MAX_WINDOW: usize = 4096;
 /// End tokens past this many are not held back by `min_tokens`.
 const MAX_END_TOKENS: usize = 64;
+pub const MAX_STOP_TOKENS: usize = 64;
+const REASONING_MARKERS: usize = 2;
 /// The most for one row.
-pub const MAX_ADJUSTMENTS: usize = MAX_WINDOW + MAX_BIASES + MAX_SUPPRESSED + MAX_END_TOKENS;
+pub const MAX_ADJUSTMENTS: usize =
+    MAX_WINDOW + MAX_BIASES + MAX_SUPPRESSED + MAX_END_TOKENS + MAX_STOP_TOKENS + REASONING_MARKERS;
 /// Finite, so that a row in which every allowed token is banned still gives one.
 const BAN: f32 = -1e30;
 const MAX_DRY_PENALTY: f64 = 1e20;
@@ -146,7 +149,13 @@ impl Adjuster {
     }
 
     pub fn ban_end_tokens(&mut self, text: &Text) {
-        text.end_tokens().iter().take(MAX_END_TOKENS).for_each(|&token| self.entry(token).adjustment.bias = BAN);
+        self.ban(&text.end_tokens()[..text.end_tokens().len().min(MAX_END_TOKENS)]);
+    }
+
+    pub fn ban(&mut self, tokens: &[u32]) {
+        for &token in tokens {
+            self.entry(token).adjustment.bias = BAN;
+        }
     }
 
     pub fn add_penalties(&mut self, penalties: &Penalties, repetition: f32, text: &Text, context: Context) {

@@ -190,6 +190,16 @@ impl<T> Scheduler<T> {
         Some(entry)
     }
 
+    /// Cuts a running sequence's tokens to `len`, which keeps its prompt. No pass may be using its pages.
+    pub fn rewind(&mut self, id: SequenceId, len: usize) -> &mut Entry<T> {
+        let entry = self.entries.get_mut(&id).expect("running sequences exist");
+        self.kv.rewind(&mut entry.sequence, &entry.job.tokens, len - 1);
+        entry.job.tokens.truncate(len);
+        entry.job.draft.clear();
+        entry.state = if entry.is_decoding() { State::Decode } else { State::Prefill };
+        entry
+    }
+
     fn leave_slot(&mut self, id: SequenceId) {
         let position = self.running.iter().position(|&running| running == id).expect("it has a slot");
         self.running.remove(position);

@@ -1,6 +1,7 @@
 //! Parts a chat reply into the reasoning that it may start with, and the answer.
 
-use super::{ReplyText, Text, Vocabulary};
+use super::progress::Stage;
+use super::{ReasoningProgress, ReplyText, Text, Vocabulary};
 
 /// The tokens that open and close reasoning, the label that follows the first, and the separator that follows the second.
 const SPELLINGS: [(&str, &str, &str, &str); 3] = [
@@ -49,6 +50,17 @@ pub struct Reasoning {
 impl Text {
     pub(crate) fn marks_reasoning(&self, token: u32) -> bool {
         self.markers.is_some_and(|markers| token == markers.open || token == markers.close)
+    }
+
+    /// The tokens that open and close reasoning, if the model has them.
+    pub(crate) fn reasoning_markers(&self) -> Option<[u32; 2]> {
+        let markers = self.markers.map(|markers| [markers.open, markers.close]);
+        markers.filter(|markers| markers.iter().all(|&token| self.tokenizer.model_has(token)))
+    }
+
+    /// What follows the opening token before the reasoning itself. It is often empty.
+    pub(crate) fn reasoning_label(&self) -> &'static str {
+        self.markers.map_or("", |markers| markers.label)
     }
 
     /// `None` if the model has no reasoning, or the chat's prompt ends by closing it.
@@ -106,6 +118,15 @@ impl ReplyParts {
     pub fn verbatim(mut self) -> Self {
         (self.answer.is_at_start, self.is_verbatim) = (false, true);
         self
+    }
+
+    /// For following the reasoning from here on.
+    pub fn progress(&self) -> ReasoningProgress {
+        ReasoningProgress::new(match self.phase {
+            Phase::Undecided(_) => Stage::Undecided,
+            Phase::Reasoning(_) => Stage::Reasoning,
+            Phase::AnswerAfterReasoning | Phase::Answer => Stage::Answer,
+        })
     }
 
     /// Whether this token would be part of the answer, if it came next.

@@ -1,5 +1,7 @@
 //! A reply's text as its tokens arrive: whole characters only, and never part of a stop string.
 
+use std::ops::Range;
+
 use super::Text;
 
 /// Twice the usual mean, so that a reply seldom outgrows its first allocation.
@@ -14,11 +16,15 @@ struct Stop {
     fallbacks: Vec<usize>,
     /// How much of it the reply now ends with.
     matched: usize,
+    /// How many bytes it has been given, and which of the latest were the spellings of control tokens.
+    given: usize,
+    spelled: Vec<Range<usize>>,
 }
 
 impl Stop {
     fn new(text: String) -> Self {
-        let mut stop = Self { fallbacks: vec![0; text.len() + 1], bytes: text.into_bytes(), matched: 0 };
+        let fallbacks = vec![0; text.len() + 1];
+        let mut stop = Self { fallbacks, bytes: text.into_bytes(), matched: 0, given: 0, spelled: Vec::new() };
         for index in 1..stop.bytes.len() {
             stop.advance(stop.bytes[index]);
             stop.fallbacks[index + 1] = stop.matched;
@@ -28,15 +34,36 @@ impl Stop {
 
     /// Whether this byte completes the stop string.
     fn advance(&mut self, byte: u8) -> bool {
+        self.given += 1;
         while self.matched > 0 && self.bytes.get(self.matched) != Some(&byte) {
             self.matched = self.fallbacks[self.matched];
         }
         self.matched += usize::from(self.bytes[self.matched] == byte);
         self.matched == self.bytes.len()
     }
+
+    /// Whether a control token completes the stop string. One that the string does not spell whole is passed over, so
+    /// that `end` does not match `<|im_end|>`.
+    fn advance_by_control(&mut self, spelling: &[u8]) -> bool {
+        if !self.bytes.windows(spelling.len()).any(|part| part == spelling) {
+            return false;
+        }
+        let start = self.given;
+        let is_complete = spelling.iter().any(|&byte| self.advance(byte));
+        self.spelled.retain(|spelled| spelled.end > self.given - self.matched);
+        self.spelled.push(start..self.given);
+        is_complete
+    }
+
+    /// How much of the matched part is in the reply's text.
+    fn matched_text_bytes(&self) -> usize {
+        let start = self.given - self.matched;
+        let spelled = self.spelled.iter().map(|spelled| spelled.end.saturating_sub(spelled.start.max(start)));
+        self.matched - spelled.sum::<usize>()
+    }
 }
 
-/// The streaming detokenizer for one reply. Control tokens add no text.
+/// The streaming detokenizer for one reply. Control tokens add no text, but a stop string may spell them.
 pub struct ReplyText {
     text: String,
     settled_bytes: usize,
@@ -70,13 +97,22 @@ impl ReplyText {
             return true;
         }
         let mut bytes = text.tokenizer.bytes(token, false);
+        let spelling = text.tokenizer.bytes(token, true);
+        if bytes.is_empty() && !spelling.is_empty() {
+            let end = self.text.len();
+            self.settle(|stop, _| stop.advance_by_control(spelling).then_some(end));
+            return self.has_stopped;
+        }
         if !bytes.is_empty() && std::mem::take(&mut self.is_at_start) {
             bytes = text.tokenizer.without_leading_space(bytes);
         }
         let (searched, skipped) = (self.text.len(), self.bytes_to_skip.min(bytes.len()));
         self.bytes_to_skip -= skipped;
         bytes[skipped..].iter().for_each(|&byte| self.push_byte(byte));
-        self.search_from(searched);
+        self.settle(|stop, text| {
+            let last = text.as_bytes()[searched..].iter().position(|&byte| stop.advance(byte))?;
+            Some(searched + last + 1)
+        });
         self.has_stopped
     }
 
@@ -120,19 +156,17 @@ impl ReplyText {
         }
     }
 
-    fn search_from(&mut self, searched: usize) {
-        let fresh = &self.text.as_bytes()[searched..];
-        let starts = self.stops.iter_mut().filter_map(|stop| {
-            let last = fresh.iter().position(|&byte| stop.advance(byte))?;
-            Some(searched + last + 1 - stop.bytes.len())
-        });
+    /// `advance` gives a stop string what is new. If that completes it, it returns the offset where the match ends.
+    fn settle(&mut self, advance: impl Fn(&mut Stop, &str) -> Option<usize>) {
+        let starts =
+            self.stops.iter_mut().filter_map(|stop| Some(advance(stop, &self.text)? - stop.matched_text_bytes()));
         let held = match starts.min() {
             Some(start) => {
                 self.text.truncate(start);
                 self.has_stopped = true;
                 0
             }
-            None => self.stops.iter().map(|stop| stop.matched).max().unwrap_or(0),
+            None => self.stops.iter().map(Stop::matched_text_bytes).max().unwrap_or(0),
         };
         self.settled_bytes = self.text.len() - held;
     }

@@ -134,6 +134,11 @@ impl Writer<'_> {
 }
 
 impl Syntax {
+    /// The words that it puts around arguments.
+    pub fn wording(self) -> &'static [&'static str] {
+        if self == Self::Tags { &[TAG_START, TAG_END] } else { &[] }
+    }
+
     /// Returns the name of the rule.
     pub fn grammar(self, schema: &Value, text: &Text, lark: &mut Lark) -> Result<String> {
         let mut writer = Writer { root: schema, quote: marker(text, QUOTE), lark };

@@ -107,6 +107,13 @@ impl Toolset {
         Ok(can_call.then(|| Self { source, offered, callable, format: Format::of(text) }))
     }
 
+    /// The text that calls have whatever their tools and arguments are.
+    pub fn wording(&self) -> impl Iterator<Item = &'static str> {
+        let Format { opening, first, call, between, last, syntax, .. } = self.format;
+        let parts = [*first, *call, *between, *last, syntax.wording()].into_iter().flatten().chain([opening]);
+        parts.copied().filter(|part| ![NAME, ID, ARGUMENTS].contains(part))
+    }
+
     /// Adds the rules for a reply, and returns the name of the first. `answer` is what it must be if it is not calls.
     pub fn grammar(&self, text: &Text, lark: &mut Lark, answer: Option<&str>) -> Result<String> {
         let format = self.format;

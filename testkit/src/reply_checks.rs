@@ -7,6 +7,8 @@ use serde_json::json;
 
 use crate::host::{Host, assert_same, chat, request, tokens};
 
+const SPACE: u32 = 223;
+
 /// One of each kind of reply, over prompts that repeat themselves.
 pub fn mixed_requests(max_tokens: usize) -> Vec<Request> {
     let plain = |seed| request(tokens(9, seed).repeat(3), max_tokens);
@@ -27,6 +29,13 @@ pub fn mixed_requests(max_tokens: usize) -> Vec<Request> {
             penalties: Penalties { frequency: 0.05, dry_multiplier: 0.1, window: 20, ..Penalties::default() },
             ..looping(6)
         },
+        // The four tokens are F to I, so words are often taken back.
+        Request {
+            banned_phrases: vec!["f\ngg\nh i".into()],
+            logit_bias: [&few[..], &[(SPACE, 10.0)]].concat(),
+            ..plain(7)
+        },
+        Request { banned_phrases: vec!["ab ab".into()], ..held(8, false, Constraint::Regex("((ab|cd) ){9}".into())) },
         Request {
             tools: Some(Tools { json: tools.to_string(), choice: ToolChoice::Required, parallel: true }),
             logprobs: false,

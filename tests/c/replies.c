@@ -96,6 +96,31 @@ static void samplers_apply(EngineHandle engine) {
     engine_free(plain);
 }
 
+static void a_filter_and_a_stop_token_apply(EngineHandle engine) {
+    EngineRequest request = text_request("Well?", 50);
+    request.regex = "damn|heck|drat|darn";
+    request.max_reasoning_tokens = 0;
+    request.banned_phrases = (const char *[]){"\xEF\xBB\xBF" "DAMN\r\n\r\nheck\r\n", "drat it", "darn"};
+    request.banned_phrase_lens = (const uint64_t[]){ENGINE_NUL_TERMINATED, 4, 4};
+    request.banned_phrase_count = 2;
+    says(engine, request, "darn");
+    request.banned_phrase_count = 3;
+    const EngineCompletion *done = run(engine, request);
+    CHECK(done->status == ENGINE_ERROR_INVALID_ARGUMENT && strstr(done->error, "banned_phrases") && !done->text_len);
+    engine_free(done);
+    request.banned_phrases = NULL;
+    FAILS(engine_submit(engine, &request, NULL, &error), INVALID_ARGUMENT, "banned_phrases is NULL");
+
+    request = token_request(9, 5);
+    const EngineCompletion *plain = run(engine, request);
+    request.stop_token_ids = plain->tokens;
+    request.stop_token_id_count = 1;
+    done = run(engine, request);
+    CHECK(done->finish == ENGINE_FINISH_STOP_STRING && done->token_count == 1 && !done->text_len);
+    engine_free(done);
+    engine_free(plain);
+}
+
 static void a_draft_model_changes_nothing(EngineHandle plain) {
     EngineOptions options = tiny_options();
     options.draft_model = "llama";
@@ -119,6 +144,7 @@ int main(void) {
     the_likeliest_token_scores_best(engine);
     replies_come_in_a_chain(engine);
     samplers_apply(engine);
+    a_filter_and_a_stop_token_apply(engine);
     a_draft_model_changes_nothing(engine);
     OK(engine_destroy(engine, &error));
 }

@@ -9,6 +9,7 @@ mod embeddings;
 mod families;
 mod faults;
 mod faulty_backend;
+mod filter;
 mod kernels;
 #[cfg(target_os = "linux")]
 mod pages;
@@ -22,4 +23,5 @@ mod scratch;
 mod sessions;
 mod speculation;
 mod steady;
+mod stopping;
 mod tools;

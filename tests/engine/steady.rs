@@ -38,6 +38,18 @@ fn a_steady_decode_pass_allocates_nothing() {
 }
 
 #[test]
+fn nor_does_one_that_filters_words() {
+    let filtered = |seed| Request {
+        stream: true,
+        banned_phrases: ('a'..='z').map(|letter| format!("{letter}never said")).collect(),
+        ..request(tokens(20, seed), 150)
+    };
+    let (allocations, tokens) = steady_passes(&Host::new("llama", |options| options.slots = 8), filtered, 100);
+    // Tokens count when they are released.
+    assert!(allocations == 0 && tokens.abs_diff(800) < 20, "{allocations} allocations for {tokens} tokens");
+}
+
+#[test]
 fn nor_does_one_that_checks_drafts() {
     for speculation in [Speculation::Lookup, Speculation::Draft] {
         let host = Host::new("llama", |options| {

@@ -148,6 +148,21 @@ fn earlier_calls_are_written_out_for_a_template_that_drops_them() {
 }
 
 #[test]
+fn banned_phrases_hold_for_arguments_but_not_for_a_formats_own_words() {
+    let tools = [tool("go", json!({"to": {"type": "string", "enum": ["mill", "inn", "the name"]}}), &["to"])];
+    let list = "inn\ntool\ncall\ncalls\nname\narguments\nargs\nparameter\nparameters\nfunction\nid";
+    for family in &FAMILIES {
+        let host = family.host();
+        let named = calling(&host, &tools, ToolChoice::Named("go".into()));
+        let got = host.run(&Request { banned_phrases: vec![list.into()], n: 6, ..named });
+        for reply in got.others.iter().chain([&got]) {
+            let calls: Vec<_> = reply.tool_calls.iter().map(arguments).collect();
+            assert_eq!(calls, [json!({"to": "mill"})], "{}: {reply:?}", family.signs);
+        }
+    }
+}
+
+#[test]
 fn random_calls_fit_their_schemas_in_every_format() {
     let spot = json!({"type": "object", "properties": {"y": {"type": "boolean"}, "x": {"type": "number", "minimum": -1, "maximum": 1, "multipleOf": 0.5}}, "additionalProperties": false});
     let properties = json!({

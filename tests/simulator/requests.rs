@@ -12,6 +12,8 @@ use crate::setup::{FIRST_MARKER, MARKERS, Setup, Size, one_in, one_of};
 const STORY: &str =
     "The ferryman waits at the river, and the river waits for no one. A wolf é 안 crosses the mill road.";
 
+const SPACE: u32 = 223;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     /// Text or tokens.
@@ -117,6 +119,18 @@ fn draw_reply(setup: &Setup, form: Form, rng: &mut Rng) -> Request {
     if one_in(rng, 4) {
         request.stop = one_of(rng, &[&["e"][..], &["aab", "ba"], &["never said"]]).iter().map(|&s| s.into()).collect();
     }
+    if one_in(rng, 4) {
+        // It makes short words of few letters, or leaves a grammar one way or none.
+        let lists = [&["a", "AB\r\nb a", "bba"][..], &["flee", "mill", "true"], &["river", "x"], &["never said"]];
+        request.banned_phrases = one_of(rng, &lists).iter().map(|&phrase| phrase.into()).collect();
+        if rng.bool() {
+            request.logit_bias = vec![(67, 12.0), (68, 12.0), (SPACE, 12.0)];
+        }
+    }
+    if one_in(rng, 8) {
+        request.stop_token_ids = vec![68, FIRST_MARKER + 1];
+    }
+    request.max_reasoning_tokens = one_in(rng, 3).then(|| rng.usize(..6));
     if request.tools.is_some() {
         request.max_tokens = Some(90);
     }
@@ -181,7 +195,7 @@ pub fn describe(request: &Request) -> String {
     }
     fields!(
         session max_tokens n embedding continuations adapter priority deadline_us pin stream stop logprobs
-        prompt_logprobs constraint tools speculation
+        prompt_logprobs constraint tools speculation banned_phrases stop_token_ids max_reasoning_tokens
     );
     parts.join(", ")
 }

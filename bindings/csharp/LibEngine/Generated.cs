@@ -714,6 +714,12 @@ namespace LibEngine
         public uint tool_choice;
         public uint parallel_tool_calls;
         public ulong speculation;
+        public byte** banned_phrases;
+        public ulong* banned_phrase_lens;
+        public ulong banned_phrase_count;
+        public uint* stop_token_ids;
+        public ulong stop_token_id_count;
+        public ulong max_reasoning_tokens;
     }
 
     /// <summary>
@@ -773,7 +779,8 @@ namespace LibEngine
         /// </summary>
         public ulong? Seed { get; set; }
         /// <summary>
-        /// Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text.
+        /// Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text. They may spell control
+        /// tokens.
         /// </summary>
         public string[]? Stop { get; set; }
         /// <summary>
@@ -906,6 +913,19 @@ namespace LibEngine
         /// Unset: the engine's.
         /// </summary>
         public Speculation? Speculation { get; set; }
+        /// <summary>
+        /// A list like `stop`, of up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of
+        /// a string is a phrase of up to 256 bytes, so one string may be a whole file.
+        /// </summary>
+        public string[]? BannedPhrases { get; set; }
+        /// <summary>
+        /// Up to 64 tokens that end the reply as a stop string does, and add no text.
+        /// </summary>
+        public uint[]? StopTokenIds { get; set; }
+        /// <summary>
+        /// Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
+        /// </summary>
+        public ulong? MaxReasoningTokens { get; set; }
 
         internal void Write(ref EngineRequest raw, Pins pins)
         {
@@ -959,6 +979,9 @@ namespace LibEngine
             if (ToolChoice != null) raw.tool_choice = (uint)ToolChoice.Value;
             if (ParallelToolCalls != null) raw.parallel_tool_calls = ParallelToolCalls.Value ? 1u : 0u;
             if (Speculation != null) raw.speculation = (ulong)Speculation.Value;
+            if (BannedPhrases != null) raw.banned_phrases = pins.Texts(BannedPhrases, out raw.banned_phrase_lens, out raw.banned_phrase_count);
+            if (StopTokenIds != null) raw.stop_token_ids = pins.Items(StopTokenIds, out raw.stop_token_id_count);
+            if (MaxReasoningTokens != null) raw.max_reasoning_tokens = MaxReasoningTokens.Value;
         }
     }
 

@@ -148,6 +148,12 @@ export const MEMBERS = {
     tool_choice: "uint32_t",
     parallel_tool_calls: "uint32_t",
     speculation: "uint64_t",
+    banned_phrases: "const char **",
+    banned_phrase_lens: "void *",
+    banned_phrase_count: "uint64_t",
+    stop_token_ids: "void *",
+    stop_token_id_count: "uint64_t",
+    max_reasoning_tokens: "uint64_t",
   },
   EngineRequestStatus: {
     size: "uint64_t",
@@ -412,6 +418,9 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     toolChoice: ["choice", "tool_choice", "", "TOOL_CHOICE"],
     parallelToolCalls: ["flag", "parallel_tool_calls", "", "uint32_t"],
     speculation: ["choice", "speculation", "", "SPECULATE"],
+    bannedPhrases: ["texts", "banned_phrases", "banned_phrase_count", "banned_phrase_lens"],
+    stopTokenIds: ["array", "stop_token_ids", "stop_token_id_count", "uint32_t"],
+    maxReasoningTokens: ["number", "max_reasoning_tokens", "", "uint64_t"],
   },
   EngineRequestStatus: {
     state: ["choice", "state", "", "STATE"],

@@ -137,7 +137,10 @@ export interface Request {
   minP?: number;
   /** The same request and seed give the same reply, whatever else runs. Unset: a different seed each time. */
   seed?: number | bigint;
-  /** Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text. */
+  /**
+   * Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text. They may spell control
+   * tokens.
+   */
   stop?: string | readonly string[];
   /** Ends the request this long after it is submitted. Unset: never. */
   deadlineUs?: number | bigint;
@@ -215,6 +218,15 @@ export interface Request {
   parallelToolCalls?: boolean;
   /** Unset: the engine's. */
   speculation?: Speculation;
+  /**
+   * A list like `stop`, of up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of a
+   * string is a phrase of up to 256 bytes, so one string may be a whole file.
+   */
+  bannedPhrases?: string | readonly string[];
+  /** Up to 64 tokens that end the reply as a stop string does, and add no text. */
+  stopTokenIds?: ArrayLike<number>;
+  /** Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit. */
+  maxReasoningTokens?: number | bigint;
 }
 
 /** The counts are 0 once the request has completed. */

@@ -158,6 +158,12 @@ class EngineRequest(c.Structure):
         ('tool_choice', c.c_uint32),
         ('parallel_tool_calls', c.c_uint32),
         ('speculation', c.c_uint64),
+        ('banned_phrases', c.c_void_p),
+        ('banned_phrase_lens', c.c_void_p),
+        ('banned_phrase_count', c.c_uint64),
+        ('stop_token_ids', c.c_void_p),
+        ('stop_token_id_count', c.c_uint64),
+        ('max_reasoning_tokens', c.c_uint64),
     )
 
 
@@ -435,6 +441,9 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'tool_choice': ('choice', 'tool_choice', '', 'TOOL_CHOICE'),
         'parallel_tool_calls': ('flag', 'parallel_tool_calls', '', ''),
         'speculation': ('choice', 'speculation', '', 'SPECULATE'),
+        'banned_phrases': ('texts', 'banned_phrases', 'banned_phrase_count', 'banned_phrase_lens'),
+        'stop_token_ids': ('array', 'stop_token_ids', 'stop_token_id_count', c.c_uint32),
+        'max_reasoning_tokens': ('number', 'max_reasoning_tokens', '', ''),
     },
     EngineRequestStatus: {
         'state': ('choice', 'state', '', 'STATE'),

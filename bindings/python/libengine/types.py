@@ -137,7 +137,8 @@ class Request(TypedDict, total=False):
     min_p: float | None
     # The same request and seed give the same reply, whatever else runs. Unset: a different seed each time.
     seed: int | None
-    # Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text.
+    # Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text. They may spell control
+    # tokens.
     stop: str | Sequence[str] | None
     # Ends the request this long after it is submitted. Unset: never.
     deadline_us: int | None
@@ -209,6 +210,13 @@ class Request(TypedDict, total=False):
     parallel_tool_calls: bool | None
     # Unset: the engine's.
     speculation: Speculation | None
+    # A list like `stop`, of up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of a
+    # string is a phrase of up to 256 bytes, so one string may be a whole file.
+    banned_phrases: str | Sequence[str] | None
+    # Up to 64 tokens that end the reply as a stop string does, and add no text.
+    stop_token_ids: Sequence[int] | None
+    # Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
+    max_reasoning_tokens: int | None
 
 
 # The counts are 0 once the request has completed.

@@ -28,7 +28,9 @@ const REPLAY_BYTES_A_TOKEN: usize = 16;
 
 enum MatcherState {
     /// A preparation thread is building it.
-    Ordered,
+    Ordered {
+        serial: u64,
+    },
     Here(Position),
     /// The matcher thread has it.
     Lent,
@@ -49,6 +51,7 @@ pub struct Matchers {
     followers: BTreeMap<SequenceId, Follower>,
     /// The followers that are preempted, oldest first.
     parked: VecDeque<SequenceId>,
+    orders: u64,
     /// The time that steps have spent waiting for the thread.
     pub waited: Duration,
 }
@@ -56,7 +59,14 @@ pub struct Matchers {
 impl Matchers {
     pub fn new(shared: Arc<Shared>) -> Result<Self> {
         let thread = MatcherThread::start(shared.text.end_tokens().to_vec())?;
-        Ok(Self { shared, thread, followers: BTreeMap::new(), parked: VecDeque::new(), waited: Duration::ZERO })
+        Ok(Self {
+            shared,
+            thread,
+            followers: BTreeMap::new(),
+            parked: VecDeque::new(),
+            orders: 0,
+            waited: Duration::ZERO,
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -73,25 +83,25 @@ impl Matchers {
             };
             self.followers.insert(id, Follower { matcher, taken: job.reply().len(), masked: 0 });
         }
-        !matches!(self.followers[&id].matcher, MatcherState::Ordered)
+        !matches!(self.followers[&id].matcher, MatcherState::Ordered { .. })
     }
 
-    fn order(&self, id: SequenceId, grammar: &Arc<NamedGrammar>, job: &Job) -> MatcherState {
+    fn order(&mut self, id: SequenceId, grammar: &Arc<NamedGrammar>, job: &Job) -> MatcherState {
         let mask_words = mask_words(self.shared.info.vocabulary);
-        let order = MatcherOrder { id, grammar: grammar.clone(), tokens: job.reply().to_vec(), mask_words };
+        self.orders += 1;
+        let serial = self.orders;
+        let order = MatcherOrder { id, serial, grammar: grammar.clone(), tokens: job.reply().to_vec(), mask_words };
         let urgency = Urgency { priority: job.priority, id };
         let mut mailbox = self.shared.mailbox();
         let lane = Lane::for_grammar(grammar.bytes() + job.reply().len() * REPLAY_BYTES_A_TOKEN);
         mailbox.preparation.add(lane, urgency, Preparation::BuildMatcher(order));
         self.shared.announce(mailbox);
-        MatcherState::Ordered
+        MatcherState::Ordered { serial }
     }
 
     /// Returns whether its sequence was waiting for it.
     pub fn receive(&mut self, built: BuiltMatcher) -> bool {
-        let awaits_it = |follower: &&mut Follower| {
-            matches!(follower.matcher, MatcherState::Ordered) && follower.taken == built.taken
-        };
+        let awaits_it = |follower: &&mut Follower| matches!(follower.matcher, MatcherState::Ordered { serial } if serial == built.serial);
         let Some(follower) = self.followers.get_mut(&built.id).filter(awaits_it) else {
             self.shared.discard(Box::new(built));
             return false;
@@ -170,7 +180,7 @@ impl Matchers {
         let position = match std::mem::replace(&mut follower.matcher, MatcherState::Lent) {
             MatcherState::Here(position) => position,
             // A matcher that has failed is asked nothing more, so its error stays.
-            absent @ (MatcherState::Ordered | MatcherState::Lent | MatcherState::Failed(_)) => {
+            absent @ (MatcherState::Ordered { .. } | MatcherState::Lent | MatcherState::Failed(_)) => {
                 follower.matcher = absent;
                 return;
             }
@@ -197,7 +207,7 @@ impl Matchers {
         let matcher = self.followers.get(&id).and_then(|follower| match &follower.matcher {
             MatcherState::Here(Position::Within(matcher)) => Some(matcher),
             MatcherState::Here(Position::Start(_))
-            | MatcherState::Ordered
+            | MatcherState::Ordered { .. }
             | MatcherState::Lent
             | MatcherState::Failed(_) => None,
         });

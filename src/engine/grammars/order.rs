@@ -11,6 +11,8 @@ use crate::{Result, interrupt};
 
 pub struct MatcherOrder {
     pub id: SequenceId,
+    /// Tells it from the sequence's earlier orders, which may be for other tokens.
+    pub serial: u64,
     pub grammar: Arc<NamedGrammar>,
     /// The reply so far.
     pub tokens: Vec<u32>,
@@ -19,14 +21,13 @@ pub struct MatcherOrder {
 
 pub struct BuiltMatcher {
     pub id: SequenceId,
-    /// How many of the reply's tokens it has taken.
-    pub taken: usize,
+    pub serial: u64,
     pub matcher: Result<Box<Matcher>>,
 }
 
 impl MatcherOrder {
     pub fn build(self, cache: &GrammarCache) -> BuiltMatcher {
-        BuiltMatcher { id: self.id, taken: self.tokens.len(), matcher: catch_panic(|| self.replay(cache)) }
+        BuiltMatcher { id: self.id, serial: self.serial, matcher: catch_panic(|| self.replay(cache)) }
     }
 
     fn replay(&self, cache: &GrammarCache) -> Result<Box<Matcher>> {

@@ -21,6 +21,7 @@ use super::session::History;
 use super::task::{Generation, Prepared, Task};
 use crate::constraint::GrammarSource;
 use crate::error::{catch_panic, ensure};
+use crate::filter::FilterSettings;
 use crate::headroom::claim;
 use crate::kv::Scope;
 use crate::sched::{RequestId, SequenceId};
@@ -127,7 +128,7 @@ impl Shared {
         } else if !request.continuations.is_empty() {
             Task::Score { continuations: self.encode_continuations(&request.continuations, is_chat)? }
         } else {
-            Task::Generate(Arc::new(self.generation(id, request, is_chat.then_some(&prompt), toolset)))
+            Task::Generate(Arc::new(self.generation(id, request, is_chat.then_some(&prompt), toolset)?))
         };
         self.check_length(prompt.len(), &task)?;
         // Scoring leaves a session as it was.
@@ -150,22 +151,26 @@ impl Shared {
     fn generation(
         &self,
         id: RequestId,
-        request: Request,
+        mut request: Request,
         chat_prompt: Option<&Vec<u32>>,
         toolset: Option<Toolset>,
-    ) -> Generation {
+    ) -> Result<Generation> {
         let toolset = toolset.filter(|_| request.max_tokens != Some(0)).map(Arc::new);
+        let filter = self.filter_settings(&mut request, toolset.as_deref())?;
         let has_constraint = request.constraint.is_some();
         let grammar = (has_constraint || toolset.is_some()).then(|| {
             let reasoning = chat_prompt.and_then(|prompt| self.text.reasoning_after(prompt));
             Arc::new(NamedGrammar::new(GrammarSource::new(request.constraint, toolset.clone(), reasoning)))
         });
-        Generation {
+        Ok(Generation {
             replies: request.n,
             max_tokens: request.max_tokens,
             min_tokens: request.min_tokens,
             ignore_eos: request.ignore_eos && grammar.is_none(),
             stops: request.stop,
+            stop_tokens: request.stop_token_ids,
+            max_reasoning_tokens: request.max_reasoning_tokens,
+            filter,
             sampling: request.sampling.or(self.info.sampling),
             seed: request.seed.unwrap_or_else(|| self.seeds.hash_one(id)),
             penalties: request.penalties,
@@ -180,7 +185,22 @@ impl Shared {
             grammar,
             has_constraint,
             toolset,
+        })
+    }
+
+    /// Takes the banned phrases out of the request.
+    fn filter_settings(&self, request: &mut Request, toolset: Option<&Toolset>) -> Result<Option<Arc<FilterSettings>>> {
+        let phrases = std::mem::take(&mut request.banned_phrases);
+        if phrases.is_empty() {
+            return Ok(None);
         }
+        let biases = request.logit_bias.iter().chain(&self.text.bans);
+        Ok(Some(Arc::new(FilterSettings {
+            list: self.phrase_lists.find_or_build(phrases, &self.text, self.info.vocabulary)?,
+            stops: request.stop.clone(),
+            wording: toolset.into_iter().flat_map(Toolset::wording).chain([self.text.reasoning_label()]).collect(),
+            forbidden_tokens: biases.filter(|(_, bias)| *bias == f32::NEG_INFINITY).map(|&(token, _)| token).collect(),
+        })))
     }
 
     fn encode_continuations(&self, continuations: &[String], starts_reply: bool) -> Result<Vec<Vec<u32>>> {

@@ -1,6 +1,6 @@
 //! The draft model: a second [`Runner`] with a cache of its own, whose passes run between the main model's.
 //!
-//! It commits only a reply's real tokens. Its guesses lie past the end of its sequence, so nothing is ever undone.
+//! It commits only a reply's real tokens. Its guesses lie past the end of its sequence, so they are never undone.
 //! It only saves time, so whatever goes wrong with its memory, replies go on without it.
 
 use std::collections::BTreeMap;
@@ -132,6 +132,13 @@ impl Drafter {
             self.trial_seconds -= seconds;
         }
         can
+    }
+
+    /// For a reply whose `tokens` are about to be cut to `len`. Call it while there are no orders.
+    pub fn rewind(&mut self, id: SequenceId, tokens: &[u32], len: usize) {
+        if let Some(Some(sequence)) = self.sequences.get_mut(&id) {
+            self.kv.rewind(sequence, tokens, len - 1);
+        }
     }
 
     /// Lets go of one sequence that has no slot; returns whether there was one. Call it while there are no orders.

@@ -109,7 +109,8 @@ impl Stepper {
                 mailbox.promises.pinned_pages = self.scheduler.pinned_pages();
                 mailbox.pin_is_made(id.request);
             }
-            self.publish_tokens(id, new_tokens);
+            self.take_back_tokens(id, finish.is_none());
+            self.publish_tokens(id);
         }
         if let Some(finish) = finish {
             self.end_sequence(id, finish);
@@ -117,18 +118,20 @@ impl Stepper {
         Ok(())
     }
 
-    /// Tells the host of a sequence's state, and of its `count` new tokens.
-    pub(super) fn publish_tokens(&mut self, id: SequenceId, count: usize) {
+    /// Tells the host of a sequence's state, and of the tokens that it has released since the last call.
+    pub(super) fn publish_tokens(&mut self, id: SequenceId) {
         let entry = self.scheduler.get_mut(id).expect("it has not been removed");
         let status = Status {
             state: entry.state,
             prompt_tokens: entry.job.prompt_len,
             prompt_tokens_done: entry.prompt_progress(),
-            generated_tokens: entry.job.reply().len(),
+            generated_tokens: entry.data.reply().map_or(0, |reply| reply.released_tokens()),
         };
         let mut mailbox = self.shared.mailbox();
         mailbox.set_status(id, status);
-        if let Some(reply) = entry.data.reply().filter(|_| count > 0) {
+        let Some(reply) = entry.data.reply() else { return };
+        let count = status.generated_tokens - std::mem::replace(&mut reply.published_tokens, status.generated_tokens);
+        if count > 0 {
             let now_us = self.shared.now_us();
             reply.first_token_us.get_or_insert(now_us);
             let last_us = reply.last_token_us.replace(now_us);

@@ -57,14 +57,16 @@ impl Stepper {
                 job.draft.extend(forced.take(MAX_DRAFT_TOKENS));
                 return Ok(None);
             }
-            Ok(forced.take(FORCED_AT_ONCE).find_map(|token| reply.take_token(job, token, &self.shared.text)))
+            Ok(reply.take_forced(job, forced.take(FORCED_AT_ONCE), &self.shared.text))
         });
+        let finish = finish.unwrap_or_else(|error| Some(Finish::Failed(error)));
         let count = job.tokens.len() - known;
         if count > 0 {
             self.shared.mailbox().meter.stats.forced_tokens += count as u64;
-            self.publish_tokens(id, count);
+            self.take_back_tokens(id, finish.is_none());
+            self.publish_tokens(id);
         }
-        if let Some(finish) = finish.unwrap_or_else(|error| Some(Finish::Failed(error))) {
+        if let Some(finish) = finish {
             self.end_sequence(id, finish);
         }
         self.shared.announce(self.shared.mailbox());

@@ -7,6 +7,7 @@
 
 mod commit;
 mod endings;
+mod filtering;
 mod look_ahead;
 mod mail;
 mod pass;

@@ -133,12 +133,12 @@ impl Stepper {
             entry.is_blocked = !self.matchers.start(id, grammar, &entry.job);
             entry.has_recomputed |= entry.is_blocked && !entry.job.reply().is_empty();
         }
-        self.publish_tokens(id, 0);
+        self.publish_tokens(id);
     }
 
     pub(super) fn sequence_preempted(&mut self, id: SequenceId) {
         self.matchers.park(id);
-        self.publish_tokens(id, 0);
+        self.publish_tokens(id);
     }
 
     /// A budget never cuts a reply short in silence: one that has outgrown it fails.
@@ -230,6 +230,7 @@ impl Stepper {
             Advanced::Partly => {}
             Advanced::NeedsMasks => {
                 if self.matchers.collect(limit.deadline, Some(&mut self.pass.batch.masks)) {
+                    self.narrow_masks();
                     return Ok(self.enter(Phase::Running { has_masks: true }));
                 }
             }
