@@ -130,6 +130,12 @@
 // The final hidden state of the last token.
 #define ENGINE_POOLING_LAST 2
 
+// The final hidden state of the first token, such as `[CLS]`. Only for an encoder.
+#define ENGINE_POOLING_FIRST 3
+
+// The one of those three that the model's files name; see EngineInfo.
+#define ENGINE_POOLING_MODEL 4
+
 // The reply is text, calls, or text and then calls.
 #define ENGINE_TOOL_CHOICE_AUTO 0
 
@@ -171,6 +177,15 @@
 
 // The completion's `status` and `error` say why.
 #define ENGINE_FINISH_FAILED 6
+
+// It writes text, scores continuations, and gives embeddings.
+#define ENGINE_MODEL_KIND_DECODER 0
+
+// It only gives embeddings.
+#define ENGINE_MODEL_KIND_ENCODER 1
+
+// It only scores documents against a query.
+#define ENGINE_MODEL_KIND_RERANKER 2
 
 // VRAM, or RAM on the CPU.
 #define ENGINE_TIER_DEVICE 0
@@ -368,7 +383,7 @@ typedef struct EngineRequest {
     uint32_t stream_reasoning;
     // An ENGINE_POOLING_ value. With one, the request gives the prompt's embedding and no reply.
     uint32_t pooling;
-    // Flag, set by default: scales the embedding to length 1.
+    // Flag: scales the embedding to length 1. Unset, it is done unless an encoder's files say otherwise.
     uint32_t normalize;
     // Divides the positive logits of recent tokens, the prompt's included, and multiplies the negative ones.
     float repetition_penalty;
@@ -437,6 +452,12 @@ typedef struct EngineRequest {
     uint64_t stop_token_id_count;
     // Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
     uint64_t max_reasoning_tokens;
+    // A list like `stop`, of up to 1,024 texts that a reranker scores against `prompt`, which is their query.
+    const char *const *documents;
+    const uint64_t *document_lens;
+    uint64_t document_count;
+    // Flag: cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
+    uint64_t truncate;
 } EngineRequest;
 
 // Counts up from 1 in each engine.
@@ -512,6 +533,10 @@ typedef struct EngineCompletion {
     uint64_t score_count;
     // The next of a request's `n` replies. It is freed with the first.
     const struct EngineCompletion *next;
+    // For each document, the reranker's logit, which is higher for a better match. The request then ends with
+    // ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
+    const float *relevance;
+    uint64_t relevance_count;
 } EngineCompletion;
 
 // Counts run from creation. Percentiles are within 2% of the true value, and never below it.
@@ -663,6 +688,13 @@ typedef struct EngineInfo {
     const char *device_name;
     // Why this device was chosen.
     const char *device_reason;
+    // An ENGINE_MODEL_KIND_ value.
+    uint32_t model_kind;
+    // The ENGINE_POOLING_ value that ENGINE_POOLING_MODEL stands for. Where the model's files name none, it is the
+    // last token for a decoder and the mean for an encoder.
+    uint32_t pooling;
+    // The floats in an embedding.
+    uint64_t embedding_length;
 } EngineInfo;
 
 // A session's completed turns.

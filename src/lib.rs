@@ -90,7 +90,7 @@ pub use engine::*;
 pub use error::{Error, ErrorKind, Result};
 pub use filter::MAX_BANNED_PHRASES;
 pub use lark::MAX_GRAMMAR_BYTES;
-pub use model::{KvType, ModelInfo, Source};
+pub use model::{Embedding, KvType, ModelInfo, ModelKind, Pooling, Source};
 pub use runner::{Span, trace_json};
 pub use sample::{Penalties, Sampling, Speculation, TopToken};
 pub use sched::{Batching, Policy, RequestId, SessionId, State};

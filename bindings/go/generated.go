@@ -169,6 +169,10 @@ const (
 	PoolingMean Pooling = C.ENGINE_POOLING_MEAN
 	// The final hidden state of the last token.
 	PoolingLast Pooling = C.ENGINE_POOLING_LAST
+	// The final hidden state of the first token, such as `[CLS]`. Only for an encoder.
+	PoolingFirst Pooling = C.ENGINE_POOLING_FIRST
+	// The one of those three that the model's files name; see EngineInfo.
+	PoolingModel Pooling = C.ENGINE_POOLING_MODEL
 )
 
 func (value Pooling) String() string {
@@ -176,6 +180,8 @@ func (value Pooling) String() string {
 		0: "none",
 		1: "mean",
 		2: "last",
+		3: "first",
+		4: "model",
 	})
 }
 
@@ -245,6 +251,26 @@ func (value Finish) String() string {
 		4: "cancelled",
 		5: "deadline",
 		6: "failed",
+	})
+}
+
+// ModelKind is an ENGINE_MODEL_KIND_ value.
+type ModelKind uint32
+
+const (
+	// It writes text, scores continuations, and gives embeddings.
+	ModelKindDecoder ModelKind = C.ENGINE_MODEL_KIND_DECODER
+	// It only gives embeddings.
+	ModelKindEncoder ModelKind = C.ENGINE_MODEL_KIND_ENCODER
+	// It only scores documents against a query.
+	ModelKindReranker ModelKind = C.ENGINE_MODEL_KIND_RERANKER
+)
+
+func (value ModelKind) String() string {
+	return nameOf(value, map[ModelKind]string{
+		0: "decoder",
+		1: "encoder",
+		2: "reranker",
 	})
 }
 
@@ -698,7 +724,7 @@ func WithPooling(value Pooling) RequestOption {
 }
 
 // WithNormalize sets normalize.
-// Set by default: scales the embedding to length 1.
+// Scales the embedding to length 1. Unset, it is done unless an encoder's files say otherwise.
 func WithNormalize(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.normalize = flag(value) }
 }
@@ -868,6 +894,20 @@ func WithMaxReasoningTokens(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.max_reasoning_tokens, value) }
 }
 
+// WithDocuments sets documents.
+// A list like `stop`, of up to 1,024 texts that a reranker scores against `prompt`, which is their query.
+func WithDocuments(value ...string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) {
+		raw.documents, raw.document_lens, raw.document_count = in.texts(value)
+	}
+}
+
+// WithTruncate sets truncate.
+// Cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
+func WithTruncate(value bool) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.truncate = flag(value) }
+}
+
 // RequestStatus is a copy of EngineRequestStatus.
 // The counts are 0 once the request has completed.
 type RequestStatus struct {
@@ -929,6 +969,9 @@ type Completion struct {
 	ScoreTokenCounts []uint32
 	// The rest of a request's `n` replies.
 	Others []Completion
+	// For each document, the reranker's logit, which is higher for a better match. The request then ends with
+	// ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
+	Relevance []float32
 }
 
 func readCompletion(raw *C.EngineCompletion) Completion {
@@ -956,6 +999,7 @@ func readCompletion(raw *C.EngineCompletion) Completion {
 		Scores:           copyItems[float32](unsafe.Pointer(raw.scores), raw.score_count),
 		ScoreTokenCounts: copyItems[uint32](unsafe.Pointer(raw.score_token_counts), raw.score_count),
 		Others:           readOthers(raw.next),
+		Relevance:        copyItems[float32](unsafe.Pointer(raw.relevance), raw.relevance_count),
 	}
 }
 
@@ -1193,6 +1237,12 @@ type Info struct {
 	DeviceName      string
 	// Why this device was chosen.
 	DeviceReason string
+	ModelKind    ModelKind
+	// The ENGINE_POOLING_ value that ENGINE_POOLING_MODEL stands for. Where the model's files name none, it is the last
+	// token for a decoder and the mean for an encoder.
+	Pooling uint32
+	// The floats in an embedding.
+	EmbeddingLength uint64
 }
 
 func readInfo(raw *C.EngineInfo) Info {
@@ -1211,6 +1261,9 @@ func readInfo(raw *C.EngineInfo) Info {
 		Device:             Device(raw.device),
 		DeviceName:         C.GoString(raw.device_name),
 		DeviceReason:       C.GoString(raw.device_reason),
+		ModelKind:          ModelKind(raw.model_kind),
+		Pooling:            uint32(raw.pooling),
+		EmbeddingLength:    uint64(raw.embedding_length),
 	}
 }
 

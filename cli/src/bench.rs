@@ -1,5 +1,6 @@
 //! `bench`: times fixed workloads, most of them of random tokens.
 
+mod embed;
 mod replies;
 mod scenes;
 mod stalls;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use engine::{Engine, Finish, Prompt, Request, Sampling, Span};
+use engine::{Engine, Finish, ModelKind, Prompt, Request, Sampling, Span};
 
 use crate::flags::EngineFlags;
 
@@ -49,13 +50,15 @@ enum Workload {
     Json,
     /// The longest step under a budget (1 ms unless given), in six scenes that are heavy on bookkeeping
     Stalls,
+    /// The embeddings of 256 short texts at once, and of one alone
+    Embed,
 }
 
 #[derive(clap::Args)]
 pub struct Bench {
     #[command(flatten)]
     engine: EngineFlags,
-    /// [default: all]
+    /// [default: all, or `embed` for an encoder]
     #[arg(help_heading = None)]
     workloads: Vec<Workload>,
     /// Each workload runs this often, and its fastest round counts
@@ -141,7 +144,11 @@ impl Bench {
         let engine = self.engine.load()?;
         let traces = self.profile || self.engine.wants_trace();
         let timer = Timer { engine: &engine, budget: self.engine.step_budget(), traces };
-        let workloads = if self.workloads.is_empty() { Workload::value_variants() } else { &self.workloads };
+        let workloads = match &self.workloads[..] {
+            [] if engine.info().model.kind == ModelKind::Decoder => Workload::value_variants(),
+            [] => &[Workload::Embed],
+            named => named,
+        };
         let mut all_spans = Vec::new();
         for &workload in workloads {
             let name = workload.to_possible_value().expect("none is hidden").get_name().to_owned();
@@ -176,6 +183,7 @@ impl Bench {
             Workload::Edit => return self.measure_speculation(timer, replies::EDIT),
             Workload::Story => return self.measure_speculation(timer, replies::STORY),
             Workload::Json => return self.measure_constraint(timer),
+            Workload::Embed => return self.measure_embedding(timer),
             Workload::Stalls => return self.measure_stalls(timer),
         };
         let round = self.fastest(|| timer.run(timer.prepare(load)?))?;

@@ -21,12 +21,15 @@ use ureq::{Agent, Body};
 use crate::{gguf_names, note};
 
 /// Fetched first, so that a folder with all the required files has these too.
-const OPTIONAL: [&str; 5] = [
+const OPTIONAL: [&str; 8] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
 ];
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";

@@ -27,6 +27,7 @@ impl Inspect {
             let model = json!({
                 "name": info.name,
                 "architecture": info.architecture,
+                "kind": info.kind.name(),
                 "parameters": info.parameters,
                 "weight_type": info.weight_type.name(),
                 "context_tokens": info.context_tokens,
@@ -41,6 +42,7 @@ impl Inspect {
         let rows = [
             ("Model", info.name.clone()),
             ("  architecture", info.architecture.clone()),
+            ("  kind", info.kind.name().into()),
             ("  parameters", format!("{} in {}", HumanCount(info.parameters), info.weight_type.name())),
             ("  context", format!("{} tokens", info.context_tokens)),
             ("  vocabulary", format!("{} tokens", description.vocabulary)),

@@ -110,7 +110,8 @@ impl Runner {
         while let Some(line) = lines.next_line()? {
             if !line.trim_ascii().is_empty() {
                 arrived.push_back(
-                    Job::parse(&line, &self.adapters).map_err(|cause| error_line(&salvage_id(&line), cause)),
+                    Job::parse(&line, &self.adapters, self.engine.info().model.embedding)
+                        .map_err(|cause| error_line(&salvage_id(&line), cause)),
                 );
             }
             while !arrived.is_empty() && !lines.has_buffered_line() {

@@ -69,6 +69,8 @@ struct Fields {
     adapter_scale: Option<f32>,
     pooling: Option<PoolingName>,
     normalize: Option<bool>,
+    documents: Option<Vec<String>>,
+    truncate: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -76,6 +78,9 @@ struct Fields {
 enum PoolingName {
     Mean,
     Last,
+    #[serde(alias = "cls")]
+    First,
+    Model,
 }
 
 #[derive(Deserialize)]
@@ -120,7 +125,8 @@ pub struct Label {
 }
 
 impl Job {
-    pub fn parse(line: &[u8], adapters: &Adapters) -> Result<Self> {
+    /// `own` is the model's own way to embed.
+    pub fn parse(line: &[u8], adapters: &Adapters, own: Embedding) -> Result<Self> {
         ensure!(line.len() <= MAX_LINE_BYTES, "the line is too long; the limit is {MAX_LINE_BYTES} bytes");
         let text = str::from_utf8(line).map_err(|cause| anyhow!("the line is not UTF-8: {cause}"))?;
         ensure!(text.trim_start().starts_with('{'), "invalid JSON: a request is an object, all on one line");
@@ -131,22 +137,23 @@ impl Job {
             cause => anyhow!("invalid JSON: {cause}"),
         })?;
         json.end().map_err(|cause| anyhow!("invalid JSON: {cause}"))?;
-        fields.into_job(adapters)
+        fields.into_job(adapters, own)
     }
 
-    pub fn from_json(fields: Value, adapters: &Adapters) -> Result<Self> {
-        serde_path_to_error::deserialize::<_, Fields>(fields)?.into_job(adapters)
+    pub fn from_json(fields: Value, adapters: &Adapters, own: Embedding) -> Result<Self> {
+        serde_path_to_error::deserialize::<_, Fields>(fields)?.into_job(adapters, own)
     }
 }
 
 impl Fields {
-    fn into_job(self, adapters: &Adapters) -> Result<Job> {
+    fn into_job(self, adapters: &Adapters, own: Embedding) -> Result<Job> {
         let choice = ToolChoice::from_json(&self.tool_choice)?;
         ensure!(
             self.tools.is_some() || matches!(choice, ToolChoice::Auto | ToolChoice::None),
             "tool_choice needs tools"
         );
         ensure!(self.continuations.as_ref().is_none_or(|texts| !texts.is_empty()), "continuations is empty");
+        ensure!(self.documents.as_ref().is_none_or(|texts| !texts.is_empty()), "documents is empty");
         ensure!(self.template_variables.is_none() || self.messages.is_some(), "template_variables needs messages");
         ensure!(self.drop_old_turns != Some(true) || self.messages.is_some(), "drop_old_turns needs messages");
         ensure!(self.parse_special != Some(true) || self.prompt.is_some(), "parse_special applies only to prompt");
@@ -161,6 +168,8 @@ impl Fields {
         let pooling = self.pooling.map(|name| match name {
             PoolingName::Mean => Pooling::Mean,
             PoolingName::Last => Pooling::Last,
+            PoolingName::First => Pooling::First,
+            PoolingName::Model => own.pooling,
         });
         let defaults = Request::new(match (self.prompt, self.messages, self.tokens) {
             (Some(text), None, None) => Prompt::Text(text),
@@ -223,7 +232,9 @@ impl Fields {
             drop_old_turns: self.drop_old_turns.unwrap_or_default(),
             parse_special: self.parse_special.unwrap_or_default(),
             adapter: adapter.map(|&id| AdapterChoice { id, scale: self.adapter_scale.unwrap_or(1.0) }),
-            embedding: pooling.map(|pooling| Embedding { pooling, normalize: self.normalize.unwrap_or(true) }),
+            embedding: pooling.map(|pooling| Embedding { pooling, normalize: self.normalize.unwrap_or(own.normalize) }),
+            documents: self.documents.unwrap_or_default(),
+            truncate: self.truncate.unwrap_or_default(),
             ..defaults
         };
         let (logprobs, prompt_logprobs) = (request.logprobs || request.top_logprobs > 0, request.prompt_logprobs);
@@ -270,6 +281,8 @@ struct Outcome<'a> {
     reasoning: &'a str,
     #[serde(skip_serializing_if = "<[f32]>::is_empty")]
     embedding: &'a [f32],
+    #[serde(skip_serializing_if = "<[f32]>::is_empty")]
+    relevance: &'a [f32],
     tokens: &'a [u32],
     prompt_tokens: &'a [u32],
     finish_reason: &'a str,
@@ -323,6 +336,7 @@ fn outcome<'a>(label: &'a Label, completion: &'a Completion) -> Result<Outcome<'
         text: &completion.text,
         reasoning: &completion.reasoning,
         embedding: &completion.embedding,
+        relevance: &completion.relevance,
         tokens: &completion.tokens,
         prompt_tokens: &completion.prompt_tokens,
         finish_reason,

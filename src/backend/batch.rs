@@ -21,6 +21,35 @@ pub struct Span {
     pub position: usize,
     /// Added to its rows' products, before any bias.
     pub adapter: Option<Adapted>,
+    /// In a reranker's pair of texts, the position where the document starts.
+    pub second_segment: Option<usize>,
+}
+
+impl Span {
+    /// 0 or 1.
+    pub fn segment_at(&self, position: usize) -> usize {
+        usize::from(self.second_segment.is_some_and(|start| position >= start))
+    }
+}
+
+/// Some of an encoder's rows, and the rows that they attend to: their whole span.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct QueryTile {
+    first_query: u32,
+    end_query: u32,
+    first_key: u32,
+    end_key: u32,
+}
+
+impl QueryTile {
+    pub fn queries(self) -> Range<usize> {
+        self.first_query as usize..self.end_query as usize
+    }
+
+    pub fn keys(self) -> Range<usize> {
+        self.first_key as usize..self.end_key as usize
+    }
 }
 
 /// A span's pages in one cache group: from the first key that its first row sees to its last row.
@@ -130,7 +159,7 @@ impl Batch {
     pub fn push_span(&mut self, position: usize, inputs: impl IntoIterator<Item = Input>) -> Range<usize> {
         let first = self.inputs.len();
         self.inputs.extend(inputs);
-        self.spans.push(Span { rows: first..self.inputs.len(), adapter: None, position });
+        self.spans.push(Span { rows: first..self.inputs.len(), adapter: None, second_segment: None, position });
         first..self.inputs.len()
     }
 
@@ -146,6 +175,18 @@ impl Batch {
 
     pub fn state(&self, span: usize, page: usize) -> StatePage {
         self.states[span * (self.states.len() / self.spans.len()) + page]
+    }
+
+    /// Cuts each span into tiles of up to `most_rows` rows.
+    pub fn query_tiles(&self, most_rows: usize) -> impl Iterator<Item = QueryTile> {
+        self.spans.iter().flat_map(move |Span { rows, .. }| {
+            rows.clone().step_by(most_rows).map(move |first| QueryTile {
+                first_query: first as u32,
+                end_query: rows.end.min(first + most_rows) as u32,
+                first_key: rows.start as u32,
+                end_key: rows.end as u32,
+            })
+        })
     }
 
     /// The span and the position of each row.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::Engine;
 use crate::Result;
 use crate::backend::{Adapted, PackedAdapter};
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::kv::Scope;
-use crate::model::Source;
+use crate::model::{ModelKind, Source};
 use crate::runner::LoadedAdapter;
 use crate::system::on_large_stack;
 
@@ -66,6 +66,8 @@ impl Engine {
     /// room for it within the budget and move it to the device.
     pub fn load_adapter(&self, source: impl Into<Source>) -> Result<AdapterId> {
         let shared = self.shared()?;
+        let is_decoder = shared.info.model.kind == ModelKind::Decoder;
+        ensure!(is_decoder, Unsupported, "adapters are not supported for encoders and rerankers");
         let source = source.into();
         let (factors, fingerprint) = on_large_stack(|| shared.adapter_targets.read(&source))?;
         let packed = PackedAdapter::new(factors);

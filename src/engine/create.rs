@@ -179,6 +179,7 @@ fn share(options: &Options, hooks: &Hooks, info: Info, model: Model, main: &Runn
         info,
         text,
         adapter_targets,
+        classifier: model.program.classifier().cloned(),
         sizes: main.sizes.clone(),
         queue_limit_bytes: (available_ram_bytes() / 2).clamp(LEAST_QUEUE_BYTES, MOST_QUEUE_BYTES),
         clock: hooks.clock.clone(),

@@ -5,6 +5,7 @@
 
 use super::member::{Member, Produced};
 use super::request::{Completion, Finish, Score, Timings};
+use super::task::Task;
 use crate::sched::{Entry, RequestId};
 
 pub struct EndedSequence {
@@ -35,9 +36,12 @@ impl EndedSequence {
         let since_arrival = |at_us: u64| at_us.saturating_sub(entry.job.arrival_us);
         let first_token_us = entry.data.reply().and_then(|reply| reply.first_token_us);
         let request = &entry.data.request;
-        let continuation_tokens = entry.job.prompt_len - request.prompt_len;
+        // A reranker's sequences each have a prompt of their own.
+        let is_pair = matches!(request.task, Task::Rerank { .. });
+        let prompt_len = if is_pair { entry.job.prompt_len } else { request.prompt_len };
+        let continuation_tokens = entry.job.prompt_len - prompt_len;
         // Continuations come back as one completion, with one prompt.
-        let prompt_len = if continuation_tokens > 0 && index > 0 { 0 } else { request.prompt_len };
+        let prompt_len = if continuation_tokens > 0 && index > 0 { 0 } else { prompt_len };
         let results = Results {
             prompt: entry.job.tokens[..prompt_len].to_vec(),
             reply: entry.job.reply().to_vec(),
@@ -61,7 +65,7 @@ impl EndedSequence {
         let produced = match &results.produced {
             Produced::Reply(reply) => reply.bytes,
             Produced::Embedding { sum, .. } => size_of_val(&sum[..]),
-            Produced::Nothing | Produced::Score { .. } => 0,
+            Produced::Nothing | Produced::Score { .. } | Produced::Relevance(_) => 0,
         };
         size_of_val(&results.prompt[..]) + size_of_val(&results.reply[..]) + produced
     }
@@ -80,6 +84,7 @@ impl EndedSequence {
             Produced::Score { logprob } => {
                 completion.scores.push(Score { logprob, tokens: results.continuation_tokens })
             }
+            Produced::Relevance(score) => completion.relevance.push(score),
             Produced::Embedding { sum, .. } if completion.finish.is_complete() => completion.embedding = sum,
             Produced::Embedding { .. } | Produced::Nothing => {}
         }
@@ -89,7 +94,7 @@ impl EndedSequence {
 
 pub struct EndedRequest {
     pub id: RequestId,
-    /// Whether its sequences are continuations, whose scores make one completion, or else replies.
+    /// Whether its sequences are continuations or documents, whose scores make one completion, or else replies.
     pub is_scoring: bool,
     /// In order, and at least one.
     pub sequences: Vec<EndedSequence>,
@@ -112,12 +117,19 @@ impl EndedRequest {
         let mut completions = self.sequences.into_iter().map(|sequence| sequence.into_completion(self.id));
         let mut first = completions.next().expect("a request has a sequence");
         if self.is_scoring {
-            first.scores.extend(completions.flat_map(|other| other.scores));
+            for other in completions {
+                first.scores.extend(other.scores);
+                if !other.relevance.is_empty() {
+                    first.relevance.extend(other.relevance);
+                    first.prompt_tokens.extend(other.prompt_tokens);
+                }
+            }
         } else {
             first.others.extend(completions);
         }
         if !finish.is_complete() {
             first.scores.clear();
+            first.relevance.clear();
         }
         first.finish = finish;
         first.timings.total_us = self.total_us;

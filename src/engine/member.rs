@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::adapters::HeldAdapter;
-use super::embedding::{Embedding, check_finite};
+use super::embedding::check_finite;
 use super::reply::Reply;
 use super::request::Finish;
 use super::task::{Prepared, Task};
 use crate::backend::{Backend, Batch, Output, Pick};
 use crate::error::error;
 use crate::headroom::claim;
+use crate::model::{Embedding, Pooling};
 use crate::sample::{Adjuster, Choice, MAX_DRAFT_TOKENS, Speculation};
 use crate::sched::{Chunk, Job};
 use crate::text::Text;
@@ -34,6 +35,8 @@ pub enum Produced {
         settings: Embedding,
         sum: Vec<f32>,
     },
+    /// What a reranker's embedding of a pair has become at its end.
+    Relevance(f32),
 }
 
 pub struct Member {
@@ -60,14 +63,16 @@ impl Member {
     pub fn speculation(&self) -> Speculation {
         match &self.produced {
             Produced::Reply(reply) => reply.settings.speculation,
-            Produced::Nothing | Produced::Score { .. } | Produced::Embedding { .. } => Speculation::Off,
+            Produced::Nothing | Produced::Score { .. } | Produced::Embedding { .. } | Produced::Relevance(_) => {
+                Speculation::Off
+            }
         }
     }
 
     pub fn reply(&mut self) -> Option<&mut Reply> {
         match &mut self.produced {
             Produced::Reply(reply) => Some(reply),
-            Produced::Nothing | Produced::Score { .. } | Produced::Embedding { .. } => None,
+            Produced::Nothing | Produced::Score { .. } | Produced::Embedding { .. } | Produced::Relevance(_) => None,
         }
     }
 
@@ -83,6 +88,10 @@ impl Member {
             }
             Task::Score { .. } => Produced::Score { logprob: 0.0 },
             &Task::Embed(settings) => Produced::Embedding { settings, sum: vec![0.0; width] },
+            Task::Rerank { .. } => {
+                let settings = Embedding { pooling: Pooling::First, normalize: false };
+                Produced::Embedding { settings, sum: vec![0.0; width] }
+            }
         };
         Ok(())
     }
@@ -100,9 +109,11 @@ impl Member {
         let position = positions.start;
         let row = batch.inputs.len() - positions.len();
         let output = match (&self.produced, job.tokens.get(position + 1)) {
-            (Produced::Nothing, _) => unreachable!("a sequence starts before it is planned"),
-            (Produced::Embedding { sum, .. }, _) => {
-                batch.pools.push(row..batch.inputs.len());
+            (Produced::Nothing | Produced::Relevance(_), _) => {
+                unreachable!("a planned sequence has started, and not ended")
+            }
+            (Produced::Embedding { settings, sum }, _) => {
+                batch.pools.push(settings.pooled_rows(row..batch.inputs.len()));
                 batch.pooled_before.extend(sum);
                 return positions.len();
             }
@@ -138,7 +149,9 @@ impl Member {
             Produced::Reply(reply) => return reply.take_pick(job, token, pick, text),
             Produced::Score { logprob } if is_scored => *logprob += pick.logprob,
             Produced::Score { .. } => return Some(Finish::MaxTokens),
-            Produced::Nothing | Produced::Embedding { .. } => unreachable!("it asks for no picks"),
+            Produced::Nothing | Produced::Embedding { .. } | Produced::Relevance(_) => {
+                unreachable!("it asks for no picks")
+            }
         }
         None
     }
@@ -151,6 +164,9 @@ impl Member {
             Err(cause) => Some(Finish::Failed(cause)),
             Ok(()) if chunk.positions.end == job.prompt_len => {
                 settings.finish(sum, job.prompt_len);
+                if let Task::Rerank { classifier, .. } = &self.request.task {
+                    self.produced = Produced::Relevance(classifier.score(sum));
+                }
                 Some(Finish::MaxTokens)
             }
             Ok(()) => None,

@@ -38,7 +38,7 @@ use std::time::Duration;
 pub use adapters::{AdapterChoice, AdapterId};
 pub use create::plan;
 use driver::Driver;
-pub use embedding::{Embedding, Pooling};
+pub use embedding::MAX_DOCUMENTS;
 #[cfg(feature = "internals")]
 pub use hooks::{Hooks, WrapBackend};
 pub use loading::Loading;

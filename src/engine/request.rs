@@ -2,10 +2,11 @@
 
 use serde_json::Value;
 
+use super::AdapterChoice;
 use super::mailbox::Lengths;
 use super::session::History;
-use super::{AdapterChoice, Embedding, Pooling};
 use crate::error::{ensure, within};
+use crate::model::{Embedding, Pooling};
 use crate::sample::{MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_TOKENS, Penalties, Sampling, Speculation, TopToken};
 use crate::sched::{RequestId, SessionId, State};
 use crate::text::{Chat, MAX_TEXT_BYTES};
@@ -64,8 +65,12 @@ pub struct Request {
     /// Keeps the prompt's KV on the device until it is unpinned.
     pub pin: bool,
     pub adapter: Option<AdapterChoice>,
-    /// Asks for the prompt's embedding in place of a reply.
+    /// Asks for the prompt's embedding in place of a reply. [`crate::ModelInfo::embedding`] is the model's own way.
     pub embedding: Option<Embedding>,
+    /// Texts that a reranker scores against the prompt, which is their query.
+    pub documents: Vec<String>,
+    /// Cuts a text to embed, or a query and document, to the context. Otherwise one that is too long is refused.
+    pub truncate: bool,
     pub penalties: Penalties,
     /// Added to tokens' logits; minus infinity bans one.
     pub logit_bias: Vec<(u32, f32)>,
@@ -108,6 +113,8 @@ impl Request {
             stream_reasoning: false,
             adapter: None,
             embedding: None,
+            documents: Vec::new(),
+            truncate: false,
             penalties: Penalties::default(),
             logit_bias: Vec::new(),
             min_tokens: 0,
@@ -122,12 +129,17 @@ impl Request {
 
     /// The sequences that it runs as.
     pub(super) fn sequences(&self) -> usize {
-        self.n.max(self.continuations.len())
+        self.n.max(self.continuations.len()).max(self.documents.len())
     }
 
     /// Whether it asks for scores or an embedding, and so for no reply.
     pub(super) fn only_reads(&self) -> bool {
-        self.embedding.is_some() || !self.continuations.is_empty()
+        self.embedding.is_some() || self.is_scoring()
+    }
+
+    /// Whether its sequences each give a number, and together one completion.
+    pub(super) fn is_scoring(&self) -> bool {
+        !self.continuations.is_empty() || !self.documents.is_empty()
     }
 
     /// The bytes of the prompt's text or the number of its tokens, with those of any tools.
@@ -145,7 +157,7 @@ impl Request {
     /// What preparation has to read, which decides how long that takes.
     pub(super) fn input_bytes(&self, history: Option<&History>) -> usize {
         self.prompt_len()
-            + self.continuations.iter().map(String::len).sum::<usize>()
+            + self.continuations.iter().chain(&self.documents).map(String::len).sum::<usize>()
             + history.map_or(0, History::bytes)
     }
 
@@ -330,6 +342,9 @@ pub struct Completion {
     pub tool_calls: Vec<ToolCall>,
     /// One per continuation, once all are scored.
     pub scores: Vec<Score>,
+    /// One per document, once all are scored: the reranker's logit, which is higher for a better match.
+    /// `prompt_tokens` then holds every pair of query and document, one after another.
+    pub relevance: Vec<f32>,
     /// The replies after this first one, of a request for `n`.
     pub others: Vec<Completion>,
     /// One per prompt token from the second on, if asked for.
@@ -360,6 +375,7 @@ impl Completion {
             top_logprobs: Vec::new(),
             tool_calls: Vec::new(),
             scores: Vec::new(),
+            relevance: Vec::new(),
             others: Vec::new(),
         }
     }

@@ -109,11 +109,17 @@ impl<'a> Setup<'a> {
         let pool = SharedPool::new(options.threads.unwrap_or_else(default_threads))?;
         pool.lock().rests_between_steps = options.background_duty_percent != Some(100);
         let site = Site { options, hooks, device, pool };
-        let context_tokens = options.context_tokens.unwrap_or(model.info.context_tokens);
+        let context_tokens = options.context_tokens.unwrap_or(model.info.default_context_tokens);
         within("context_tokens", context_tokens, 2, model.info.context_tokens)?;
         let slots = options.slots.min(options.batching.max);
         let capacity = Capacity { context_tokens, slots, chunk_rows: options.chunk_tokens, kv_type: options.kv_type };
 
+        let can_draft = draft.is_none_or(|draft| !draft.program.is_encoder() && !model.program.is_encoder());
+        ensure!(
+            can_draft,
+            InvalidArgument,
+            "an encoder generates no text, so it can neither have a draft model nor be one"
+        );
         let draft_runner = draft.map(|draft| draft_runner(&site, draft, capacity).map_err(of_draft)).transpose()?;
         let drafter = draft_runner.map(|runner| Drafter::new(runner, model.program.vocabulary));
         let mut main = site.runner(model, capacity)?;

@@ -10,7 +10,7 @@ use super::mailbox::Mailbox;
 use super::{Info, Options};
 use crate::clock::SharedClock;
 use crate::filter::PhraseCache;
-use crate::model::Targets;
+use crate::model::{Classifier, Targets};
 use crate::runner::Sizes;
 use crate::text::Text;
 
@@ -21,6 +21,8 @@ pub struct Shared {
     pub grammars: GrammarCache,
     pub phrase_lists: PhraseCache,
     pub adapter_targets: Targets,
+    /// Only a reranker has one.
+    pub classifier: Option<Arc<Classifier>>,
     pub sizes: Sizes,
     /// The most memory that requests may take from their submission until they are polled.
     pub queue_limit_bytes: usize,

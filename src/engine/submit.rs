@@ -19,6 +19,7 @@ impl Engine {
     /// Queues a request. Unless this fails, exactly one completion follows.
     pub fn submit(&self, request: Request) -> Result<RequestId> {
         let shared = self.shared()?;
+        request.check_task(shared.info.model.kind)?;
         request.check(shared.info.vocabulary)?;
         if let Some(speculation) = request.speculation {
             shared.options.check_speculation(speculation)?;
@@ -61,7 +62,7 @@ impl Engine {
             adapter,
             promise: mailbox.promises.estimate(lengths),
             bytes,
-            is_scoring: !request.continuations.is_empty(),
+            is_scoring: request.is_scoring(),
             has_grammar: false,
             prompt_tokens: 0,
             sequences: (0..request.sequences()).map(|_| Whereabouts::Unscheduled).collect(),

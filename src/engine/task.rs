@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Embedding;
-use super::embedding::Pooling;
 use super::grammars::NamedGrammar;
 use crate::filter::FilterSettings;
 use crate::kv::Scope;
+use crate::model::{Classifier, Embedding, Pooling};
 use crate::sample::{Penalties, Sampling, Speculation};
 use crate::sched::{Job, PromptOutputs, RequestId};
 use crate::tools::Toolset;
@@ -19,6 +18,18 @@ pub enum Task {
         continuations: Vec<Vec<u32>>,
     },
     Embed(Embedding),
+    /// A sequence for each document.
+    Rerank {
+        pairs: Vec<Pair>,
+        classifier: Arc<Classifier>,
+    },
+}
+
+/// A query and a document, as a reranker reads them.
+pub struct Pair {
+    pub tokens: Vec<u32>,
+    /// See [`crate::backend::Span::second_segment`].
+    pub second_segment: Option<usize>,
 }
 
 /// How replies are made. The fields are those of [`super::Request`], with the defaults filled in.
@@ -54,14 +65,19 @@ impl Task {
             Self::Generate(generation) => generation.replies,
             Self::Score { continuations } => continuations.len(),
             Self::Embed(_) => 1,
+            Self::Rerank { pairs, .. } => pairs.len(),
         }
     }
 
     pub fn grammar(&self) -> Option<&Arc<NamedGrammar>> {
         match self {
             Self::Generate(generation) => generation.grammar.as_ref(),
-            Self::Score { .. } | Self::Embed(_) => None,
+            Self::Score { .. } | Self::Embed(_) | Self::Rerank { .. } => None,
         }
+    }
+
+    pub fn second_segment(&self, index: usize) -> Option<usize> {
+        if let Self::Rerank { pairs, .. } = self { pairs[index].second_segment } else { None }
     }
 
     /// The most tokens that follow the prompt in any sequence; `None` for replies of unstated length.
@@ -69,7 +85,7 @@ impl Task {
         match self {
             Self::Generate(generation) => generation.max_tokens,
             Self::Score { continuations } => continuations.iter().map(Vec::len).max(),
-            Self::Embed(_) => Some(0),
+            Self::Embed(_) | Self::Rerank { .. } => Some(0),
         }
     }
 }
@@ -81,6 +97,8 @@ pub struct Prepared {
     pub spare_prompt: Vec<u32>,
     pub prompt_len: usize,
     pub context_tokens: usize,
+    /// Whether the model is one, and so computes each sequence whole.
+    pub is_for_encoder: bool,
     pub priority: i32,
     pub arrival_us: u64,
     pub scope: Scope,
@@ -102,8 +120,13 @@ impl Prepared {
                 tokens.extend(&continuations[index]);
                 PromptOutputs::ScoredFrom(last)
             }
-            Task::Embed(Embedding { pooling: Pooling::Mean, .. }) => PromptOutputs::PooledFrom(0),
+            Task::Embed(_) if self.is_for_encoder => PromptOutputs::Whole,
             Task::Embed(Embedding { pooling: Pooling::Last, .. }) => PromptOutputs::PooledFrom(last),
+            Task::Embed(_) => PromptOutputs::PooledFrom(0),
+            Task::Rerank { pairs, .. } => {
+                tokens.clone_from(&pairs[index].tokens);
+                PromptOutputs::Whole
+            }
         };
         Job {
             prompt_len: tokens.len(),

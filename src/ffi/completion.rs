@@ -78,6 +78,10 @@ pub struct EngineCompletion {
     pub score_count: u64,
     /// The next of a request's `n` replies. It is freed with the first.
     pub next: *const EngineCompletion,
+    /// For each document, the reranker's logit, which is higher for a better match. The request then ends with
+    /// ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
+    pub relevance: *const f32,
+    pub relevance_count: u64,
 }
 
 fn lend(mut completion: Completion) -> *const EngineCompletion {
@@ -143,6 +147,8 @@ fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loa
         score_token_counts: loan.keep(scores.iter().map(|score| score.tokens as u32).collect()),
         score_count: scores.len() as u64,
         next,
+        relevance_count: completion.relevance.len() as u64,
+        relevance: loan.keep(completion.relevance),
     }
 }
 

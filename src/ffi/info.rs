@@ -7,9 +7,17 @@ use super::input;
 use super::library::{EngineHandle, EngineStatus};
 use super::options::{ENGINE_DEVICE_CPU, ENGINE_DEVICE_CUDA};
 use super::output::{Loan, lend_items, lend_text, required};
+use super::request::{ENGINE_POOLING_NONE, POOLINGS};
 use super::sized;
 use crate::text::{Encode, MAX_TEXT_BYTES};
-use crate::{Device, Stats};
+use crate::{Device, ModelKind, Stats};
+
+/// It writes text, scores continuations, and gives embeddings.
+pub const ENGINE_MODEL_KIND_DECODER: u32 = 0;
+/// It only gives embeddings.
+pub const ENGINE_MODEL_KIND_ENCODER: u32 = 1;
+/// It only scores documents against a query.
+pub const ENGINE_MODEL_KIND_RERANKER: u32 = 2;
 
 /// The model and its device. Each text is a C string.
 #[derive(Clone, Copy)]
@@ -40,6 +48,13 @@ pub struct EngineInfo {
     pub device_name: *const c_char,
     /// Why this device was chosen.
     pub device_reason: *const c_char,
+    /// An ENGINE_MODEL_KIND_ value.
+    pub model_kind: u32,
+    /// The ENGINE_POOLING_ value that ENGINE_POOLING_MODEL stands for. Where the model's files name none, it is the
+    /// last token for a decoder and the mean for an encoder.
+    pub pooling: u32,
+    /// The floats in an embedding.
+    pub embedding_length: u64,
 }
 
 /// Gives the statistics as of the last step. Set `stats->size` first.
@@ -62,6 +77,7 @@ pub extern "C" fn engine_info(
 ) -> EngineStatus {
     with_engine(engine, error, |engine| {
         let (output, info, mut loan) = (required("info", info)?, engine.info(), Loan::default());
+        let own_pooling = POOLINGS.iter().find(|&&(_, pooling)| pooling == Some(info.model.embedding.pooling));
         let result = EngineInfo {
             size: size_of::<EngineInfo>() as u64,
             model_name: loan.keep_text(&info.model.name),
@@ -79,6 +95,13 @@ pub extern "C" fn engine_info(
             device: if info.device == Device::Cuda { ENGINE_DEVICE_CUDA } else { ENGINE_DEVICE_CPU },
             device_name: loan.keep_text(&info.device_name),
             device_reason: loan.keep_text(&info.device_reason),
+            model_kind: match info.model.kind {
+                ModelKind::Decoder => ENGINE_MODEL_KIND_DECODER,
+                ModelKind::Encoder => ENGINE_MODEL_KIND_ENCODER,
+                ModelKind::Reranker => ENGINE_MODEL_KIND_RERANKER,
+            },
+            pooling: own_pooling.map_or(ENGINE_POOLING_NONE, |&(value, _)| value),
+            embedding_length: info.model.embedding_len as u64,
         };
         *output = loan.lend(result);
         Ok(())

@@ -34,7 +34,7 @@ pub unsafe extern "C" fn engine_cached_tokens(
 ) -> EngineStatus {
     with_engine(engine, error, |engine| {
         // SAFETY: the host follows the header's rules.
-        let (cached, all) = engine.cached_tokens(unsafe { request::read(request) }?)?;
+        let (cached, all) = engine.cached_tokens(unsafe { request::read(request, engine.info().model.embedding) }?)?;
         put(cached_tokens, cached as u64);
         put(prompt_tokens, all as u64);
         Ok(())

@@ -18,8 +18,8 @@ use crate::headroom;
 use crate::sample::{MAX_BIASES, MAX_BREAKERS, MAX_STOP_TOKENS};
 use crate::text::{Chat, MAX_TEXT_BYTES};
 use crate::{
-    AdapterChoice, AdapterId, Constraint, Embedding, MAX_BANNED_PHRASES, MAX_CHOICES, MAX_CONTINUATIONS, MAX_STOPS,
-    Penalties, Pooling, Prompt, Request, Result, Sampling, SessionId, ToolChoice, Tools,
+    AdapterChoice, AdapterId, Constraint, Embedding, MAX_BANNED_PHRASES, MAX_CHOICES, MAX_CONTINUATIONS, MAX_DOCUMENTS,
+    MAX_STOPS, Penalties, Pooling, Prompt, Request, Result, Sampling, SessionId, ToolChoice, Tools,
 };
 
 /// The request is for a reply.
@@ -28,6 +28,10 @@ pub const ENGINE_POOLING_NONE: u32 = 0;
 pub const ENGINE_POOLING_MEAN: u32 = 1;
 /// The final hidden state of the last token.
 pub const ENGINE_POOLING_LAST: u32 = 2;
+/// The final hidden state of the first token, such as `[CLS]`. Only for an encoder.
+pub const ENGINE_POOLING_FIRST: u32 = 3;
+/// The one of those three that the model's files name; see EngineInfo.
+pub const ENGINE_POOLING_MODEL: u32 = 4;
 
 /// The reply is text, calls, or text and then calls.
 pub const ENGINE_TOOL_CHOICE_AUTO: u32 = 0;
@@ -40,10 +44,11 @@ const TOOL_CHOICES: &[(u32, &ToolChoice)] = &[
     (ENGINE_TOOL_CHOICE_NONE, &ToolChoice::None),
     (ENGINE_TOOL_CHOICE_REQUIRED, &ToolChoice::Required),
 ];
-const POOLINGS: &[(u32, Option<Pooling>)] = &[
+pub(super) const POOLINGS: [(u32, Option<Pooling>); 4] = [
     (ENGINE_POOLING_NONE, None),
     (ENGINE_POOLING_MEAN, Some(Pooling::Mean)),
     (ENGINE_POOLING_LAST, Some(Pooling::Last)),
+    (ENGINE_POOLING_FIRST, Some(Pooling::First)),
 ];
 
 /// Begin with engine_request_init, then set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`.
@@ -114,7 +119,7 @@ pub struct EngineRequest {
     pub stream_reasoning: u32,
     /// An ENGINE_POOLING_ value. With one, the request gives the prompt's embedding and no reply.
     pub pooling: u32,
-    /// Flag, set by default: scales the embedding to length 1.
+    /// Flag: scales the embedding to length 1. Unset, it is done unless an encoder's files say otherwise.
     pub normalize: u32,
     /// Divides the positive logits of recent tokens, the prompt's included, and multiplies the negative ones.
     pub repetition_penalty: f32,
@@ -183,6 +188,12 @@ pub struct EngineRequest {
     pub stop_token_id_count: u64,
     /// Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
     pub max_reasoning_tokens: u64,
+    /// A list like `stop`, of up to 1,024 texts that a reranker scores against `prompt`, which is their query.
+    pub documents: *const *const c_char,
+    pub document_lens: *const u64,
+    pub document_count: u64,
+    /// Flag: cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
+    pub truncate: u64,
 }
 
 fn defaults() -> EngineRequest {
@@ -222,7 +233,7 @@ fn defaults() -> EngineRequest {
         adapter_scale: 1.0,
         stream_reasoning: 0,
         pooling: ENGINE_POOLING_NONE,
-        normalize: 1,
+        normalize: ENGINE_UNSET_32,
         repetition_penalty: ENGINE_UNSET_FLOAT,
         presence_penalty: penalties.presence,
         frequency_penalty: penalties.frequency,
@@ -266,6 +277,10 @@ fn defaults() -> EngineRequest {
         stop_token_ids: ptr::null(),
         stop_token_id_count: 0,
         max_reasoning_tokens: ENGINE_UNSET,
+        documents: ptr::null(),
+        document_lens: ptr::null(),
+        document_count: 0,
+        truncate: 0,
     }
 }
 
@@ -280,9 +295,11 @@ pub unsafe extern "C" fn engine_request_init(
     guard(error, || unsafe { sized::init(request, size, defaults()) })
 }
 
+/// `own` is the model's own way to embed.
+///
 /// # Safety
 /// `request` is null, or follows the header's rules.
-pub(super) unsafe fn read(request: *const EngineRequest) -> Result<Request> {
+pub(super) unsafe fn read(request: *const EngineRequest, own: Embedding) -> Result<Request> {
     // SAFETY: the struct is as long as it says, and so is all that it points to.
     let (given, prompt, constraint, tools, penalties) = unsafe {
         let given = sized::read(request, defaults())?;
@@ -305,7 +322,12 @@ pub(super) unsafe fn read(request: *const EngineRequest) -> Result<Request> {
     let stop_tokens =
         unsafe { slice("stop_token_ids", given.stop_token_ids, given.stop_token_id_count, MAX_STOP_TOKENS) }?;
     let float = |value: f32| (value != ENGINE_UNSET_FLOAT).then_some(value);
-    let pooling = choice("pooling", "ENGINE_POOLING_", given.pooling, POOLINGS)?;
+    // SAFETY: as above.
+    let documents =
+        unsafe { texts("documents", (given.documents, given.document_lens, given.document_count), MAX_DOCUMENTS) }?;
+    let poolings = [&POOLINGS[..], &[(ENGINE_POOLING_MODEL, Some(own.pooling))]].concat();
+    let pooling = choice("pooling", "ENGINE_POOLING_", given.pooling, &poolings)?;
+    let normalize = if given.normalize == ENGINE_UNSET_32 { own.normalize } else { given.normalize != 0 };
     Ok(Request {
         prompt,
         parse_special: given.parse_special != 0,
@@ -334,7 +356,9 @@ pub(super) unsafe fn read(request: *const EngineRequest) -> Result<Request> {
         stream_reasoning: given.stream_reasoning != 0,
         adapter: (given.adapter != 0)
             .then_some(AdapterChoice { id: AdapterId(given.adapter), scale: given.adapter_scale }),
-        embedding: pooling.map(|pooling| Embedding { pooling, normalize: given.normalize != 0 }),
+        embedding: pooling.map(|pooling| Embedding { pooling, normalize }),
+        documents: documents.unwrap_or_default(),
+        truncate: given.truncate != 0,
         penalties,
         logit_bias: bias_tokens.iter().copied().zip(bias_values.iter().copied()).collect(),
         min_tokens: given.min_tokens as usize,

@@ -49,8 +49,11 @@ pub unsafe extern "C" fn engine_submit(
     id: Option<&mut EngineRequestId>,
     error: Option<&mut *const c_char>,
 ) -> EngineStatus {
-    // SAFETY: the host follows the header's rules.
-    with_engine(engine, error, |engine| engine.submit(unsafe { request::read(request) }?).map(|new| put(id, new.0)))
+    with_engine(engine, error, |engine| {
+        // SAFETY: the host follows the header's rules.
+        let request = unsafe { request::read(request, engine.info().model.embedding) }?;
+        engine.submit(request).map(|new| put(id, new.0))
+    })
 }
 
 /// Works for `budget_us` microseconds plus at most one small tile, or less if nothing is ready, and gives the number of

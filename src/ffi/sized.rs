@@ -27,7 +27,7 @@ macro_rules! versioned {
 
 versioned! {
     super::options::EngineOptions: "EngineOptions", 280;
-    super::request::EngineRequest: "EngineRequest", 520;
+    super::request::EngineRequest: "EngineRequest", 552;
     super::running::EngineRequestStatus: "EngineRequestStatus", 40;
     crate::Plan: "EnginePlan", 112;
     crate::Stats: "EngineStats", 672;

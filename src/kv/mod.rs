@@ -349,6 +349,10 @@ impl Kv {
 
     /// Enters the stored start of `tokens` in the prefix tree; window pages and state only if `snapshot`.
     pub fn publish(&mut self, sequence: &mut Sequence, tokens: &[u32], snapshot: bool) {
+        // An encoder's sequences have no pages.
+        if sequence.tables.is_empty() {
+            return;
+        }
         let mut node = self.tree.insert_root(sequence.scope);
         for (index, chunk) in tokens[..sequence.len].chunks(PAGE_TOKENS).enumerate() {
             let parent = node;

@@ -10,12 +10,14 @@ mod adapter;
 mod cache_layout;
 mod config;
 mod decoder;
+mod encoder;
 mod families;
 mod file;
 mod folder;
 mod gguf;
 mod mixture;
 mod program;
+mod purpose;
 mod rope;
 mod source;
 mod weights;
@@ -23,14 +25,17 @@ mod weights;
 pub use adapter::Factors;
 pub(crate) use adapter::Targets;
 pub use cache_layout::{CacheKind, CacheLayout, CacheSlot, Heads, KvType, LayerCache, PAGE_TOKENS};
+pub use encoder::{Classifier, EncoderOp, MAX_ENCODER_HEAD_SIZE, RankingHead};
 pub use mixture::{ClampedGating, Expert, Gating, MixtureOfExperts, Routing, Shared, Weighing};
 pub use program::{
     Activation, Convolution, DeltaNet, DeltaShape, MAX_ADAPTABLE, Matrix, Norm, Op, OpState, Program, ProjectInput,
     Qkv, QueryGrowth, Rope, SIDES, TensorId, TokenTable, Vector,
 };
+pub use purpose::{Embedding, ModelKind, Pooling};
 pub use source::Source;
 
 use crate::Result;
+use crate::error::ensure;
 use crate::text::Text;
 use crate::weights::{Tensor, WeightType};
 
@@ -49,7 +54,15 @@ pub struct Model<T = Text> {
 pub struct ModelInfo {
     pub name: String,
     pub architecture: String,
+    pub kind: ModelKind,
     pub context_tokens: usize,
+    /// An engine's context unless it is told otherwise. An encoder's files may ask for less than its limit.
+    pub default_context_tokens: usize,
+    /// How its files say that its embeddings are made. Where they are silent, a decoder pools the last token, an
+    /// encoder the mean, and both normalize.
+    pub embedding: Embedding,
+    /// The floats in an embedding.
+    pub embedding_len: usize,
     pub parameters: u64,
     /// The type that most parameters are stored in, after any quantizing on load.
     pub weight_type: WeightType,
@@ -114,18 +127,29 @@ impl Description {
         hasher.update(family.name.as_bytes());
         config.hash_used(&mut hasher);
         weights.hash_samples(&mut hasher)?;
-        let context_tokens = rope::context_tokens(&config)?;
+        let context_tokens = program.encoder_positions().map_or_else(|| rope::context_tokens(&config), Ok)?;
+        let kind = ModelKind::of(&program);
 
         let rows = program.vocabulary;
         let info = ModelInfo {
             name,
             architecture: family.name.to_owned(),
+            kind,
             context_tokens,
+            default_context_tokens: purpose::default_context_tokens(&config, kind, context_tokens)?,
+            embedding: purpose::own_embedding(&config, kind)?,
+            embedding_len: program.width,
             parameters: weights.parameters(),
             weight_type: weights.dominant_type(),
             fingerprint: [0; 32],
         };
-        let text = UnreadText { read: Box::new(move || read_text(rows)), hasher };
+        let read = move || {
+            let text = read_text(rows)?;
+            let fits = kind != ModelKind::Decoder || text.is_byte_pair();
+            ensure!(fits, Unsupported, "WordPiece and Unigram tokenizers are supported only in encoders");
+            Ok(text)
+        };
+        let text = UnreadText { read: Box::new(read), hasher };
         Ok((Model { info, program, tensors: weights.into_tensors(), text: () }, text))
     }
 }

@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 
-use super::{Expert, Heads, LayerCache, MixtureOfExperts, Routing};
+use super::{EncoderOp, Expert, Heads, LayerCache, MixtureOfExperts, Routing};
 use crate::Result;
 use crate::weights::{TensorData, WeightType};
 
@@ -244,6 +244,8 @@ pub enum ProjectInput {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
+    /// An op that only encoders have.
+    Encoder(EncoderOp),
     /// `residual = table[token] * scale`.
     Embed {
         table: Matrix,
@@ -337,7 +339,8 @@ impl Op {
             Self::GateUp { gate, up, .. } => [Some(gate), Some(up), None],
             Self::Project { matrix, .. } | Self::SharedExpert { down: matrix } => [Some(matrix), None, None],
             Self::Convolution(op) => op.matrices.each_ref().map(Some),
-            Self::Embed { .. }
+            Self::Encoder(_)
+            | Self::Embed { .. }
             | Self::Attend { .. }
             | Self::Linear { .. }
             | Self::DeltaNet(_)
@@ -361,7 +364,8 @@ impl Op {
                 Some(OpState { heads: op.first_state..op.first_state + op.shape.heads, head_len: op.shape.state_len() })
             }
             Self::Convolution(op) => Some(OpState { heads: op.state..op.state + 1, head_len: op.state_len() }),
-            Self::Embed { .. }
+            Self::Encoder(_)
+            | Self::Embed { .. }
             | Self::Qkv(_)
             | Self::SharedExpert { .. }
             | Self::Attend { .. }
@@ -383,6 +387,7 @@ impl Op {
     /// The tensors that it reads.
     pub fn tensors(&self) -> Vec<TensorId> {
         match self {
+            Self::Encoder(op) => op.tensors(),
             Self::Embed { table, .. } => vec![table.id],
             Self::Qkv(qkv) => {
                 let norms = qkv.head_norms.iter().chain([&qkv.norm]).map(|norm| norm.weight.id);
@@ -414,6 +419,7 @@ impl Op {
 
     pub fn name(&self) -> &'static str {
         match self {
+            Self::Encoder(op) => op.name(),
             Self::Embed { .. } => "embed",
             Self::Qkv(_) => "qkv",
             Self::Attend { .. } => "attend",

@@ -124,8 +124,12 @@ impl Weights {
         self.unused.contains_key(&self.spell(name))
     }
 
+    pub fn shape(&self, name: Name) -> Option<&[usize]> {
+        Some(&self.unused.get(&self.spell(name))?.shape)
+    }
+
     pub fn rows(&self, name: Name) -> Option<usize> {
-        self.unused.get(&self.spell(name))?.shape.first().copied()
+        self.shape(name)?.first().copied()
     }
 
     /// Forgets a tensor if it is a second copy of another, as some checkpoints keep of a tied head.
@@ -153,6 +157,11 @@ impl Weights {
             ensure!(self.unused.insert(name.clone(), tensor).is_none(), BadFile, "tensor {name} is there twice");
         }
         Ok(())
+    }
+
+    /// [`Weights::discard`], for every name that begins with `prefix`.
+    pub fn discard_all(&mut self, prefix: &str) {
+        self.unused.retain(|name, _| !name.starts_with(prefix));
     }
 
     /// Forgets all tensors of a layer in GGUF.

@@ -37,7 +37,9 @@ impl Sizes {
     pub(super) fn new(program: &Program, units: &Units, backend: &dyn Backend, capacity: Capacity) -> Result<Self> {
         let Capacity { context_tokens, slots, chunk_rows, kv_type } = capacity;
         let chunk_rows = chunk_rows.unwrap_or(backend.info().best_pass_rows);
-        let shape = PassShape { rows: chunk_rows + slots, outputs: slots + EXTRA_OUTPUTS, context_tokens };
+        // An encoder cannot take a text in chunks.
+        let prompt_rows = if program.is_encoder() { chunk_rows.max(context_tokens) } else { chunk_rows };
+        let shape = PassShape { rows: prompt_rows + slots, outputs: slots + EXTRA_OUTPUTS, context_tokens };
         let cache = CacheLayout::new(program, kv_type);
         let slab_frames = (SLAB_BYTES / cache.page_bytes).clamp(1, 16);
         let has_host_tier = backend.has_host_tier();

@@ -49,6 +49,8 @@ pub enum PromptOutputs {
     ScoredFrom(usize),
     /// The sum of the states from this position on, which needs no room for logits.
     PooledFrom(usize),
+    /// The states of all rows, which see each other. So the prompt is never cut into chunks.
+    Whole,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -80,6 +82,7 @@ impl Job {
     pub(super) fn first_wanted_row(&self) -> Option<usize> {
         match self.prompt_outputs {
             PromptOutputs::Last => None,
+            PromptOutputs::Whole => Some(0),
             PromptOutputs::ScoredFrom(position) | PromptOutputs::PooledFrom(position) => Some(position),
         }
     }

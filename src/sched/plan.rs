@@ -213,6 +213,10 @@ impl<T> Scheduler<T> {
 
     fn add_early_prompt(&mut self, id: SequenceId, now_us: u64, memory: &mut dyn PageMemory) -> Visit {
         let entry = self.entry(id);
+        // Short texts that went first could keep a long one, which needs a pass to itself, out for ever.
+        if entry.job.prompt_outputs == PromptOutputs::Whole {
+            return Visit::Done;
+        }
         let is_kept_out = now_us.saturating_sub(entry.served_us) >= self.config.ranking.ageing_us;
         if !is_kept_out && entry.gap() > self.planner.early_rows {
             return Visit::Done;
@@ -239,10 +243,15 @@ impl<T> Scheduler<T> {
         if entry.near_end > start {
             end = end.min(entry.near_end);
         }
+        if entry.job.prompt_outputs == PromptOutputs::Whole {
+            // The pass's first text may have more rows than the limit.
+            let fits = entry.gap() <= rows || self.planner.chunks.is_empty();
+            end = if fits { start + entry.gap() } else { start };
+        }
         if end > start && !self.add_chunk(id, start..end, now_us, memory) {
             return Visit::Again(self.make_room(id, now_us, memory));
         }
-        self.planner.rows -= end - start;
+        self.planner.rows = self.planner.rows.saturating_sub(end - start);
         Visit::Done
     }
 
@@ -352,7 +361,7 @@ impl<T> Entry<T> {
         let kind = match self.job.prompt_outputs {
             _ if self.state == State::Decode => ChunkKind::Decode,
             PromptOutputs::Last | PromptOutputs::ScoredFrom(_) => ChunkKind::Prefill,
-            PromptOutputs::PooledFrom(_) => ChunkKind::Pooled,
+            PromptOutputs::PooledFrom(_) | PromptOutputs::Whole => ChunkKind::Pooled,
         };
         Chunk {
             id,

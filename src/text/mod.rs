@@ -1,10 +1,12 @@
 //! Text to tokens and back: the tokenizer, the chat template, and a reply as it streams.
 
 pub(crate) mod call_format;
+mod character_map;
 mod chat;
 mod long_search;
 mod merges;
 mod nesting;
+mod normalizer;
 mod progress;
 mod reasoning;
 mod reply;
@@ -14,19 +16,25 @@ mod template;
 mod template_markers;
 mod tojson;
 mod tokenizer;
+mod unigram;
 mod vocabulary;
+mod wordpiece;
 
+pub(crate) use character_map::CharacterMap;
 pub use chat::Chat;
 pub(crate) use chat::OwnText;
 pub(crate) use merges::Merges;
+pub(crate) use normalizer::Normalizer;
 pub use progress::ReasoningProgress;
 pub use reasoning::{Reasoning, ReplyParts};
 pub use reply::ReplyText;
 pub(crate) use split::{Split, patterns};
 use template::Template;
 use template_markers::TemplateMarkers;
-pub(crate) use tokenizer::{AddedToken, LeadingSpace, Rules, Tokenizer};
+pub(crate) use tokenizer::{AddedToken, LeadingSpace, PairRules, Rules, Subwords, Tokenizer};
+pub(crate) use unigram::Unigram;
 pub(crate) use vocabulary::{Alphabet, MAX_TOKENS, TokenKind, Vocabulary};
+pub(crate) use wordpiece::WordPiece;
 
 use crate::Result;
 use crate::error::{ensure, error};
@@ -102,6 +110,19 @@ impl Text {
     /// What the tokenizer puts after a text that is not to be continued. Embedding models are trained with them.
     pub fn closing_tokens(&self) -> &[u32] {
         self.tokenizer.closing_tokens()
+    }
+
+    pub(crate) fn start_tokens(&self) -> &[u32] {
+        self.tokenizer.start_tokens()
+    }
+
+    pub(crate) fn pair_rules(&self) -> PairRules {
+        self.tokenizer.pair_rules()
+    }
+
+    /// The others drop or change text, so a reply in their tokens cannot be held to a grammar.
+    pub(crate) fn is_byte_pair(&self) -> bool {
+        self.tokenizer.is_byte_pair()
     }
 
     pub fn encode(&self, text: &str, options: Encode) -> Result<Vec<u32>> {

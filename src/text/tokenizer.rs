@@ -1,4 +1,4 @@
-//! The byte-pair tokenizer: added tokens are cut out, the rest is split into words, and each word is merged.
+//! The tokenizer: added tokens are cut out, the rest is split into words, and each word becomes [`Subwords`].
 //!
 //! It is our own because it is built straight from either container in milliseconds, and because a chat needs to
 //! decide for each occurrence of a control token whether it is one.
@@ -10,7 +10,7 @@ use aho_corasick::{AhoCorasick, Input, MatchKind};
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
 use super::merges::Word;
-use super::{Alphabet, MAX_TEXT_BYTES, Merges, Split, TokenKind, Vocabulary};
+use super::{Alphabet, MAX_TEXT_BYTES, Merges, Normalizer, Split, TokenKind, Unigram, Vocabulary, WordPiece};
 use crate::error::{ensure, error};
 use crate::headroom::claim;
 use crate::{Result, interrupt};
@@ -38,6 +38,27 @@ pub struct AddedToken {
     pub strips_right: bool,
 }
 
+/// How a word becomes tokens.
+pub enum Subwords {
+    BytePair(Merges),
+    WordPiece(WordPiece),
+    Unigram(Unigram),
+}
+
+impl From<Merges> for Subwords {
+    fn from(merges: Merges) -> Self {
+        Self::BytePair(merges)
+    }
+}
+
+/// How a reranker's query and document are joined, between the start tokens and the closing ones.
+#[derive(Clone)]
+pub struct PairRules {
+    pub separators: Vec<u32>,
+    /// Whether the model is told which tokens are the document's.
+    pub has_segments: bool,
+}
+
 /// What a tokenizer file says besides its vocabulary and merges.
 #[derive(Default)]
 pub struct Rules {
@@ -54,12 +75,15 @@ pub struct Rules {
     pub closing_tokens: Vec<u32>,
     /// Text is first brought to Unicode's composed form, NFC.
     pub composes: bool,
+    /// For WordPiece and Unigram, which split words by themselves.
+    pub normalizers: Vec<Normalizer>,
+    pub pair: Option<PairRules>,
 }
 
 pub struct Tokenizer {
     vocabulary: Vocabulary,
     alphabet: Alphabet,
-    merges: Merges,
+    subwords: Subwords,
     rules: Rules,
     /// Its patterns are `rules.added`.
     added: AhoCorasick,
@@ -75,14 +99,16 @@ impl Tokenizer {
     pub fn new(
         vocabulary: Vocabulary,
         alphabet: Alphabet,
-        merges: Merges,
+        subwords: impl Into<Subwords>,
         mut rules: Rules,
         embedding_rows: usize,
     ) -> Result<Self> {
         // Added tokens may lie past the embedding, as Gemma 3's image token does; only using one is an error.
         let last_ordinary = vocabulary.ids().rfind(|&id| vocabulary.kind(id) == TokenKind::Ordinary);
         let last_ordinary = last_ordinary.ok_or_else(|| error!(BadFile, "the tokenizer has no tokens"))?;
-        let last = rules.start_tokens.iter().chain(&rules.closing_tokens).copied().fold(last_ordinary, u32::max);
+        let separators = rules.pair.iter().flat_map(|pair| &pair.separators);
+        let surrounding = rules.start_tokens.iter().chain(&rules.closing_tokens).chain(separators);
+        let last = surrounding.copied().fold(last_ordinary, u32::max);
         ensure!(
             (last as usize) < embedding_rows,
             BadFile,
@@ -107,7 +133,7 @@ impl Tokenizer {
         Ok(Self {
             vocabulary,
             alphabet,
-            merges,
+            subwords: subwords.into(),
             rules,
             added,
             byte_tokens,
@@ -130,6 +156,20 @@ impl Tokenizer {
         &self.rules.closing_tokens
     }
 
+    pub fn start_tokens(&self) -> &[u32] {
+        &self.rules.start_tokens
+    }
+
+    /// Where the files are silent, it is RoBERTa's way.
+    pub fn pair_rules(&self) -> PairRules {
+        let usual = || PairRules { separators: self.rules.closing_tokens.repeat(2), has_segments: false };
+        self.rules.pair.clone().unwrap_or_else(usual)
+    }
+
+    pub fn is_byte_pair(&self) -> bool {
+        matches!(self.subwords, Subwords::BytePair(_))
+    }
+
     pub fn model_has(&self, token: u32) -> bool {
         (token as usize) < self.embedding_rows
     }
@@ -142,9 +182,13 @@ impl Tokenizer {
         }
     }
 
-    /// Drops the space that SentencePiece puts before a text.
+    /// Drops the space that SentencePiece and WordPiece put before a text.
     pub fn without_leading_space<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
-        let adds_space = self.alphabet == Alphabet::SentencePiece && self.rules.space_at_start != LeadingSpace::Never;
+        let adds_space = match self.alphabet {
+            Alphabet::ByteLevel => false,
+            Alphabet::SentencePiece => self.rules.space_at_start != LeadingSpace::Never,
+            Alphabet::WordPiece => true,
+        };
         bytes.strip_prefix(b" ").filter(|_| adds_space).unwrap_or(bytes)
     }
 
@@ -214,6 +258,10 @@ impl Tokenizer {
 
     /// Whether the text's size alone shows that it has more than `most` tokens.
     pub fn is_surely_over(&self, text: &str, most: usize) -> bool {
+        // Normalizers drop text, and one unknown token may stand for a word of any length.
+        if !self.is_byte_pair() {
+            return false;
+        }
         let mut token_bytes = self.longest_token_bytes;
         if self.alphabet == Alphabet::SentencePiece {
             token_bytes *= Alphabet::SPACE.len();
@@ -259,14 +307,38 @@ impl Tokenizer {
     }
 
     fn encode_plain(&self, text: &str, space: LeadingSpace, word: &mut Word, tokens: &mut Vec<u32>) -> Result<()> {
-        if text.is_empty() {
-            return Ok(());
+        match &self.subwords {
+            _ if text.is_empty() => Ok(()),
+            Subwords::BytePair(merges) => self.merge_words(text, space, merges, word, tokens),
+            Subwords::WordPiece(model) => model.encode(&self.normalize(text)?, &self.vocabulary, tokens),
+            Subwords::Unigram(model) => model.encode(&self.normalize(text)?, &self.vocabulary, tokens),
         }
+    }
+
+    fn normalize<'a>(&self, text: &'a str) -> Result<Cow<'a, str>> {
+        let mut text = Cow::Borrowed(text);
+        for normalizer in &self.rules.normalizers {
+            text = normalizer.apply(&text).into();
+            interrupt::check()?;
+            let len = text.len();
+            ensure!(len <= 4 * MAX_TEXT_BYTES, InvalidArgument, "the text is too long: {len} bytes once normalized");
+        }
+        Ok(text)
+    }
+
+    fn merge_words(
+        &self,
+        text: &str,
+        space: LeadingSpace,
+        merges: &Merges,
+        word: &mut Word,
+        tokens: &mut Vec<u32>,
+    ) -> Result<()> {
         let is_as_wanted = !self.rules.composes || is_nfc_quick(interrupt::chars(text)) == IsNormalized::Yes;
         let text = if is_as_wanted { Cow::Borrowed(text) } else { interrupt::chars(text).nfc().collect() };
         let spell_space = |character| if character == ' ' { '▁' } else { character };
         let (mut text, blank) = match self.alphabet {
-            Alphabet::ByteLevel => (text, " "),
+            Alphabet::ByteLevel | Alphabet::WordPiece => (text, " "),
             Alphabet::SentencePiece => (interrupt::chars(&text).map(spell_space).collect(), Alphabet::SPACE),
         };
         interrupt::check()?;
@@ -282,7 +354,7 @@ impl Tokenizer {
             // Merging takes many times a word's size, which matters only for a very long one.
             let _room = (text.len() > 1 << 14).then(|| claim(64 * text.len(), "tokenizing")).transpose()?;
             self.push_characters(text, word)?;
-            word.merge_into(&self.merges, &self.vocabulary, tokens)
+            word.merge_into(merges, &self.vocabulary, tokens)
         })
     }
 
@@ -293,7 +365,7 @@ impl Tokenizer {
         let spell = |byte: u8| Some(self.vocabulary.spelling(self.byte_tokens[usize::from(byte)]?));
         let token = match self.alphabet {
             Alphabet::ByteLevel => self.vocabulary.id(&text.bytes().map(spell).collect::<Option<String>>()?),
-            Alphabet::SentencePiece => self.vocabulary.id(text),
+            Alphabet::SentencePiece | Alphabet::WordPiece => self.vocabulary.id(text),
         };
         token.filter(|&token| self.vocabulary.kind(token) == TokenKind::Ordinary)
     }

@@ -19,6 +19,8 @@ pub enum Alphabet {
     ByteLevel,
     /// Text with `▁` for a space; `<0x0A>` and the like stand for single bytes.
     SentencePiece,
+    /// Text, with `##` before a piece that goes on with a word.
+    WordPiece,
 }
 
 /// Bytes that the byte-level alphabet moves to U+0100 and up, in that order.
@@ -34,6 +36,7 @@ const MOVED_BYTES: [u8; 68] = {
 
 impl Alphabet {
     pub const SPACE: &str = "▁";
+    pub const CONTINUATION: &str = "##";
 
     /// The spelling of the token for one byte.
     pub fn spell_byte(self, byte: u8) -> String {
@@ -42,7 +45,7 @@ impl Alphabet {
                 let moved = MOVED_BYTES.iter().position(|&moved| moved == byte);
                 moved.and_then(|index| char::from_u32(0x100 + index as u32)).unwrap_or(byte.into()).into()
             }
-            Self::SentencePiece => format!("<0x{byte:02X}>"),
+            Self::SentencePiece | Self::WordPiece => format!("<0x{byte:02X}>"),
         }
     }
 
@@ -58,6 +61,10 @@ impl Alphabet {
                     }
                 }
             }
+            Self::WordPiece => match spelling.strip_prefix(Self::CONTINUATION) {
+                Some(rest) => out.extend_from_slice(rest.as_bytes()),
+                None => out.extend([b' '].iter().chain(spelling.as_bytes())),
+            },
             Self::SentencePiece => {
                 let digits = spelling.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
                 match digits.filter(|digits| digits.len() == 2).map(|digits| u8::from_str_radix(digits, 16)) {

@@ -14,6 +14,7 @@ pub mod scratch_checks;
 pub mod stand_in;
 pub mod tiny;
 pub mod tiny_adapter;
+pub mod tiny_encoder;
 pub mod tiny_gguf;
 
 pub use reference::Reference;

@@ -1,6 +1,8 @@
 //! The CUDA back end and its kernels, run through the stand-in driver. See `docs/cuda.md`.
 
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod encoders;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod failures;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod families;

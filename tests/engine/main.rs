@@ -6,6 +6,7 @@ mod changed_files;
 mod constraints;
 mod core_cases;
 mod embeddings;
+mod encoders;
 mod families;
 mod faults;
 mod faulty_backend;

@@ -140,7 +140,7 @@ fn tokenizers_that_do_not_fit_are_refused_by_name() {
         ("model.vocab.extra", json!(4_000_000_000u32), BadFile, "limit"),
         ("model.vocab.extra", json!(5), BadFile, "two different tokens"),
         ("model.merges", json!(["a nothing"]), BadFile, "\"anothing\""),
-        ("model", json!({"type": "Unigram", "vocab": [["a", -1.0]]}), Unsupported, "Unigram"),
+        ("model", json!({"type": "WordLevel", "vocab": {"a": 0}}), Unsupported, "WordLevel"),
         ("model.dropout", json!(0.1), Unsupported, "dropout"),
         ("normalizer", json!({"type": "Lowercase"}), Unsupported, "Lowercase"),
         ("pre_tokenizer", json!({"type": "Whitespace"}), Unsupported, "Whitespace"),

@@ -25,7 +25,7 @@ fn keys_that_are_not_implemented_or_not_possible_are_refused_by_name() {
         ("llama.rope.dimension_count", json!(8), Unsupported, "llama.rope.dimension_count is 8"),
         ("llama.rope.scaling.type", json!("dynamic"), Unsupported, "dynamic"),
         ("llama.attention.head_count", json!([4, 2]), Unsupported, "differs by layer"),
-        ("tokenizer.ggml.model", json!("bert"), Unsupported, "bert"),
+        ("tokenizer.ggml.model", json!("rwkv"), Unsupported, "rwkv"),
         ("tokenizer.ggml.pre", json!("falcon"), Unsupported, "falcon"),
         ("general.alignment", json!(0), BadFile, "general.alignment"),
         ("llama.block_count", json!(u32::MAX), BadFile, "llama.block_count is 4294967295"),

@@ -188,7 +188,7 @@ fn start_or_stop_trace(world: &mut World, rng: &mut Rng) {
 }
 
 fn load_adapter(world: &mut World, rng: &mut Rng) {
-    if world.adapters.len() == 3 {
+    if world.adapters.len() == 3 || world.setup.adapters.is_empty() {
         return;
     }
     let index = rng.usize(..world.setup.adapters.len());

@@ -6,6 +6,7 @@
 //! | `requests.rs` | random requests | its request field |
 //! | `calls.rs` | the table of calls, and what each must return | its call |
 //! | `sessions.rs` | the calls on sessions, and what each session must hold | |
+//! | `encoders.rs` | the model and the requests of seeds with an encoder or a reranker | |
 //! | `world.rs` | the engine and what its host knows of it | |
 //! | `invariants.rs` | what holds after every call, and at the end | what it counts and gives back |
 //! | `solo.rs` | each completion against its request run alone | its part of a completion |
@@ -14,6 +15,7 @@
 //! deadlines follow the clock, so a failure may need `LIBENGINE_REPEATS` runs to show again.
 
 mod calls;
+mod encoders;
 mod invariants;
 mod requests;
 mod sessions;
@@ -34,9 +36,18 @@ use crate::world::{Journal, World};
 /// A seed takes about a second at most, so one that is still running after this long hangs.
 const HANG: Duration = Duration::from_secs(300);
 
-fn simulate(seed: u64, device: Device, journal: Journal) {
+#[derive(Clone, Copy, PartialEq)]
+enum Models {
+    Decoders,
+    Encoders,
+}
+
+fn simulate(seed: u64, device: Device, models: Models, journal: Journal) {
     let mut rng = Rng::with_seed(seed);
-    let setup = Setup::draw(seed, device, &mut rng, &journal);
+    let mut setup = Setup::draw(seed, device, &mut rng, &journal);
+    if models == Models::Encoders {
+        encoders::replace_model(&mut setup, seed, &mut rng, &journal);
+    }
     let mut world = World::new(&setup, journal);
     let weights = calls::draw_weights(&mut rng);
     for _ in 0..setup.size.calls {
@@ -51,12 +62,12 @@ fn simulate(seed: u64, device: Device, journal: Journal) {
 }
 
 /// Prints the journal of a seed that fails.
-fn passes(seed: u64, device: Device) -> bool {
+fn passes(seed: u64, device: Device, models: Models) -> bool {
     let journal = Journal::default();
     let (sender, receiver) = mpsc::channel();
     let own_journal = journal.clone();
     let thread = std::thread::spawn(move || {
-        simulate(seed, device, own_journal);
+        simulate(seed, device, models, own_journal);
         sender.send(()).unwrap();
     });
     let outcome = receiver.recv_timeout(HANG);
@@ -77,12 +88,12 @@ fn chosen_seeds() -> Option<Range<u64>> {
     })
 }
 
-fn run_seeds(test: &str, device: Device, default_seeds: Range<u64>) {
+fn run_seeds(test: &str, device: Device, models: Models, default_seeds: Range<u64>) {
     invariants::count_panics();
     let seeds = chosen_seeds().unwrap_or(default_seeds);
     assert!(!seeds.is_empty(), "LIBENGINE_SEEDS names no seed");
     let repeats: usize = std::env::var("LIBENGINE_REPEATS").map_or(1, |count| count.parse().unwrap());
-    let failed: Vec<u64> = seeds.filter(|&seed| !(0..repeats).all(|_| passes(seed, device))).collect();
+    let failed: Vec<u64> = seeds.filter(|&seed| !(0..repeats).all(|_| passes(seed, device, models))).collect();
     if let Some(first) = failed.first() {
         panic!(
             "these seeds failed: {failed:?}. To run the first again:\n\
@@ -93,7 +104,8 @@ fn run_seeds(test: &str, device: Device, default_seeds: Range<u64>) {
 
 #[test]
 fn on_the_cpu() {
-    run_seeds("on_the_cpu", Device::Cpu, 0..68);
+    run_seeds("on_the_cpu", Device::Cpu, Models::Decoders, 0..68);
+    run_seeds("on_the_cpu", Device::Cpu, Models::Encoders, 0..24);
 }
 
 #[test]
@@ -102,5 +114,6 @@ fn on_the_cpu() {
     ignore = "the stand-in driver needs Linux on x86-64, so CUDA is NOT simulated here"
 )]
 fn through_the_stand_in() {
-    run_seeds("through_the_stand_in", Device::Cuda, 0..17);
+    run_seeds("through_the_stand_in", Device::Cuda, Models::Decoders, 0..17);
+    run_seeds("through_the_stand_in", Device::Cuda, Models::Encoders, 0..6);
 }

@@ -29,11 +29,15 @@ impl Form {
 
 /// A request for any task.
 pub fn draw(setup: &Setup, rng: &mut Rng) -> Request {
+    if let Some(model) = setup.encoder {
+        return crate::encoders::draw_request(setup, model, rng);
+    }
     let form = Form::draw(rng);
     match rng.u8(..12) {
         0 | 1 => {
             let embedding = Embedding { pooling: one_of(rng, &[Pooling::Mean, Pooling::Last]), normalize: rng.bool() };
-            Request { embedding: Some(embedding), ..draw_base(setup, form, rng) }
+            let truncate = form == Form::Raw && rng.bool();
+            Request { embedding: Some(embedding), truncate, ..draw_base(setup, form, rng) }
         }
         2 | 3 => Request { n: rng.usize(2..5), ..draw_reply(setup, form, rng) },
         _ => draw_turn(setup, form, rng),
@@ -51,7 +55,7 @@ pub fn draw_turn(setup: &Setup, form: Form, rng: &mut Rng) -> Request {
 }
 
 /// The fields that every task has.
-fn draw_base(setup: &Setup, form: Form, rng: &mut Rng) -> Request {
+pub fn draw_base(setup: &Setup, form: Form, rng: &mut Rng) -> Request {
     Request {
         seed: Some(rng.u64(..4)),
         priority: one_of(rng, &[0, 0, 0, -1, 1, 50]),
@@ -62,7 +66,7 @@ fn draw_base(setup: &Setup, form: Form, rng: &mut Rng) -> Request {
     }
 }
 
-fn draw_words(most_chars: usize, rng: &mut Rng) -> String {
+pub fn draw_words(most_chars: usize, rng: &mut Rng) -> String {
     STORY.chars().skip(one_of(rng, &[0, 0, 4, 33])).take(rng.usize(1..=most_chars)).collect()
 }
 
@@ -196,6 +200,7 @@ pub fn describe(request: &Request) -> String {
     fields!(
         session max_tokens n embedding continuations adapter priority deadline_us pin stream stop logprobs
         prompt_logprobs constraint tools speculation banned_phrases stop_token_ids max_reasoning_tokens
+        documents truncate
     );
     parts.join(", ")
 }

@@ -141,6 +141,9 @@ pub fn create(world: &mut World, _: &mut Rng) {
 }
 
 pub fn take_turn(world: &mut World, rng: &mut Rng) {
+    if world.setup.encoder.is_some() {
+        return;
+    }
     if world.sessions.len() < 2 {
         create(world, rng);
     }

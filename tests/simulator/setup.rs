@@ -11,6 +11,7 @@ use fastrand::Rng;
 use serde_json::json;
 use tempfile::TempDir;
 use testkit::tiny::{self, TinyTensor};
+use testkit::tiny_encoder::TinyEncoder;
 
 use crate::world::Journal;
 
@@ -43,6 +44,8 @@ const ON_THE_STAND_IN: Size = Size { calls: 40, prompt_tokens: 40, reply_tokens:
 
 pub struct Setup {
     pub options: Options,
+    /// `None` for a decoder.
+    pub encoder: Option<&'static TinyEncoder>,
     pub size: Size,
     pub adapters: Vec<PathBuf>,
     /// Whether the engine's threads come to rest after each call, so that its host knows exactly what state it is in.
@@ -80,6 +83,7 @@ impl Setup {
         journal.note(describe(&options));
         Self {
             options,
+            encoder: None,
             size: if device == Device::Cuda { ON_THE_STAND_IN } else { ON_THE_CPU },
             adapters: [2, 24].map(|rank| write_adapter(family, rank, folder.path())).into(),
             is_lockstep,

@@ -22,6 +22,7 @@ pub fn compare_all(setup: &Setup, ended: &[Ended]) {
             };
             if was_cut && reply.tokens.is_empty() && reply.prompt_logprobs.is_empty() {
                 assert!(reply.text.is_empty() && reply.embedding.is_empty() && reply.scores.is_empty(), "{name}");
+                assert!(reply.relevance.is_empty(), "{name}");
                 continue;
             }
             let alone = run_alone(&engine, solo_request(record, index, &adapters));
@@ -69,7 +70,7 @@ fn assert_is_same(got: &Completion, alone: &Completion, name: &str) {
     }
     compare!(
         finish prompt_tokens tokens text reasoning logprobs top_logprobs prompt_logprobs tool_calls embedding scores
-        dropped_messages
+        relevance dropped_messages
     );
 }
 

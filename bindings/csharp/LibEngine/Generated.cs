@@ -251,6 +251,14 @@ namespace LibEngine
         /// The final hidden state of the last token.
         /// </summary>
         Last = 2,
+        /// <summary>
+        /// The final hidden state of the first token, such as `[CLS]`. Only for an encoder.
+        /// </summary>
+        First = 3,
+        /// <summary>
+        /// The one of those three that the model's files name; see EngineInfo.
+        /// </summary>
+        Model = 4,
     }
 
     public enum ToolChoice
@@ -296,6 +304,22 @@ namespace LibEngine
         /// The completion's `status` and `error` say why.
         /// </summary>
         Failed = 6,
+    }
+
+    public enum ModelKind
+    {
+        /// <summary>
+        /// It writes text, scores continuations, and gives embeddings.
+        /// </summary>
+        Decoder = 0,
+        /// <summary>
+        /// It only gives embeddings.
+        /// </summary>
+        Encoder = 1,
+        /// <summary>
+        /// It only scores documents against a query.
+        /// </summary>
+        Reranker = 2,
     }
 
     public enum Tier
@@ -720,6 +744,10 @@ namespace LibEngine
         public uint* stop_token_ids;
         public ulong stop_token_id_count;
         public ulong max_reasoning_tokens;
+        public byte** documents;
+        public ulong* document_lens;
+        public ulong document_count;
+        public ulong truncate;
     }
 
     /// <summary>
@@ -836,7 +864,7 @@ namespace LibEngine
         /// </summary>
         public Pooling? Pooling { get; set; }
         /// <summary>
-        /// Set by default: scales the embedding to length 1.
+        /// Scales the embedding to length 1. Unset, it is done unless an encoder's files say otherwise.
         /// </summary>
         public bool? Normalize { get; set; }
         /// <summary>
@@ -926,6 +954,14 @@ namespace LibEngine
         /// Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
         /// </summary>
         public ulong? MaxReasoningTokens { get; set; }
+        /// <summary>
+        /// A list like `stop`, of up to 1,024 texts that a reranker scores against `prompt`, which is their query.
+        /// </summary>
+        public string[]? Documents { get; set; }
+        /// <summary>
+        /// Cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
+        /// </summary>
+        public bool? Truncate { get; set; }
 
         internal void Write(ref EngineRequest raw, Pins pins)
         {
@@ -982,6 +1018,8 @@ namespace LibEngine
             if (BannedPhrases != null) raw.banned_phrases = pins.Texts(BannedPhrases, out raw.banned_phrase_lens, out raw.banned_phrase_count);
             if (StopTokenIds != null) raw.stop_token_ids = pins.Items(StopTokenIds, out raw.stop_token_id_count);
             if (MaxReasoningTokens != null) raw.max_reasoning_tokens = MaxReasoningTokens.Value;
+            if (Documents != null) raw.documents = pins.Texts(Documents, out raw.document_lens, out raw.document_count);
+            if (Truncate != null) raw.truncate = Truncate.Value ? 1u : 0u;
         }
     }
 
@@ -1058,6 +1096,8 @@ namespace LibEngine
         public uint* score_token_counts;
         public ulong score_count;
         public EngineCompletion* next;
+        public float* relevance;
+        public ulong relevance_count;
     }
 
     /// <summary>
@@ -1134,6 +1174,11 @@ namespace LibEngine
         /// The rest of a request's `n` replies.
         /// </summary>
         public Completion[] Others { get; }
+        /// <summary>
+        /// For each document, the reranker's logit, which is higher for a better match. The request then ends with
+        /// ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
+        /// </summary>
+        public float[] Relevance { get; }
 
         internal Completion(in EngineCompletion raw)
         {
@@ -1160,6 +1205,7 @@ namespace LibEngine
             Scores = Copy.Items(raw.scores, raw.score_count);
             ScoreTokenCounts = Copy.Items(raw.score_token_counts, raw.score_count);
             Others = Copy.Others(raw.next);
+            Relevance = Copy.Items(raw.relevance, raw.relevance_count);
         }
     }
 
@@ -1547,6 +1593,9 @@ namespace LibEngine
         public uint device;
         public byte* device_name;
         public byte* device_reason;
+        public uint model_kind;
+        public uint pooling;
+        public ulong embedding_length;
     }
 
     /// <summary>
@@ -1592,6 +1641,16 @@ namespace LibEngine
         /// Why this device was chosen.
         /// </summary>
         public string DeviceReason { get; }
+        public ModelKind ModelKind { get; }
+        /// <summary>
+        /// The ENGINE_POOLING_ value that ENGINE_POOLING_MODEL stands for. Where the model's files name none, it is the
+        /// last token for a decoder and the mean for an encoder.
+        /// </summary>
+        public uint Pooling { get; }
+        /// <summary>
+        /// The floats in an embedding.
+        /// </summary>
+        public ulong EmbeddingLength { get; }
 
         internal Info(in EngineInfo raw)
         {
@@ -1609,6 +1668,9 @@ namespace LibEngine
             Device = (Device)raw.device;
             DeviceName = Copy.Text(raw.device_name);
             DeviceReason = Copy.Text(raw.device_reason);
+            ModelKind = (ModelKind)raw.model_kind;
+            Pooling = raw.pooling;
+            EmbeddingLength = raw.embedding_length;
         }
     }
 

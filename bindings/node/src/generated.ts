@@ -10,10 +10,11 @@ export const CHOICES: Record<string, Record<string, number>> = {
   SPECULATE: {"off": 0, "lookup": 1, "draft": 2},
   HOST_LAYERS: {"measured": 0, "stream": 1, "cpu": 2},
   LOG: {"warning": 0, "info": 1},
-  POOLING: {"none": 0, "mean": 1, "last": 2},
+  POOLING: {"none": 0, "mean": 1, "last": 2, "first": 3, "model": 4},
   TOOL_CHOICE: {"auto": 0, "none": 1, "required": 2},
   STATE: {"pending": 0, "prefill": 1, "decode": 2, "preempted": 3, "completed": 4},
   FINISH: {"end_token": 0, "stop_string": 1, "max_tokens": 2, "context_full": 3, "cancelled": 4, "deadline": 5, "failed": 6},
+  MODEL_KIND: {"decoder": 0, "encoder": 1, "reranker": 2},
   TIER: {"device": 0, "ram": 1, "file": 2},
   ERROR: {"invalid_argument": 1, "io": 2, "bad_file": 3, "unsupported": 4, "out_of_memory": 5, "device": 6, "cancelled": 7, "queue_full": 8, "busy": 9, "not_found": 10, "internal": 11, "version": 12},
 };
@@ -154,6 +155,10 @@ export const MEMBERS = {
     stop_token_ids: "void *",
     stop_token_id_count: "uint64_t",
     max_reasoning_tokens: "uint64_t",
+    documents: "const char **",
+    document_lens: "void *",
+    document_count: "uint64_t",
+    truncate: "uint64_t",
   },
   EngineRequestStatus: {
     size: "uint64_t",
@@ -201,6 +206,8 @@ export const MEMBERS = {
     score_token_counts: "void *",
     score_count: "uint64_t",
     next: "void *",
+    relevance: "void *",
+    relevance_count: "uint64_t",
   },
   EngineStats: {
     size: "uint64_t",
@@ -305,6 +312,9 @@ export const MEMBERS = {
     device: "uint32_t",
     device_name: "void *",
     device_reason: "void *",
+    model_kind: "uint32_t",
+    pooling: "uint32_t",
+    embedding_length: "uint64_t",
   },
   EngineSessionInfo: {
     size: "uint64_t",
@@ -421,6 +431,8 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     bannedPhrases: ["texts", "banned_phrases", "banned_phrase_count", "banned_phrase_lens"],
     stopTokenIds: ["array", "stop_token_ids", "stop_token_id_count", "uint32_t"],
     maxReasoningTokens: ["number", "max_reasoning_tokens", "", "uint64_t"],
+    documents: ["texts", "documents", "document_count", "document_lens"],
+    truncate: ["flag", "truncate", "", "uint64_t"],
   },
   EngineRequestStatus: {
     state: ["choice", "state", "", "STATE"],
@@ -452,6 +464,7 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     scores: ["array", "scores", "score_count", "float"],
     scoreTokenCounts: ["array", "score_token_counts", "score_count", "uint32_t"],
     others: ["others", "next", "", "EngineCompletion"],
+    relevance: ["array", "relevance", "relevance_count", "float"],
   },
   EngineStats: {
     requestsPending: ["number", "requests_pending", "", "uint64_t"],
@@ -553,6 +566,9 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     device: ["choice", "device", "", "DEVICE"],
     deviceName: ["text", "device_name", "", "char"],
     deviceReason: ["text", "device_reason", "", "char"],
+    modelKind: ["choice", "model_kind", "", "MODEL_KIND"],
+    pooling: ["number", "pooling", "", "uint32_t"],
+    embeddingLength: ["number", "embedding_length", "", "uint64_t"],
   },
   EngineSessionInfo: {
     turns: ["number", "turns", "", "uint64_t"],

@@ -7,10 +7,11 @@ export type BatchPreset = "immediate" | "balanced" | "latency" | "throughput";
 export type Speculation = "off" | "lookup" | "draft";
 export type HostLayers = "measured" | "stream" | "cpu";
 export type LogLevel = "warning" | "info";
-export type Pooling = "none" | "mean" | "last";
+export type Pooling = "none" | "mean" | "last" | "first" | "model";
 export type ToolChoice = "auto" | "none" | "required";
 export type State = "pending" | "prefill" | "decode" | "preempted" | "completed";
 export type Finish = "end_token" | "stop_string" | "max_tokens" | "context_full" | "cancelled" | "deadline" | "failed";
+export type ModelKind = "decoder" | "encoder" | "reranker";
 export type Tier = "device" | "ram" | "file";
 export type ErrorCode = "invalid_argument" | "io" | "bad_file" | "unsupported" | "out_of_memory" | "device" | "cancelled" | "queue_full" | "busy" | "not_found" | "internal" | "version";
 
@@ -168,7 +169,7 @@ export interface Request {
   streamReasoning?: boolean;
   /** With one, the request gives the prompt's embedding and no reply. */
   pooling?: Pooling;
-  /** Set by default: scales the embedding to length 1. */
+  /** Scales the embedding to length 1. Unset, it is done unless an encoder's files say otherwise. */
   normalize?: boolean;
   /** Divides the positive logits of recent tokens, the prompt's included, and multiplies the negative ones. */
   repetitionPenalty?: number;
@@ -227,6 +228,10 @@ export interface Request {
   stopTokenIds?: ArrayLike<number>;
   /** Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit. */
   maxReasoningTokens?: number | bigint;
+  /** A list like `stop`, of up to 1,024 texts that a reranker scores against `prompt`, which is their query. */
+  documents?: string | readonly string[];
+  /** Cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails. */
+  truncate?: boolean;
 }
 
 /** The counts are 0 once the request has completed. */
@@ -281,6 +286,11 @@ export interface Completion {
   scoreTokenCounts: number[];
   /** The rest of a request's `n` replies. */
   others: Completion[];
+  /**
+   * For each document, the reranker's logit, which is higher for a better match. The request then ends with
+   * ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
+   */
+  relevance: number[];
 }
 
 /** Counts run from creation. Percentiles are within 2% of the true value, and never below it. */
@@ -427,6 +437,14 @@ export interface Info {
   deviceName: string;
   /** Why this device was chosen. */
   deviceReason: string;
+  modelKind: ModelKind;
+  /**
+   * The ENGINE_POOLING_ value that ENGINE_POOLING_MODEL stands for. Where the model's files name none, it is the last
+   * token for a decoder and the mean for an encoder.
+   */
+  pooling: number;
+  /** The floats in an embedding. */
+  embeddingLength: number;
 }
 
 /** A session's completed turns. */

@@ -13,10 +13,11 @@ CHOICES = {
     'SPECULATE': {'off': 0, 'lookup': 1, 'draft': 2},
     'HOST_LAYERS': {'measured': 0, 'stream': 1, 'cpu': 2},
     'LOG': {'warning': 0, 'info': 1},
-    'POOLING': {'none': 0, 'mean': 1, 'last': 2},
+    'POOLING': {'none': 0, 'mean': 1, 'last': 2, 'first': 3, 'model': 4},
     'TOOL_CHOICE': {'auto': 0, 'none': 1, 'required': 2},
     'STATE': {'pending': 0, 'prefill': 1, 'decode': 2, 'preempted': 3, 'completed': 4},
     'FINISH': {'end_token': 0, 'stop_string': 1, 'max_tokens': 2, 'context_full': 3, 'cancelled': 4, 'deadline': 5, 'failed': 6},
+    'MODEL_KIND': {'decoder': 0, 'encoder': 1, 'reranker': 2},
     'TIER': {'device': 0, 'ram': 1, 'file': 2},
     'ERROR': {'invalid_argument': 1, 'io': 2, 'bad_file': 3, 'unsupported': 4, 'out_of_memory': 5, 'device': 6, 'cancelled': 7, 'queue_full': 8, 'busy': 9, 'not_found': 10, 'internal': 11, 'version': 12},
 }
@@ -164,6 +165,10 @@ class EngineRequest(c.Structure):
         ('stop_token_ids', c.c_void_p),
         ('stop_token_id_count', c.c_uint64),
         ('max_reasoning_tokens', c.c_uint64),
+        ('documents', c.c_void_p),
+        ('document_lens', c.c_void_p),
+        ('document_count', c.c_uint64),
+        ('truncate', c.c_uint64),
     )
 
 
@@ -217,6 +222,8 @@ class EngineCompletion(c.Structure):
         ('score_token_counts', c.c_void_p),
         ('score_count', c.c_uint64),
         ('next', c.c_void_p),
+        ('relevance', c.c_void_p),
+        ('relevance_count', c.c_uint64),
     )
 
 
@@ -327,6 +334,9 @@ class EngineInfo(c.Structure):
         ('device', c.c_uint32),
         ('device_name', c.c_void_p),
         ('device_reason', c.c_void_p),
+        ('model_kind', c.c_uint32),
+        ('pooling', c.c_uint32),
+        ('embedding_length', c.c_uint64),
     )
 
 
@@ -444,6 +454,8 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'banned_phrases': ('texts', 'banned_phrases', 'banned_phrase_count', 'banned_phrase_lens'),
         'stop_token_ids': ('array', 'stop_token_ids', 'stop_token_id_count', c.c_uint32),
         'max_reasoning_tokens': ('number', 'max_reasoning_tokens', '', ''),
+        'documents': ('texts', 'documents', 'document_count', 'document_lens'),
+        'truncate': ('flag', 'truncate', '', ''),
     },
     EngineRequestStatus: {
         'state': ('choice', 'state', '', 'STATE'),
@@ -475,6 +487,7 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'scores': ('array', 'scores', 'score_count', c.c_float),
         'score_token_counts': ('array', 'score_token_counts', 'score_count', c.c_uint32),
         'others': ('others', 'next', '', ''),
+        'relevance': ('array', 'relevance', 'relevance_count', c.c_float),
     },
     EngineStats: {
         'requests_pending': ('number', 'requests_pending', '', ''),
@@ -576,6 +589,9 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'device': ('choice', 'device', '', 'DEVICE'),
         'device_name': ('text', 'device_name', '', ''),
         'device_reason': ('text', 'device_reason', '', ''),
+        'model_kind': ('choice', 'model_kind', '', 'MODEL_KIND'),
+        'pooling': ('number', 'pooling', '', ''),
+        'embedding_length': ('number', 'embedding_length', '', ''),
     },
     EngineSessionInfo: {
         'turns': ('number', 'turns', '', ''),

@@ -13,10 +13,11 @@ BatchPreset = Literal['immediate', 'balanced', 'latency', 'throughput']
 Speculation = Literal['off', 'lookup', 'draft']
 HostLayers = Literal['measured', 'stream', 'cpu']
 LogLevel = Literal['warning', 'info']
-Pooling = Literal['none', 'mean', 'last']
+Pooling = Literal['none', 'mean', 'last', 'first', 'model']
 ToolChoice = Literal['auto', 'none', 'required']
 State = Literal['pending', 'prefill', 'decode', 'preempted', 'completed']
 Finish = Literal['end_token', 'stop_string', 'max_tokens', 'context_full', 'cancelled', 'deadline', 'failed']
+ModelKind = Literal['decoder', 'encoder', 'reranker']
 Tier = Literal['device', 'ram', 'file']
 ErrorCode = Literal['invalid_argument', 'io', 'bad_file', 'unsupported', 'out_of_memory', 'device', 'cancelled', 'queue_full', 'busy', 'not_found', 'internal', 'version']
 
@@ -166,7 +167,7 @@ class Request(TypedDict, total=False):
     stream_reasoning: bool | None
     # With one, the request gives the prompt's embedding and no reply.
     pooling: Pooling | None
-    # Set by default: scales the embedding to length 1.
+    # Scales the embedding to length 1. Unset, it is done unless an encoder's files say otherwise.
     normalize: bool | None
     # Divides the positive logits of recent tokens, the prompt's included, and multiplies the negative ones.
     repetition_penalty: float | None
@@ -217,6 +218,10 @@ class Request(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     # Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
     max_reasoning_tokens: int | None
+    # A list like `stop`, of up to 1,024 texts that a reranker scores against `prompt`, which is their query.
+    documents: str | Sequence[str] | None
+    # Cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
+    truncate: bool | None
 
 
 # The counts are 0 once the request has completed.
@@ -271,6 +276,9 @@ class Completion:
     score_token_counts: list[int]
     # The rest of a request's `n` replies.
     others: list["Completion"]
+    # For each document, the reranker's logit, which is higher for a better match. The request then ends with
+    # ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
+    relevance: list[float]
 
 
 # Counts run from creation. Percentiles are within 2% of the true value, and never below it.
@@ -419,6 +427,12 @@ class Info:
     device_name: str
     # Why this device was chosen.
     device_reason: str
+    model_kind: ModelKind
+    # The ENGINE_POOLING_ value that ENGINE_POOLING_MODEL stands for. Where the model's files name none, it is the last
+    # token for a decoder and the mean for an encoder.
+    pooling: int
+    # The floats in an embedding.
+    embedding_length: int
 
 
 # A session's completed turns.

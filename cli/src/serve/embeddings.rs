@@ -26,8 +26,8 @@ enum Encoding {
 pub async fn embed(State(server): State<Arc<Server>>, mut body: Body) -> Result<Json<Value>> {
     let (model, encoding) = (body.model.clone(), body.take("encoding_format")?.unwrap_or(Encoding::Float));
     let dimensions: Option<usize> = body.take("dimensions")?;
-    body.refuse("deadline_us")?;
-    body.set_default("pooling", "last");
+    body.refuse("deadline_us documents")?;
+    body.set_default("pooling", "model");
     let requests = body.into_requests("input", MAX_INPUTS, &server)?;
     let normalizes = requests[0].embedding.is_some_and(|embedding| embedding.normalize);
 

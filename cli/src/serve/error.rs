@@ -8,6 +8,9 @@ use serde_json::{Value, json};
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
+/// What the engine's errors say of a prompt, a reranker's document, and a request that no budget holds.
+const TOO_LONG: [&str; 3] = ["the prompt is too long", "is too long: with the query", "need a budget"];
+
 pub struct ApiError {
     status: StatusCode,
     message: String,
@@ -42,7 +45,7 @@ impl From<engine::Error> for ApiError {
     fn from(error: engine::Error) -> Self {
         match error.kind {
             // Clients shorten a chat when they see this code, and neither cause passes by waiting.
-            _ if error.message.contains("the prompt is too long") || error.message.contains("need a budget") => {
+            _ if TOO_LONG.iter().any(|words| error.message.contains(words)) => {
                 Self { code: Some("context_length_exceeded"), ..Self::invalid(error) }
             }
             ErrorKind::InvalidArgument | ErrorKind::Unsupported | ErrorKind::NotFound => Self::invalid(error),

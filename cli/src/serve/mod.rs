@@ -8,6 +8,7 @@ mod guard;
 mod metrics;
 mod reply;
 mod request;
+mod rerank;
 mod routes;
 
 use std::io::{self, Write};

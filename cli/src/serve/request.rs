@@ -113,7 +113,7 @@ impl Body {
 
     /// Gives OpenAI's settings for a reply the names and forms that `run` has for them.
     pub fn translate_settings(&mut self) -> Result<()> {
-        self.refuse("pooling")?;
+        self.refuse("pooling documents")?;
         if let Some(most) = self.take::<u64>("max_completion_tokens")? {
             self.set("max_tokens", most);
         }
@@ -155,7 +155,8 @@ impl Body {
         for (name, only) in fixed_settings().as_object().into_iter().flatten() {
             ensure!(self.fields.shift_remove(name).is_none_or(|value| value == *only), "{name} can only be {only}");
         }
-        Ok(Job::from_json(self.fields.into(), &server.adapters).map_err(ApiError::invalid)?.request)
+        let own = server.dispatch.engine.info().model.embedding;
+        Ok(Job::from_json(self.fields.into(), &server.adapters, own).map_err(ApiError::invalid)?.request)
     }
 
     /// One request for each prompt in the field `name`, which may ask for `most` replies in all.

@@ -12,7 +12,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use super::error::ApiError;
 use super::guard::{self, Guard};
-use super::{Server, embeddings, generate, metrics};
+use super::{Server, embeddings, generate, metrics, rerank};
 
 pub fn router(server: Arc<Server>, guard: Guard) -> Router {
     let guard = Arc::new(guard);
@@ -28,6 +28,7 @@ pub fn router(server: Arc<Server>, guard: Guard) -> Router {
         .route("/v1/completions", post(generate::complete))
         .route("/v1/completions/render", post(generate::render_prompts))
         .route("/v1/embeddings", post(embeddings::embed))
+        .route("/v1/rerank", post(rerank::rerank))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*name}", get(show_model))
         .route("/metrics", get(metrics::report))

@@ -2,6 +2,7 @@
 
 mod commands;
 mod hub;
+mod real_encoders;
 mod real_models;
 mod replies;
 mod run;

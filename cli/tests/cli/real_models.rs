@@ -13,15 +13,23 @@ const GRANITE: &str = "ibm-granite/granite-4.0-350m";
 /// Where the reference's two best tokens are closer than this, rounding may rightly pick either.
 const CLOSE_CALL: f64 = 0.05;
 
-/// The model's cases, once it is in the cache; `None` if it is to be skipped.
-fn cases(model: &str) -> Option<Vec<Value>> {
+/// Brings the model into the cache, unless it is to be skipped.
+pub fn is_fetched(model: &str) -> bool {
     if std::env::var_os(SKIP).is_some() {
         // Past the test harness's capture, so that it is seen.
         std::io::stderr().write_all(format!("SKIPPED: {model} is not checked, as {SKIP} is set\n").as_bytes()).unwrap();
-        return None;
+        return false;
     }
     let fetched = feed(&mut cli(&["fetch", model]), "");
     assert_eq!(fetched.code, Some(0), "{}Set {SKIP}=1 to test without it.", fetched.stderr);
+    true
+}
+
+/// The model's cases, once it is in the cache; `None` if it is to be skipped.
+fn cases(model: &str) -> Option<Vec<Value>> {
+    if !is_fetched(model) {
+        return None;
+    }
     let fixture = match model {
         GRANITE => include_str!("../../../tests/fixtures/granite.json"),
         _ => include_str!("../../../tests/fixtures/smollm2.json"),

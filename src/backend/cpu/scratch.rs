@@ -10,9 +10,9 @@ use super::kernels::product::Lanes;
 use super::kernels::sample;
 use super::memory::{Region, Touch, run};
 use super::side_scratch::{self, SideScratch};
-use super::simd::Simd;
+use super::simd::{LANES, Simd};
 use crate::Result;
-use crate::backend::{AttentionPlan, LowRank, Pass, TileLimits};
+use crate::backend::{AttentionPlan, LowRank, Pass, QueryTile, TileLimits};
 use crate::model::{Heads, MAX_ADAPTABLE, Matrix, Op, Program, ProjectInput};
 use crate::weights::packed::{GROUP, GROUP_BLOCKS, STRIP};
 use crate::weights::{BLOCK, InputType};
@@ -26,6 +26,11 @@ const ATTENTION_TASK_WORK: usize = 6 << 20;
 
 pub fn padded(len: usize) -> usize {
     len.next_multiple_of(BLOCK)
+}
+
+/// The columns that a task of an encoder's attention takes: whole heads that fill at least two whole blocks.
+pub fn attention_task_columns(heads: Heads) -> usize {
+    (2 * BLOCK..).step_by(BLOCK).find(|columns| columns.is_multiple_of(heads.size)).expect("the range is endless")
 }
 
 /// Input rows in each form that some matrix of the program asks for.
@@ -132,6 +137,8 @@ pub struct Scratch {
     pub side: SideScratch,
     /// One per cache group.
     pub plans: Vec<AttentionPlan>,
+    /// An encoder has these in place of plans.
+    pub query_tiles: Vec<QueryTile>,
     /// The span and position of each row.
     pub places: Vec<(usize, usize)>,
     /// [`crate::backend::Batch::kept_rows`], and where in it each pool starts.
@@ -184,6 +191,10 @@ impl Scratch {
         self.kept_rows.extend(batch.kept_rows());
         self.pool_starts.clear();
         self.pool_starts.extend(batch.pools.iter().map(|pool| self.kept_rows.partition_point(|&row| row < pool.start)));
+        self.query_tiles.clear();
+        if program.is_encoder() {
+            self.query_tiles.extend(batch.query_tiles(LANES));
+        }
         self.has_adapters = batch.has_adapters();
         self.row_regions().for_each(Touch::want_nothing);
         self.plans.resize_with(cache.groups.len(), AttentionPlan::default);
@@ -198,7 +209,8 @@ impl Scratch {
     pub fn reserve(&mut self, program: &Program, rows: usize, outputs: usize, partials: usize) -> Result<()> {
         self.residual.reserve(rows * padded(program.width))?;
         self.low.reserve(rows * MAX_ADAPTABLE * LowRank::MAX_RANK)?;
-        self.logits.reserve(outputs * padded(program.vocabulary))?;
+        let logits_len = if program.is_encoder() { 0 } else { padded(program.vocabulary) };
+        self.logits.reserve(outputs * logits_len)?;
         self.angles.resize_with(program.ropes.len(), Region::default);
         for (angles, rope) in self.angles.iter_mut().zip(&program.ropes) {
             angles.reserve(rows * rope.angles_len())?;
@@ -207,6 +219,7 @@ impl Scratch {
         for op in &program.ops {
             self.side.reserve(op, rows, program.width)?;
             match op {
+                Op::Encoder(op) => op.matrices().iter().try_for_each(|matrix| self.inputs.reserve(rows, matrix))?,
                 Op::Qkv(qkv) => qkv.matrices.iter().try_for_each(|matrix| self.inputs.reserve(rows, matrix))?,
                 Op::GateUp { gate, up, .. } => {
                     [gate, up].iter().try_for_each(|matrix| self.inputs.reserve(rows, matrix))?
@@ -245,16 +258,17 @@ impl Scratch {
         self.softmax.reserve(partials * most(program, |heads| heads.query))?;
 
         let queries = tile_limits(program).rows * most(program, Heads::per_kv);
+        let encoder_keys = program.encoder_positions().map_or(0, |positions| positions.min(rows));
         for own in &mut self.workspaces {
             let own = own.get_mut().unwrap_or_else(PoisonError::into_inner);
             own.totals.reserve((stored.div_ceil(STRIP) + 1) * TASK_TOKENS)?;
             own.row.reserve(padded(program.width).max(query_len) + stored)?;
             own.heads.reserve((2 * queries * stored).max(side_scratch::workspace_len(program)))?;
-            own.scores.reserve(queries * SCORES)?;
+            own.scores.reserve((queries * SCORES).max(encoder_keys * LANES))?;
             own.softmax.reserve(queries)?;
             own.visible.clear();
             own.visible.reserve(queries);
-            own.masses.reserve(sample::scratch_len(padded(program.vocabulary)))?;
+            own.masses.reserve(sample::scratch_len(logits_len))?;
         }
         Ok(())
     }

@@ -4,9 +4,10 @@ use bytemuck::{Pod, Zeroable};
 
 use super::kernels::delta_rule::Token;
 use super::memory::Region;
-use super::scratch::padded;
+use super::scratch::{attention_task_columns, padded};
+use super::simd::LANES;
 use crate::Result;
-use crate::model::{Matrix, Op, Program, Routing, SIDES};
+use crate::model::{EncoderOp, Matrix, Op, Program, Routing, SIDES};
 
 /// Multiply-adds of a state's elements that keep a task of the delta rule near 40 µs on one Zen 5 core.
 const DELTA_TASK_WORK: usize = 48 * 128 * 128;
@@ -67,7 +68,11 @@ impl SideScratch {
                 self.run_count.reserve(1)?;
                 self.expert_outputs.reserve(rows * chosen * padded(width))
             }
-            Op::Embed { .. }
+            Op::Encoder(EncoderOp::Attend { ref matrices, .. }) => {
+                self.products[..matrices.len()].iter_mut().try_for_each(|side| side.reserve(rows * padded(width)))
+            }
+            Op::Encoder(_)
+            | Op::Embed { .. }
             | Op::Qkv(_)
             | Op::Attend { .. }
             | Op::DeltaNet(_)
@@ -97,7 +102,9 @@ pub fn workspace_len(program: &Program) -> usize {
         Op::Convolution(op) => 2 * op.channels(),
         Op::Route(routing) => 2 * padded(routing.experts),
         Op::LayerInputs { norm, .. } => norm.weight.len,
-        Op::Embed { .. }
+        Op::Encoder(EncoderOp::Attend { heads, .. }) => LANES * attention_task_columns(*heads),
+        Op::Encoder(_)
+        | Op::Embed { .. }
         | Op::Qkv(_)
         | Op::Attend { .. }
         | Op::Linear { .. }

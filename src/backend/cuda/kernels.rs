@@ -31,6 +31,7 @@ pub const RUN: usize = 32;
 pub const CANDIDATES: usize = 4 * SAMPLE_THREADS;
 pub const MOST_SHARES: usize = 32;
 pub const ROW_THREADS: usize = 256;
+pub const TILE_QUERIES: usize = 64;
 pub const LOWER_RANKS: usize = 8;
 pub const SCAN_COLUMNS: usize = 32;
 /// For a block: 8 warps, each with 8 products of 16 x 8 x 32.
@@ -164,6 +165,10 @@ mirrored! {
     NormalizeArgs { from: Rows, gate: u64, addend: u64, out: u64, stride: u64 }
     MapArgs { rows: u64, factors: u64, columns: u32, factor_stride: u32, mapping: u32, constant: f32 }
     PoolArgs { rows: u64, starts: u64, before: u64, sums: u64, columns: u64 }
+    PositionArgs { residual: u64, positions: u64, segments: u64, places: u64, columns: u32, last_segment: u32 }
+    LayerNormArgs { residual: u64, weights: u64, bias: u64, columns: u32, epsilon: f32 }
+    GeluArgs { rows: u64, stride: u64 }
+    BothWaysArgs { queries: u64, keys: u64, values: u64, attended: u64, tiles: u64, columns: u32, head_size: u32 }
     PeakArgs { out: u64, rounds: u32, seed: u32 }
     States { row_spans: u64, spans: u64, pages: u64, first_head: u32, span_pages: u32, page_heads: u32, head_bytes: u32 }
     ConvolveArgs {
@@ -288,6 +293,13 @@ kernels! {
         delta_prepare: DeltaArgs = 128,
         delta_scan: DeltaArgs = SCAN_COLUMNS * 4,
         delta_scan_128: DeltaArgs = SCAN_COLUMNS * 4,
+    }
+    encoder {
+        add_positions: PositionArgs = ROW_THREADS,
+        layer_norm: LayerNormArgs = 32,
+        exact_gelu: GeluArgs = ROW_THREADS,
+        attend_both_ways_32: BothWaysArgs = TILE_QUERIES,
+        attend_both_ways_64: BothWaysArgs = TILE_QUERIES,
     }
     experts {
         route: RouteArgs = ROW_THREADS,

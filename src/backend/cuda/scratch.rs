@@ -11,7 +11,7 @@ use super::tables::Tables;
 use super::variants::most_sliced_strips;
 use crate::Result;
 use crate::backend::{LowRank, Pass, PassShape};
-use crate::model::{CacheLayout, Gating, MAX_ADAPTABLE, Matrix, Op, Program, SIDES, Shared};
+use crate::model::{CacheLayout, EncoderOp, Gating, MAX_ADAPTABLE, Matrix, Op, Program, SIDES, Shared};
 use crate::sample::{MAX_TOP_TOKENS, mask_words};
 use crate::weights::BLOCK;
 use crate::weights::packed::{GROUP, STRIP};
@@ -199,6 +199,16 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
         };
         match op {
             Op::Embed { .. } | Op::Scale { .. } | Op::CapLogits { .. } => {}
+            Op::Encoder(EncoderOp::AddPositions { .. } | EncoderOp::Normalize { .. }) => {}
+            Op::Encoder(EncoderOp::Attend { .. }) => {
+                store(&QKV_AREAS);
+                need(Area::Attended, floats(rows, program.width));
+            }
+            Op::Encoder(EncoderOp::Expand { .. }) => store(&[Area::Hidden]),
+            Op::Encoder(EncoderOp::Pool { .. }) => {
+                store(&[Area::Projected]);
+                need(Area::Pools, floats(pools, program.width));
+            }
             Op::Qkv(_) => store(&QKV_AREAS),
             Op::Linear { .. } => store(&SIDE_AREAS),
             Op::GateUp { .. } | Op::GateLayerInput { .. } => store(&[Area::Hidden]),

@@ -8,15 +8,15 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::buffers::Buffers;
-use super::kernels::{self, LARGEST_VOCABULARY, NO_MASK, RowAdapter, Rule, Slot, Term};
+use super::kernels::{self, LARGEST_VOCABULARY, NO_MASK, RowAdapter, Rule, Slot, TILE_QUERIES, Term};
 use super::ops::matrix_bytes;
 use super::scratch::padded;
 use crate::Result;
 use crate::backend::{
-    Adapter, AttentionPlan, AttentionTask, Input, LowRank, Member, Output, Pass, PassShape, TileLimits,
+    Adapter, AttentionPlan, AttentionTask, Input, LowRank, Member, Output, Pass, PassShape, QueryTile, TileLimits,
 };
 use crate::error::ensure;
-use crate::model::{CacheKind, CacheLayout, MAX_ADAPTABLE, Matrix, Op, PAGE_TOKENS, Program};
+use crate::model::{CacheKind, CacheLayout, EncoderOp, MAX_ADAPTABLE, Matrix, Op, PAGE_TOKENS, Program};
 use crate::sample::{Adjustment, Choice, MAX_ADJUSTMENTS};
 
 /// Queries in the larger attention kernel's block. A task's rows are chosen to fill one.
@@ -57,6 +57,10 @@ pub struct Tables {
     pub looked_up: u64,
     pub pool_starts: u64,
     pub pooled_before: u64,
+    /// An encoder's: each row's position and segment, and the tiles of its attention.
+    pub places: u64,
+    pub query_tiles: u64,
+    pub query_tile_count: usize,
     pub row_spans: u64,
     pub spans: u64,
     pub states: u64,
@@ -159,6 +163,9 @@ impl Tables {
                 }
             }
         }
+        if program.is_encoder() {
+            self.add_texts(pass)?;
+        }
         if cache.state_pages > 0 {
             self.add_states(pass, buffers)?;
         }
@@ -191,7 +198,11 @@ impl Tables {
         let for_op = |op: &Op| match op {
             Op::LayerInputs { table, .. } => rows * table.data.columns * size_of::<f32>(),
             Op::Experts(mixture) => (mixture.experts.len() * size_of::<[u64; 3]>()).next_multiple_of(ALIGNMENT),
-            Op::Embed { .. }
+            Op::Encoder(EncoderOp::AddPositions { .. }) => {
+                rows * (size_of::<[u32; 2]>() + size_of::<QueryTile>()) + 2 * ALIGNMENT
+            }
+            Op::Encoder(_)
+            | Op::Embed { .. }
             | Op::Qkv(_)
             | Op::Attend { .. }
             | Op::Linear { .. }
@@ -221,6 +232,15 @@ impl Tables {
                 * (size_of::<kernels::Choice>() + MAX_ADJUSTMENTS.min(program.vocabulary) * size_of::<Adjustment>())
             + cache.groups.iter().map(group).sum::<usize>()
             + tables * ALIGNMENT
+    }
+
+    fn add_texts(&mut self, Pass { batch, .. }: Pass) -> Result<()> {
+        let place =
+            |(span, position): (usize, usize)| Ok([position as u32, batch.spans[span].segment_at(position) as u32]);
+        self.places = append_each(&mut self.bytes, batch.rows().map(place))?;
+        self.query_tiles = append_each(&mut self.bytes, batch.query_tiles(TILE_QUERIES).map(Ok))?;
+        self.query_tile_count = batch.query_tiles(TILE_QUERIES).count();
+        Ok(())
     }
 
     fn add_states(&mut self, Pass { cache, batch, .. }: Pass, buffers: &Buffers) -> Result<()> {

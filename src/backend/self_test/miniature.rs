@@ -3,6 +3,8 @@
 //! A probe keeps what decides which kernels run and which paths they take: the ops and their order, weight types, the
 //! size and grouping of heads, and the number of experts. It has fewer heads and rows, and no size beyond the model's.
 
+pub mod encoder;
+
 use fastrand::Rng;
 
 use super::random::{random_matrix, random_values};
@@ -69,12 +71,15 @@ impl Probe {
     }
 }
 
+fn kinds_in_use(model: &Program) -> impl Iterator<Item = WeightType> {
+    let matrices = |op: &Op| if let Op::Embed { table, .. } = op { vec![*table] } else { multiplied(op) };
+    let is_in_use = move |kind: &WeightType| model.ops.iter().flat_map(matrices).any(|matrix| matrix.kind == *kind);
+    WeightType::ALL.into_iter().filter(is_in_use)
+}
+
 /// One for each weight type in use, and then one for each block that is unlike all before it.
 pub fn probes(model: &Program) -> Vec<Probe> {
-    let matrices = |op: &Op| if let Op::Embed { table, .. } = op { vec![*table] } else { multiplied(op) };
-    let is_in_use = |kind: &WeightType| model.ops.iter().flat_map(matrices).any(|matrix| matrix.kind == *kind);
-    let mut probes: Vec<Probe> =
-        WeightType::ALL.into_iter().filter(is_in_use).map(|kind| of_one_type(model, kind)).collect();
+    let mut probes: Vec<Probe> = kinds_in_use(model).map(|kind| of_one_type(model, kind)).collect();
 
     let table = layer_input_table(model);
     let blocks: Vec<&[Op]> = model.ops.split_inclusive(ends_block).filter(|ops| ops.iter().any(ends_block)).collect();
@@ -112,6 +117,7 @@ pub fn multiplied(op: &Op) -> Vec<Matrix> {
     match op {
         Op::Qkv(_) | Op::GateUp { .. } | Op::Project { .. } => op.adaptable().copied().collect(),
         Op::Convolution(_) | Op::SharedExpert { .. } => op.adaptable().copied().collect(),
+        Op::Encoder(op) => op.matrices().to_vec(),
         Op::Linear { matrices, .. } => matrices.clone(),
         Op::GateLayerInput { gate: matrix, .. } | Op::Logits { head: matrix, .. } => vec![*matrix],
         Op::Experts(op) => vec![op.experts[0].gate, op.experts[0].up, op.experts[0].down],
@@ -257,6 +263,7 @@ impl<'a> Builder<'a> {
         let mut made = 0;
         for op in block {
             let small = match op {
+                Op::Encoder(_) => unreachable!("an encoder has probes of its own"),
                 Op::Embed { .. } | Op::Scale { .. } | Op::KeepOutputRows => continue,
                 Op::Logits { .. } | Op::CapLogits { .. } | Op::Sample => continue,
                 Op::Linear { norm, matrices } => self.linear(norm.is_some(), matrices, block),

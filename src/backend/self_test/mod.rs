@@ -10,6 +10,7 @@ mod bench;
 mod miniature;
 mod picks;
 mod random;
+mod texts;
 
 use std::ops::Range;
 
@@ -62,6 +63,9 @@ struct Pair<'a> {
 
 impl Pair<'_> {
     fn check_all(&mut self, workload: Workload) -> Result<()> {
+        if workload.program.is_encoder() {
+            return texts::check(self, workload);
+        }
         for probe in miniature::probes(workload.program) {
             self.check_probe(&probe, workload).map_err(|error| error.within(&probe.name))?;
         }

@@ -5,6 +5,7 @@
 
 mod prompt;
 mod queue;
+mod texts;
 mod threads;
 
 use std::hash::BuildHasher;
@@ -24,6 +25,7 @@ use crate::error::{catch_panic, ensure};
 use crate::filter::FilterSettings;
 use crate::headroom::claim;
 use crate::kv::Scope;
+use crate::model::ModelKind;
 use crate::sched::{RequestId, SequenceId};
 use crate::text::Encode;
 use crate::tools::Toolset;
@@ -108,7 +110,9 @@ impl Shared {
 
     fn tokenize(&self, Submitted { id, mut request, arrival_us, history, scope }: Submitted) -> Result<Tokenized> {
         let _room = claim(request.queued_bytes(history.as_deref()), "preparing a request")?;
-        if let Prompt::Text(text) = &request.prompt {
+        if let Prompt::Text(text) = &request.prompt
+            && !request.truncate
+        {
             let context = self.sizes.context_tokens;
             ensure!(
                 !self.text.is_surely_over(text, context),
@@ -117,7 +121,7 @@ impl Shared {
                 text.len()
             );
         }
-        let Encoded { tokens: prompt, chat } = self.encode(&mut request, history.as_deref())?;
+        let Encoded { tokens: mut prompt, chat } = self.encode(&mut request, history.as_deref())?;
         ensure!(!prompt.is_empty(), InvalidArgument, "the prompt is empty");
         let is_chat = chat.is_some();
         let EncodedChat { messages, dropped_messages, toolset } =
@@ -125,6 +129,11 @@ impl Shared {
         let Request { priority, pin, .. } = request;
         let task = if let Some(embedding) = request.embedding {
             Task::Embed(embedding)
+        } else if !request.documents.is_empty() {
+            let task = self.rerank_task(&prompt, &request)?;
+            // Each pair has its own copy of the query, which may have been cut.
+            prompt.truncate(1);
+            task
         } else if !request.continuations.is_empty() {
             Task::Score { continuations: self.encode_continuations(&request.continuations, is_chat)? }
         } else {
@@ -139,6 +148,7 @@ impl Shared {
             task,
             prompt_len: prompt.len(),
             context_tokens: self.sizes.context_tokens,
+            is_for_encoder: self.info.model.kind != ModelKind::Decoder,
             priority,
             arrival_us,
             scope,
@@ -218,11 +228,13 @@ impl Shared {
         let (length, most) = match task {
             Task::Generate(generation) => (prompt_len, context - usize::from(generation.max_tokens != Some(0))),
             Task::Score { .. } | Task::Embed(_) => (prompt_len + task.most_tokens_after_prompt().unwrap_or(0), context),
+            Task::Rerank { .. } => return Ok(()),
         };
+        let remedy = if matches!(task, Task::Embed(_)) { "; shorten it, or set truncate" } else { "" };
         ensure!(
             length <= most,
             InvalidArgument,
-            "the prompt is too long: it has {length} tokens, and the context of {context} has room for {most}"
+            "the prompt is too long: it has {length} tokens, and the context of {context} has room for {most}{remedy}"
         );
         Ok(())
     }

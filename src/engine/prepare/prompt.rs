@@ -42,7 +42,11 @@ impl Shared {
             }
         };
         ensure!(history.messages.is_empty(), InvalidArgument, "this session is a chat; send it messages");
-        Ok(Encoded { tokens: [&history.tokens[..], &new_tokens].concat(), chat: None })
+        let mut tokens = [&history.tokens[..], &new_tokens].concat();
+        if request.truncate && request.embedding.is_some() {
+            self.truncate(&mut tokens);
+        }
+        Ok(Encoded { tokens, chat: None })
     }
 
     fn encode_chat(&self, request: &mut Request, mut chat: Chat, history: &History) -> Result<Encoded> {

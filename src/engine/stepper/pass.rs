@@ -187,6 +187,7 @@ impl Stepper {
             self.runner.push_span(batch, &self.scheduler.kv, &entry.sequence, chunk.positions.clone(), token_at);
             let span = batch.spans.last_mut().expect("a span was pushed");
             span.adapter = entry.data.adapter.as_ref().map(HeldAdapter::adapted);
+            span.second_segment = entry.data.request.task.second_segment(chunk.id.index);
             self.own_work += (batch.pages.len() - pages_before) as u64;
             chunk.outputs.start
         });

@@ -100,7 +100,8 @@ impl Targets {
                     Op::Project { input: ProjectInput::Attended, .. } => (&[Role::Output], None),
                     Op::Project { input: ProjectInput::Hidden, .. } | Op::SharedExpert { .. } => (&[Role::Down], None),
                     Op::Convolution(_) => (&[Role::Entry, Role::Exit, Role::Filtered], None),
-                    Op::Embed { .. }
+                    Op::Encoder(_)
+                    | Op::Embed { .. }
                     | Op::Attend { .. }
                     | Op::Linear { .. }
                     | Op::DeltaNet(_)

@@ -1,5 +1,6 @@
 //! The model families. Each is one file that turns settings and tensors into a [`Program`].
 
+mod bert;
 mod gemma3;
 mod gemma4;
 mod gpt_oss;
@@ -37,6 +38,8 @@ const FAMILIES: &[&Family] = &[
     &gpt_oss::FAMILY,
     &lfm2::FAMILY,
     &lfm2::MOE,
+    &bert::BERT,
+    &bert::ROBERTA,
 ];
 
 pub struct Family {
@@ -52,6 +55,12 @@ pub struct Family {
     /// What transformers assumes for settings that a file leaves out.
     pub defaults: fn() -> serde_json::Value,
     pub program: fn(&Config, &mut Weights) -> Result<Program>,
+}
+
+impl Family {
+    pub fn is_encoder(&self) -> bool {
+        [bert::BERT.name, bert::ROBERTA.name].contains(&self.name)
+    }
 }
 
 pub fn find(container: Container, architecture: &str) -> Result<&'static Family> {

@@ -1,6 +1,8 @@
 //! A model folder as transformers saves it: config.json, safetensors and tokenizer files.
 
+mod modules;
 mod pipeline;
+mod subwords;
 mod tensors;
 mod text;
 mod tokenizer_json;
@@ -28,7 +30,7 @@ pub fn open(folder: &Path, quantize: Option<WeightType>) -> Result<(Model<()>, U
         folder.display()
     );
     let settings: Settings = file::read_json(&config_path)?;
-    let config = Config::new(with_text_config(&settings));
+    let mut config = Config::new(with_text_config(&settings));
     let family = families::find(Container::Folder, language_model_type(config.string("model_type")?, &settings))?;
     // Before the tensors, whose odd types would otherwise hide the cause.
     if family.implements.contains(&"quantization_config") {
@@ -36,12 +38,17 @@ pub fn open(folder: &Path, quantize: Option<WeightType>) -> Result<(Model<()>, U
     } else {
         config.require("quantization_config", &Value::Null)?;
     }
+    let modules = modules::read(folder, &mut config);
+    // A decoder has other uses, so nothing that its files say about embeddings keeps it from loading.
+    if family.is_encoder() {
+        modules?;
+    }
 
     let mut weights = Weights::new(Container::Folder, quantize);
     tensors::read(folder, &mut weights)?;
     let folder = folder.to_owned();
     Description { name: model_name(&folder), family, config, weights }
-        .into_model(move |rows| text::read(&folder, &settings, rows))
+        .into_model(move |rows| text::read(&folder, &settings, family.is_encoder(), rows))
 }
 
 /// `mistral3` only puts images in front of a language model, which may be of several types.

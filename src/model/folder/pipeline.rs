@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::Settings;
 use crate::error::{ensure, error};
-use crate::text::{Alphabet, LeadingSpace, Rules, Split, patterns};
+use crate::text::{Alphabet, LeadingSpace, PairRules, Rules, Split, patterns};
 use crate::{Error, Result};
 
 const MAX_STEPS: usize = 8;
@@ -79,34 +79,56 @@ pub fn read(normalizer: &Value, pre_tokenizer: &Value, settings: &Settings, rule
     Ok(alphabet)
 }
 
-/// The tokens that go before a text, and those that go after it.
-pub fn surrounding_tokens(post_processor: &Value) -> Result<[Vec<u32>; 2]> {
-    let mut sides = [Vec::new(), Vec::new()];
+/// Sets the tokens that go before a text, after it, and between two.
+pub fn read_post_processor(post_processor: &Value, rules: &mut Rules) -> Result<()> {
     for step in steps(post_processor, "processors")? {
-        match (step["type"].as_str(), step["single"].as_array()) {
-            (Some("ByteLevel"), _) => {}
-            (Some("TemplateProcessing"), Some(parts)) => {
-                for (tokens, parts) in sides.iter_mut().zip(parts.split(|part| part["SpecialToken"].is_null())) {
-                    for name in parts.iter().filter_map(|part| part["SpecialToken"]["id"].as_str()) {
-                        let ids = serde_json::from_value::<Vec<u32>>(step["special_tokens"][name]["ids"].clone());
-                        tokens
-                            .extend(ids.map_err(|_| error!(BadFile, "the post-processor has no ids for {name:.40}"))?);
-                        ensure!(
-                            tokens.len() <= MAX_STEPS,
-                            Unsupported,
-                            "the post-processor adds over {MAX_STEPS} tokens"
-                        );
-                    }
-                }
+        match step["type"].as_str() {
+            Some("ByteLevel") => {}
+            Some("TemplateProcessing") if step["single"].is_array() => {
+                let mut runs = special_runs(step, "single")?.into_iter();
+                rules.start_tokens.extend(runs.next().unwrap_or_default());
+                rules.closing_tokens.extend(runs.next().unwrap_or_default());
+                let has_segments = |part: &Value| part["Sequence"]["id"] == "B" && part["Sequence"]["type_id"] == 1;
+                let has_segments = step["pair"].as_array().is_some_and(|parts| parts.iter().any(has_segments));
+                // Only a reranker needs this, so a fault in it keeps no other model from loading.
+                let separators = special_runs(step, "pair").ok().and_then(|runs| runs.into_iter().nth(1));
+                rules.pair = separators.map(|separators| PairRules { separators, has_segments });
+            }
+            Some(kind @ ("BertProcessing" | "RobertaProcessing")) => {
+                let [start, closing] = ["cls", "sep"].map(|name| {
+                    let id = step[name][1].as_u64().and_then(|id| u32::try_from(id).ok());
+                    id.ok_or_else(|| error!(BadFile, "the post-processor has no id for {name}"))
+                });
+                let closing = closing?;
+                rules.start_tokens.push(start?);
+                rules.closing_tokens.push(closing);
+                let is_bert = kind == "BertProcessing";
+                let separators = vec![closing; if is_bert { 1 } else { 2 }];
+                rules.pair = Some(PairRules { separators, has_segments: is_bert });
             }
             _ => return Err(unsupported("post-processor", step)),
         }
     }
-    Ok(sides)
+    Ok(())
+}
+
+/// The runs of special tokens that a template has around its texts.
+fn special_runs(step: &Value, template: &str) -> Result<Vec<Vec<u32>>> {
+    let parts = step[template].as_array().map_or(&[][..], Vec::as_slice);
+    let read_run = |parts: &[Value]| {
+        let mut tokens = Vec::new();
+        for name in parts.iter().filter_map(|part| part["SpecialToken"]["id"].as_str()) {
+            let ids = serde_json::from_value::<Vec<u32>>(step["special_tokens"][name]["ids"].clone());
+            tokens.extend(ids.map_err(|_| error!(BadFile, "the post-processor has no ids for {name:.40}"))?);
+            ensure!(tokens.len() <= MAX_STEPS, Unsupported, "the post-processor adds over {MAX_STEPS} tokens");
+        }
+        Ok(tokens)
+    };
+    parts.split(|part| part["SpecialToken"].is_null()).take(3).map(read_run).collect()
 }
 
 /// The steps of a `Sequence`, or the one step of anything else.
-fn steps<'a>(stage: &'a Value, list: &str) -> Result<&'a [Value]> {
+pub fn steps<'a>(stage: &'a Value, list: &str) -> Result<&'a [Value]> {
     let steps = match stage[list].as_array() {
         Some(steps) => steps.as_slice(),
         None if stage.is_null() => &[],
@@ -121,6 +143,6 @@ fn set_spaces(rules: &mut Rules, space: LeadingSpace, also_after_added: bool) {
     rules.space_after_added = if also_after_added { space } else { LeadingSpace::Never };
 }
 
-fn unsupported(stage: &str, step: &Value) -> Error {
+pub fn unsupported(stage: &str, step: &Value) -> Error {
     error!(Unsupported, "the {stage} {:.200} is not supported", step.to_string())
 }

@@ -16,7 +16,7 @@ use crate::weights::WeightType;
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// Modules around the language model, whose names come first in a tensor's.
-const WRAPPERS: [&str; 3] = ["base_model.", "model.", "language_model."];
+const WRAPPERS: [&str; 5] = ["base_model.", "model.", "language_model.", "bert.", "roberta."];
 /// Modules for images and sound, and a head that drafts further tokens.
 const OTHER_PARTS: [&str; 8] = [
     "vision_tower.",
@@ -28,8 +28,10 @@ const OTHER_PARTS: [&str; 8] = [
     "embed_audio.",
     "mtp.",
 ];
-/// Old checkpoints keep this table, which follows from the config.
-const CACHED_FREQUENCIES: &str = "rotary_emb.inv_freq";
+/// Old checkpoints keep these tables, which follow from the config.
+const CACHED_TABLES: [&str; 2] = ["rotary_emb.inv_freq", "embeddings.position_ids"];
+/// What BERT has in place of `layers.`.
+const ENCODER_LAYERS: &str = "encoder.layer.";
 
 #[derive(Deserialize)]
 struct Index {
@@ -80,7 +82,9 @@ pub fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
         while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
             name = inner;
         }
-        if OTHER_PARTS.iter().any(|part| name.starts_with(part)) || name.ends_with(CACHED_FREQUENCIES) {
+        if OTHER_PARTS.iter().any(|part| name.starts_with(part))
+            || CACHED_TABLES.iter().any(|table| name.ends_with(table))
+        {
             continue;
         }
         let kind = match tensor.dtype {
@@ -93,7 +97,8 @@ pub fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
             }
         };
         let start = data_start + tensor.data_offsets.0;
-        weights.add(name, kind, tensor.shape.clone(), &bytes, start).map_err(|error| error.within(&path))?;
+        let name = name.strip_prefix(ENCODER_LAYERS).map_or(name.to_owned(), |rest| format!("layers.{rest}"));
+        weights.add(&name, kind, tensor.shape.clone(), &bytes, start).map_err(|error| error.within(&path))?;
     }
     Ok(())
 }

@@ -4,13 +4,14 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::modules::SENTENCE_SETTINGS;
 use super::{Settings, tokenizer_json};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::model::file::{self, MAX_SETTINGS_BYTES};
 use crate::text::{SamplingAdvice, Text};
 
-pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<Text> {
+pub fn read(folder: &Path, config: &Settings, is_encoder: bool, embedding_rows: usize) -> Result<Text> {
     let tokenizer_path = folder.join("tokenizer.json");
     ensure!(
         file::exists(&tokenizer_path),
@@ -30,6 +31,10 @@ pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<T
         }
         _ => None,
     };
+    let sentence_settings = if is_encoder { optional_settings(folder, SENTENCE_SETTINGS)? } else { Settings::new() };
+    if let Some(lowercases) = sentence_settings.get("do_lower_case") {
+        settings.insert(tokenizer_json::LOWERCASES_FIRST.into(), lowercases.clone());
+    }
     let named_tokens = named_tokens(&settings);
     let tokenizer = tokenizer_json::read(&tokenizer_path, &settings, &named_tokens, embedding_rows)?;
 
@@ -59,7 +64,7 @@ pub fn read(folder: &Path, config: &Settings, embedding_rows: usize) -> Result<T
     Ok(text)
 }
 
-fn optional_settings(folder: &Path, name: &str) -> Result<Settings> {
+pub fn optional_settings(folder: &Path, name: &str) -> Result<Settings> {
     let path = folder.join(name);
     if file::exists(&path) { file::read_json(&path) } else { Ok(Settings::new()) }
 }

@@ -4,19 +4,26 @@ use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
 
-use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Settings, pipeline};
+use super::{Settings, pipeline, subwords};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::headroom::claim;
 use crate::model::file;
-use crate::text::{AddedToken, Merges, Rules, TokenKind, Tokenizer, Vocabulary};
+use crate::text::{
+    AddedToken, Alphabet, LeadingSpace, Merges, Normalizer, Rules, Subwords, TokenKind, Tokenizer, Unigram, Vocabulary,
+    WordPiece,
+};
 
 const MAX_FILE_BYTES: usize = 128 << 20;
+/// Cutting a word takes time in the square of its length.
+const MAX_WORD_CHARACTERS: usize = 1000;
+/// In `settings`: sentence-transformers puts text in lower case before the tokenizer sees it.
+pub const LOWERCASES_FIRST: &str = "lowercases_first";
 
 #[derive(Deserialize)]
 struct TokenizerFile {
@@ -28,7 +35,7 @@ struct TokenizerFile {
     pre_tokenizer: Value,
     #[serde(default, deserialize_with = "bounded")]
     post_processor: Value,
-    model: BpeModel,
+    model: SubwordModel,
 }
 
 fn bounded<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Value, D::Error> {
@@ -44,11 +51,12 @@ struct AddedEntry {
     lstrip: bool,
     rstrip: bool,
     special: bool,
+    normalized: bool,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct BpeModel {
+struct SubwordModel {
     r#type: Option<String>,
     vocab: Tokens,
     merges: Pairs,
@@ -57,6 +65,21 @@ struct BpeModel {
     dropout: Option<f32>,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
+    max_input_chars_per_word: Option<usize>,
+    unk_id: Option<u32>,
+    byte_fallback: Option<bool>,
+}
+
+impl SubwordModel {
+    /// Old files leave it to be told from the fields.
+    fn kind(&self) -> &str {
+        match &self.r#type {
+            Some(kind) => kind,
+            None if !self.vocab.scores.is_empty() => "Unigram",
+            None if self.max_input_chars_per_word.is_some() => "WordPiece",
+            None => "BPE",
+        }
+    }
 }
 
 /// `settings` is tokenizer_config.json, and `named_tokens` are control tokens whatever tokenizer.json says.
@@ -79,27 +102,37 @@ fn build(
     embedding_rows: usize,
 ) -> Result<Tokenizer> {
     let model = file.model;
-    let kind = model.r#type.as_deref().unwrap_or("BPE");
-    ensure!(kind == "BPE", Unsupported, "the tokenizer type {kind:.40} is not supported; supported: BPE");
+    let kind = model.kind().to_owned();
+    let is_byte_pair = kind == "BPE";
+    ensure!(
+        is_byte_pair || kind == "WordPiece" || kind == "Unigram",
+        Unsupported,
+        "the tokenizer type {kind:.40} is not supported; supported: BPE, WordPiece, Unigram"
+    );
+    let usual_prefix = if kind == "WordPiece" { Alphabet::CONTINUATION } else { "" };
+    let lowercases_first = settings.get(LOWERCASES_FIRST) == Some(&Value::Bool(true));
+    let matches_normalized = |token: &AddedEntry| token.normalized && !token.special;
     for (name, is_used) in [
         ("dropout", model.dropout.is_some_and(|dropout| dropout != 0.0)),
-        ("continuing_subword_prefix", model.continuing_subword_prefix.is_some_and(|prefix| !prefix.is_empty())),
+        ("continuing_subword_prefix", model.continuing_subword_prefix.is_some_and(|prefix| prefix != usual_prefix)),
         ("end_of_word_suffix", model.end_of_word_suffix.is_some_and(|suffix| !suffix.is_empty())),
         ("single_word", file.added_tokens.iter().any(|token| token.single_word)),
+        ("max_input_chars_per_word", model.max_input_chars_per_word > Some(MAX_WORD_CHARACTERS)),
+        ("byte_fallback", !is_byte_pair && model.byte_fallback == Some(true)),
+        ("normalized added token", !is_byte_pair && file.added_tokens.iter().any(matches_normalized)),
+        ("do_lower_case", is_byte_pair && lowercases_first),
     ] {
         ensure!(!is_used, Unsupported, "the tokenizer's {name} is not supported");
     }
 
-    let mut vocabulary = model.vocab.0;
+    let Tokens { mut vocabulary, scores } = model.vocab;
     let merges = Merges::listed(&vocabulary, model.merges.iter().map(Ok))?;
-    let [start_tokens, closing_tokens] = pipeline::surrounding_tokens(&file.post_processor)?;
     let mut rules = Rules {
         prefers_whole_words: model.ignore_merges,
-        unknown: model.unk_token.and_then(|spelling| vocabulary.id(&spelling)),
-        start_tokens,
-        closing_tokens,
+        unknown: model.unk_token.and_then(|spelling| vocabulary.id(&spelling)).or(model.unk_id),
         ..Rules::default()
     };
+    pipeline::read_post_processor(&file.post_processor, &mut rules)?;
     for token in &file.added_tokens {
         vocabulary.insert(
             token.id,
@@ -115,8 +148,23 @@ fn build(
         }
         vocabulary.insert(id, spelling, TokenKind::Control)?;
     }
-    let alphabet = pipeline::read(&file.normalizer, &file.pre_tokenizer, settings, &mut rules)?;
-    Tokenizer::new(vocabulary, alphabet, merges, rules, embedding_rows)
+    if is_byte_pair {
+        let alphabet = pipeline::read(&file.normalizer, &file.pre_tokenizer, settings, &mut rules)?;
+        return Tokenizer::new(vocabulary, alphabet, merges, rules, embedding_rows);
+    }
+
+    rules.normalizers.extend(lowercases_first.then_some(Normalizer::Lowercase));
+    rules.normalizers.extend(subwords::normalizers(&file.normalizer)?);
+    let unknown = rules.unknown.ok_or_else(|| error!(BadFile, "the {kind} tokenizer has no unknown token"))?;
+    if kind == "WordPiece" {
+        subwords::check_wordpiece_splits(&file.pre_tokenizer)?;
+        let most_word_characters = model.max_input_chars_per_word.unwrap_or(WordPiece::USUAL_WORD_CHARACTERS);
+        let model = Subwords::WordPiece(WordPiece { unknown, most_word_characters });
+        return Tokenizer::new(vocabulary, Alphabet::WordPiece, model, rules, embedding_rows);
+    }
+    rules.space_at_start = LeadingSpace::IfMissing;
+    let model = Unigram::new(&vocabulary, scores, unknown, subwords::unigram_drops_white_space(&file.pre_tokenizer)?)?;
+    Tokenizer::new(vocabulary, Alphabet::SentencePiece, Subwords::Unigram(model), rules, embedding_rows)
 }
 
 /// A string that is borrowed from the file unless it holds escapes.
@@ -124,7 +172,11 @@ fn build(
 struct Spelling<'a>(#[serde(borrow)] Cow<'a, str>);
 
 #[derive(Default)]
-struct Tokens(Vocabulary);
+struct Tokens {
+    vocabulary: Vocabulary,
+    /// Only Unigram has them.
+    scores: Vec<f64>,
+}
 
 impl<'de> Deserialize<'de> for Tokens {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -141,14 +193,19 @@ impl<'de> Visitor<'de> for Tokens {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
         while let Some((Spelling(spelling), id)) = entries.next_entry()? {
-            self.0.insert(id, &spelling, TokenKind::Ordinary).map_err(de::Error::custom)?;
+            self.vocabulary.insert(id, &spelling, TokenKind::Ordinary).map_err(de::Error::custom)?;
         }
         Ok(self)
     }
 
-    /// Unigram's form, which is refused by name once the file is read.
-    fn visit_seq<A: SeqAccess<'de>>(self, entries: A) -> Result<Self, A::Error> {
-        IgnoredAny.visit_seq(entries).map(|_| self)
+    /// Unigram's form: each token with its score, in the order of their ids.
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some((Spelling(spelling), score)) = entries.next_element()? {
+            let id = self.scores.len() as u32;
+            self.vocabulary.insert(id, &spelling, TokenKind::Ordinary).map_err(de::Error::custom)?;
+            self.scores.push(score);
+        }
+        Ok(self)
     }
 }
 

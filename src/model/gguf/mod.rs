@@ -4,6 +4,7 @@ mod parts;
 mod pre_tokenizers;
 mod reader;
 mod settings;
+mod subwords;
 mod text;
 
 use std::ffi::OsStr;

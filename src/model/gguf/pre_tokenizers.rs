@@ -43,7 +43,7 @@ const fn row(names: &'static str, patterns: &'static [&'static str], lineage: Li
 }
 
 const PRE_TOKENIZERS: &[PreTokenizer] = &[
-    row("gpt-2 granite-docling phi-2 gigachat a.x-4.0 mellum trillion", &[GPT2], Lineage::Plain),
+    row("gpt-2 roberta-bpe granite-docling phi-2 gigachat a.x-4.0 mellum trillion", &[GPT2], Lineage::Plain),
     row("smollm refact starcoder minerva-7b mellum2", &[DIGIT, GPT2], Lineage::Plain),
     row("llama-bpe llama3 llama-v3 falcon3 midm-2.0 jina-v5-nano lfm2", &[LLAMA3], Lineage::Tiktoken),
     row("dbrx smaug-bpe", &[LLAMA3], Lineage::Plain),

@@ -8,10 +8,12 @@ use crate::error::{ensure, error};
 use crate::model::config::Config;
 use crate::model::decoder::{EMBEDDING, FUSED_QKV, MAX_LAYERS, QUERY};
 use crate::model::families;
+use crate::model::purpose::POOLING;
 use crate::model::weights::{Container, Weights};
 
 /// Each key, less the architecture's name, with the setting that it is.
-const SETTINGS: [(&str, &str); 20] = [
+const SETTINGS: [(&str, &str); 21] = [
+    ("pooling_type", POOLING),
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
     ("feed_forward_length", "intermediate_size"),
@@ -45,7 +47,7 @@ const INFORMATIVE: [&str; 6] = [
     "rope.scaling.finetuned",
     // The converter also fills it from `attn_factor`, which transformers ignores; llama.cpp ignores the key.
     "rope.scaling.yarn_attn_factor",
-    "pooling_type",
+    "classifier.output_labels",
 ];
 /// How the keys begin that describe the other parts of a multimodal model.
 const OTHER_PARTS: [&str; 2] = ["vision.", "mm."];

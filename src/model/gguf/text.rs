@@ -2,6 +2,7 @@
 
 use super::pre_tokenizers::{self, Lineage};
 use super::reader::{Header, Value};
+use super::subwords;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::text::{
@@ -32,6 +33,10 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
             rules.composes = pre_tokenizer.lineage == Lineage::Qwen;
             (Alphabet::ByteLevel, listed_merges(header, &vocabulary)?, pre_tokenizer.lineage == Lineage::Tiktoken)
         }
+        "bert" | "t5" => {
+            let read = if model == "bert" { subwords::wordpiece } else { subwords::unigram };
+            return Ok(Text::new(read(header, vocabulary, rules, embedding_rows)?, Vec::new(), Vec::new()));
+        }
         "gemma4" => {
             rules.unknown = token("unknown")?;
             (Alphabet::SentencePiece, listed_merges(header, &vocabulary)?, true)
@@ -55,7 +60,7 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
         other => {
             return Err(error!(
                 Unsupported,
-                "the tokenizer \"{other:.40}\" is not supported; supported: gpt2, llama, gemma4"
+                "the tokenizer \"{other:.40}\" is not supported; supported: gpt2, llama, gemma4, bert, t5"
             ));
         }
     };
@@ -124,11 +129,9 @@ fn read_vocabulary(header: &Header, model: &str, rules: &mut Rules) -> Result<Vo
             Some(0 | 5) => continue,
             _ => return Err(error!(BadFile, "token {id} has an unknown type")),
         };
-        vocabulary.insert(
-            id,
-            spelling.string().ok_or_else(|| error!(BadFile, "token {id} is not UTF-8 text"))?,
-            kind,
-        )?;
+        let spelling = spelling.string().ok_or_else(|| error!(BadFile, "token {id} is not UTF-8 text"))?;
+        let spelling = if model == "bert" { subwords::wordpiece_spelling(spelling, kind) } else { spelling.into() };
+        vocabulary.insert(id, &spelling, kind)?;
         if kind != TokenKind::Ordinary {
             rules.added.push(AddedToken { id, ..AddedToken::default() });
         }

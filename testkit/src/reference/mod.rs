@@ -4,6 +4,7 @@ mod adapter;
 mod attention;
 mod convolution;
 mod delta_net;
+mod encoder;
 mod experts;
 mod math;
 mod sample;
@@ -84,6 +85,16 @@ impl Reference {
             combine(&mut out, &vec![self.vector(pass, bias); rows.len()], |x, bias| x + bias);
         }
         out
+    }
+
+    fn sum_pools(&mut self, pass: Pass, states: Rows) {
+        let mut pooled = states.into_iter();
+        self.pools = pass.batch.pooled_before.chunks(pass.program.width).map(<[f32]>::to_vec).collect();
+        for (sum, rows) in self.pools.iter_mut().zip(&pass.batch.pools) {
+            for state in pooled.by_ref().take(rows.len()) {
+                sum.iter_mut().zip(state).for_each(|(sum, x)| *sum += x);
+            }
+        }
     }
 
     /// The buffer and bytes of a token's head; value heads are numbered after key heads.
@@ -225,6 +236,7 @@ impl Backend for Reference {
         let (mut sides, mut routes) = (Vec::<Rows>::new(), Vec::new());
         for op in &pass.program.ops {
             match op {
+                Op::Encoder(op) => self.encoder_op(pass, op, &mut residual, &mut attended, &mut hidden),
                 &Op::Embed { table, scale } => {
                     let plain = self.matrix(pass, table);
                     let embed = |token| plain.row(token as usize).take(table.columns).map(|x| x * scale).collect();
@@ -288,13 +300,7 @@ impl Backend for Reference {
                 }
                 &Op::Logits { norm, head } => {
                     let mut states = self.norm(pass, norm, &residual);
-                    let mut pooled = states.split_off(pass.batch.outputs.len()).into_iter();
-                    self.pools = pass.batch.pooled_before.chunks(pass.program.width).map(<[f32]>::to_vec).collect();
-                    for (sum, rows) in self.pools.iter_mut().zip(&pass.batch.pools) {
-                        for state in pooled.by_ref().take(rows.len()) {
-                            sum.iter_mut().zip(state).for_each(|(sum, x)| *sum += x);
-                        }
-                    }
+                    self.sum_pools(pass, states.split_off(pass.batch.outputs.len()));
                     self.logits = self.product(pass, head, None, &states);
                 }
                 Op::Sample => {

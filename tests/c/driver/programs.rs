@@ -5,6 +5,7 @@ use engine::weights::WeightType;
 use tempfile::TempDir;
 use testkit::tiny;
 use testkit::tiny_adapter::ADAPTERS;
+use testkit::tiny_encoder;
 use testkit::tiny_gguf::Gguf;
 
 use crate::{STRICT, in_project, library_folder, output_of};
@@ -19,6 +20,11 @@ fn workplace() -> TempDir {
     for name in ["llama", "llama-biased", "mistral"] {
         tiny::write(name, &path(name));
     }
+    for name in ["bert-odd", "bert-reranker"] {
+        tiny_encoder::get(name).write(&path(name));
+    }
+    let relevance = &tiny_encoder::get("bert-reranker").relevance;
+    fs::write(path("relevance.txt"), format!("{} {}", relevance[0], relevance[1])).unwrap();
     llama.write(&path("thinker"));
     tiny::add_markers(&path("thinker"), ["<think>", "</think>"], false);
     ADAPTERS["plain"].write(&path("adapter"));
@@ -85,6 +91,18 @@ fn sources_reasoning_adapters_and_embeddings_work_from_c() {
 #[test]
 fn constraints_tools_scores_samplers_and_speculation_work_from_c() {
     assert_eq!(run("tests/c/replies.c", SHARED), "");
+}
+
+#[test]
+fn encoders_and_rerankers_work_from_c() {
+    assert_eq!(run("tests/c/encoders.c", SHARED), "");
+}
+
+#[test]
+fn the_recall_example_answers_each_question_from_a_fact() {
+    let folder = build("examples-c/recall.c", &["-fsanitize=address,undefined", "-lengine"]);
+    let printed = start(&folder, &["sh", "-c", r#""$0" "$1" bert-odd bert-reranker"#]);
+    assert_eq!(printed.matches("(recalled in ").count(), 3, "{printed}");
 }
 
 #[test]

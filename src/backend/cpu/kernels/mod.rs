@@ -4,6 +4,7 @@
 
 pub mod attention;
 pub mod delta_rule;
+pub mod encoder;
 pub mod gates;
 pub mod inputs;
 pub mod kv_page;

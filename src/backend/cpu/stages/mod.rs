@@ -8,6 +8,7 @@ mod adapt;
 mod attend;
 mod convolution;
 mod delta_net;
+mod encoder;
 mod experts;
 mod pool;
 mod products;
@@ -87,6 +88,7 @@ impl Context<'_> {
         // An op's arm gives `None` once its stages are over.
         let stage = cursor.stage;
         match &ops[0] {
+            Op::Encoder(op) => self.encoder_stage(op, stage, consumer, runner),
             Op::Embed { table, scale } => (stage == 0).then(|| self.embed(table, *scale, runner)),
             Op::Qkv(qkv) => match stage {
                 0 => Some(self.normalize(qkv.norm, &qkv.matrices, runner)),

@@ -3,6 +3,7 @@
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 mod attention;
+mod encoder;
 mod experts;
 mod products;
 mod rows;
@@ -73,6 +74,7 @@ impl<'a> Encoder<'a> {
 
     fn encode_op(&mut self, op: &Op) -> Result<()> {
         match op {
+            Op::Encoder(op) => self.encoder_op(op)?,
             Op::Embed { table, scale } => self.embed(table, *scale)?,
             Op::Qkv(qkv) => self.qkv(qkv)?,
             Op::Attend { layer, is_gated, sinks } => self.attend(*layer, *is_gated, *sinks)?,
@@ -161,6 +163,7 @@ pub fn matrix_bytes(matrix: &Matrix) -> usize {
 /// The matrices that multiply every row, and the norm of their input; `None` if that is not the residual.
 pub fn dense_matrices(op: &Op) -> (impl Iterator<Item = &Matrix>, Option<Option<Norm>>) {
     let (first, second, norm): (&[Matrix], _, _) = match op {
+        Op::Encoder(op) => (op.matrices(), None, Some(None)),
         Op::Qkv(qkv) => (&qkv.matrices, None, Some(Some(qkv.norm))),
         Op::Linear { norm, matrices } => (matrices, None, Some(*norm)),
         Op::GateLayerInput { gate, .. } => (std::slice::from_ref(gate), None, Some(None)),

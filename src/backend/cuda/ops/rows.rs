@@ -78,7 +78,7 @@ impl Encoder<'_> {
         self.map(Area::Logits, self.pass.program.vocabulary, Mapping::Cap, MapArgs { constant, ..Default::default() });
     }
 
-    fn map(&mut self, area: Area, columns: usize, mapping: Mapping, args: MapArgs) {
+    pub(super) fn map(&mut self, area: Area, columns: usize, mapping: Mapping, args: MapArgs) {
         let args =
             MapArgs { rows: self.scratch.address(area), columns: columns as u32, mapping: mapping as u32, ..args };
         let grid = [self.state.rows, columns.div_ceil(ROW_THREADS), 1];
@@ -112,18 +112,24 @@ impl Encoder<'_> {
                 NormalizeArgs { from, gate: 0, addend: 0, out, stride: stride as u64 },
                 self.state.rows - outputs,
             );
-            let args = PoolArgs {
-                rows: out,
-                starts: self.table(self.tables.pool_starts),
-                before: self.table(self.tables.pooled_before),
-                sums: self.scratch.address(Area::Pools),
-                columns: program.width as u64,
-            };
-            let grid = [batch.pools.len(), program.width.div_ceil(ROW_THREADS), 1];
-            self.launch(&self.kernels.sum_pools, grid, args, self.row_work(stride));
+            self.sum_pools(Area::Projected);
         }
         self.state.rows = outputs;
         self.store_products(Some(norm), &[head], &[], &[Area::Logits])
+    }
+
+    /// `rows` holds the pooled rows alone.
+    pub(super) fn sum_pools(&mut self, rows: Area) {
+        let Pass { program, batch, .. } = self.pass;
+        let args = PoolArgs {
+            rows: self.scratch.address(rows),
+            starts: self.table(self.tables.pool_starts),
+            before: self.table(self.tables.pooled_before),
+            sums: self.scratch.address(Area::Pools),
+            columns: program.width as u64,
+        };
+        let grid = [batch.pools.len(), program.width.div_ceil(ROW_THREADS), 1];
+        self.launch(&self.kernels.sum_pools, grid, args, self.row_work(padded(program.width)));
     }
 
     pub(super) fn sample(&mut self) {
