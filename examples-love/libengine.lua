@@ -27,15 +27,20 @@ local function check(status)
   error(text, 3)
 end
 
--- `settings` must outlive the struct, which points to its strings.
+-- Gives the struct, and what must outlive its use. A list of strings is a table.
 local function with_defaults(name, init, settings)
-  local struct = ffi.new(name)
+  local struct, kept = ffi.new(name), { settings }
   check(init(struct, ffi.sizeof(struct), message))
   for field, value in pairs(settings) do
+    if type(value) == "table" then
+      struct[field:gsub("s$", "") .. "_count"] = #value
+      value = ffi.new("const char *[?]", #value, value)
+      kept[#kept + 1] = value
+    end
     struct[field] = value
     if type(value) == "string" then struct[field .. "_len"] = #value end
   end
-  return struct
+  return struct, kept
 end
 
 local Engine = {}
@@ -44,8 +49,9 @@ Engine.__index = Engine
 -- Returns at once; follow it with `progress`.
 function libengine.load(settings)
   local handle = ffi.new("EngineHandle[1]")
-  check(C.engine_create_async(with_defaults("EngineOptions", C.engine_options_init, settings), handle, message))
-  return setmetatable({ handle = handle[0], listeners = {} }, Engine)
+  local options, kept = with_defaults("EngineOptions", C.engine_options_init, settings)
+  check(C.engine_create_async(options, handle, message))
+  return setmetatable({ handle = handle[0], listeners = {}, kept = kept }, Engine)
 end
 
 -- The share that is loaded, and whether the engine can be used.
@@ -57,21 +63,60 @@ end
 
 function Engine:destroy() check(C.engine_destroy(self.handle, message)) end
 
-function Engine:session()
-  local session = ffi.new("EngineSessionId[1]")
+-- A conversation whose turns take these settings.
+function Engine:session(settings)
+  local session, request = ffi.new("EngineSessionId[1]"), nil
   check(C.engine_session_create(self.handle, session, message))
+  request, self.kept.request = with_defaults("EngineRequest", C.engine_request_init, settings)
+  check(C.engine_session_configure(self.handle, session[0], request, message))
   return session[0]
 end
 
-function Engine:forget(session) check(C.engine_session_rewind(self.handle, session, 0, message)) end
+function Engine:close(session) check(C.engine_session_close(self.handle, session, message)) end
+
+-- Keeps the session's latest turn with `shown` as its reply.
+function Engine:interrupt(session, shown)
+  check(C.engine_session_interrupt(self.handle, session, shown, #shown, message))
+end
+
+function Engine:set_state(session, text)
+  check(C.engine_session_set_state_message(self.handle, session, text, #text, message))
+end
+
+-- The text of a message; -1 is the last.
+function Engine:message(session, index)
+  local found = ffi.new("const EngineMessage *[1]")
+  check(C.engine_session_message(self.handle, session, index, found, message))
+  local text = ffi.string(found[0].text, found[0].text_len)
+  C.engine_free(found[0])
+  return text
+end
+
+local function listen(engine, id, listener)
+  engine.listeners[tonumber(id[0])] = listener
+  return tonumber(id[0])
+end
 
 -- `update` calls `on_text(piece)` and at last `on_end(completion)`, which must not keep its argument.
 function Engine:submit(settings, on_text, on_end)
-  local id, request = ffi.new("EngineRequestId[1]"), with_defaults("EngineRequest", C.engine_request_init, settings)
+  local id, request, kept = ffi.new("EngineRequestId[1]"), with_defaults("EngineRequest", C.engine_request_init, settings)
   request.stream = 1
   check(C.engine_submit(self.handle, request, id, message))
-  self.listeners[tonumber(id[0])] = { on_text = on_text, on_end = on_end, settings = settings }
-  return tonumber(id[0])
+  return listen(self, id, { on_text = on_text, on_end = on_end, kept = kept })
+end
+
+-- Saves a list of sessions with their KV, while the game goes on.
+function Engine:save(sessions, path, on_end)
+  local id, list = ffi.new("EngineRequestId[1]"), ffi.new("EngineSessionId[?]", #sessions, sessions)
+  check(C.engine_submit_save(self.handle, list, #sessions, 1, path, #path, id, message))
+  return listen(self, id, { on_end = on_end })
+end
+
+-- The completion has the `sessions`, from index 0.
+function Engine:restore(path, on_end)
+  local id = ffi.new("EngineRequestId[1]")
+  check(C.engine_submit_restore_file(self.handle, path, #path, id, message))
+  return listen(self, id, { on_end = on_end })
 end
 
 function Engine:cancel(id) check(C.engine_cancel(self.handle, id, message)) end

@@ -8,7 +8,7 @@ local scenery = require("scenery")
 local Village = require("village")
 
 local FRAME_SECONDS, ENGINE_US = 1 / 60, 6000
-local engine, village, panel, typed, is_dragging, tour, screenshot
+local engine, village, panel, typed, is_dragging, tour, screenshot, save_path
 
 function love.load(arguments)
   screenshot = arguments[3] == "--tour" and arguments[4]
@@ -20,10 +20,12 @@ function love.load(arguments)
     end
   end
   assert(arguments[2], "usage: love examples-love PREFIX MODEL [--tour SCREENSHOT]")
+  save_path = screenshot and screenshot .. ".save" or "village.save"
   libengine.open(arguments[1])
   engine = libengine.load({
     model = arguments[2],
     quantize = libengine.QUANTIZE_Q8_0,
+    context_tokens = 512, -- Old small talk is dropped, so that a long game needs no more KV than a short one.
     threads = math.max(1, math.floor(love.system.getProcessorCount() / 2)), -- The rest are the game's.
   })
   love.keyboard.setKeyRepeat(true)
@@ -66,6 +68,12 @@ function love.keypressed(key)
     typed = not typed and "" or nil
   elseif key == "backspace" and typed and typed ~= "" then
     typed = typed:sub(1, utf8.offset(typed, -1) - 1)
+  elseif key == "tab" and village then
+    village:set_time_of_day(village.time_of_day + 1)
+  elseif key == "f5" and village then
+    village:save(save_path)
+  elseif key == "f9" and village then
+    village:load(save_path)
   elseif key == "escape" then
     love.event.quit()
   end

@@ -3,6 +3,7 @@ local g = love.graphics
 
 local scenery = {}
 local BUBBLE_WIDTH = 224
+local DAYLIGHT = { 1, 1.1, 0.8, 0.5 }
 local COATS = { { 0.75, 0.3, 0.25 }, { 0.3, 0.4, 0.7 }, { 0.6, 0.35, 0.65 }, { 0.85, 0.6, 0.2 }, { 0.2, 0.55, 0.55 } }
 
 local function house(x, y)
@@ -40,7 +41,8 @@ end
 
 -- `typed` is what the player is writing, if anything.
 function scenery.draw(village, typed)
-  g.clear(0.42, 0.6, 0.36)
+  local light = DAYLIGHT[village.time_of_day]
+  g.clear(0.42 * light, 0.6 * light, 0.36)
   for _, person in ipairs(village.people) do
     g.setColor(0.72, 0.65, 0.48)
     g.rectangle("fill", person.home_x - 132, person.y + 6, 264, 24)
@@ -49,6 +51,8 @@ function scenery.draw(village, typed)
   end
   g.setColor(0.33, 0.55, 0.75)
   g.rectangle("fill", 0, 458, 1000, 22)
+  g.setColor(1, 1, 1)
+  g.print(village.notice .. "    Tab: time passes    F5: save    F9: load", 8, 462)
   local nearest, player = village:nearest(), village.player
   for _, person in ipairs(village.people) do
     figure(person.x, person.y, COATS[person.index % #COATS + 1])

@@ -18,45 +18,83 @@ local TOPICS = {
   "Who are you?", "What are you working on today?", "Have you heard the wolves?", "How is the harvest?",
   "What happened to the bridge?",
 }
-local PLAYER_PRIORITY, REST_SECONDS, WALK_SPEED, REPLY_TOKENS, TURNS_KEPT = -10, 2, 220, 28, 6
+local BANNED = { "damn", "hell", "language model", "AI" }
+local TIMES_OF_DAY = { "It is morning.", "It is noon.", "It is dusk.", "It is midnight." }
+local PLAYER_PRIORITY, REST_SECONDS, WALK_SPEED, REPLY_TOKENS = -10, 2, 220, 28
 
 function Village.new(engine)
   local village = setmetatable({ engine = engine, people = {}, player = { x = 500, y = 330 }, clock = 0 }, Village)
   for index, person in ipairs(PEOPLE) do
     local column, row = (index - 1) % 4, math.floor((index - 1) / 4)
+    local session = engine:session({
+      system_message = ("%s You are %s, the %s."):format(WORLD, person[1], person[2]),
+      max_tokens = REPLY_TOKENS, temperature = 0.5, banned_phrases = BANNED, drop_old_turns = 1,
+    })
     village.people[index] = {
-      index = index, name = person[1], trade = person[2], session = engine:session(), turns = 0, text = "",
+      index = index, name = person[1], trade = person[2], session = session, text = "",
       home_x = 130 + 246 * column, y = 116 + 150 * row, x = 0, rest = 0, replies = 0,
     }
   end
+  village:set_time_of_day(1)
   return village
+end
+
+-- This recomputes neither the world nor anyone's conversation.
+function Village:set_time_of_day(index)
+  self.time_of_day = (index - 1) % #TIMES_OF_DAY + 1
+  self.notice = TIMES_OF_DAY[self.time_of_day]
+  for _, person in ipairs(self.people) do self.engine:set_state(person.session, self.notice) end
 end
 
 function Village:ask(person, words, priority)
   local request = {
-    session = person.session, user_message = words, priority = priority, max_tokens = REPLY_TOKENS, temperature = 0.5,
+    session = person.session, user_message = words, priority = priority,
     seed = 100 * person.index + person.replies, -- The same playthrough on every run, however the frames fall.
   }
-  if person.turns == 0 then
-    request.system_message = ("%s You are %s, the %s."):format(WORLD, person.name, person.trade)
-  end
-  local said = ""
-  person.request = self.engine:submit(request, function(piece)
-    said = said .. piece:gsub("%s+", " ")
-    person.text, person.is_answering = said, priority == PLAYER_PRIORITY
+  local id
+  person.shown = ""
+  id = self.engine:submit(request, function(piece)
+    if person.request ~= id then return end
+    person.shown = person.shown .. piece
+    person.text, person.is_answering = person.shown:gsub("%s+", " "), priority == PLAYER_PRIORITY
   end, function(done)
+    if person.request ~= id then return end
     person.request, person.rest, person.is_answering = nil, REST_SECONDS, priority == PLAYER_PRIORITY
+    person.replies = person.replies + 1
     if done.finish == libengine.FINISH_FAILED then
       person.text, self.failure = ffi.string(done.error), ffi.string(done.error)
-    elseif done.finish ~= libengine.FINISH_CANCELLED then
-      person.turns, person.replies = person.turns + 1, person.replies + 1
-      if done.finish == libengine.FINISH_MAX_TOKENS then person.text = said .. "..." end
+    elseif done.finish == libengine.FINISH_MAX_TOKENS then
+      person.text = person.text .. "..."
     end
-    -- Small talk starts afresh, so that a long game needs no more memory than a short one.
-    if person.turns == TURNS_KEPT then
-      self.engine:forget(person.session)
-      person.turns = 0
+  end)
+  person.request = id
+end
+
+function Village:save(path)
+  local sessions = {}
+  for index, person in ipairs(self.people) do sessions[index] = person.session end
+  self.notice = "Saving..."
+  self.engine:save(sessions, path, function(done)
+    self.notice = done.finish == libengine.FINISH_DONE and "Saved." or ffi.string(done.error)
+  end)
+end
+
+-- The villagers talk on until their saved selves are ready.
+function Village:load(path)
+  self.notice = "Loading..."
+  self.engine:restore(path, function(done)
+    if done.finish ~= libengine.FINISH_DONE then
+      self.notice = ffi.string(done.error)
+      return
     end
+    for index, person in ipairs(self.people) do
+      if person.request then self.engine:cancel(person.request) end
+      self.engine:close(person.session)
+      person.session, person.request, person.rest = done.sessions[index - 1], nil, REST_SECONDS
+      person.text, person.is_answering = "", false
+    end
+    self:set_time_of_day(self.time_of_day)
+    self.notice = "Loaded."
   end)
 end
 
@@ -69,11 +107,11 @@ function Village:nearest()
   return best
 end
 
--- The nearest villager breaks off and answers first.
+-- The nearest villager breaks off, remembers only what the bubble has shown, and answers first.
 function Village:say(words)
   local person = self:nearest()
-  person.heard = words
-  if person.request then self.engine:cancel(person.request) end
+  if person.request then self.engine:interrupt(person.session, person.shown) end
+  self:ask(person, words, PLAYER_PRIORITY)
 end
 
 function Village:walk(dx, dy, seconds)
@@ -86,10 +124,7 @@ function Village:update(seconds)
   for _, person in ipairs(self.people) do
     person.x = person.home_x + 36 * math.sin(0.3 * self.clock + 2 * person.index)
     person.rest = person.rest - seconds
-    if not person.request and person.heard then
-      self:ask(person, person.heard, PLAYER_PRIORITY)
-      person.heard = nil
-    elseif not person.request and person.rest <= 0 then
+    if not person.request and person.rest <= 0 then
       self:ask(person, TOPICS[(person.index + person.replies) % #TOPICS + 1], 0)
     end
   end

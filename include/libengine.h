@@ -60,6 +60,15 @@
 // The length of text that ends at its first NUL.
 #define ENGINE_NUL_TERMINATED UINT64_MAX
 
+#define ENGINE_ROLE_SYSTEM 0
+
+#define ENGINE_ROLE_USER 1
+
+#define ENGINE_ROLE_ASSISTANT 2
+
+// The result of a call.
+#define ENGINE_ROLE_TOOL 3
+
 // CUDA when it works, and otherwise the CPU; engine_info tells which, and why.
 #define ENGINE_DEVICE_AUTO 0
 
@@ -178,6 +187,9 @@
 // The completion's `status` and `error` say why.
 #define ENGINE_FINISH_FAILED 6
 
+// A save or a restore has succeeded.
+#define ENGINE_FINISH_DONE 7
+
 // It writes text, scores continuations, and gives embeddings.
 #define ENGINE_MODEL_KIND_DECODER 0
 
@@ -186,6 +198,20 @@
 
 // It only scores documents against a query.
 #define ENGINE_MODEL_KIND_RERANKER 2
+
+// The save had no KV, or the session is not from a save.
+#define ENGINE_RESTORED_KV_NOT_SAVED 0
+
+#define ENGINE_RESTORED_KV_USED 1
+
+// The save is from another model, or another file of this one.
+#define ENGINE_RESTORED_KV_OTHER_MODEL 2
+
+// The save is from another device, release, KV type or quantizing on load.
+#define ENGINE_RESTORED_KV_OTHER_ARITHMETIC 3
+
+// The budget had no room for it.
+#define ENGINE_RESTORED_KV_NO_ROOM 4
 
 // VRAM, or RAM on the CPU.
 #define ENGINE_TIER_DEVICE 0
@@ -198,6 +224,27 @@
 
 // ENGINE_OK or an ENGINE_ERROR_ value. The numbers never change.
 typedef int32_t EngineStatus;
+
+// An engine. It is never 0, and never reused: a destroyed one gives ENGINE_ERROR_INVALID_ARGUMENT.
+typedef uint64_t EngineHandle;
+
+// Counts up from 1 in each engine.
+typedef uint64_t EngineSessionId;
+
+// One of a session's messages.
+typedef struct EngineMessage {
+    uint64_t size;
+    // An ENGINE_ROLE_ value.
+    uint64_t role;
+    const char *text;
+    uint64_t text_len;
+    // What a reply thought before its text.
+    const char *reasoning;
+    uint64_t reasoning_len;
+    // A reply's calls, as a list in the OpenAI shape.
+    const char *tool_calls_json;
+    uint64_t tool_calls_json_len;
+} EngineMessage;
 
 // Gets an ENGINE_LOG_ level and a message that lasts only for the call. It is called on any thread, and on several
 // at once, until engine_destroy returns.
@@ -280,9 +327,6 @@ typedef struct EngineOptions {
     uint64_t host_layers;
 } EngineOptions;
 
-// An engine. It is never 0, and never reused: a destroyed one gives ENGINE_ERROR_INVALID_ARGUMENT.
-typedef uint64_t EngineHandle;
-
 // What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
 typedef struct EnginePlan {
     // Set by the caller to `sizeof(EnginePlan)`.
@@ -312,19 +356,17 @@ typedef struct EnginePlan {
 } EnginePlan;
 
 // Counts up from 1 in each engine.
-typedef uint64_t EngineSessionId;
-
-// Counts up from 1 in each engine.
 typedef uint64_t EngineAdapterId;
 
 // Begin with engine_request_init, then set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`.
+// A session's turn may have none, and the character then speaks unprompted.
 // Control tokens that are spelled out in a message stay plain text.
 typedef struct EngineRequest {
     uint64_t size;
     // A chat of one message, as plain text that needs no escaping.
     const char *user_message;
     uint64_t user_message_len;
-    // Optional; goes before `user_message`. In a session, send it with the first turn only.
+    // Optional; begins the chat. In a session it replaces the one before, so it need be sent only once.
     const char *system_message;
     uint64_t system_message_len;
     // A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`,
@@ -458,6 +500,18 @@ typedef struct EngineRequest {
     uint64_t document_count;
     // Flag: cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
     uint64_t truncate;
+    // Told to the model at the end of this prompt only, in place of the session's. It never becomes a message.
+    const char *state_message;
+    uint64_t state_message_len;
+    // The words that a chat's reply begins with. A session keeps them, but they are not part of the completion's text.
+    const char *reply_start;
+    uint64_t reply_start_len;
+    // Flag: the reply goes on from the chat's last message, which is the assistant's.
+    uint32_t continue_final_message;
+    // Flag: the reply takes the place of the session's last one. With the same seed it is the same reply.
+    uint32_t regenerate;
+    // The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's.
+    uint64_t unix_time;
 } EngineRequest;
 
 // Counts up from 1 in each engine.
@@ -537,6 +591,12 @@ typedef struct EngineCompletion {
     // ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
     const float *relevance;
     uint64_t relevance_count;
+    // The bytes of a save that was given no path.
+    const uint8_t *saved;
+    uint64_t saved_len;
+    // The sessions that a restore has opened.
+    const EngineSessionId *sessions;
+    uint64_t session_count;
 } EngineCompletion;
 
 // Counts run from creation. Percentiles are within 2% of the true value, and never below it.
@@ -707,7 +767,26 @@ typedef struct EngineSessionInfo {
     // Every message, replies included; `[]` in a session of raw text.
     const char *messages_json;
     uint64_t messages_json_len;
+    const char *state_message;
+    uint64_t state_message_len;
 } EngineSessionInfo;
+
+// What can be told of a session without copying it.
+typedef struct EngineSessionStatus {
+    // Set by the caller to `sizeof(EngineSessionStatus)`.
+    uint64_t size;
+    uint64_t turns;
+    // With the system message.
+    uint64_t message_count;
+    // The date that its chat template sees, in seconds since 1970: when it was first created.
+    uint64_t unix_time;
+    // Flag: it has a turn that has not ended.
+    uint32_t is_busy;
+    // An ENGINE_RESTORED_KV_ value. Whatever KV is missing, the next turn computes.
+    uint32_t restored_kv;
+    // The tokens whose KV came from the save.
+    uint64_t restored_tokens;
+} EngineSessionStatus;
 
 #define ENGINE_OK 0
 
@@ -759,6 +838,60 @@ const char *engine_version(void);
 
 // Frees anything that the library has handed out. NULL, or any other address that is not on loan, is ignored.
 void engine_free(const void *pointer);
+
+// Gives one message; free it with engine_free. Index 0 is the first, which is any system message, and -1 the last.
+EngineStatus engine_session_message(EngineHandle engine,
+                                    EngineSessionId session,
+                                    int64_t index,
+                                    const struct EngineMessage **message,
+                                    const char **error);
+
+// Replaces the system message. A turn that runs keeps the old one.
+EngineStatus engine_session_set_system_message(EngineHandle engine,
+                                               EngineSessionId session,
+                                               const char *text,
+                                               uint64_t text_len,
+                                               const char **error);
+
+// Sets what the model is told at the end of each later prompt, such as the time of day; empty text for nothing. It
+// never becomes a message, so changing it recomputes only the last exchange.
+EngineStatus engine_session_set_state_message(EngineHandle engine,
+                                              EngineSessionId session,
+                                              const char *text,
+                                              uint64_t text_len,
+                                              const char **error);
+
+// Adds a message with no reply: a scripted line as ENGINE_ROLE_ASSISTANT, or something overheard as ENGINE_ROLE_USER.
+// While a turn runs, it will follow that turn's reply. As ENGINE_ROLE_TOOL it is the result of the first of the last
+// reply's calls that has none yet.
+EngineStatus engine_session_add_message(EngineHandle engine,
+                                        EngineSessionId session,
+                                        uint32_t role,
+                                        const char *text,
+                                        uint64_t text_len,
+                                        const char **error);
+
+// Changes a message's text. ENGINE_ERROR_BUSY: a turn has not ended.
+EngineStatus engine_session_edit_message(EngineHandle engine,
+                                         EngineSessionId session,
+                                         int64_t index,
+                                         const char *text,
+                                         uint64_t text_len,
+                                         const char **error);
+
+// Removes `count` messages from the index `first` on. ENGINE_ERROR_BUSY: a turn has not ended.
+EngineStatus engine_session_remove_messages(EngineHandle engine,
+                                            EngineSessionId session,
+                                            int64_t first,
+                                            uint64_t count,
+                                            const char **error);
+
+// Replaces the whole history with a list such as engine_session_info gives. ENGINE_ERROR_BUSY: a turn has not ended.
+EngineStatus engine_session_set_messages(EngineHandle engine,
+                                         EngineSessionId session,
+                                         const char *messages_json,
+                                         uint64_t messages_json_len,
+                                         const char **error);
 
 // Sets every default. Pass `sizeof(EngineOptions)`.
 EngineStatus engine_options_init(struct EngineOptions *options, uint64_t size, const char **error);
@@ -866,30 +999,8 @@ EngineStatus engine_trace_start(EngineHandle engine, const char **error);
 // Gives the record as JSON that ui.perfetto.dev opens; free it with engine_free. Runs between steps.
 EngineStatus engine_trace_stop(EngineHandle engine, const char **json, uint64_t *json_len, const char **error);
 
-// Opens a conversation, which keeps its history and its KV between turns, and takes one request at a time. A turn
-// that is cancelled or fails leaves no trace in it.
-EngineStatus engine_session_create(EngineHandle engine, EngineSessionId *session, const char **error);
-
-// Opens a second session with the same completed turns, which shares their KV. Runs between steps.
-EngineStatus engine_session_fork(EngineHandle engine,
-                                 EngineSessionId original,
-                                 EngineSessionId *session,
-                                 const char **error);
-
-// Keeps only the first `turns` turns. Runs between steps. ENGINE_ERROR_BUSY: a turn has not ended.
-EngineStatus engine_session_rewind(EngineHandle engine, EngineSessionId session, uint64_t turns, const char **error);
-
-// Forgets a session; a request that it has goes on. Runs between steps. engine_destroy closes all sessions.
-EngineStatus engine_session_close(EngineHandle engine, EngineSessionId session, const char **error);
-
-// Gives a copy of the history; free it with engine_free.
-EngineStatus engine_session_info(EngineHandle engine,
-                                 EngineSessionId session,
-                                 const struct EngineSessionInfo **info,
-                                 const char **error);
-
 // Gives the completed turns as bytes for a saved game; free them with engine_free. Without `with_kv` they are few,
-// and the first turn after restoring recomputes the history. Runs between steps.
+// and the first turn after restoring recomputes the history. It blocks, and copies the KV between steps.
 EngineStatus engine_session_save(EngineHandle engine,
                                  EngineSessionId session,
                                  uint32_t with_kv,
@@ -905,9 +1016,11 @@ EngineStatus engine_session_save_file(EngineHandle engine,
                                       uint64_t path_len,
                                       const char **error);
 
-// Opens a session from saved bytes. KV from another device or build is recomputed. Runs between steps.
+// Opens a session from saved bytes. A chat opens under any model, and engine_session_status tells whether its KV
+// could be used. Runs between steps.
 //
-// ENGINE_ERROR_BAD_FILE: the bytes are damaged. ENGINE_ERROR_INVALID_ARGUMENT: they are another model's.
+// ENGINE_ERROR_BAD_FILE: the bytes are damaged. ENGINE_ERROR_INVALID_ARGUMENT: they hold several sessions, or raw
+// text in the tokens of another vocabulary.
 EngineStatus engine_session_restore(EngineHandle engine,
                                     const uint8_t *bytes,
                                     uint64_t byte_count,
@@ -920,6 +1033,78 @@ EngineStatus engine_session_restore_file(EngineHandle engine,
                                          uint64_t path_len,
                                          EngineSessionId *session,
                                          const char **error);
+
+// Saves the sessions as they are now, with what they share written once, and returns at once. A thread of the
+// engine's does the work between steps. It ends as a request does, with ENGINE_FINISH_DONE, and can be cancelled.
+// With a `path` the file is replaced whole or not at all; with NULL the completion has the bytes as `saved`.
+EngineStatus engine_submit_save(EngineHandle engine,
+                                const EngineSessionId *sessions,
+                                uint64_t session_count,
+                                uint32_t with_kv,
+                                const char *path,
+                                uint64_t path_len,
+                                EngineRequestId *id,
+                                const char **error);
+
+// Opens every session of a save, whose bytes it copies. Steps put their KV into the cache, each within its budget.
+// The completion, with ENGINE_FINISH_DONE, has the `sessions` in the order that they were saved in.
+EngineStatus engine_submit_restore(EngineHandle engine,
+                                   const uint8_t *bytes,
+                                   uint64_t byte_count,
+                                   EngineRequestId *id,
+                                   const char **error);
+
+// The same, from a file, which a thread of the engine's reads.
+EngineStatus engine_submit_restore_file(EngineHandle engine,
+                                        const char *path,
+                                        uint64_t path_len,
+                                        EngineRequestId *id,
+                                        const char **error);
+
+// Opens a conversation, which keeps its history and its KV between turns, and takes one request at a time. A turn
+// that fails leaves no trace in it, and one that is cancelled leaves only its system message.
+EngineStatus engine_session_create(EngineHandle engine, EngineSessionId *session, const char **error);
+
+// Opens a second session with the same completed turns, which shares their KV. Runs between steps.
+EngineStatus engine_session_fork(EngineHandle engine,
+                                 EngineSessionId original,
+                                 EngineSessionId *session,
+                                 const char **error);
+
+// Makes the request's tools and settings the session's, in place of any before. Each later turn takes them for the
+// fields that it leaves at their defaults, and saves keep them. The request has no prompt, but its `system_message`
+// and `state_message`, if it has them, are set too.
+EngineStatus engine_session_configure(EngineHandle engine,
+                                      EngineSessionId session,
+                                      const struct EngineRequest *settings,
+                                      const char **error);
+
+// Keeps the session's latest turn with `shown` as its reply: the part that the player has seen or heard. If the turn
+// still runs, it completes as cancelled. The result is the same however far the engine has got, even if the turn has
+// ended, and the next turn may be submitted at once.
+EngineStatus engine_session_interrupt(EngineHandle engine,
+                                      EngineSessionId session,
+                                      const char *shown,
+                                      uint64_t shown_len,
+                                      const char **error);
+
+// Keeps only the first `turns` turns. Runs between steps. ENGINE_ERROR_BUSY: a turn has not ended.
+EngineStatus engine_session_rewind(EngineHandle engine, EngineSessionId session, uint64_t turns, const char **error);
+
+// Forgets a session; a request that it has goes on. Runs between steps. engine_destroy closes all sessions.
+EngineStatus engine_session_close(EngineHandle engine, EngineSessionId session, const char **error);
+
+// Gives a copy of the history; free it with engine_free.
+EngineStatus engine_session_info(EngineHandle engine,
+                                 EngineSessionId session,
+                                 const struct EngineSessionInfo **info,
+                                 const char **error);
+
+// Set `status->size` first.
+EngineStatus engine_session_status(EngineHandle engine,
+                                   EngineSessionId session,
+                                   struct EngineSessionStatus *status,
+                                   const char **error);
 
 // Reads a LoRA adapter from a PEFT folder or a GGUF file, on this thread while steps go on, and adds it between steps.
 // Requests may name it at once; the next steps move it to the device. Its files are not needed afterwards.

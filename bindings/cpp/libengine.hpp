@@ -120,6 +120,22 @@ public:
         request.session = id_;
         return detail::get<EngineRequestId>(engine_submit, engine_, &request);
     }
+    void configure(const EngineRequest &settings) { detail::call(engine_session_configure, engine_, id_, &settings); }
+    void interrupt(std::string_view shown) { change(engine_session_interrupt, shown); }
+    void set_system_message(std::string_view text) { change(engine_session_set_system_message, text); }
+    void set_state_message(std::string_view text) { change(engine_session_set_state_message, text); }
+    void set_messages(std::string_view json) { change(engine_session_set_messages, json); }
+    void add_message(uint32_t role, std::string_view text) { change(engine_session_add_message, text, role); }
+    void edit_message(int64_t index, std::string_view text) { change(engine_session_edit_message, text, index); }
+    void remove_messages(int64_t first, uint64_t count = 1) {
+        detail::call(engine_session_remove_messages, engine_, id_, first, count);
+    }
+    Owned<EngineMessage> message(int64_t index) const {
+        return Owned<EngineMessage>(detail::get<const EngineMessage *>(engine_session_message, engine_, id_, index));
+    }
+    EngineSessionStatus status() const {
+        return detail::filled<EngineSessionStatus>(engine_session_status, engine_, id_);
+    }
     Session fork() const { return {engine_, detail::get<EngineSessionId>(engine_session_fork, engine_, id_)}; }
     void rewind(uint64_t turns) { detail::call(engine_session_rewind, engine_, id_, turns); }
     Owned<EngineSessionInfo> info() const {
@@ -135,6 +151,12 @@ public:
 private:
     friend class Engine;
     Session(EngineHandle engine, EngineSessionId id) noexcept : engine_(engine), id_(id) {}
+
+    // For a function whose last input is a text.
+    template <class Function, class... Arguments>
+    void change(Function function, std::string_view text, Arguments... before) {
+        detail::call(function, engine_, id_, before..., detail::address(text), text.size());
+    }
 
     EngineHandle engine_;
     EngineSessionId id_;
@@ -212,6 +234,25 @@ public:
     }
     Session restore_session_file(std::string_view path) {
         return open(engine_session_restore_file, detail::address(path), path.size());
+    }
+
+    // These three end with a completion. Without a path, that of a save has its bytes.
+    EngineRequestId submit_save(const std::vector<EngineSessionId> &sessions, bool with_kv = false,
+                                std::optional<std::string_view> path = std::nullopt) {
+        return detail::get<EngineRequestId>(engine_submit_save, handle_, sessions.data(), sessions.size(), with_kv,
+                                            path ? detail::address(*path) : nullptr, path ? path->size() : 0);
+    }
+    EngineRequestId submit_restore(const uint8_t *saved, uint64_t count) {
+        return detail::get<EngineRequestId>(engine_submit_restore, handle_, saved, count);
+    }
+    EngineRequestId submit_restore_file(std::string_view path) {
+        return detail::get<EngineRequestId>(engine_submit_restore_file, handle_, detail::address(path), path.size());
+    }
+    // Takes over the sessions that a restore has opened. Call it once for each completion.
+    std::vector<Session> take_sessions(const EngineCompletion &restored) {
+        std::vector<Session> sessions;
+        for (uint64_t i = 0; i < restored.session_count; i++) sessions.push_back({handle_, restored.sessions[i]});
+        return sessions;
     }
 
     EngineAdapterId load_adapter(std::string_view path) {

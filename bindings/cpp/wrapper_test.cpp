@@ -63,6 +63,32 @@ static void sessions_close_with_their_scope(Engine &engine) {
     assert(engine.stats().sessions == 0);
 }
 
+static void dialogue_is_interrupted_edited_and_saved_together(Engine &engine) {
+    Session mara = engine.session(), other = engine.session();
+    Request settings;
+    settings.temperature = 0;
+    mara.configure(settings);
+    mara.submit(Request("Who goes there?"));
+    mara.interrupt("A fr");
+    assert(finish(engine)->finish == ENGINE_FINISH_CANCELLED && mara.message(-1)->text == std::string("A fr"));
+    mara.set_system_message("Be kind.");
+    mara.set_state_message({});
+    mara.add_message(ENGINE_ROLE_USER, "Boo.");
+    mara.edit_message(-1, "What is the capital of France?");
+    mara.remove_messages(0, 3);
+    other.set_messages(mara.info()->messages_json);
+
+    engine.submit_save({mara.id(), other.id()}, true);
+    Owned<EngineCompletion> save = finish(engine);
+    engine.submit_restore(save->saved, save->saved_len);
+    std::vector<Session> restored = engine.take_sessions(*finish(engine));
+    assert(restored.size() == 2 && restored[1].status().message_count == 1);
+    restored[0].submit(Request());
+    assert(finish(engine)->text == ANSWER);
+    engine.submit_restore_file("no-such-save");
+    assert(finish(engine)->status == ENGINE_ERROR_IO);
+}
+
 static void refusals_throw(Engine &engine) {
     assert(refuses(ENGINE_ERROR_IO, "no-such-model", [] { Engine missing(Options("no-such-model")); }));
     assert(refuses(ENGINE_ERROR_INVALID_ARGUMENT, "exactly one", [&] { engine.submit(Request()); }));
@@ -78,6 +104,7 @@ int main(int argc, char **argv) {
     while (!engine->load_progress().is_ready) std::this_thread::sleep_for(5ms);
     streams_and_tokenizes(*engine);
     sessions_close_with_their_scope(*engine);
+    dialogue_is_interrupted_edited_and_saved_together(*engine);
     refusals_throw(*engine);
 
     Owned<EngineInfo> info = engine->info();

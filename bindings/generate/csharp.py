@@ -5,7 +5,7 @@ from xml.sax.saxutils import escape
 from .header import NOTICE, Field, Header, Kind, Struct, Variable, choice_type, pascal
 from .wording import comment, in_writing_order
 
-_TYPES = {"uint64_t": "ulong", "uint32_t": "uint", "int32_t": "int", "uint8_t": "byte", "char": "byte"}
+_TYPES = {"uint64_t": "ulong", "int64_t": "long", "uint32_t": "uint", "int32_t": "int", "uint8_t": "byte", "char": "byte"}
 
 
 def _raw_type(variable: Variable) -> str:
@@ -76,6 +76,7 @@ def _reading(field: Field) -> str:
         Kind.JSON: f"Copy.Text({member}{count})",
         Kind.TEXTS: f"Copy.Texts({member}{count})",
         Kind.ARRAY: f"Copy.Items({member}{count})",
+        Kind.BYTES: f"Copy.Items({member}{count})",
         Kind.TABLE: f"Copy.Rows({member}, raw.token_count{count})",
         Kind.OTHERS: f"Copy.Others({member})",
     }.get(field.kind, member)

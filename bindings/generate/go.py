@@ -72,6 +72,7 @@ def _reading(field: Field) -> str:
         Kind.FLAG: f"{member} != 0",
         Kind.TEXTS: f"copyTexts({member}, {count})",
         Kind.ARRAY: f"copyItems[{go_type[2:]}](unsafe.Pointer({member}), {count})",
+        Kind.BYTES: f"copyItems[byte](unsafe.Pointer({member}), {count})",
         Kind.TABLE: f"copyRows[{go_type[4:]}](unsafe.Pointer({member}), raw.token_count, {count})",
         Kind.OTHERS: f"readOthers({member})",
     }.get(field.kind, f"{go_type}({member})")

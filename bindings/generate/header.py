@@ -52,6 +52,7 @@ _SPECIAL = {
     "top_tokens": Kind.TABLE,
     "top_logprobs": Kind.TABLE,
     "next": Kind.OTHERS,
+    "saved": Kind.BYTES,
 }
 
 

@@ -131,6 +131,38 @@ func TestLeavingALoopCancelsAndFreesTheSession(t *testing.T) {
 	same(t, must(session.Generate(t.Context(), question()...)).Text, reference.Text)
 }
 
+func TestDialogueIsInterruptedEditedAndSavedTogether(t *testing.T) {
+	ctx, path := t.Context(), filepath.Join(t.TempDir(), "村 é")
+	mara := must(engine.NewSession(WithSystemMessage("Be rude."), WithTemperature(0), WithMaxTokens(3)))
+	reply := must(mara.Submit(ctx, WithUserMessage("Who goes there?"), WithMaxTokens(500), WithIgnoreEOS(true)))
+	check(mara.Interrupt("A fr🐉"))
+	same(t, must(reply.Wait()).Finish, FinishCancelled)
+	same(t, must(mara.Message(-1)).Text, "A fr🐉")
+	check(mara.SetSystemMessage("Be kind."))
+	check(mara.SetStateMessage("It is dusk."))
+	check(mara.AddMessage(RoleUser, "Boo."))
+	check(mara.EditMessage(-1, "Bah."))
+	check(mara.RemoveMessages(1, 2))
+	history := []map[string]string{{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Bah."}}
+	whole := must(engine.Generate(ctx,
+		WithMessages(history), WithStateMessage("It is dusk."), WithTemperature(0), WithMaxTokens(3)))
+	same(t, must(mara.Generate(ctx)).Tokens, whole.Tokens)
+	is(t, failure(mara.Message(3)), ErrInvalidArgument)
+
+	other := must(engine.NewSession())
+	check(other.SetMessages(history))
+	restored := must(engine.RestoreSessions(ctx, must(engine.SaveSessions(ctx, []*Session{mara, other}, true))))
+	check(engine.SaveSessionsFile(ctx, []*Session{other}, path, false))
+	restored = append(restored, must(engine.RestoreSessionsFile(ctx, path))...)
+	for i, count := range []uint64{3, 2, 2} {
+		same(t, must(restored[i].Status()).MessageCount, count)
+	}
+	same(t, must(restored[0].Generate(ctx, WithRegenerate(true))).Tokens, whole.Tokens)
+	for _, each := range append(restored, mara, other) {
+		check(each.Close())
+	}
+}
+
 func TestSessionsForkRewindAndRestore(t *testing.T) {
 	session, path := must(engine.NewSession()), filepath.Join(t.TempDir(), "模型 é")
 	must(session.Generate(t.Context(), question()...))

@@ -10,6 +10,26 @@ import (
 	"unsafe"
 )
 
+// Role is an ENGINE_ROLE_ value.
+type Role uint32
+
+const (
+	RoleSystem    Role = C.ENGINE_ROLE_SYSTEM
+	RoleUser      Role = C.ENGINE_ROLE_USER
+	RoleAssistant Role = C.ENGINE_ROLE_ASSISTANT
+	// The result of a call.
+	RoleTool Role = C.ENGINE_ROLE_TOOL
+)
+
+func (value Role) String() string {
+	return nameOf(value, map[Role]string{
+		0: "system",
+		1: "user",
+		2: "assistant",
+		3: "tool",
+	})
+}
+
 // Device is an ENGINE_DEVICE_ value.
 type Device uint32
 
@@ -240,6 +260,8 @@ const (
 	FinishDeadline    Finish = C.ENGINE_FINISH_DEADLINE
 	// The completion's `status` and `error` say why.
 	FinishFailed Finish = C.ENGINE_FINISH_FAILED
+	// A save or a restore has succeeded.
+	FinishDone Finish = C.ENGINE_FINISH_DONE
 )
 
 func (value Finish) String() string {
@@ -251,6 +273,7 @@ func (value Finish) String() string {
 		4: "cancelled",
 		5: "deadline",
 		6: "failed",
+		7: "done",
 	})
 }
 
@@ -271,6 +294,31 @@ func (value ModelKind) String() string {
 		0: "decoder",
 		1: "encoder",
 		2: "reranker",
+	})
+}
+
+// RestoredKV is an ENGINE_RESTORED_KV_ value.
+type RestoredKV uint32
+
+const (
+	// The save had no KV, or the session is not from a save.
+	RestoredKVNotSaved RestoredKV = C.ENGINE_RESTORED_KV_NOT_SAVED
+	RestoredKVUsed     RestoredKV = C.ENGINE_RESTORED_KV_USED
+	// The save is from another model, or another file of this one.
+	RestoredKVOtherModel RestoredKV = C.ENGINE_RESTORED_KV_OTHER_MODEL
+	// The save is from another device, release, KV type or quantizing on load.
+	RestoredKVOtherArithmetic RestoredKV = C.ENGINE_RESTORED_KV_OTHER_ARITHMETIC
+	// The budget had no room for it.
+	RestoredKVNoRoom RestoredKV = C.ENGINE_RESTORED_KV_NO_ROOM
+)
+
+func (value RestoredKV) String() string {
+	return nameOf(value, map[RestoredKV]string{
+		0: "not_saved",
+		1: "used",
+		2: "other_model",
+		3: "other_arithmetic",
+		4: "no_room",
 	})
 }
 
@@ -339,6 +387,26 @@ func (value ErrorCode) String() string {
 		11: "internal",
 		12: "version",
 	})
+}
+
+// Message is a copy of EngineMessage.
+// One of a session's messages.
+type Message struct {
+	Role Role
+	Text string
+	// What a reply thought before its text.
+	Reasoning string
+	// A reply's calls, as a list in the OpenAI shape.
+	ToolCalls json.RawMessage
+}
+
+func readMessage(raw *C.EngineMessage) Message {
+	return Message{
+		Role:      Role(raw.role),
+		Text:      copyText(raw.text, raw.text_len),
+		Reasoning: copyText(raw.reasoning, raw.reasoning_len),
+		ToolCalls: json.RawMessage(copyText(raw.tool_calls_json, raw.tool_calls_json_len)),
+	}
 }
 
 // WithModel sets model.
@@ -569,7 +637,7 @@ func WithUserMessage(value string) RequestOption {
 }
 
 // WithSystemMessage sets system_message.
-// Optional; goes before `user_message`. In a session, send it with the first turn only.
+// Optional; begins the chat. In a session it replaces the one before, so it need be sent only once.
 func WithSystemMessage(value string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.system_message, raw.system_message_len = in.text(value) }
 }
@@ -908,6 +976,36 @@ func WithTruncate(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.truncate = flag(value) }
 }
 
+// WithStateMessage sets state_message.
+// Told to the model at the end of this prompt only, in place of the session's. It never becomes a message.
+func WithStateMessage(value string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.state_message, raw.state_message_len = in.text(value) }
+}
+
+// WithReplyStart sets reply_start.
+// The words that a chat's reply begins with. A session keeps them, but they are not part of the completion's text.
+func WithReplyStart(value string) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.reply_start, raw.reply_start_len = in.text(value) }
+}
+
+// WithContinueFinalMessage sets continue_final_message.
+// The reply goes on from the chat's last message, which is the assistant's.
+func WithContinueFinalMessage(value bool) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.continue_final_message = flag(value) }
+}
+
+// WithRegenerate sets regenerate.
+// The reply takes the place of the session's last one. With the same seed it is the same reply.
+func WithRegenerate(value bool) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { raw.regenerate = flag(value) }
+}
+
+// WithUnixTime sets unix_time.
+// The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's.
+func WithUnixTime(value uint64) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.unix_time, value) }
+}
+
 // RequestStatus is a copy of EngineRequestStatus.
 // The counts are 0 once the request has completed.
 type RequestStatus struct {
@@ -972,6 +1070,10 @@ type Completion struct {
 	// For each document, the reranker's logit, which is higher for a better match. The request then ends with
 	// ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
 	Relevance []float32
+	// The bytes of a save that was given no path.
+	Saved []byte
+	// The sessions that a restore has opened.
+	Sessions []uint64
 }
 
 func readCompletion(raw *C.EngineCompletion) Completion {
@@ -1000,6 +1102,8 @@ func readCompletion(raw *C.EngineCompletion) Completion {
 		ScoreTokenCounts: copyItems[uint32](unsafe.Pointer(raw.score_token_counts), raw.score_count),
 		Others:           readOthers(raw.next),
 		Relevance:        copyItems[float32](unsafe.Pointer(raw.relevance), raw.relevance_count),
+		Saved:            copyItems[byte](unsafe.Pointer(raw.saved), raw.saved_len),
+		Sessions:         copyItems[uint64](unsafe.Pointer(raw.sessions), raw.session_count),
 	}
 }
 
@@ -1274,13 +1378,42 @@ type SessionInfo struct {
 	// The last turn's prompt and reply.
 	Tokens []uint32
 	// Every message, replies included; `[]` in a session of raw text.
-	Messages json.RawMessage
+	Messages     json.RawMessage
+	StateMessage string
 }
 
 func readSessionInfo(raw *C.EngineSessionInfo) SessionInfo {
 	return SessionInfo{
-		Turns:    uint64(raw.turns),
-		Tokens:   copyItems[uint32](unsafe.Pointer(raw.tokens), raw.token_count),
-		Messages: json.RawMessage(copyText(raw.messages_json, raw.messages_json_len)),
+		Turns:        uint64(raw.turns),
+		Tokens:       copyItems[uint32](unsafe.Pointer(raw.tokens), raw.token_count),
+		Messages:     json.RawMessage(copyText(raw.messages_json, raw.messages_json_len)),
+		StateMessage: copyText(raw.state_message, raw.state_message_len),
+	}
+}
+
+// SessionStatus is a copy of EngineSessionStatus.
+// What can be told of a session without copying it.
+type SessionStatus struct {
+	Turns uint64
+	// With the system message.
+	MessageCount uint64
+	// The date that its chat template sees, in seconds since 1970: when it was first created.
+	UnixTime uint64
+	// It has a turn that has not ended.
+	IsBusy bool
+	// Whatever KV is missing, the next turn computes.
+	RestoredKV RestoredKV
+	// The tokens whose KV came from the save.
+	RestoredTokens uint64
+}
+
+func readSessionStatus(raw *C.EngineSessionStatus) SessionStatus {
+	return SessionStatus{
+		Turns:          uint64(raw.turns),
+		MessageCount:   uint64(raw.message_count),
+		UnixTime:       uint64(raw.unix_time),
+		IsBusy:         raw.is_busy != 0,
+		RestoredKV:     RestoredKV(raw.restored_kv),
+		RestoredTokens: uint64(raw.restored_tokens),
 	}
 }

@@ -17,23 +17,35 @@ type requester struct {
 
 // Submit queues a request and returns at once. The context's end cancels it.
 func (r requester) Submit(ctx context.Context, options ...RequestOption) (*Reply, error) {
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
 	var in inputs
 	defer in.Unpin()
 	raw, engine := in.request(options), r.engine
 	if r.session != 0 {
 		raw.session = r.session
 	}
+	if in.err != nil {
+		return nil, in.err
+	}
+	return engine.follow(ctx, uint64(raw.n), func(id *C.EngineRequestId, e errorOut) C.EngineStatus {
+		return C.engine_submit(engine.handle, raw, id, e)
+	})
+}
+
+type submitter = func(*C.EngineRequestId, errorOut) C.EngineStatus
+
+// follow makes a call that ends with a completion.
+func (engine *Engine) follow(ctx context.Context, replies uint64, submit submitter) (*Reply, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
 	engine.mutex.Lock()
 	defer engine.mutex.Unlock()
 	var id C.EngineRequestId
-	if err := in.try(func(e errorOut) C.EngineStatus { return C.engine_submit(engine.handle, raw, &id, e) }); err != nil {
+	if err := try(func(e errorOut) C.EngineStatus { return submit(&id, e) }); err != nil {
 		return nil, err
 	}
 	reply := newReply(ctx, engine, uint64(id))
-	for index := range uint64(raw.n) {
+	for index := range replies {
 		engine.replies[reply.ID+index] = reply
 	}
 	return reply, nil

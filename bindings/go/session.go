@@ -16,11 +16,19 @@ func (engine *Engine) openSession(open func(*C.EngineSessionId, errorOut) C.Engi
 	return &Session{requester{engine, id}}, nil
 }
 
-// NewSession opens a conversation, which keeps its history and its KV between turns.
-func (engine *Engine) NewSession() (*Session, error) {
-	return engine.openSession(func(id *C.EngineSessionId, e errorOut) C.EngineStatus {
+// NewSession opens a conversation, which keeps its history and its KV between turns. Any settings go to Configure.
+func (engine *Engine) NewSession(settings ...RequestOption) (*Session, error) {
+	session, err := engine.openSession(func(id *C.EngineSessionId, e errorOut) C.EngineStatus {
 		return C.engine_session_create(engine.handle, id, e)
 	})
+	if err != nil || len(settings) == 0 {
+		return session, err
+	}
+	if err := session.Configure(settings...); err != nil {
+		session.Close()
+		return nil, err
+	}
+	return session, nil
 }
 
 // RestoreSession opens a session from what Save gave.
@@ -40,6 +48,21 @@ func (engine *Engine) RestoreSessionFile(path string) (*Session, error) {
 
 // ID is for WithSession.
 func (s *Session) ID() uint64 { return uint64(s.session) }
+
+// Configure sets the tools and settings that turns take unless they give their own, and any system or state message.
+func (s *Session) Configure(settings ...RequestOption) error {
+	var in inputs
+	defer in.Unpin()
+	raw := in.request(settings)
+	return in.try(func(e errorOut) C.EngineStatus { return C.engine_session_configure(s.engine.handle, s.session, raw, e) })
+}
+
+// Status tells what can be told without copying the history.
+func (s *Session) Status() (SessionStatus, error) {
+	raw := C.EngineSessionStatus{size: C.sizeof_EngineSessionStatus}
+	err := try(func(e errorOut) C.EngineStatus { return C.engine_session_status(s.engine.handle, s.session, &raw, e) })
+	return readSessionStatus(&raw), err
+}
 
 // Fork opens a second session with the same completed turns.
 func (s *Session) Fork() (*Session, error) {

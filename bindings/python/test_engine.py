@@ -86,6 +86,35 @@ class EngineTest(unittest.TestCase):
                     self.assertEqual(copy.info().turns, 0)
         self.assertEqual(self.engine.stats().sessions, 0)
 
+    def test_dialogue_is_interrupted_edited_and_saved_together(self) -> None:
+        with self.engine.session(system_message="Be rude.", temperature=0, max_tokens=3) as mara:
+            reply = mara.stream(user_message="Who goes there?", max_tokens=500, ignore_eos=True)
+            mara.interrupt("A fr🐉")
+            self.assertEqual((reply.result().finish, mara.message(-1).text), ("cancelled", "A fr🐉"))
+            mara.set_system_message("Be kind.")
+            mara.set_state_message("It is dusk.")
+            mara.add_message("user", "Boo.")
+            mara.edit_message(-1, "Bah.")
+            mara.remove_messages(1, 2)
+            history = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Bah."}]
+            whole = self.engine.generate(messages=history, state_message="It is dusk.", temperature=0, max_tokens=3)
+            self.assertEqual(mara.generate().tokens, whole.tokens)
+            with self.assertRaisesRegex(EngineError, "no message 3"):
+                mara.message(3)
+            with self.engine.session() as other, tempfile.TemporaryDirectory() as folder:
+                other.set_messages(history)
+                saved = self.engine.save_sessions([mara, other], with_kv=True).result().saved
+                self.engine.save_sessions([other], path := Path(folder, "模型 é")).result()
+
+                async def from_file() -> list[libengine.Session]:
+                    return await self.engine.restore_sessions(path)
+
+                restored = self.engine.restore_sessions(saved).result() + asyncio.run(from_file())
+        self.assertEqual([each.status().message_count for each in restored], [3, 2, 2])
+        self.assertEqual(restored[0].generate(regenerate=True).tokens, whole.tokens)
+        for each in restored:
+            each.close()
+
     def test_text_and_lists_cross_whole(self) -> None:
         for text in ("", "a\0b 🐉 안녕"):
             self.assertEqual(self.engine.detokenize(self.engine.tokenize(text)), text)

@@ -55,13 +55,15 @@ impl Chat {
             }
         })?;
         let session = engine.create_session();
-        let mut system = self.system.as_ref().map(|text| json!({"role": "system", "content": text}));
+        if let Some(text) = &self.system {
+            engine.set_system_message(session, text)?;
+        }
         let (mut lines, mut dropped_messages) = (Lines::new(io::stdin()), 0);
         if io::stdin().is_terminal() {
             note("Ctrl-C stops a reply; Ctrl-D ends the chat");
         }
         while let Some(line) = ask(&mut lines)? {
-            let messages = system.iter().cloned().chain([json!({"role": "user", "content": line})]).collect();
+            let messages = vec![json!({"role": "user", "content": line})];
             let request = Request {
                 session: Some(session),
                 sampling,
@@ -79,9 +81,6 @@ impl Chat {
                 Finish::Cancelled => note("stopped; the model will not remember this turn"),
                 Finish::ContextFull => note("the reply has filled the context"),
                 _ => {}
-            }
-            if reply.finish.is_complete() {
-                system = None;
             }
             if reply.dropped_messages > dropped_messages {
                 dropped_messages = reply.dropped_messages;

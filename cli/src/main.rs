@@ -1,5 +1,6 @@
 //! The command line. Downloads and the terminal live here, so that they stay out of the library.
 
+mod actions;
 mod bench;
 mod chat;
 mod flags;

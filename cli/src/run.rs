@@ -2,12 +2,14 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use engine::{Engine, RequestId, SessionId};
 
+use crate::actions::Action;
 use crate::flags::{AdapterFlags, EngineFlags};
 use crate::lines::Lines;
 use crate::wire::{Adapters, Job, Label, error_line, result_line, salvage_id};
@@ -17,6 +19,9 @@ pub struct Run {
     /// Prints a last line of statistics
     #[arg(long)]
     stats: bool,
+    /// The folder in which lines may save and restore sessions
+    #[arg(long, value_name = "FOLDER")]
+    saves: Option<PathBuf>,
     #[command(flatten)]
     adapters: AdapterFlags,
     #[command(flatten)]
@@ -37,6 +42,7 @@ struct Ledger {
     conversations: HashMap<String, Conversation>,
     answers: Vec<String>,
     end_of_input: Option<io::Result<()>>,
+    saves: Option<PathBuf>,
 }
 
 impl Ledger {
@@ -47,6 +53,11 @@ impl Ledger {
         };
         let open = || Conversation { session: engine.create_session(), has_request: false, later_turns: [].into() };
         let conversation = self.conversations.entry(name.clone()).or_insert_with(open);
+        // An interrupt does not wait for the end of the turn that it is to stop.
+        if matches!(job.action, Some(Action::Interrupt(_))) && conversation.later_turns.is_empty() {
+            let mut session = conversation.session;
+            return self.act(engine, &mut session, job);
+        }
         conversation.later_turns.push_back(job);
         if !conversation.has_request {
             self.start_next_turn(engine, &name);
@@ -59,14 +70,29 @@ impl Ledger {
         while !conversation.has_request
             && let Some(mut job) = conversation.later_turns.pop_front()
         {
+            if job.action.is_some() {
+                self.act(engine, &mut conversation.session, job);
+                continue;
+            }
             job.request.session = Some(conversation.session);
             conversation.has_request = self.submit(engine, job);
         }
         self.conversations.insert(name, conversation);
     }
 
+    fn act(&mut self, engine: &Engine, session: &mut SessionId, Job { request, label, action }: Job) {
+        let action = action.expect("the line has an action");
+        self.answers.push(match action.apply(engine, session, request, self.saves.as_deref()) {
+            Ok(mut result) => {
+                result["id"] = label.id;
+                result.to_string()
+            }
+            Err(error) => error_line(&label.id, error),
+        });
+    }
+
     /// Returns whether the engine took it.
-    fn submit(&mut self, engine: &Engine, Job { request, label }: Job) -> bool {
+    fn submit(&mut self, engine: &Engine, Job { request, label, .. }: Job) -> bool {
         match engine.submit(request) {
             Ok(id) => self.submitted.insert(id, label).is_none(),
             Err(error) => {
@@ -162,7 +188,8 @@ impl Run {
     pub fn execute(self) -> Result<()> {
         let engine = self.engine.load()?;
         let adapters = self.adapters.load(&engine)?;
-        let runner = Arc::new(Runner { engine, adapters, ledger: Mutex::default(), changed: Condvar::new() });
+        let ledger = Mutex::new(Ledger { saves: self.saves, ..Ledger::default() });
+        let runner = Arc::new(Runner { engine, adapters, ledger, changed: Condvar::new() });
         let reader = runner.clone();
         // Never joined: after a closed pipe it may be waiting for input that no one needs.
         std::thread::spawn(move || {

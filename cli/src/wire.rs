@@ -12,6 +12,7 @@ use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::actions::Action;
 use crate::lines::MAX_LINE_BYTES;
 
 /// A field that is null counts as absent.
@@ -65,6 +66,13 @@ struct Fields {
     parse_special: Option<bool>,
     template_variables: Option<Map<String, Value>>,
     session: Option<String>,
+    action: Option<Action>,
+    system_message: Option<String>,
+    state_message: Option<String>,
+    reply_start: Option<String>,
+    continue_final_message: Option<bool>,
+    regenerate: Option<bool>,
+    unix_time: Option<u64>,
     adapter: Option<String>,
     adapter_scale: Option<f32>,
     pooling: Option<PoolingName>,
@@ -114,6 +122,8 @@ impl Strings {
 pub struct Job {
     pub request: Request,
     pub label: Label,
+    /// What to do with its session, in place of a turn.
+    pub action: Option<Action>,
 }
 
 pub struct Label {
@@ -137,6 +147,14 @@ impl Job {
             cause => anyhow!("invalid JSON: {cause}"),
         })?;
         json.end().map_err(|cause| anyhow!("invalid JSON: {cause}"))?;
+        if fields.action.as_ref().is_some_and(|action| !matches!(action, Action::Configure)) {
+            let all: Map<String, Value> = engine::json::parse(text)?;
+            let is_stray =
+                |name: &&String| !all[*name].is_null() && !["id", "session", "action"].contains(&name.as_str());
+            if let Some(stray) = all.keys().find(is_stray) {
+                bail!("{stray} has no meaning beside this action");
+            }
+        }
         fields.into_job(adapters, own)
     }
 
@@ -148,15 +166,20 @@ impl Job {
 impl Fields {
     fn into_job(self, adapters: &Adapters, own: Embedding) -> Result<Job> {
         let choice = ToolChoice::from_json(&self.tool_choice)?;
+        let in_session = self.session.is_some();
+        ensure!(in_session || self.action.is_none(), "action needs a session");
         ensure!(
-            self.tools.is_some() || matches!(choice, ToolChoice::Auto | ToolChoice::None),
+            in_session || self.tools.is_some() || matches!(choice, ToolChoice::Auto | ToolChoice::None),
             "tool_choice needs tools"
         );
         ensure!(self.continuations.as_ref().is_none_or(|texts| !texts.is_empty()), "continuations is empty");
         ensure!(self.documents.as_ref().is_none_or(|texts| !texts.is_empty()), "documents is empty");
-        ensure!(self.template_variables.is_none() || self.messages.is_some(), "template_variables needs messages");
-        ensure!(self.drop_old_turns != Some(true) || self.messages.is_some(), "drop_old_turns needs messages");
-        ensure!(self.parse_special != Some(true) || self.prompt.is_some(), "parse_special applies only to prompt");
+        let is_chat = self.prompt.is_none() && self.tokens.is_none();
+        let may_be_text = self.prompt.is_some() || self.action.is_some();
+        ensure!(self.template_variables.is_none() || is_chat, "template_variables needs messages");
+        ensure!(self.drop_old_turns != Some(true) || is_chat, "drop_old_turns needs messages");
+        ensure!(self.parse_special != Some(true) || may_be_text, "parse_special applies only to prompt");
+        let parallel = self.parallel_tool_calls != Some(false);
         ensure!(self.adapter_scale.is_none() || self.adapter.is_some(), "adapter_scale needs adapter");
         ensure!(self.normalize.is_none() || self.pooling.is_some(), "normalize needs pooling");
         let find = |name: String| {
@@ -173,13 +196,20 @@ impl Fields {
         });
         let defaults = Request::new(match (self.prompt, self.messages, self.tokens) {
             (Some(text), None, None) => Prompt::Text(text),
-            (None, Some(messages), None) => {
-                Prompt::Chat(Chat { messages, variables: self.template_variables.unwrap_or_default() })
+            (None, messages, None) if messages.is_some() || in_session || self.system_message.is_some() => {
+                let variables = self.template_variables.unwrap_or_default();
+                Prompt::Chat(Chat { messages: messages.unwrap_or_default(), variables })
             }
             (None, None, Some(tokens)) => Prompt::Tokens(tokens),
             _ => bail!("a request needs exactly one of prompt, messages and tokens"),
         });
         let request = Request {
+            system_message: self.system_message,
+            state_message: self.state_message,
+            reply_start: self.reply_start,
+            continue_final_message: self.continue_final_message.unwrap_or_default(),
+            regenerate: self.regenerate.unwrap_or_default(),
+            unix_time: self.unix_time,
             max_tokens: self.max_tokens,
             sampling: Sampling {
                 temperature: self.temperature,
@@ -207,11 +237,10 @@ impl Fields {
                 self.lark.map(Constraint::Lark),
                 self.gbnf.map(Constraint::Gbnf),
             ])?,
-            tools: self.tools.map(|tools| Tools {
-                json: tools.to_string(),
-                choice,
-                parallel: self.parallel_tool_calls != Some(false),
-            }),
+            tools: match self.tools {
+                Some(tools) => Some(Tools { json: tools.to_string(), choice, parallel }),
+                None => Tools::of_session(choice, parallel),
+            },
             n: self.n.unwrap_or(defaults.n),
             continuations: self.continuations.unwrap_or_default(),
             speculation: self.speculate.map(|name| match name {
@@ -238,7 +267,8 @@ impl Fields {
             ..defaults
         };
         let (logprobs, prompt_logprobs) = (request.logprobs || request.top_logprobs > 0, request.prompt_logprobs);
-        Ok(Job { request, label: Label { id: self.id, session: self.session, logprobs, prompt_logprobs } })
+        let label = Label { id: self.id, session: self.session, logprobs, prompt_logprobs };
+        Ok(Job { request, label, action: self.action })
     }
 }
 
@@ -327,6 +357,7 @@ fn outcome<'a>(label: &'a Label, completion: &'a Completion) -> Result<Outcome<'
         Finish::ContextFull => ("length", "context_full"),
         Finish::Cancelled => ("cancelled", "cancelled"),
         Finish::Deadline => ("cancelled", "deadline"),
+        Finish::Done => ("stop", "done"),
         Finish::Failed(error) => return Err(error),
     };
     let engine::Timings { queued_us, first_token_us, total_us } = completion.timings;
@@ -342,7 +373,8 @@ fn outcome<'a>(label: &'a Label, completion: &'a Completion) -> Result<Outcome<'
         finish_reason,
         finish_detail,
         cached_tokens: completion.cached_tokens,
-        logprobs: label.logprobs.then_some(&completion.logprobs),
+        // A session's settings may have asked for them.
+        logprobs: (label.logprobs || !completion.logprobs.is_empty()).then_some(&completion.logprobs),
         prompt_logprobs: label.prompt_logprobs.then_some(&completion.prompt_logprobs),
         top_logprobs: completion.top_logprobs.iter().map(pairs).collect(),
         tool_calls: completion.tool_calls.iter().map(ToolCall::to_json).collect(),

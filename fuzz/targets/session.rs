@@ -1,4 +1,4 @@
-//! The input is a byte that picks a model, and a saved session's header. The pages and a right checksum are added here.
+//! The input is a byte that picks a model, and a saved session's header. The pages, their index and a right checksum are added here.
 #![no_main]
 
 use std::sync::LazyLock;

@@ -19,7 +19,8 @@ use crate::lark::check_size;
 pub const MAX_CHOICES: usize = 16_384;
 
 /// What the whole of a reply's answer must be.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Constraint {
     /// As JSON text.
     JsonSchema(String),

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::Engine;
 use crate::Result;
 use crate::backend::{Adapted, PackedAdapter};
@@ -20,6 +22,13 @@ pub struct AdapterId(pub u64);
 pub struct AdapterChoice {
     pub id: AdapterId,
     pub scale: f32,
+}
+
+/// An [`AdapterChoice`] by the adapter's contents, which outlast an engine.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct RememberedAdapter {
+    fingerprint: [u8; 32],
+    scale: f32,
 }
 
 /// An [`AdapterChoice`] that keeps its adapter loaded.
@@ -53,6 +62,20 @@ pub struct Adapters {
 impl Adapters {
     fn get(&self, id: AdapterId) -> Result<&Arc<LoadedAdapter>> {
         self.open.get(&id).ok_or_else(|| error!(NotFound, "no adapter has the id {}", id.0))
+    }
+
+    pub fn remember(&self, AdapterChoice { id, scale }: AdapterChoice) -> Result<RememberedAdapter> {
+        Ok(RememberedAdapter { fingerprint: self.get(id)?.fingerprint, scale })
+    }
+
+    pub fn recall(&self, remembered: &RememberedAdapter) -> Result<AdapterChoice> {
+        let found = self.open.iter().find(|(_, loaded)| loaded.fingerprint == remembered.fingerprint);
+        found.map(|(&id, _)| AdapterChoice { id, scale: remembered.scale }).ok_or_else(|| {
+            error!(
+                NotFound,
+                "the adapter in the session's settings is not loaded; load it, or configure the session anew"
+            )
+        })
     }
 
     pub fn hold(&self, choice: Option<AdapterChoice>) -> Result<Option<HeldAdapter>> {

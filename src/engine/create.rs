@@ -8,6 +8,7 @@ use super::hooks::Hooks;
 use super::mailbox::{Mailbox, Promises};
 use super::options::{Device, LoadProgress, LogLevel, Options};
 use super::plan::Plan;
+use super::saves::Identity;
 use super::setup::{Setup, of_draft};
 use super::speculation::Drafter;
 use super::stepper::Stepper;
@@ -171,6 +172,7 @@ fn idle_pages(options: &Options, sizes: &Sizes) -> usize {
 
 fn share(options: &Options, hooks: &Hooks, info: Info, model: Model, main: &Runner) -> Shared {
     let adapter_targets = Targets::new(&model);
+    let identity = Identity::new(options, &model, main);
     let text = Arc::new(model.text);
     Shared {
         options: options.clone(),
@@ -185,6 +187,8 @@ fn share(options: &Options, hooks: &Hooks, info: Info, model: Model, main: &Runn
         clock: hooks.clock.clone(),
         epoch: hooks.clock.now(),
         seeds: RandomState::new(),
+        identity,
+        session_calls: Mutex::default(),
         mailbox: Mutex::new(Mailbox::new(Promises::new(main.sizes.clone(), main.budget().allowed()))),
         work_arrived: Condvar::new(),
         changed: Condvar::new(),

@@ -5,6 +5,7 @@
 
 use super::member::{Member, Produced};
 use super::request::{Completion, Finish, Score, Timings};
+use super::saves::Transferred;
 use super::task::Task;
 use crate::sched::{Entry, RequestId};
 
@@ -12,6 +13,7 @@ pub struct EndedSequence {
     pub finish: Finish,
     /// `None` for one that the scheduler never had.
     results: Option<Box<Results>>,
+    transferred: Option<Box<Transferred>>,
 }
 
 struct Results {
@@ -28,7 +30,11 @@ struct Results {
 
 impl EndedSequence {
     pub fn without_results(finish: Finish) -> Self {
-        Self { finish, results: None }
+        Self { finish, results: None, transferred: None }
+    }
+
+    pub fn of_transfer(transferred: Transferred) -> Self {
+        Self { finish: Finish::Done, results: None, transferred: Some(Box::new(transferred)) }
     }
 
     /// Takes what the entry has produced. It keeps its tokens, by which its pages are cached.
@@ -56,7 +62,7 @@ impl EndedSequence {
             },
             produced: std::mem::take(&mut entry.data.produced),
         };
-        Self { finish, results: Some(Box::new(results)) }
+        Self { finish, results: Some(Box::new(results)), transferred: None }
     }
 
     /// About the memory that its results take.
@@ -72,6 +78,10 @@ impl EndedSequence {
 
     fn into_completion(self, id: RequestId) -> Completion {
         let mut completion = Completion::empty(id, self.finish);
+        if let Some(transferred) = self.transferred {
+            completion.saved = transferred.saved;
+            completion.sessions = transferred.sessions;
+        }
         let Some(results) = self.results.map(|boxed| *boxed) else { return completion };
         completion.prompt_tokens = results.prompt;
         completion.tokens = results.reply;

@@ -47,11 +47,10 @@ impl Engine {
     }
 
     /// How many of the request's prompt tokens would come from the cache now, and how many it has.
-    pub fn cached_tokens(&self, request: Request) -> Result<(usize, usize)> {
-        let scope = HeldAdapter::scope(self.shared()?.mailbox().adapters.hold(request.adapter)?.as_ref());
-        let needs_every_row = request.needs_every_row();
-        let tokens = self.prompt_tokens(request)?;
-        let reusable = &tokens[..if needs_every_row { 0 } else { tokens.len().saturating_sub(1) }];
+    pub fn cached_tokens(&self, mut request: Request) -> Result<(usize, usize)> {
+        let tokens = self.encode_now(&mut request)?;
+        let scope = HeldAdapter::scope(self.shared.mailbox().adapters.hold(request.adapter)?.as_ref());
+        let reusable = &tokens[..if request.needs_every_row() { 0 } else { tokens.len().saturating_sub(1) }];
         self.driver.between_steps(|stepper| Ok((stepper.scheduler.kv.lookup(scope, reusable).tokens, tokens.len())))
     }
 

@@ -21,7 +21,7 @@ mod plan;
 mod prepare;
 mod reply;
 mod request;
-mod saved;
+mod saves;
 mod session;
 mod setup;
 mod shared;
@@ -46,7 +46,9 @@ use mailbox::Mailbox;
 pub use options::{Budget, Device, LoadProgress, Log, LogLevel, Options};
 pub use plan::{Description, Plan, describe};
 pub use request::{Completion, Finish, MAX_CONTINUATIONS, MAX_STOPS, Piece, Prompt, Request, Score, Status, Timings};
-pub use session::SessionInfo;
+pub use saves::{MAX_SAVED_SESSIONS, RestoredKv, Saved};
+use session::Past;
+pub use session::{Role, SessionInfo, SessionMessage, SessionStatus};
 use shared::Shared;
 pub use stats::Stats;
 use stepper::Stepper;
@@ -158,10 +160,19 @@ impl Engine {
 
     /// The request's prompt as the model would see it.
     pub fn prompt_tokens(&self, mut request: Request) -> Result<Vec<u32>> {
+        self.encode_now(&mut request)
+    }
+
+    /// The request is left with its session's settings.
+    fn encode_now(&self, request: &mut Request) -> Result<Vec<u32>> {
         let shared = self.shared()?;
         request.check(shared.info.vocabulary)?;
         let history = request.session.map(|session| shared.mailbox().sessions.history(session)).transpose()?;
-        Ok(on_large_stack(|| shared.encode(&mut request, history.as_deref()))?.tokens)
+        let past = match history {
+            Some(history) => shared.join_session(request, &history)??,
+            None => Past::none(request)?,
+        };
+        Ok(on_large_stack(|| shared.encode(request, past))?.tokens)
     }
 
     /// Records steps, ops and transfers until [`Engine::stop_trace`]. On a GPU, each op is then waited for.

@@ -4,13 +4,12 @@ use serde_json::Value;
 
 use super::AdapterChoice;
 use super::mailbox::Lengths;
-use super::session::History;
 use crate::error::{ensure, within};
 use crate::model::{Embedding, Pooling};
 use crate::sample::{MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_TOKENS, Penalties, Sampling, Speculation, TopToken};
 use crate::sched::{RequestId, SessionId, State};
-use crate::text::{Chat, MAX_TEXT_BYTES};
-use crate::{Constraint, Error, Result, ToolCall, Tools};
+use crate::text::{Chat, LAST_UNIX_TIME, MAX_TEXT_BYTES, check_text_size};
+use crate::{Constraint, Error, Result, ToolCall, ToolChoice, Tools};
 
 pub const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -36,6 +35,18 @@ pub struct Request {
     pub parse_special: bool,
     /// Makes the prompt the session's next turn.
     pub session: Option<SessionId>,
+    /// Replaces the system messages that the chat, or its session, begins with.
+    pub system_message: Option<String>,
+    /// Told to the model at the end of this prompt only, in place of its session's. It never becomes a message.
+    pub state_message: Option<String>,
+    /// The words that the reply begins with. They are part of the prompt, and not of the completion's text.
+    pub reply_start: Option<String>,
+    /// The reply goes on from the chat's last message, which is the assistant's.
+    pub continue_final_message: bool,
+    /// The reply takes the place of the session's last one.
+    pub regenerate: bool,
+    /// The date that the chat template sees, in seconds since 1970. `None` takes the session's, or else the clock's.
+    pub unix_time: Option<u64>,
     /// `None` runs to an end token or a full context; 0 only computes the prompt.
     pub max_tokens: Option<usize>,
     pub sampling: Sampling,
@@ -89,12 +100,25 @@ pub struct Request {
     pub speculation: Option<Speculation>,
 }
 
+/// A chat with no new message, to which a session replies unprompted.
+impl Default for Request {
+    fn default() -> Self {
+        Self::new(Prompt::Chat(Chat::default()))
+    }
+}
+
 impl Request {
     pub fn new(prompt: Prompt) -> Self {
         Self {
             prompt,
             parse_special: false,
             session: None,
+            system_message: None,
+            state_message: None,
+            reply_start: None,
+            continue_final_message: false,
+            regenerate: false,
+            unix_time: None,
             max_tokens: None,
             sampling: Sampling::default(),
             seed: None,
@@ -143,40 +167,48 @@ impl Request {
     }
 
     /// The bytes of the prompt's text or the number of its tokens, with those of any tools.
-    fn prompt_len(&self) -> usize {
-        let tools = self.tools.as_ref().map_or(0, |tools| tools.json.len());
+    pub(super) fn prompt_len(&self) -> usize {
+        let texts: usize = self.chat_texts().iter().filter_map(|(_, text)| text.map(str::len)).sum();
+        let beside = texts + self.tools.as_ref().map_or(0, |tools| tools.json.len());
         match &self.prompt {
-            Prompt::Text(text) | Prompt::ChatJson(text) => text.len() + tools,
+            Prompt::Text(text) | Prompt::ChatJson(text) => text.len() + beside,
             Prompt::Tokens(tokens) => tokens.len(),
             Prompt::Chat(chat) => {
-                chat.messages.iter().chain(chat.variables.values()).map(json_len).sum::<usize>() + tools
+                chat.messages.iter().chain(chat.variables.values()).map(json_len).sum::<usize>() + beside
             }
         }
     }
 
-    /// What preparation has to read, which decides how long that takes.
-    pub(super) fn input_bytes(&self, history: Option<&History>) -> usize {
-        self.prompt_len()
-            + self.continuations.iter().chain(&self.documents).map(String::len).sum::<usize>()
-            + history.map_or(0, History::bytes)
+    /// The texts that join a chat, with their fields' names.
+    fn chat_texts(&self) -> [(&'static str, Option<&str>); 3] {
+        [
+            ("system_message", self.system_message.as_deref()),
+            ("state_message", self.state_message.as_deref()),
+            ("reply_start", self.reply_start.as_deref()),
+        ]
+    }
+
+    /// What preparation has to read of it, which decides how long that takes.
+    pub(super) fn input_bytes(&self) -> usize {
+        self.prompt_len() + self.continuations.iter().chain(&self.documents).map(String::len).sum::<usize>()
     }
 
     /// About the memory that it takes while it waits: its input, as text and as tokens, and its records.
-    pub(super) fn queued_bytes(&self, history: Option<&History>) -> usize {
+    pub(super) fn queued_bytes(&self, input_bytes: usize) -> usize {
         const RECORD_BYTES: usize = 1024;
         let settings = self.stop.iter().map(String::len).sum::<usize>()
             + self.banned_phrases.iter().map(|phrase| phrase.len() + size_of::<String>()).sum::<usize>()
             + size_of_val(&self.logit_bias[..])
             + self.constraint.as_ref().map_or(0, Constraint::bytes);
-        self.input_bytes(history) * (1 + size_of::<u32>()) + settings + RECORD_BYTES * (1 + self.sequences())
+        input_bytes * (1 + size_of::<u32>()) + settings + RECORD_BYTES * (1 + self.sequences())
     }
 
     /// What it is likely to stay within once it is tokenized: no token is shorter than a byte.
-    pub(super) fn estimated_lengths(&self, history: Option<&History>, context_tokens: usize) -> Lengths {
+    pub(super) fn estimated_lengths(&self, prompt_len: usize, context_tokens: usize) -> Lengths {
         /// For a start token, or what a chat template adds.
         const ADDED_TOKENS: usize = 256;
         let added = if matches!(self.prompt, Prompt::Tokens(_)) { 0 } else { ADDED_TOKENS };
-        let prompt = context_tokens.min(history.map_or(0, |history| history.tokens.len()) + self.prompt_len() + added);
+        let prompt = context_tokens.min(prompt_len + added);
         let continuation = self.continuations.iter().map(String::len).max();
         let after = if self.only_reads() { continuation.unwrap_or(0) } else { self.max_tokens.unwrap_or(1) };
         Lengths { tokens: context_tokens.min(prompt.saturating_add(after)), pinned_tokens: self.pin.then_some(prompt) }
@@ -197,9 +229,8 @@ impl Request {
         within("n", self.n, 1, MAX_REPLIES)?;
         ensure!(self.n == 1 || self.session.is_none(), InvalidArgument, "a session's turn has one reply; n must be 1");
         self.constraint.iter().try_for_each(Constraint::check)?;
-        if let Some(tools) = &self.tools {
-            let is_chat = matches!(self.prompt, Prompt::Chat(_) | Prompt::ChatJson(_));
-            ensure!(is_chat, InvalidArgument, "tools need a chat, not raw text or tokens");
+        if let Some(tools) = self.tools.as_ref().filter(|tools| !tools.json.is_empty()) {
+            ensure!(self.is_chat(), InvalidArgument, "tools need a chat, not raw text or tokens");
             crate::lark::check_size("tools", tools.json.len())?;
         }
         within("the number of continuations", self.continuations.len(), 0, MAX_CONTINUATIONS)?;
@@ -218,6 +249,35 @@ impl Request {
         Ok(())
     }
 
+    fn is_chat(&self) -> bool {
+        matches!(self.prompt, Prompt::Chat(_) | Prompt::ChatJson(_))
+    }
+
+    pub(super) fn check_chat_fields(&self) -> Result<()> {
+        let flags = [("continue_final_message", self.continue_final_message), ("regenerate", self.regenerate)];
+        for (name, is_set) in self.chat_texts().map(|(name, text)| (name, text.is_some())).into_iter().chain(flags) {
+            ensure!(self.is_chat() || !is_set, InvalidArgument, "{name} needs a chat, not raw text or tokens");
+        }
+        for (name, text) in self.chat_texts() {
+            check_text_size(name, text.unwrap_or_default())?;
+        }
+        ensure!(self.session.is_some() || !self.regenerate, InvalidArgument, "regenerate needs a session");
+        ensure!(
+            self.reply_start.is_none() || !self.continue_final_message,
+            InvalidArgument,
+            "set reply_start or continue_final_message, not both"
+        );
+        within("unix_time", self.unix_time.unwrap_or(0), 0, LAST_UNIX_TIME)
+    }
+
+    /// Once it has its session's tools, a choice without any is an error or means nothing.
+    pub(super) fn check_tool_choice(&mut self) -> Result<()> {
+        let choice = self.tools.take_if(|tools| tools.json.is_empty()).map(|tools| tools.choice).unwrap_or_default();
+        let is_free = matches!(choice, ToolChoice::Auto | ToolChoice::None);
+        ensure!(is_free, InvalidArgument, "tool_choice needs tools beside it, or in its session's settings");
+        Ok(())
+    }
+
     /// Whether the cache cannot stand in for any of the prompt.
     pub(super) fn needs_every_row(&self) -> bool {
         self.prompt_logprobs || self.embedding.is_some_and(|embedding| embedding.pooling == Pooling::Mean)
@@ -226,6 +286,7 @@ impl Request {
     /// What can be refused without tokenizing.
     pub(super) fn check(&self, vocabulary: usize) -> Result<()> {
         self.check_reply(vocabulary)?;
+        self.check_chat_fields()?;
         let scale = self.adapter.map_or(0.0, |adapter| adapter.scale);
         ensure!(scale.is_finite(), InvalidArgument, "the adapter's scale is {scale}; it must be finite");
         let is_plain = self.session.is_none() && !self.prompt_logprobs;
@@ -249,7 +310,9 @@ impl Request {
             Prompt::Tokens(tokens) => check_tokens(tokens, vocabulary).map(|()| tokens.len())?,
             Prompt::Chat(chat) => chat.messages.len(),
         };
-        ensure!(len > 0, InvalidArgument, "the prompt is empty");
+        let has_other_text = self.session.is_some() || self.chat_texts().iter().any(|(_, text)| text.is_some());
+        let may_be_empty = has_other_text && matches!(self.prompt, Prompt::Chat(_));
+        ensure!(len > 0 || may_be_empty, InvalidArgument, "the prompt is empty");
         ensure!(
             len <= MAX_TEXT_BYTES,
             InvalidArgument,
@@ -294,6 +357,8 @@ pub enum Finish {
     Cancelled,
     Deadline,
     Failed(Error),
+    /// A save or a restore has succeeded.
+    Done,
 }
 
 impl Finish {
@@ -354,6 +419,10 @@ pub struct Completion {
     pub dropped_messages: usize,
     pub preemptions: u32,
     pub timings: Timings,
+    /// The bytes of a save that was given no path.
+    pub saved: Vec<u8>,
+    /// The sessions that a restore has opened.
+    pub sessions: Vec<SessionId>,
 }
 
 impl Completion {
@@ -377,6 +446,8 @@ impl Completion {
             scores: Vec::new(),
             relevance: Vec::new(),
             others: Vec::new(),
+            saved: Vec::new(),
+            sessions: Vec::new(),
         }
     }
 }

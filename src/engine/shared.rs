@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::grammars::GrammarCache;
 use super::mailbox::Mailbox;
+use super::saves::Identity;
 use super::{Info, Options};
 use crate::clock::SharedClock;
 use crate::filter::PhraseCache;
@@ -29,6 +30,9 @@ pub struct Shared {
     pub clock: SharedClock,
     pub epoch: Instant,
     pub seeds: RandomState,
+    pub identity: Identity,
+    /// Held by a host's call that changes a session.
+    pub session_calls: Mutex<()>,
     pub mailbox: Mutex<Mailbox>,
     /// Wakes a preparation thread.
     pub work_arrived: Condvar,

@@ -3,66 +3,102 @@
 use std::time::Duration;
 
 use super::adapters::HeldAdapter;
-use super::mailbox::{Command, Ticket, Whereabouts};
+use super::mailbox::{Command, Mailbox, Ticket, Whereabouts};
 use super::prepare::{Lane, Preparation, Submitted, Urgency};
 use super::request::{Completion, Finish, Piece, Prompt, Request, Status};
-use super::{Engine, Options};
+use super::session::{History, Past, take_chat};
+use super::{Engine, Options, Shared};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::headroom::claim;
 use crate::sched::{RequestId, SequenceId};
+use crate::text::MAX_TEXT_BYTES;
 
 /// Token prompts up to this long are checked and queued on the caller's thread, which takes a few microseconds.
 const INLINE_TOKENS: usize = 1 << 14;
 
-impl Engine {
-    /// Queues a request. Unless this fails, exactly one completion follows.
-    pub fn submit(&self, request: Request) -> Result<RequestId> {
-        let shared = self.shared()?;
-        request.check_task(shared.info.model.kind)?;
-        request.check(shared.info.vocabulary)?;
-        if let Some(speculation) = request.speculation {
-            shared.options.check_speculation(speculation)?;
-        }
-        let history = request.session.map(|session| shared.mailbox().sessions.history(session)).transpose()?;
-        let bytes = request.queued_bytes(history.as_deref());
-        let lengths = request.estimated_lengths(history.as_deref(), shared.sizes.context_tokens);
-        let builds_list = shared.phrase_lists.lacks(&request.banned_phrases);
-        // Building a list of phrases reads every token, which takes about as long as tokenizing a byte for each.
-        let list_bytes = if builds_list { shared.info.vocabulary } else { 0 };
-        let lane = Lane::for_text(request.input_bytes(history.as_deref()) + list_bytes);
-        drop(claim(request.sequences() * size_of::<Completion>(), "another request")?);
+/// More than a token stands for in ordinary text, with its share of the messages' JSON.
+const HISTORY_BYTES_PER_TOKEN: usize = 8;
 
-        let mut mailbox = shared.mailbox();
+impl Shared {
+    /// Gives the request its session's settings, and joins its prompt to the history. A fault in the prompt is the
+    /// inner error, as it arrives as a failed completion.
+    pub(super) fn join_session(&self, request: &mut Request, history: &History) -> Result<Result<Past>> {
+        let chat = take_chat(request);
+        if let Some(settings) = &history.settings {
+            settings.fill(request, self)?;
+            request.check(self.info.vocabulary).map_err(|error| error.within("with its session's settings"))?;
+        }
+        Ok(chat.and_then(|chat| Past::join(history, chat, request)))
+    }
+
+    pub(super) fn check_room_in_queue(&self, mailbox: &Mailbox) -> Result<()> {
         mailbox.check_running()?;
         ensure!(!mailbox.stopping, Cancelled, "the engine has been stopped");
-        let Options { slots, max_queue, .. } = shared.options;
+        let Options { slots, max_queue, .. } = self.options;
         ensure!(
             mailbox.unfinished() < slots + max_queue,
             QueueFull,
             "the queue is full: {max_queue} requests wait for {slots} slots"
         );
         ensure!(
-            mailbox.queued_bytes() < shared.queue_limit_bytes,
+            mailbox.queued_bytes() < self.queue_limit_bytes,
             QueueFull,
             "the queue is full: requests that have not ended or have not been polled take its {} bytes",
-            shared.queue_limit_bytes
+            self.queue_limit_bytes
         );
+        Ok(())
+    }
+}
+
+impl Engine {
+    /// Queues a request. Unless this fails, exactly one completion follows.
+    pub fn submit(&self, mut request: Request) -> Result<RequestId> {
+        let shared = self.shared()?;
+        let context = shared.sizes.context_tokens;
+        request.check_task(shared.info.model.kind)?;
+        request.check(shared.info.vocabulary)?;
+        if let Some(speculation) = request.speculation {
+            shared.options.check_speculation(speculation)?;
+        }
+        let is_scoring = request.is_scoring();
+        // Scoring only reads its session, so it may run beside a turn.
+        let turn_of = request.session.filter(|_| !is_scoring);
+        let calls = turn_of.map(|_| shared.lock_sessions());
+        let history = match request.session {
+            None => None,
+            Some(session) if is_scoring => Some(shared.mailbox().sessions.history(session)?),
+            Some(session) => Some(shared.mailbox().sessions.idle_history(session)?),
+        };
+        let mut input_bytes = request.input_bytes();
+        let mut prompt_len = request.prompt_len();
+        let mut past = Ok(None);
+        if let Some(history) = &history {
+            past = shared.join_session(&mut request, history)?.map(Some);
+            let most_read = if request.drop_old_turns { HISTORY_BYTES_PER_TOKEN * context } else { MAX_TEXT_BYTES };
+            input_bytes += history.fixed_bytes() + history.transcript.bytes().min(most_read);
+            prompt_len += history.tokens.len();
+        }
+        let bytes = request.queued_bytes(input_bytes);
+        let builds_list = shared.phrase_lists.lacks(&request.banned_phrases);
+        // Building a list of phrases reads every token, which takes about as long as tokenizing a byte for each.
+        let lane = Lane::for_text(input_bytes + if builds_list { shared.info.vocabulary } else { 0 });
+        drop(claim(request.sequences() * size_of::<Completion>(), "another request")?);
+
+        let mut mailbox = shared.mailbox();
+        shared.check_room_in_queue(&mailbox)?;
         let adapter = mailbox.adapters.hold(request.adapter)?;
         let scope = HeldAdapter::scope(adapter.as_ref());
-        // The history may have grown since it was measured.
-        let history = request.session.map(|session| mailbox.sessions.reserve(session)).transpose()?;
         let arrival_us = shared.now_us();
         let ticket = Ticket {
             arrival_us,
             priority: request.priority,
             deadline_us: request.deadline_us.map(|after_us| arrival_us.saturating_add(after_us)),
-            session: request.session,
-            next_history: None,
+            session: turn_of,
             adapter,
-            promise: mailbox.promises.estimate(lengths),
+            promise: mailbox.promises.estimate(request.estimated_lengths(prompt_len, context)),
             bytes,
-            is_scoring: request.is_scoring(),
+            is_scoring,
             has_grammar: false,
             prompt_tokens: 0,
             sequences: (0..request.sequences()).map(|_| Whereabouts::Unscheduled).collect(),
@@ -70,12 +106,23 @@ impl Engine {
             has_started: false,
         };
         let id = mailbox.open_ticket(ticket);
+        let joined = past.as_ref().ok().and_then(Option::as_ref);
+        let _turn_before = turn_of.and_then(|session| mailbox.sessions.begin_turn(session, id, joined));
+        drop(calls);
+        let past = match past {
+            Ok(past) => past,
+            Err(error) => {
+                mailbox.stop_request(id, &Finish::Failed(error), arrival_us);
+                shared.publish_change(mailbox);
+                return Ok(id);
+            }
+        };
         let is_quick = request.constraint.is_none()
             && !builds_list
             && request.continuations.is_empty()
             && matches!(&request.prompt, Prompt::Tokens(tokens) if tokens.len() <= INLINE_TOKENS);
         let urgency = Urgency { priority: request.priority, id: SequenceId { request: id, index: 0 } };
-        let submitted = Submitted { id, request, arrival_us, history, scope };
+        let submitted = Submitted { id, request, arrival_us, past, bytes, scope };
         if is_quick {
             drop(mailbox);
             shared.prepare(submitted);

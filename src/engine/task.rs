@@ -52,6 +52,7 @@ pub struct Generation {
     pub logprobs: bool,
     pub top_logprobs: usize,
     pub prompt_logprobs: bool,
+    /// Whether the reply opens a chat's message. One that continues a message is read as raw text is.
     pub is_chat: bool,
     /// For a constraint, tools or both. Only its source is kept here, so a waiting request holds no grammar state.
     pub grammar: Option<Arc<NamedGrammar>>,

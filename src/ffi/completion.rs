@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::ptr;
 
 use super::handles::with_engine;
-use super::library::{ENGINE_OK, EngineHandle, EngineRequestId, EngineStatus, status_of};
+use super::library::{ENGINE_OK, EngineHandle, EngineRequestId, EngineSessionId, EngineStatus, status_of};
 use super::output::{Loan, lend_text, put, required};
 use crate::{Completion, Finish, ToolCall};
 
@@ -17,6 +17,8 @@ pub const ENGINE_FINISH_CANCELLED: u32 = 4;
 pub const ENGINE_FINISH_DEADLINE: u32 = 5;
 /// The completion's `status` and `error` say why.
 pub const ENGINE_FINISH_FAILED: u32 = 6;
+/// A save or a restore has succeeded.
+pub const ENGINE_FINISH_DONE: u32 = 7;
 
 /// How a request ended. Only `error` and `next` are ever NULL.
 #[derive(Clone, Copy)]
@@ -82,6 +84,12 @@ pub struct EngineCompletion {
     /// ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
     pub relevance: *const f32,
     pub relevance_count: u64,
+    /// The bytes of a save that was given no path.
+    pub saved: *const u8,
+    pub saved_len: u64,
+    /// The sessions that a restore has opened.
+    pub sessions: *const EngineSessionId,
+    pub session_count: u64,
 }
 
 fn lend(mut completion: Completion) -> *const EngineCompletion {
@@ -102,6 +110,7 @@ fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loa
         Finish::ContextFull => (ENGINE_FINISH_CONTEXT_FULL, None),
         Finish::Cancelled => (ENGINE_FINISH_CANCELLED, None),
         Finish::Deadline => (ENGINE_FINISH_DEADLINE, None),
+        Finish::Done => (ENGINE_FINISH_DONE, None),
         Finish::Failed(error) => (ENGINE_FINISH_FAILED, Some(error)),
     };
     let (top, calls, scores) = (completion.top_logprobs.concat(), completion.tool_calls, completion.scores);
@@ -149,6 +158,10 @@ fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loa
         next,
         relevance_count: completion.relevance.len() as u64,
         relevance: loan.keep(completion.relevance),
+        saved_len: completion.saved.len() as u64,
+        saved: loan.keep(completion.saved),
+        session_count: completion.sessions.len() as u64,
+        sessions: loan.keep(completion.sessions.iter().map(|session| session.0).collect()),
     }
 }
 

@@ -7,6 +7,7 @@
 // The exports, in the header's order; the blank lines keep rustfmt from sorting them.
 mod library;
 
+mod messages;
 mod options;
 
 mod lifecycle;
@@ -19,6 +20,7 @@ mod completion;
 
 mod info;
 
+mod saves;
 mod sessions;
 
 mod adapters;

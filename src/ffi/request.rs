@@ -3,8 +3,6 @@
 use std::ffi::c_char;
 use std::ptr;
 
-use serde_json::Value;
-
 use super::barrier::guard;
 use super::input::{choice, count_if_set, if_set, optional_text, slice, texts};
 use super::library::{
@@ -16,7 +14,7 @@ use super::sized;
 use crate::error::{ensure, error};
 use crate::headroom;
 use crate::sample::{MAX_BIASES, MAX_BREAKERS, MAX_STOP_TOKENS};
-use crate::text::{Chat, MAX_TEXT_BYTES};
+use crate::text::{Chat, MAX_TEXT_BYTES, text_message};
 use crate::{
     AdapterChoice, AdapterId, Constraint, Embedding, MAX_BANNED_PHRASES, MAX_CHOICES, MAX_CONTINUATIONS, MAX_DOCUMENTS,
     MAX_STOPS, Penalties, Pooling, Prompt, Request, Result, Sampling, SessionId, ToolChoice, Tools,
@@ -52,6 +50,7 @@ pub(super) const POOLINGS: [(u32, Option<Pooling>); 4] = [
 ];
 
 /// Begin with engine_request_init, then set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`.
+/// A session's turn may have none, and the character then speaks unprompted.
 /// Control tokens that are spelled out in a message stay plain text.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -60,7 +59,7 @@ pub struct EngineRequest {
     /// A chat of one message, as plain text that needs no escaping.
     pub user_message: *const c_char,
     pub user_message_len: u64,
-    /// Optional; goes before `user_message`. In a session, send it with the first turn only.
+    /// Optional; begins the chat. In a session it replaces the one before, so it need be sent only once.
     pub system_message: *const c_char,
     pub system_message_len: u64,
     /// A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`,
@@ -194,6 +193,18 @@ pub struct EngineRequest {
     pub document_count: u64,
     /// Flag: cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
     pub truncate: u64,
+    /// Told to the model at the end of this prompt only, in place of the session's. It never becomes a message.
+    pub state_message: *const c_char,
+    pub state_message_len: u64,
+    /// The words that a chat's reply begins with. A session keeps them, but they are not part of the completion's text.
+    pub reply_start: *const c_char,
+    pub reply_start_len: u64,
+    /// Flag: the reply goes on from the chat's last message, which is the assistant's.
+    pub continue_final_message: u32,
+    /// Flag: the reply takes the place of the session's last one. With the same seed it is the same reply.
+    pub regenerate: u32,
+    /// The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's.
+    pub unix_time: u64,
 }
 
 fn defaults() -> EngineRequest {
@@ -281,6 +292,13 @@ fn defaults() -> EngineRequest {
         document_lens: ptr::null(),
         document_count: 0,
         truncate: 0,
+        state_message: ptr::null(),
+        state_message_len: ENGINE_NUL_TERMINATED,
+        reply_start: ptr::null(),
+        reply_start_len: ENGINE_NUL_TERMINATED,
+        continue_final_message: 0,
+        regenerate: 0,
+        unix_time: ENGINE_UNSET,
     }
 }
 
@@ -300,9 +318,23 @@ pub unsafe extern "C" fn engine_request_init(
 /// # Safety
 /// `request` is null, or follows the header's rules.
 pub(super) unsafe fn read(request: *const EngineRequest, own: Embedding) -> Result<Request> {
+    // SAFETY: passed on from the caller.
+    unsafe { read_for(request, own, None) }
+}
+
+/// `session` takes the place of the request's own.
+///
+/// # Safety
+/// As for [`read`].
+pub(super) unsafe fn read_for(
+    request: *const EngineRequest,
+    own: Embedding,
+    session: Option<EngineSessionId>,
+) -> Result<Request> {
     // SAFETY: the struct is as long as it says, and so is all that it points to.
     let (given, prompt, constraint, tools, penalties) = unsafe {
-        let given = sized::read(request, defaults())?;
+        let mut given = sized::read(request, defaults())?;
+        given.session = session.unwrap_or(given.session);
         (given, read_prompt(&given)?, read_constraint(&given)?, read_tools(&given)?, read_penalties(&given)?)
     };
     let continuations = (given.continuations, given.continuation_lens, given.continuation_count);
@@ -321,6 +353,14 @@ pub(super) unsafe fn read(request: *const EngineRequest, own: Embedding) -> Resu
     // SAFETY: as above.
     let stop_tokens =
         unsafe { slice("stop_token_ids", given.stop_token_ids, given.stop_token_id_count, MAX_STOP_TOKENS) }?;
+    // SAFETY: as above.
+    let (system_message, state_message, reply_start) = unsafe {
+        (
+            optional_text("system_message", given.system_message, given.system_message_len)?,
+            optional_text("state_message", given.state_message, given.state_message_len)?,
+            optional_text("reply_start", given.reply_start, given.reply_start_len)?,
+        )
+    };
     let float = |value: f32| (value != ENGINE_UNSET_FLOAT).then_some(value);
     // SAFETY: as above.
     let documents =
@@ -332,6 +372,12 @@ pub(super) unsafe fn read(request: *const EngineRequest, own: Embedding) -> Resu
         prompt,
         parse_special: given.parse_special != 0,
         session: (given.session != 0).then_some(SessionId(given.session)),
+        system_message,
+        state_message,
+        reply_start,
+        continue_final_message: given.continue_final_message != 0,
+        regenerate: given.regenerate != 0,
+        unix_time: if_set(given.unix_time),
         max_tokens: count_if_set(given.max_tokens),
         sampling: Sampling {
             temperature: float(given.temperature),
@@ -373,25 +419,20 @@ pub(super) unsafe fn read(request: *const EngineRequest, own: Embedding) -> Resu
 
 unsafe fn read_prompt(given: &EngineRequest) -> Result<Prompt> {
     // SAFETY: each pointer comes with its length.
-    let (system, user, messages, prompt, tokens) = unsafe {
+    let (user, messages, prompt, tokens) = unsafe {
         (
-            optional_text("system_message", given.system_message, given.system_message_len)?,
             optional_text("user_message", given.user_message, given.user_message_len)?,
             optional_text("messages_json", given.messages_json, given.messages_json_len)?,
             optional_text("prompt", given.prompt, given.prompt_len)?,
             slice("tokens", given.tokens, given.token_count, MAX_TEXT_BYTES)?,
         )
     };
-    ensure!(system.is_none() || user.is_some(), InvalidArgument, "system_message needs a user_message");
+    let has_other_text = given.session != 0 || !given.system_message.is_null();
     match (user, messages, prompt, given.tokens.is_null()) {
         (Some(user), None, None, true) => {
-            let messages = system.map(|system| ("system", system)).into_iter().chain([("user", user)]);
-            // Unlike `json!`, this does not copy the text again.
-            let message =
-                |(role, content): (&str, String)| Value::from_iter([("role", role.into()), ("content", content)]);
-            let messages = messages.map(message).collect();
-            Ok(Prompt::Chat(Chat { messages, ..Chat::default() }))
+            Ok(Prompt::Chat(Chat { messages: vec![text_message("user", user)], ..Chat::default() }))
         }
+        (None, None, None, true) if has_other_text => Ok(Prompt::Chat(Chat::default())),
         (None, Some(json), None, true) => Ok(Prompt::ChatJson(json)),
         (None, None, Some(text), true) => Ok(Prompt::Text(text)),
         (None, None, None, false) => headroom::copy(tokens, "tokens").map(Prompt::Tokens),
@@ -425,8 +466,16 @@ unsafe fn read_tools(given: &EngineRequest) -> Result<Option<Tools>> {
     let choice = choice("tool_choice", "ENGINE_TOOL_CHOICE_", given.tool_choice, TOOL_CHOICES)?;
     let choice = name.map_or_else(|| choice.clone(), ToolChoice::Named);
     let needs_tools = matches!(choice, ToolChoice::Required | ToolChoice::Named(_));
-    ensure!(json.is_some() || !needs_tools, InvalidArgument, "tool_choice and tool_name need tools_json");
-    Ok(json.map(|json| Tools { json, choice, parallel: given.parallel_tool_calls != 0 }))
+    let may_have_tools = json.is_some() || given.session != 0;
+    ensure!(may_have_tools || !needs_tools, InvalidArgument, "tool_choice and tool_name need tools_json");
+    let parallel = given.parallel_tool_calls != 0;
+    Ok(match json {
+        Some(json) if json.is_empty() => {
+            return Err(error!(InvalidArgument, "tools_json is empty; it must be a JSON list"));
+        }
+        Some(json) => Some(Tools { json, choice, parallel }),
+        None => Tools::of_session(choice, parallel),
+    })
 }
 
 unsafe fn read_penalties(given: &EngineRequest) -> Result<Penalties> {

@@ -1,13 +1,24 @@
 //! Sessions.
 
 use std::ffi::c_char;
-use std::path::Path;
 
 use super::handles::with_engine;
-use super::input::{slice, text};
+use super::input::text;
 use super::library::{EngineHandle, EngineSessionId, EngineStatus};
-use super::output::{Loan, lend_items, required};
-use crate::{Engine, Result, SessionId};
+use super::output::{Loan, required};
+use super::request::{self, EngineRequest};
+use super::sized;
+use crate::{Engine, RestoredKv, Result, SessionId, SessionStatus};
+
+/// The save had no KV, or the session is not from a save.
+pub const ENGINE_RESTORED_KV_NOT_SAVED: u32 = 0;
+pub const ENGINE_RESTORED_KV_USED: u32 = 1;
+/// The save is from another model, or another file of this one.
+pub const ENGINE_RESTORED_KV_OTHER_MODEL: u32 = 2;
+/// The save is from another device, release, KV type or quantizing on load.
+pub const ENGINE_RESTORED_KV_OTHER_ARITHMETIC: u32 = 3;
+/// The budget had no room for it.
+pub const ENGINE_RESTORED_KV_NO_ROOM: u32 = 4;
 
 /// A session's completed turns.
 #[derive(Clone, Copy)]
@@ -21,10 +32,31 @@ pub struct EngineSessionInfo {
     /// Every message, replies included; `[]` in a session of raw text.
     pub messages_json: *const c_char,
     pub messages_json_len: u64,
+    pub state_message: *const c_char,
+    pub state_message_len: u64,
+}
+
+/// What can be told of a session without copying it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct EngineSessionStatus {
+    /// Set by the caller to `sizeof(EngineSessionStatus)`.
+    pub size: u64,
+    pub turns: u64,
+    /// With the system message.
+    pub message_count: u64,
+    /// The date that its chat template sees, in seconds since 1970: when it was first created.
+    pub unix_time: u64,
+    /// Flag: it has a turn that has not ended.
+    pub is_busy: u32,
+    /// An ENGINE_RESTORED_KV_ value. Whatever KV is missing, the next turn computes.
+    pub restored_kv: u32,
+    /// The tokens whose KV came from the save.
+    pub restored_tokens: u64,
 }
 
 /// The body of an export that gives a new session.
-fn open(
+pub(super) fn open(
     engine: EngineHandle,
     session: Option<&mut EngineSessionId>,
     error: Option<&mut *const c_char>,
@@ -38,7 +70,7 @@ fn open(
 }
 
 /// Opens a conversation, which keeps its history and its KV between turns, and takes one request at a time. A turn
-/// that is cancelled or fails leaves no trace in it.
+/// that fails leaves no trace in it, and one that is cancelled leaves only its system message.
 #[unsafe(no_mangle)]
 pub extern "C" fn engine_session_create(
     engine: EngineHandle,
@@ -57,6 +89,40 @@ pub extern "C" fn engine_session_fork(
     error: Option<&mut *const c_char>,
 ) -> EngineStatus {
     open(engine, session, error, |engine| engine.fork_session(SessionId(original)))
+}
+
+/// Makes the request's tools and settings the session's, in place of any before. Each later turn takes them for the
+/// fields that it leaves at their defaults, and saves keep them. The request has no prompt, but its `system_message`
+/// and `state_message`, if it has them, are set too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn engine_session_configure(
+    engine: EngineHandle,
+    session: EngineSessionId,
+    settings: *const EngineRequest,
+    error: Option<&mut *const c_char>,
+) -> EngineStatus {
+    with_engine(engine, error, |engine| {
+        // SAFETY: the host follows the header's rules.
+        let settings = unsafe { request::read_for(settings, engine.info().model.embedding, Some(session)) }?;
+        engine.configure_session(SessionId(session), settings)
+    })
+}
+
+/// Keeps the session's latest turn with `shown` as its reply: the part that the player has seen or heard. If the turn
+/// still runs, it completes as cancelled. The result is the same however far the engine has got, even if the turn has
+/// ended, and the next turn may be submitted at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn engine_session_interrupt(
+    engine: EngineHandle,
+    session: EngineSessionId,
+    shown: *const c_char,
+    shown_len: u64,
+    error: Option<&mut *const c_char>,
+) -> EngineStatus {
+    // SAFETY: the text comes with its length.
+    with_engine(engine, error, |engine| {
+        engine.interrupt_session(SessionId(session), unsafe { text("shown", shown, shown_len) }?)
+    })
 }
 
 /// Keeps only the first `turns` turns. Runs between steps. ENGINE_ERROR_BUSY: a turn has not ended.
@@ -98,74 +164,43 @@ pub extern "C" fn engine_session_info(
             tokens: loan.keep(info.tokens),
             messages_json_len: messages.len() as u64,
             messages_json: loan.keep_text(messages),
+            state_message_len: info.state_message.len() as u64,
+            state_message: loan.keep_text(info.state_message),
         };
         *output = loan.lend(result);
         Ok(())
     })
 }
 
-/// Gives the completed turns as bytes for a saved game; free them with engine_free. Without `with_kv` they are few,
-/// and the first turn after restoring recomputes the history. Runs between steps.
+/// Set `status->size` first.
 #[unsafe(no_mangle)]
-pub extern "C" fn engine_session_save(
+pub unsafe extern "C" fn engine_session_status(
     engine: EngineHandle,
     session: EngineSessionId,
-    with_kv: u32,
-    bytes: Option<&mut *const u8>,
-    byte_count: Option<&mut u64>,
+    status: *mut EngineSessionStatus,
     error: Option<&mut *const c_char>,
 ) -> EngineStatus {
     with_engine(engine, error, |engine| {
-        let bytes = required("bytes", bytes)?;
-        *bytes = lend_items(engine.save_session(SessionId(session), with_kv != 0)?, byte_count);
-        Ok(())
+        // SAFETY: the struct is as long as it says.
+        unsafe { sized::fill(status, || engine.session_status(SessionId(session)).map(convert_status)) }
     })
 }
 
-/// The same, into a file that is replaced whole or not at all.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn engine_session_save_file(
-    engine: EngineHandle,
-    session: EngineSessionId,
-    with_kv: u32,
-    path: *const c_char,
-    path_len: u64,
-    error: Option<&mut *const c_char>,
-) -> EngineStatus {
-    with_engine(engine, error, |engine| {
-        // SAFETY: the path comes with its length.
-        engine.save_session_to(SessionId(session), with_kv != 0, Path::new(unsafe { text("path", path, path_len) }?))
-    })
-}
-
-/// Opens a session from saved bytes. KV from another device or build is recomputed. Runs between steps.
-///
-/// ENGINE_ERROR_BAD_FILE: the bytes are damaged. ENGINE_ERROR_INVALID_ARGUMENT: they are another model's.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn engine_session_restore(
-    engine: EngineHandle,
-    bytes: *const u8,
-    byte_count: u64,
-    session: Option<&mut EngineSessionId>,
-    error: Option<&mut *const c_char>,
-) -> EngineStatus {
-    open(engine, session, error, |engine| {
-        // SAFETY: the bytes come with their count.
-        engine.restore_session(unsafe { slice("bytes", bytes, byte_count, isize::MAX as usize) }?)
-    })
-}
-
-/// The same, from a file.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn engine_session_restore_file(
-    engine: EngineHandle,
-    path: *const c_char,
-    path_len: u64,
-    session: Option<&mut EngineSessionId>,
-    error: Option<&mut *const c_char>,
-) -> EngineStatus {
-    open(engine, session, error, |engine| {
-        // SAFETY: the path comes with its length.
-        engine.restore_session_from(Path::new(unsafe { text("path", path, path_len) }?))
-    })
+fn convert_status(status: SessionStatus) -> EngineSessionStatus {
+    let (restored_kv, restored_tokens) = match status.restored_kv {
+        RestoredKv::NotSaved => (ENGINE_RESTORED_KV_NOT_SAVED, 0),
+        RestoredKv::Restored { tokens } => (ENGINE_RESTORED_KV_USED, tokens as u64),
+        RestoredKv::OtherModel => (ENGINE_RESTORED_KV_OTHER_MODEL, 0),
+        RestoredKv::OtherArithmetic => (ENGINE_RESTORED_KV_OTHER_ARITHMETIC, 0),
+        RestoredKv::NoRoom => (ENGINE_RESTORED_KV_NO_ROOM, 0),
+    };
+    EngineSessionStatus {
+        size: 0,
+        turns: status.turns as u64,
+        message_count: status.messages as u64,
+        unix_time: status.unix_time,
+        is_busy: status.is_busy.into(),
+        restored_kv,
+        restored_tokens,
+    }
 }

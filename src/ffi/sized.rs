@@ -27,8 +27,9 @@ macro_rules! versioned {
 
 versioned! {
     super::options::EngineOptions: "EngineOptions", 280;
-    super::request::EngineRequest: "EngineRequest", 552;
+    super::request::EngineRequest: "EngineRequest", 600;
     super::running::EngineRequestStatus: "EngineRequestStatus", 40;
+    super::sessions::EngineSessionStatus: "EngineSessionStatus", 48;
     crate::Plan: "EnginePlan", 112;
     crate::Stats: "EngineStats", 672;
 }

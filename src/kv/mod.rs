@@ -9,6 +9,7 @@
 
 mod chunked;
 mod frames;
+mod import;
 mod pages;
 mod state;
 mod tree;
@@ -16,6 +17,7 @@ mod tree;
 use std::ops::Range;
 
 pub use frames::{Need, PageMemory, PerTier, Place, Tier};
+pub use import::ImportedPage;
 use pages::Pages;
 pub use pages::{PageCounts, PageId};
 use tree::{NodeId, PrefixTree};
@@ -46,6 +48,8 @@ pub struct Sequence {
     scope: Scope,
     len: usize,
     tables: Vec<Table>,
+    /// Its pages are being filled from a save.
+    is_being_imported: bool,
 }
 
 impl Sequence {
@@ -143,7 +147,7 @@ impl Kv {
         if self.state_pages > 0 {
             tables.extend([(); 2].map(|()| Table { first: 0, pages: Vec::with_capacity(self.state_pages) }));
         }
-        Sequence { serial: self.serials, scope, len: 0, tables }
+        Sequence { serial: self.serials, scope, len: 0, tables, is_being_imported: false }
     }
 
     /// How much of `tokens` is cached.
@@ -387,30 +391,11 @@ impl Kv {
         self.tree.prune(node);
     }
 
-    /// A sequence of `len` tokens with fresh pages from the index `firsts[group]` on, for the caller to fill.
-    pub fn import(
-        &mut self,
-        scope: Scope,
-        len: usize,
-        firsts: &[usize],
-        memory: &mut dyn PageMemory,
-    ) -> Option<(Sequence, Vec<Place>)> {
-        let mut sequence = self.sequence(scope, 0);
-        sequence.tables.iter_mut().zip(firsts).for_each(|(table, &first)| table.first = first);
-        if !self.reserve(&mut sequence, len, memory) {
-            self.release(&mut sequence);
-            return None;
-        }
-        sequence.len = len;
-        self.commit_state(&mut sequence);
-        let places = sequence.pages().map(|page| self.pages.place(page)).collect();
-        Some((sequence, places))
-    }
-
     /// Lets go of every page, leaving the sequence empty.
     pub fn release(&mut self, sequence: &mut Sequence) {
         self.release_tables(sequence.serial, &mut sequence.tables);
         sequence.len = 0;
+        sequence.is_being_imported = false;
     }
 
     /// Last pages first: they become the first to be evicted, and are of no use without the ones before them.

@@ -266,6 +266,15 @@ impl Runner {
         self.slabs.copy_piece(&mut self.resources, piece_bytes).map(drop)
     }
 
+    /// Writes a piece's worth of `bytes` into a page, and returns how many that is.
+    pub fn write_page_piece(&mut self, to: Address, bytes: &[u8], limit: Limit) -> Result<usize> {
+        self.assert_between_passes();
+        let most_bytes = slabs::page_piece_bytes(&self.resources, Allowance::new(limit, self.usage()).piece_bytes());
+        let piece = &bytes[..bytes.len().min(most_bytes)];
+        self.resources.backend.write(to, piece.len(), &mut |out| out.copy_from_slice(piece))?;
+        Ok(piece.len())
+    }
+
     /// Does every queued copy of a page. None is ever queued while a pass runs.
     pub fn finish_copies(&mut self) -> Result<()> {
         while self.slabs.copy_piece(&mut self.resources, usize::MAX)? {}

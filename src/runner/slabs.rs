@@ -17,6 +17,11 @@ struct PageCopy {
     copied_bytes: usize,
 }
 
+/// How much of a page one piece fills. On the CPU it takes the page faults of its target.
+pub fn page_piece_bytes(resources: &Resources, piece_bytes: usize) -> usize {
+    if resources.backend.has_host_tier() { piece_bytes } else { TOUCH_BYTES }
+}
+
 pub struct Slabs {
     page_bytes: usize,
     slab_frames: usize,
@@ -110,9 +115,7 @@ impl Slabs {
     /// Returns whether there was anything to copy.
     pub fn copy_piece(&mut self, resources: &mut Resources, piece_bytes: usize) -> Result<bool> {
         let Some(&PageCopy { from, to, copied_bytes }) = self.copies.front() else { return Ok(false) };
-        // On the CPU a copy takes the page faults of its target.
-        let most_bytes = if resources.backend.has_host_tier() { piece_bytes } else { TOUCH_BYTES };
-        let bytes = most_bytes.min(self.page_bytes - copied_bytes);
+        let bytes = page_piece_bytes(resources, piece_bytes).min(self.page_bytes - copied_bytes);
         resources.backend.copy(self.address(from).plus(copied_bytes), self.address(to).plus(copied_bytes), bytes)?;
         if from.tier != to.tier {
             resources.traffic.bytes_moved += bytes as u64;

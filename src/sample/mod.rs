@@ -21,7 +21,8 @@ pub const MAX_TOP_TOKENS: usize = 20;
 const LEAST_INVERSE_TEMPERATURE: f32 = 1e-20;
 
 /// `None` takes the model's own value or, if it has none, the one that changes nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 pub struct Sampling {
     /// 0 takes the most likely token.
     pub temperature: Option<f32>,

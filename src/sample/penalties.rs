@@ -22,7 +22,8 @@ const MAX_DRY_PENALTY: f64 = 1e20;
 /// A longer repeat counts as this long.
 const MAX_DRY_TOKENS: usize = 64;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 pub struct Penalties {
     /// Taken from the logit of each token that the reply has used.
     pub presence: f32,

@@ -210,9 +210,19 @@ impl<T> Scheduler<T> {
     pub fn park_session(&mut self, session: SessionId, scope: Scope, tokens: &[u32]) {
         let mut sequence = self.kv.hold(scope, tokens);
         self.kv.hold_state_for_saving(&mut sequence, tokens);
+        self.park_sequence(session, sequence);
+    }
+
+    pub fn park_sequence(&mut self, session: SessionId, sequence: Sequence) {
         self.drop_session(session);
         self.sessions.insert(session, sequence);
         self.parked.add(Holder::Session(session));
+    }
+
+    /// The sequence that is being filled from a save, unless it has had to give up its pages.
+    pub fn parked_import(&mut self, session: SessionId) -> Option<(&mut Kv, &mut Sequence)> {
+        let sequence = self.sessions.get_mut(&session).filter(|sequence| sequence.is_being_imported())?;
+        Some((&mut self.kv, sequence))
     }
 
     pub fn drop_session(&mut self, session: SessionId) {

@@ -11,8 +11,8 @@ use minijinja::Value as TemplateValue;
 use serde_json::{Map, Value};
 
 use super::template_markers::Guard;
-use super::{MAX_TEXT_BYTES, Text};
-use crate::error::{ensure, error};
+use super::{MAX_TEXT_BYTES, Text, check_message, message_text};
+use crate::error::ensure;
 use crate::headroom::claim;
 use crate::{Result, interrupt};
 
@@ -21,8 +21,11 @@ pub(super) const MARK: char = '\u{FDD0}';
 /// Goes before a `MARK` or `ESCAPE` that was itself typed.
 pub(super) const ESCAPE: char = '\u{FDD1}';
 
-/// Some templates build a control token from the role, so it cannot be free text.
-const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+/// After an `ESCAPE`, where nothing typed can put it, this ends the message that a reply continues.
+const END: char = '\u{FDD2}';
+
+/// The variable that ends the prompt within the last message, as in transformers.
+pub(crate) const CONTINUE_VARIABLE: &str = "continue_final_message";
 const MAX_DEPTH: usize = 64;
 
 #[derive(Clone, Debug, Default)]
@@ -38,6 +41,10 @@ pub struct Chat {
 pub(crate) type OwnText = Vec<Range<usize>>;
 
 impl Chat {
+    pub(super) fn continues(&self) -> bool {
+        self.variables.get(CONTINUE_VARIABLE) == Some(&Value::Bool(true))
+    }
+
     /// The template's variables, `messages` among them, with every typed control token marked.
     pub(super) fn marked_variables(&self, text: &Text, own: &[OwnText]) -> Result<BTreeMap<String, TemplateValue>> {
         ensure!(!self.messages.is_empty(), InvalidArgument, "a chat needs at least one message");
@@ -49,13 +56,17 @@ impl Chat {
         let mut marker = Marker { text, bytes: 0, guards_markers: false };
         let mut messages = Vec::new();
         for (index, message) in self.messages.iter().enumerate() {
-            let marked = marker.message(message, own.get(index).map_or(&[], Vec::as_slice));
+            let is_continued = index + 1 == self.messages.len() && self.continues();
+            let marked = marker.message(message, own.get(index).map_or(&[], Vec::as_slice), is_continued);
             messages.push(marked.map_err(|error| error.within(format_args!("messages[{index}]")))?);
         }
         let mut variables = BTreeMap::from([("messages".to_owned(), messages.into())]);
         marker.guards_markers = false;
         for (name, value) in &self.variables {
             variables.insert(name.clone(), marker.value(value, 0)?);
+        }
+        if self.continues() {
+            variables.insert("add_generation_prompt".to_owned(), false.into());
         }
         Ok(variables)
     }
@@ -69,22 +80,16 @@ struct Marker<'a> {
 }
 
 impl Marker<'_> {
-    fn message(&mut self, message: &Value, own: &[Range<usize>]) -> Result<TemplateValue> {
-        let fields = message.as_object();
-        let fields = fields.ok_or_else(|| error!(InvalidArgument, "a message is an object with a role and content"))?;
-        let role = message["role"].as_str().ok_or_else(|| error!(InvalidArgument, "role must be a string"))?;
-        ensure!(ROLES.contains(&role), InvalidArgument, "role \"{role:.40}\" is not one of {}", ROLES.join(", "));
-        let is_complete = !message["content"].is_null() || !message["tool_calls"].is_null();
-        ensure!(is_complete, InvalidArgument, "content is missing");
-        self.guards_markers = matches!(role, "user" | "tool");
+    fn message(&mut self, message: &Value, own: &[Range<usize>], is_continued: bool) -> Result<TemplateValue> {
+        check_message(message)?;
+        self.guards_markers = matches!(message["role"].as_str(), Some("user" | "tool"));
         let mut marked = Vec::new();
-        for (name, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
-            let value = match value {
-                Value::Array(parts) if name == "content" => self.content(&joined_text(parts)?, own)?,
-                Value::String(text) if name == "content" => self.content(text, own)?,
-                _ if name == "content" => {
-                    return Err(error!(InvalidArgument, "content must be a string or a list of text parts"));
+        for (name, value) in message.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+            let value = match name.as_str() {
+                "content" if is_continued => {
+                    format!("{}{ESCAPE}{END} ", self.content(&message_text(message)?, own)?).into()
                 }
+                "content" => self.content(&message_text(message)?, own)?,
                 _ => self.value(value, 0)?,
             };
             marked.push((self.string(name)?, value));
@@ -149,32 +154,33 @@ impl Marker<'_> {
     }
 }
 
-fn joined_text(parts: &[Value]) -> Result<String> {
-    let texts = parts.iter().map(|part| match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => Ok(text),
-        (Some("text") | None, _) => {
-            Err(error!(InvalidArgument, r#"a part of content is {{"type": "text", "text": "..."}}"#))
-        }
-        (Some(kind), _) => Err(error!(Unsupported, "content of type \"{kind:.40}\" is not supported; only text is")),
-    });
-    texts.collect()
-}
-
 /// A rendered chat without its marks.
 pub(super) struct Prompt {
     pub text: String,
     /// Where in `text` the marks stood.
     marks: Vec<usize>,
+    /// Whether it ends within a message that is to be continued.
+    pub is_cut_short: bool,
 }
 
 impl Prompt {
     pub fn from_marked(marked: &str) -> Result<Self> {
-        let mut prompt = Self { text: String::with_capacity(marked.len()), marks: Vec::new() };
+        let mut prompt = Self { text: String::with_capacity(marked.len()), marks: Vec::new(), is_cut_short: false };
         let mut characters = interrupt::chars(marked);
         while let Some(character) = characters.next() {
             match character {
                 MARK => prompt.marks.push(prompt.text.len()),
-                ESCAPE => prompt.text.extend(characters.next()),
+                ESCAPE => match characters.next() {
+                    Some(END) => {
+                        prompt.is_cut_short = true;
+                        // A template that trims the space after the end would have trimmed any before it.
+                        if characters.next() != Some(' ') {
+                            prompt.text.truncate(prompt.text.trim_end().len());
+                        }
+                        break;
+                    }
+                    typed => prompt.text.extend(typed),
+                },
                 _ => prompt.text.push(character),
             }
         }

@@ -5,6 +5,7 @@ mod character_map;
 mod chat;
 mod long_search;
 mod merges;
+mod message;
 mod nesting;
 mod normalizer;
 mod progress;
@@ -22,13 +23,15 @@ mod wordpiece;
 
 pub(crate) use character_map::CharacterMap;
 pub use chat::Chat;
-pub(crate) use chat::OwnText;
+pub(crate) use chat::{CONTINUE_VARIABLE, OwnText};
 pub(crate) use merges::Merges;
+pub(crate) use message::{check_message, has_calls, is_system, message_text, text_message};
 pub(crate) use normalizer::Normalizer;
 pub use progress::ReasoningProgress;
 pub use reasoning::{Reasoning, ReplyParts};
 pub use reply::ReplyText;
 pub(crate) use split::{Split, patterns};
+pub(crate) use strftime::{LAST_UNIX_TIME, TIME_VARIABLE, unix_time_now};
 use template::Template;
 use template_markers::TemplateMarkers;
 pub(crate) use tokenizer::{AddedToken, LeadingSpace, PairRules, Rules, Subwords, Tokenizer};
@@ -43,6 +46,16 @@ use crate::error::{ensure, error};
 pub const MAX_TEXT_BYTES: usize = 8 << 20;
 /// The most tokens that a model's files may ban.
 pub const MAX_SUPPRESSED: usize = 256;
+
+pub(crate) fn check_text_size(name: &str, text: &str) -> Result<()> {
+    let bytes = text.len();
+    ensure!(
+        bytes <= MAX_TEXT_BYTES,
+        InvalidArgument,
+        "{name} is too long: {bytes} bytes; the limit is {MAX_TEXT_BYTES}"
+    );
+    Ok(())
+}
 
 /// How a model's files say that its replies should be sampled. The values are not checked.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -153,6 +166,11 @@ impl Text {
             error!(Unsupported, "this model has no chat template; send raw text instead, or give one")
         })?;
         let prompt = chat::Prompt::from_marked(&template.render(chat.marked_variables(self, own)?)?)?;
+        ensure!(
+            prompt.is_cut_short || !chat.continues(),
+            InvalidArgument,
+            "the chat template leaves out the text of the last message, so it cannot be continued"
+        );
         self.tokenizer.encode(&prompt.text, false, |_, spelling| !prompt.was_typed(spelling))
     }
 
@@ -180,6 +198,16 @@ impl Text {
     /// Nothing for a control token, or for an id that only pads the vocabulary.
     pub fn token_bytes(&self, token: u32) -> &[u8] {
         self.tokenizer.bytes(token, false)
+    }
+
+    /// [`Text::token_bytes`], with control tokens spelled out.
+    pub(crate) fn token_spelling(&self, token: u32) -> &[u8] {
+        self.tokenizer.bytes(token, true)
+    }
+
+    /// Whether the template writes the start of a reply. One that does not can only answer a user's message.
+    pub(crate) fn opens_replies(&self) -> bool {
+        self.chat_template().contains("add_generation_prompt")
     }
 
     /// The token with this spelling, if it is one that is matched whole.

@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use minijinja::{Error, ErrorKind};
+use minijinja::{Error, ErrorKind, State};
 
 const MONTHS: [&str; 12] = [
     "January",
@@ -21,8 +21,21 @@ const MONTHS: [&str; 12] = [
 /// From the weekday of 1 January 1970.
 const WEEKDAYS: [&str; 7] = ["Thursday", "Friday", "Saturday", "Sunday", "Monday", "Tuesday", "Wednesday"];
 
-pub(super) fn now(format: &str) -> Result<String, Error> {
-    strftime(format, SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs())
+/// The template variable that fixes the time, in seconds since 1970.
+pub(crate) const TIME_VARIABLE: &str = "unix_time";
+/// The end of the year 9999.
+pub(crate) const LAST_UNIX_TIME: u64 = 253_402_300_799;
+
+pub(crate) fn unix_time_now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().min(LAST_UNIX_TIME)
+}
+
+pub(super) fn now(state: &State, format: &str) -> Result<String, Error> {
+    let Some(fixed) = state.lookup(TIME_VARIABLE) else { return strftime(format, unix_time_now()) };
+    let seconds = u64::try_from(fixed).ok().filter(|&seconds| seconds <= LAST_UNIX_TIME).ok_or_else(|| {
+        Error::new(ErrorKind::InvalidOperation, format!("{TIME_VARIABLE} must be from 0 to {LAST_UNIX_TIME}"))
+    })?;
+    strftime(format, seconds)
 }
 
 /// The year, the month from 0, and the day from 1.

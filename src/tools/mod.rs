@@ -19,16 +19,18 @@ use crate::text::call_format::{ARGUMENTS, Format, ID, NAME, marker};
 const MAX_TOOLS: usize = 256;
 const MAX_NAME_BYTES: usize = 128;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Tools {
     /// A list in the OpenAI shape: `[{"type": "function", "function": {"name", "description", "parameters"}}]`.
+    /// Empty stands for those in the session's settings.
     pub json: String,
     pub choice: ToolChoice,
     /// Whether one reply may make several calls.
     pub parallel: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ToolChoice {
     /// Text, calls, or text and then calls.
     #[default]
@@ -38,6 +40,13 @@ pub enum ToolChoice {
     Required,
     /// One call of this tool.
     Named(String),
+}
+
+impl Tools {
+    /// For a request that has no tools of its own. `None` if it also leaves the choice to its session.
+    pub fn of_session(choice: ToolChoice, parallel: bool) -> Option<Self> {
+        (choice != ToolChoice::Auto || !parallel).then(|| Self { json: String::new(), choice, parallel })
+    }
 }
 
 impl ToolChoice {

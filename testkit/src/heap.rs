@@ -18,6 +18,7 @@ thread_local! {
     static TOTALS: Cell<Totals> = const { Cell::new(Totals { allocations: 0, allocated_bytes: 0, frees: 0 }) };
 }
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+static ALLOCATED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 pub fn of_this_thread() -> Totals {
     TOTALS.get()
@@ -26,6 +27,11 @@ pub fn of_this_thread() -> Totals {
 /// What all of the process's threads have allocated and not freed.
 pub fn live_bytes() -> usize {
     LIVE_BYTES.load(Relaxed)
+}
+
+/// What they have allocated, freed or not.
+pub fn allocated_bytes() -> usize {
+    ALLOCATED_BYTES.load(Relaxed)
 }
 
 pub struct Counting;
@@ -41,6 +47,7 @@ unsafe impl GlobalAlloc for Counting {
         let block = unsafe { System.alloc(layout) };
         if !block.is_null() {
             LIVE_BYTES.fetch_add(layout.size(), Relaxed);
+            ALLOCATED_BYTES.fetch_add(layout.size(), Relaxed);
         }
         block
     }

@@ -61,7 +61,7 @@ static void fails_later(EngineRequest request, const char *words) {
 static void bad_requests(void) {
     BAD_FIELD(prompt, NULL, "exactly one");
     BAD_FIELD(user_message, "too", "exactly one");
-    BAD_FIELD(system_message, "alone", "needs a user_message");
+    BAD_FIELD(system_message, "alone", "needs a chat");
     BAD_FIELD(prompt, "", "empty");
     BAD_FIELD(prompt, "caf\xe9", "prompt is not UTF-8");
     BAD_FIELD(prompt_len, 1u << 30, "too long");

@@ -51,9 +51,68 @@ static void forked_rewound_and_restored_sessions_go_on_alike(void) {
     EngineOptions options = tiny_options();
     options.model = "mistral";
     EngineHandle other = create(options);
-    FAILS(engine_session_restore(other, bytes, count, &sessions[0], &error), INVALID_ARGUMENT, "another model");
+    EngineSessionStatus status = {.size = sizeof status};
+    OK(engine_session_restore(other, bytes, count, &sessions[0], &error));
+    OK(engine_session_status(other, sessions[0], &status, &error));
+    CHECK(status.turns == 1 && status.message_count == 2 && status.restored_kv == ENGINE_RESTORED_KV_OTHER_MODEL);
     OK(engine_destroy(other, &error));
     engine_free(bytes);
+    engine_free(expected);
+}
+
+static int holds(EngineSessionId session, int64_t index, uint32_t role, const char *text) {
+    const EngineMessage *message;
+    OK(engine_session_message(engine, session, index, &message, &error));
+    int is_it = message->role == role && message->text_len == strlen(text) && !strcmp(message->text, text);
+    engine_free(message);
+    return is_it;
+}
+
+static void dialogue_is_interrupted_edited_and_saved_together(void) {
+    EngineSessionId pair[2];
+    EngineRequest settings = blank_request(7), unprompted;
+    settings.system_message = "Be brief.";
+    OK(engine_session_create(engine, &pair[0], &error));
+    OK(engine_session_configure(engine, pair[0], &settings, &error));
+    submit(engine, turn(pair[0], "Who goes there? Speak up, or I shall have to call the watch and the dogs."));
+    OK(engine_session_interrupt(engine, pair[0], "A friend", 4, &error));
+    engine_free(next_completion(engine));
+    CHECK(holds(pair[0], 0, ENGINE_ROLE_SYSTEM, "Be brief.") && holds(pair[0], -1, ENGINE_ROLE_ASSISTANT, "A fr"));
+    OK(engine_session_set_system_message(engine, pair[0], "Be kind.", ENGINE_NUL_TERMINATED, &error));
+    OK(engine_session_set_state_message(engine, pair[0], "Dusk.", ENGINE_NUL_TERMINATED, &error));
+    OK(engine_session_add_message(engine, pair[0], ENGINE_ROLE_USER, "Boo.", ENGINE_NUL_TERMINATED, &error));
+    OK(engine_session_edit_message(engine, pair[0], -1, "Bah.", ENGINE_NUL_TERMINATED, &error));
+    OK(engine_session_remove_messages(engine, pair[0], 2, 1, &error));
+    CHECK(holds(pair[0], 2, ENGINE_ROLE_USER, "Bah."));
+    FAILS(engine_session_add_message(engine, pair[0], 9, "", 0, &error), INVALID_ARGUMENT, "ENGINE_ROLE_");
+    FAILS(engine_session_edit_message(engine, pair[0], 3, "", 0, &error), INVALID_ARGUMENT, "no message 3");
+    FAILS(engine_session_interrupt(engine, pair[0], "\xff", 1, &error), INVALID_ARGUMENT, "UTF-8");
+    OK(engine_request_init(&unprompted, sizeof unprompted, &error));
+    unprompted.session = pair[0];
+    const EngineCompletion *expected = run(engine, unprompted);
+    CHECK(expected->token_count == 7);
+
+    OK(engine_session_create(engine, &pair[1], &error));
+    OK(engine_session_set_messages(engine, pair[1], "[{\"role\": \"user\", \"content\": \"Hi\"}]", 35, &error));
+    OK(engine_submit_save(engine, pair, 2, 1, NULL, 0, NULL, &error));
+    const EngineCompletion *save = next_completion(engine);
+    for (int i = 0; i < 2; i++) OK(engine_session_close(engine, pair[i], &error));
+    OK(engine_clear_cache(engine, &error));
+    OK(engine_submit_restore(engine, save->saved, save->saved_len, NULL, &error));
+    engine_free(save);
+    const EngineCompletion *restore = next_completion(engine);
+    CHECK(restore->finish == ENGINE_FINISH_DONE && restore->session_count == 2);
+    CHECK(holds(restore->sessions[1], 0, ENGINE_ROLE_USER, "Hi"));
+    unprompted.session = restore->sessions[0];
+    unprompted.regenerate = 1;
+    const EngineCompletion *again = run(engine, unprompted);
+    CHECK(again->cached_tokens >= 64 && take_same(again, expected));
+    for (int i = 0; i < 2; i++) OK(engine_session_close(engine, restore->sessions[i], &error));
+    engine_free(restore);
+    OK(engine_submit_restore_file(engine, "absent", 6, NULL, &error));
+    restore = next_completion(engine);
+    CHECK(restore->status == ENGINE_ERROR_IO && restore->session_count == 0);
+    engine_free(restore);
     engine_free(expected);
 }
 
@@ -104,6 +163,7 @@ static void budgets_and_layers_move_memory_and_not_replies(void) {
 int main(void) {
     engine = create(tiny_options());
     forked_rewound_and_restored_sessions_go_on_alike();
+    dialogue_is_interrupted_edited_and_saved_together();
     a_pin_outlasts_clearing();
     budgets_and_layers_move_memory_and_not_replies();
     OK(engine_destroy(engine, &error));

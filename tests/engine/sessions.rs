@@ -1,7 +1,7 @@
 //! Conversations that are kept, forked, rewound, saved and restored.
 
 use engine::model::KvType;
-use engine::{Completion, ErrorKind, Finish, Request, SessionId};
+use engine::{Completion, Constraint, ErrorKind, Finish, Request, SessionId, ToolChoice, Tools};
 use testkit::host::{Host, assert_same, chat, request, tokens};
 
 fn turn(host: &Host, session: SessionId, request: Request) -> Completion {
@@ -109,7 +109,17 @@ fn a_save_of_every_format_still_opens_and_goes_on() {
     let path = |format: u32| format!("{}/tests/fixtures/session-format-{format}.bin", env!("CARGO_MANIFEST_DIR"));
     let (host, first) = (Host::new("llama", |_| ()), "A room for the night, and hay for my horse, please.");
     let session = host.create_session();
+    let tools = Tools { json: "[]".into(), choice: ToolChoice::None, parallel: false };
+    let settings = Request {
+        tools: Some(tools),
+        banned_phrases: vec!["dragon".into()],
+        stop_token_ids: vec![5],
+        logit_bias: vec![(70, f32::NEG_INFINITY)],
+        ..chat(&[], 4)
+    };
     turn(&host, session, chat(&[("user", first)], 4));
+    host.configure_session(session, Request { constraint: Some(Constraint::Regex("[a-z]{9}".into())), ..settings })
+        .unwrap();
     let saved = host.save_session(session, true).unwrap();
     let newest = u32::from_le_bytes(saved[8..12].try_into().unwrap());
     if std::env::var_os("WRITE_SESSION").is_some() && !std::fs::exists(path(newest)).unwrap() {
@@ -120,18 +130,25 @@ fn a_save_of_every_format_still_opens_and_goes_on() {
         let session = host.restore_session_from(path(format).as_ref()).unwrap();
         let messages = host.session_info(session).unwrap().messages;
         let whole = [("user", first), ("assistant", messages[1]["content"].as_str().unwrap()), ("user", "How much?")];
-        assert_same(&[turn(&host, session, chat(&whole[2..], 10))], &host.run_alone(&[chat(&whole, 10)]));
+        if format > 1 {
+            let reply = turn(&host, host.fork_session(session).unwrap(), Request::default());
+            assert!(reply.logprobs.len() == 4 && reply.text.chars().all(|letter| letter.is_ascii_lowercase()));
+            host.configure_session(session, Request::default()).unwrap();
+        }
+        let got = [turn(&host, session, chat(&whole[2..], 10))];
+        assert_same(&got, &[Host::new("llama", |_| ()).run(&chat(&whole, 10))]);
+        let elsewhere = Host::new("mistral", |_| ());
+        let session = elsewhere.restore_session_from(path(format).as_ref()).unwrap();
+        assert_eq!(elsewhere.session_info(session).unwrap().messages, messages);
     }
 }
 
 #[test]
-fn a_wrong_model_or_a_damaged_file_is_refused() {
+fn a_damaged_file_is_refused() {
     let host = Host::new("llama", |_| ());
     let session = host.create_session();
     raw_turn(&host, session, 1);
     let saved = host.save_session(session, true).unwrap();
-    let error = Host::new("mistral", |_| ()).restore_session(&saved).unwrap_err();
-    assert!(error.message.contains("another model"), "{error}");
     for at in (0..saved.len()).step_by(997).chain(0..60) {
         let mut flipped = saved.clone();
         flipped[at] ^= 1;

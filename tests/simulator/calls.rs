@@ -9,7 +9,7 @@ use fastrand::Rng;
 
 use crate::setup::{AMPLE_BYTES, one_in, one_of};
 use crate::world::{Ended, Record, World};
-use crate::{requests, sessions};
+use crate::{requests, saves, sessions};
 
 type Call = fn(&mut World, &mut Rng);
 
@@ -33,13 +33,18 @@ const CALLS: &[(u32, Call)] = &[
     (3, unload_adapter),
     (1, look_up_pin),
     (1, unpin),
-    (7, sessions::take_turn),
+    (9, sessions::take_turn),
+    (2, sessions::interrupt),
+    (1, sessions::configure),
+    (2, sessions::add_to_chat),
+    (2, sessions::edit),
     (1, sessions::create),
     (1, sessions::fork),
     (1, sessions::rewind),
     (1, sessions::close),
-    (2, sessions::save),
-    (2, sessions::restore),
+    (3, saves::save),
+    (3, saves::restore),
+    (2, saves::cancel),
 ];
 
 /// A seed leaves some calls out and favours others, which reaches states that an even mix seldom does.

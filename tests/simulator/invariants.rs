@@ -47,11 +47,12 @@ pub fn check(world: &World) {
     let stats = world.engine.stats();
     check_memory(world, &stats);
     assert!(stats.slots_used <= stats.slots, "{stats:?}");
-    assert_eq!(stats.sessions, world.sessions.len() as u64);
+    let known = world.sessions.len();
+    assert!((known..=known + world.saves.unclaimed_sessions).contains(&(stats.sessions as usize)), "{stats:?}");
     if world.setup.is_lockstep {
-        assert_eq!(world.engine.unfinished(), world.open.len());
-        assert_eq!(stats.requests_completed, world.ended.len() as u64);
-        assert!(stats.queue_length <= world.open.len() as u64, "{stats:?}");
+        assert_eq!(world.engine.unfinished(), world.unfinished());
+        assert_eq!(stats.requests_completed, (world.ended.len() + world.saves.completed) as u64);
+        assert!(stats.queue_length <= world.unfinished() as u64, "{stats:?}");
     }
 }
 
@@ -117,6 +118,7 @@ pub fn give_everything_back(mut world: World) -> Vec<Ended> {
 
 #[derive(Debug, PartialEq)]
 struct Holdings {
+    sessions: u64,
     pages: u64,
     kv_bytes: u64,
     adapter_bytes: u64,
@@ -131,6 +133,7 @@ struct Holdings {
 impl Holdings {
     fn of(stats: &Stats) -> Self {
         Self {
+            sessions: stats.sessions,
             pages: stats.pages_in_use + stats.pages_cached + stats.pages_in_ram,
             kv_bytes: stats.kv_bytes,
             adapter_bytes: stats.adapter_bytes,

@@ -5,7 +5,8 @@
 //! | `setup.rs` | the model and the engine's options | its option |
 //! | `requests.rs` | random requests | its request field |
 //! | `calls.rs` | the table of calls, and what each must return | its call |
-//! | `sessions.rs` | the calls on sessions, and what each session must hold | |
+//! | `sessions.rs`, `saves.rs` | the calls on sessions | |
+//! | `conversation.rs` | what each session must hold | |
 //! | `encoders.rs` | the model and the requests of seeds with an encoder or a reranker | |
 //! | `world.rs` | the engine and what its host knows of it | |
 //! | `invariants.rs` | what holds after every call, and at the end | what it counts and gives back |
@@ -15,9 +16,11 @@
 //! deadlines follow the clock, so a failure may need `LIBENGINE_REPEATS` runs to show again.
 
 mod calls;
+mod conversation;
 mod encoders;
 mod invariants;
 mod requests;
+mod saves;
 mod sessions;
 mod setup;
 mod solo;

@@ -56,7 +56,12 @@ pub fn draw_turn(setup: &Setup, form: Form, rng: &mut Rng) -> Request {
 
 /// The fields that every task has.
 pub fn draw_base(setup: &Setup, form: Form, rng: &mut Rng) -> Request {
+    let mut chat_text = || (form == Form::Chat && one_in(rng, 5)).then(|| draw_words(10, rng));
     Request {
+        system_message: chat_text(),
+        state_message: chat_text(),
+        reply_start: chat_text(),
+        unix_time: one_in(rng, 5).then_some(86_400),
         seed: Some(rng.u64(..4)),
         priority: one_of(rng, &[0, 0, 0, -1, 1, 50]),
         deadline_us: one_in(rng, 10).then(|| rng.u64(..10_000)),
@@ -95,7 +100,7 @@ fn draw_prompt(size: Size, form: Form, rng: &mut Rng) -> Prompt {
     Prompt::Tokens(prompt)
 }
 
-fn draw_reply(setup: &Setup, form: Form, rng: &mut Rng) -> Request {
+pub fn draw_reply(setup: &Setup, form: Form, rng: &mut Rng) -> Request {
     let sampled = Sampling::new(one_of(rng, &[0.7, 3.0]), one_of(rng, &[0, 40]), one_of(rng, &[1.0, 0.9]), 0.01);
     let by_draft = setup.options.draft_model.as_ref().map(|_| Speculation::Draft);
     let mut request = Request {
@@ -198,6 +203,7 @@ pub fn describe(request: &Request) -> String {
         )+};
     }
     fields!(
+        system_message state_message reply_start continue_final_message regenerate
         session max_tokens n embedding continuations adapter priority deadline_us pin stream stop logprobs
         prompt_logprobs constraint tools speculation banned_phrases stop_token_ids max_reasoning_tokens
         documents truncate

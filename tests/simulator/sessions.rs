@@ -1,116 +1,18 @@
-//! The calls on sessions. The host keeps each conversation too, so that a turn can be run alone as one whole request.
+//! The calls that open, close and edit sessions, and give them turns.
 
-use std::path::PathBuf;
-
-use engine::text::{Chat, Encode};
-use engine::{Completion, Engine, ErrorKind, Prompt, Request, RequestId, SessionId, ToolCall};
+use engine::{ErrorKind, Prompt, Request, RequestId, Role, SessionId};
 use fastrand::Rng;
-use serde_json::{Value, json};
 
-use crate::requests::{self, Form};
-use crate::setup::one_in;
-use crate::world::{Record, World};
+use crate::conversation::{Conversation, message};
+use crate::requests::{self, Form, draw_words};
+use crate::setup::{one_in, one_of};
+use crate::world::World;
 
 /// Longer conversations cost more and show nothing new.
-const MOST_TURNS: usize = 4;
-
-/// A whole conversation so far.
-#[derive(Clone)]
-enum History {
-    Tokens(Vec<u32>),
-    Messages(Vec<Value>),
-}
-
-#[derive(Clone, Default)]
-pub struct Conversation {
-    after_each_turn: Vec<History>,
-    /// The request that keeps it busy.
-    request: Option<RequestId>,
-}
-
-pub struct Saved {
-    path: PathBuf,
-    conversation: Conversation,
-}
-
-impl Conversation {
-    fn without_request(&self) -> Self {
-        Self { after_each_turn: self.after_each_turn.clone(), request: None }
-    }
-
-    fn form(&self) -> Option<Form> {
-        self.after_each_turn.last().map(|history| match history {
-            History::Tokens(_) => Form::Raw,
-            History::Messages(_) => Form::Chat,
-        })
-    }
-
-    fn whole_prompt(&self, turn: &Prompt, engine: &Engine) -> Prompt {
-        match (self.after_each_turn.last(), turn) {
-            (None, _) => turn.clone(),
-            (Some(History::Tokens(before)), Prompt::Tokens(tokens)) => Prompt::Tokens([&before[..], tokens].concat()),
-            (Some(History::Tokens(before)), Prompt::Text(text)) => {
-                Prompt::Tokens([before.clone(), engine.tokenize(text, Encode::default()).unwrap()].concat())
-            }
-            (Some(History::Tokens(_)), _) => unreachable!("a session keeps its form"),
-            (Some(History::Messages(before)), _) => {
-                let messages = [before.clone(), messages_of(turn).expect("a session keeps its form")].concat();
-                Prompt::Chat(Chat { messages, ..Chat::default() })
-            }
-        }
-    }
-
-    /// Only a reply that ended by itself adds a turn.
-    pub fn end_turn(&mut self, record: &Record, completion: &Completion) {
-        if self.request.take_if(|id| *id == completion.id).is_none() {
-            assert!(!completion.finish.is_complete(), "{:?} has completed after its cancel", completion.id);
-        }
-        if !completion.finish.is_complete() || !record.request.continuations.is_empty() {
-            return;
-        }
-        self.after_each_turn.push(match messages_of(&record.whole.prompt) {
-            Some(mut messages) => {
-                messages.extend((!completion.tokens.is_empty()).then(|| assistant_message(completion)));
-                History::Messages(messages)
-            }
-            None => History::Tokens([&completion.prompt_tokens[..], &completion.tokens].concat()),
-        });
-    }
-
-    #[track_caller]
-    fn assert_is_held_by(&self, engine: &Engine, id: SessionId) {
-        let info = engine.session_info(id).unwrap();
-        assert_eq!(info.turns, self.after_each_turn.len(), "the turns of {id:?}");
-        match self.after_each_turn.last() {
-            None => assert!(info.tokens.is_empty() && info.messages.is_empty(), "{id:?} is not empty"),
-            Some(History::Tokens(tokens)) => assert_eq!(&info.tokens, tokens, "{id:?}"),
-            Some(History::Messages(messages)) => assert_eq!(&info.messages, messages, "{id:?}"),
-        }
-    }
-}
-
-fn messages_of(prompt: &Prompt) -> Option<Vec<Value>> {
-    match prompt {
-        Prompt::Chat(chat) => Some(chat.messages.clone()),
-        Prompt::ChatJson(json) => Some(serde_json::from_str(json).unwrap()),
-        Prompt::Text(_) | Prompt::Tokens(_) => None,
-    }
-}
-
-fn assistant_message(reply: &Completion) -> Value {
-    let mut message = json!({"role": "assistant", "content": reply.text});
-    if !reply.reasoning.is_empty() {
-        message["reasoning_content"] = json!(reply.reasoning);
-    }
-    if !reply.tool_calls.is_empty() {
-        message["content"] = json!(reply.text.trim_end());
-        message["tool_calls"] = reply.tool_calls.iter().map(ToolCall::to_json).collect();
-    }
-    message
-}
+const MOST_TURNS: usize = 5;
 
 /// A session whose state the host knows: outside lockstep or at a deadline, a turn may end without its knowing.
-fn choose(world: &World, rng: &mut Rng) -> Option<SessionId> {
+pub fn choose(world: &World, rng: &mut Rng) -> Option<SessionId> {
     let (&id, conversation) = rng.choice(&world.sessions)?;
     let may_have_ended = |request| !world.setup.is_lockstep || world.open[&request].request.deadline_us.is_some();
     if conversation.request.is_some_and(may_have_ended) {
@@ -120,7 +22,16 @@ fn choose(world: &World, rng: &mut Rng) -> Option<SessionId> {
     Some(id)
 }
 
-fn add(world: &mut World, id: SessionId, conversation: Conversation) {
+fn choose_chat(world: &World, rng: &mut Rng) -> Option<SessionId> {
+    let id = choose(world, rng)?;
+    if world.sessions[&id].is_raw() {
+        assert_eq!(world.engine.set_state_message(id, "dusk").unwrap_err().kind, ErrorKind::InvalidArgument);
+        return None;
+    }
+    Some(id)
+}
+
+pub fn add(world: &mut World, id: SessionId, conversation: Conversation) {
     conversation.assert_is_held_by(&world.engine, id);
     assert!(world.sessions.insert(id, conversation).is_none(), "{id:?} was given out twice");
 }
@@ -140,6 +51,20 @@ pub fn create(world: &mut World, _: &mut Rng) {
     add(world, id, Conversation::default());
 }
 
+/// Often a chat's turn has no new message.
+fn draw_turn(world: &World, conversation: &Conversation, rng: &mut Rng) -> Request {
+    let form = conversation.form().unwrap_or_else(|| one_of(rng, &[Form::Raw, Form::Chat]));
+    let turn = requests::draw_turn(world.setup, form, rng);
+    let Some(last) = conversation.lines.messages.last().filter(|_| rng.bool()) else { return turn };
+    let mut turn = Request { prompt: Request::default().prompt, ..turn };
+    if last["role"] == "assistant" {
+        turn.regenerate = conversation.lines.messages.len() > 1 && one_in(rng, 3);
+        let may_continue = !turn.regenerate && turn.reply_start.is_none() && last["tool_calls"].is_null();
+        turn.continue_final_message = may_continue && rng.bool();
+    }
+    turn
+}
+
 pub fn take_turn(world: &mut World, rng: &mut Rng) {
     if world.setup.encoder.is_some() {
         return;
@@ -149,17 +74,129 @@ pub fn take_turn(world: &mut World, rng: &mut Rng) {
     }
     let Some(id) = choose(world, rng) else { return };
     let conversation = &world.sessions[&id];
-    let form = conversation.form().unwrap_or(Form::draw(rng));
-    let turn = requests::draw_turn(world.setup, form, rng);
-    let whole = Request { prompt: conversation.whole_prompt(&turn.prompt, &world.engine), ..turn.clone() };
+    let mut turn = draw_turn(world, conversation, rng);
+    let mut with_settings = turn.clone();
+    if let Some(settings) = &conversation.settings {
+        let own = |base: Request| Request {
+            prompt: turn.prompt.clone(),
+            system_message: turn.system_message.clone(),
+            reply_start: turn.reply_start.clone(),
+            continue_final_message: turn.continue_final_message,
+            regenerate: turn.regenerate,
+            seed: turn.seed,
+            ..base
+        };
+        with_settings = own(settings.clone());
+        turn = own(Request::default());
+    }
+    let whole = conversation.whole(&with_settings, &world.engine);
     let request = Request { session: Some(id), ..turn };
-    if conversation.request.is_some() {
-        let refusal = world.engine.submit(request).unwrap_err();
-        assert!(matches!(refusal.kind, ErrorKind::Busy | ErrorKind::QueueFull), "{refusal:?}");
-    } else if conversation.after_each_turn.len() >= MOST_TURNS {
+    if !request.continuations.is_empty() {
+        world.submit(request, whole, rng);
+    } else if conversation.request.is_some() {
+        assert_eq!(world.engine.submit(request).unwrap_err().kind, ErrorKind::Busy);
+    } else if conversation.turns() >= MOST_TURNS {
         rewind(world, rng);
-    } else if let Some(submitted) = world.submit(request, whole, rng) {
-        world.sessions.get_mut(&id).unwrap().request = Some(submitted);
+    } else if let Some(submitted) = world.submit(request.clone(), whole, rng) {
+        world.sessions.get_mut(&id).unwrap().begin_turn(submitted, &request);
+    }
+}
+
+/// Its result is the same however far the turn has got, so the host need not know.
+pub fn interrupt(world: &mut World, rng: &mut Rng) {
+    let Some((&id, conversation)) = rng.choice(&mut world.sessions) else { return };
+    let shown = if one_in(rng, 4) { String::new() } else { draw_words(12, rng) };
+    let outcome = world.engine.interrupt_session(id, &shown);
+    world.journal.note(format!("interrupt {id:?} after {shown:?}: {outcome:?}"));
+    let Some(turn) = &conversation.latest else {
+        return assert_eq!(outcome.unwrap_err().kind, ErrorKind::InvalidArgument);
+    };
+    outcome.unwrap();
+    if let Some(record) = world.open.get_mut(&turn.request) {
+        record.replies[0].was_cancelled = true;
+    }
+    conversation.keep_turn((!shown.is_empty()).then(|| message("assistant", &shown)));
+    conversation.assert_is_held_by(&world.engine, id);
+}
+
+pub fn configure(world: &mut World, rng: &mut Rng) {
+    let Some(id) = choose(world, rng) else { return };
+    let conversation = world.sessions.get_mut(&id).unwrap();
+    let settings = Request {
+        prompt: Prompt::Chat(Default::default()),
+        system_message: None,
+        state_message: None,
+        reply_start: None,
+        prompt_logprobs: false,
+        pin: false,
+        ..requests::draw_reply(world.setup, conversation.form().unwrap_or(Form::Raw), rng)
+    };
+    world.journal.note(format!("configure {id:?}: {}", requests::describe(&settings)));
+    world.engine.configure_session(id, settings.clone()).unwrap();
+    conversation.settings = Some(settings);
+}
+
+/// These may come while a turn runs.
+pub fn add_to_chat(world: &mut World, rng: &mut Rng) {
+    let Some(id) = choose_chat(world, rng) else { return };
+    let conversation = world.sessions.get_mut(&id).unwrap();
+    let text = draw_words(10, rng);
+    let choice = one_of(rng, &["system message", "state", "user", "assistant"]);
+    world.journal.note(format!("give {id:?} the {choice} {text:?}"));
+    match choice {
+        "system message" => {
+            world.engine.set_system_message(id, &text).unwrap();
+            conversation.set_persona(vec![message("system", &text)]);
+        }
+        "state" => {
+            world.engine.set_state_message(id, &text).unwrap();
+            conversation.state = text;
+        }
+        role => {
+            world.engine.add_message(id, Role::from_name(role).unwrap(), &text).unwrap();
+            conversation.lines.add_turn(Some(message(role, &text)));
+            if let Some(turn) = &mut conversation.latest {
+                turn.added.push(message(role, &text));
+            }
+        }
+    }
+}
+
+/// Changes or removes a message, or sets them all. These wait for a turn's end.
+pub fn edit(world: &mut World, rng: &mut Rng) {
+    let Some(id) = choose_chat(world, rng) else { return };
+    let conversation = world.sessions.get_mut(&id).unwrap();
+    let Some(index) = rng.choice(0..conversation.lines.messages.len()) else { return };
+    let from_end = index as i64 - conversation.lines.messages.len() as i64;
+    let mut edited = conversation.copy();
+    let lines = &mut edited.lines;
+    let choice = one_of(rng, &["change", "remove", "set"]);
+    let outcome = match choice {
+        "change" => {
+            lines.messages[index]["content"] = "changed".into();
+            lines.messages[index].as_object_mut().unwrap().shift_remove("reasoning_content");
+            world.engine.edit_message(id, from_end, "changed")
+        }
+        // Something stays first, so that the session stays a chat with the same persona.
+        "remove" if index > 0 => {
+            lines.messages.remove(index);
+            lines.turns.iter_mut().filter(|end| **end > index).for_each(|end| *end -= 1);
+            world.engine.remove_messages(id, (conversation.persona.len() + index) as i64, 1)
+        }
+        _ => {
+            lines.messages.truncate(index + 1);
+            let ends_turn = |&end: &usize| end == index + 1 || lines.messages[end - 1]["role"] == "assistant";
+            lines.turns = (1..=index + 1).filter(ends_turn).collect();
+            edited.persona_stands_alone = true;
+            world.engine.set_session_messages(id, edited.messages())
+        }
+    };
+    world.journal.note(format!("{choice} message {index} of {id:?}: {outcome:?}"));
+    if conversation.request.is_some() {
+        assert_eq!(outcome.unwrap_err().kind, ErrorKind::Busy);
+    } else {
+        outcome.unwrap();
+        *conversation = edited;
     }
 }
 
@@ -167,20 +204,25 @@ pub fn fork(world: &mut World, rng: &mut Rng) {
     let Some(id) = choose(world, rng) else { return };
     let fork = world.engine.fork_session(id).unwrap();
     world.journal.note(format!("fork {id:?} as {fork:?}"));
-    add(world, fork, world.sessions[&id].without_request());
+    add(world, fork, world.sessions[&id].copy());
 }
 
 pub fn rewind(world: &mut World, rng: &mut Rng) {
     let Some(id) = choose(world, rng) else { return };
     let conversation = world.sessions.get_mut(&id).unwrap();
-    let turns = rng.usize(..=conversation.after_each_turn.len());
+    let turns = rng.usize(..=conversation.turns());
     let outcome = world.engine.rewind_session(id, turns);
     world.journal.note(format!("rewind {id:?} to {turns} turns: {outcome:?}"));
     if conversation.request.is_some() {
-        assert_eq!(outcome.unwrap_err().kind, ErrorKind::Busy);
-    } else {
-        outcome.unwrap();
-        conversation.after_each_turn.truncate(turns);
+        return assert_eq!(outcome.unwrap_err().kind, ErrorKind::Busy);
+    }
+    outcome.unwrap();
+    conversation.latest = None;
+    conversation.raw_turns.truncate(turns);
+    conversation.lines.turns.truncate(turns);
+    conversation.lines.messages.truncate(conversation.lines.turns.last().copied().unwrap_or(0));
+    if turns == 0 && !conversation.persona_stands_alone {
+        conversation.persona.clear();
     }
 }
 
@@ -191,35 +233,4 @@ pub fn close(world: &mut World, rng: &mut Rng) {
     world.engine.close_session(id).unwrap();
     world.sessions.remove(&id);
     assert_eq!(world.engine.session_info(id).unwrap_err().kind, ErrorKind::NotFound);
-}
-
-pub fn save(world: &mut World, rng: &mut Rng) {
-    let Some(id) = choose(world, rng) else { return };
-    let with_kv = !one_in(rng, 4);
-    world.journal.note(format!("save {id:?} as save {}, with KV: {with_kv}", world.saves.len()));
-    let path = world.setup.folder.path().join(format!("save-{}", world.saves.len()));
-    // Saving to a file also waits for the disk, so it is the rarer way.
-    if one_in(rng, 10) {
-        world.engine.save_session_to(id, with_kv, &path).unwrap();
-    } else {
-        std::fs::write(&path, world.engine.save_session(id, with_kv).unwrap()).unwrap();
-    }
-    world.saves.push(Saved { path, conversation: world.sessions[&id].without_request() });
-    // Saved KV is read back only once the cache has lost it.
-    if one_in(rng, 3) {
-        world.journal.note(format!("close {id:?} and clear the cache"));
-        world.engine.close_session(id).unwrap();
-        world.sessions.remove(&id);
-        world.engine.clear_cache().unwrap();
-    }
-}
-
-pub fn restore(world: &mut World, rng: &mut Rng) {
-    let Some((index, saved)) = rng.choice(world.saves.iter().enumerate()) else { return };
-    let outcome = match rng.bool() {
-        true => world.engine.restore_session_from(&saved.path),
-        false => world.engine.restore_session(&std::fs::read(&saved.path).unwrap()),
-    };
-    world.journal.note(format!("restore save {index}: {outcome:?}"));
-    add(world, outcome.unwrap(), saved.conversation.clone());
 }

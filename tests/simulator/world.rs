@@ -10,7 +10,8 @@ use engine::{
 };
 use fastrand::Rng;
 
-use crate::sessions::{Conversation, Saved};
+use crate::conversation::Conversation;
+use crate::saves::{self, Saves};
 use crate::setup::{Setup, one_in, one_of};
 use crate::{invariants, requests};
 
@@ -41,7 +42,7 @@ pub struct ReplyRecord {
 /// A request from its submission on.
 pub struct Record {
     pub request: Request,
-    /// The same request with its session's whole history as the prompt.
+    /// The same without its session. Both have the session's settings, and its whole history as the prompt.
     pub whole: Request,
     /// Its adapter's index in [`Setup::adapters`].
     pub adapter: Option<usize>,
@@ -64,7 +65,7 @@ pub struct World<'a> {
     pub open: BTreeMap<RequestId, Record>,
     pub ended: Vec<Ended>,
     pub sessions: BTreeMap<SessionId, Conversation>,
-    pub saves: Vec<Saved>,
+    pub saves: Saves,
     /// Each loaded adapter, with its index in [`Setup::adapters`].
     pub adapters: Vec<(AdapterId, usize)>,
     /// For each request that holds a pin, its index in `ended`.
@@ -87,7 +88,7 @@ impl<'a> World<'a> {
             open: BTreeMap::new(),
             ended: Vec::new(),
             sessions: BTreeMap::new(),
-            saves: Vec::new(),
+            saves: Saves::default(),
             adapters: Vec::new(),
             pins: Vec::new(),
             budget_bytes: crate::setup::AMPLE_BYTES,
@@ -99,6 +100,14 @@ impl<'a> World<'a> {
         (self.budget_bytes as u64) < self.engine.stats().minimum_budget_bytes + self.full_context_bytes
     }
 
+    pub fn unfinished(&self) -> usize {
+        self.open.len() + self.saves.unfinished()
+    }
+
+    pub fn is_queue_full(&self) -> bool {
+        self.unfinished() >= self.setup.options.slots + self.setup.options.max_queue
+    }
+
     /// Submits a request, often with an adapter. Returns `None` if the queue is full.
     pub fn submit(&mut self, mut request: Request, mut whole: Request, rng: &mut Rng) -> Option<RequestId> {
         let adapter = rng.choice(&self.adapters).copied().filter(|_| !one_in(rng, 3));
@@ -108,14 +117,13 @@ impl<'a> World<'a> {
         let outcome = self.engine.submit(request.clone());
         self.journal.note(format!("submit {}: {outcome:?}", requests::describe(&request)));
 
-        let room = self.setup.options.slots + self.setup.options.max_queue;
         if let Err(error) = &outcome {
-            assert!(error.kind == ErrorKind::QueueFull && self.open.len() >= room, "{error:?}");
+            assert!(error.kind == ErrorKind::QueueFull && self.is_queue_full(), "{error:?}");
         }
         let id = outcome.ok()?;
         let record = Record {
             replies: vec![ReplyRecord::default(); request.n],
-            request,
+            request: Request { session: request.session, ..whole.clone() },
             whole,
             adapter: adapter.map(|(_, index)| index),
             may_be_refused: is_tight,
@@ -158,7 +166,9 @@ impl<'a> World<'a> {
             streamed.push_str(&piece.text);
         }
         for completion in completions {
-            self.take_completion(completion);
+            if !saves::take_completion(self, &completion) {
+                self.take_completion(completion);
+            }
         }
         invariants::check(self);
     }
@@ -180,10 +190,11 @@ impl<'a> World<'a> {
                 }
                 Finish::Failed(error) => assert!(error.kind != ErrorKind::Internal, "{id:?}: {error}"),
                 Finish::EndToken | Finish::StopString | Finish::MaxTokens | Finish::ContextFull => {}
+                Finish::Done => panic!("{id:?} is no save or restore"),
             }
         }
         if let Some(conversation) = request.session.and_then(|session| self.sessions.get_mut(&session)) {
-            conversation.end_turn(&record, &completion);
+            conversation.end_turn(&completion);
         }
         if request.pin && finish.is_complete() {
             self.pins.push(self.ended.len());
@@ -206,7 +217,7 @@ impl<'a> World<'a> {
         self.journal.note("step to the end".into());
         let in_background = self.setup.options.background_duty_percent.is_some();
         let mut passes = 0;
-        while !self.open.is_empty() {
+        while self.unfinished() > 0 {
             self.step(Some(crate::calls::draw_step_budget(rng)));
             self.step(None);
             passes += 1;

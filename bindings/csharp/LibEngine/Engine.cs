@@ -9,7 +9,7 @@ namespace LibEngine
     /// <summary>
     /// A loaded model, safe from any thread. It steps on a thread of its own, unless BackgroundDutyPercent is 0.
     /// </summary>
-    public sealed class Engine : Requester, IDisposable
+    public sealed partial class Engine : Requester, IDisposable
     {
         const int LoadPollMilliseconds = 5;
 
@@ -110,6 +110,19 @@ namespace LibEngine
             return new Session(this, id);
         }
 
+        /// <summary>The same, with settings for Session.Configure.</summary>
+        public Session CreateSession(Request settings)
+        {
+            var session = CreateSession();
+            try { session.Configure(settings); }
+            catch
+            {
+                session.Dispose();
+                throw;
+            }
+            return session;
+        }
+
         public unsafe Session RestoreSession(byte[] saved)
         {
             using var pins = new Pins();
@@ -197,10 +210,16 @@ namespace LibEngine
             lock (dispatcher.Replies)
             {
                 Check(engine_submit(Handle, &raw, out ulong id, out var error), error);
-                var reply = new Reply(this, id, cancellation);
-                for (ulong index = 0; index < raw.n; index++) dispatcher.Replies[id + index] = reply;
-                return reply;
+                return Follow(id, raw.n, cancellation);
             }
+        }
+
+        /// <summary>The dispatcher's replies have been locked since before the submission.</summary>
+        Reply Follow(ulong id, ulong replies, CancellationToken cancellation)
+        {
+            var reply = new Reply(this, id, cancellation);
+            for (ulong index = 0; index < replies; index++) dispatcher.Replies[id + index] = reply;
+            return reply;
         }
     }
 }

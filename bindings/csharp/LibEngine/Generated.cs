@@ -20,6 +20,27 @@ namespace LibEngine
         public static extern void engine_free(void* @pointer);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_message(ulong @engine, ulong @session, long @index, out EngineMessage* @message, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_set_system_message(ulong @engine, ulong @session, byte* @text, ulong @text_len, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_set_state_message(ulong @engine, ulong @session, byte* @text, ulong @text_len, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_add_message(ulong @engine, ulong @session, uint @role, byte* @text, ulong @text_len, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_edit_message(ulong @engine, ulong @session, long @index, byte* @text, ulong @text_len, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_remove_messages(ulong @engine, ulong @session, long @first, ulong @count, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_set_messages(ulong @engine, ulong @session, byte* @messages_json, ulong @messages_json_len, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_options_init(EngineOptions* @options, ulong @size, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
@@ -83,10 +104,37 @@ namespace LibEngine
         public static extern int engine_trace_stop(ulong @engine, out byte* @json, out ulong @json_len, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_save(ulong @engine, ulong @session, uint @with_kv, out byte* @bytes, out ulong @byte_count, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_save_file(ulong @engine, ulong @session, uint @with_kv, byte* @path, ulong @path_len, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_restore(ulong @engine, byte* @bytes, ulong @byte_count, out ulong @session, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_restore_file(ulong @engine, byte* @path, ulong @path_len, out ulong @session, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_submit_save(ulong @engine, ulong* @sessions, ulong @session_count, uint @with_kv, byte* @path, ulong @path_len, out ulong @id, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_submit_restore(ulong @engine, byte* @bytes, ulong @byte_count, out ulong @id, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_submit_restore_file(ulong @engine, byte* @path, ulong @path_len, out ulong @id, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_create(ulong @engine, out ulong @session, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_fork(ulong @engine, ulong @original, out ulong @session, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_configure(ulong @engine, ulong @session, EngineRequest* @settings, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_interrupt(ulong @engine, ulong @session, byte* @shown, ulong @shown_len, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_rewind(ulong @engine, ulong @session, ulong @turns, out byte* @error);
@@ -98,16 +146,7 @@ namespace LibEngine
         public static extern int engine_session_info(ulong @engine, ulong @session, out EngineSessionInfo* @info, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
-        public static extern int engine_session_save(ulong @engine, ulong @session, uint @with_kv, out byte* @bytes, out ulong @byte_count, out byte* @error);
-
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
-        public static extern int engine_session_save_file(ulong @engine, ulong @session, uint @with_kv, byte* @path, ulong @path_len, out byte* @error);
-
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
-        public static extern int engine_session_restore(ulong @engine, byte* @bytes, ulong @byte_count, out ulong @session, out byte* @error);
-
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
-        public static extern int engine_session_restore_file(ulong @engine, byte* @path, ulong @path_len, out ulong @session, out byte* @error);
+        public static extern int engine_session_status(ulong @engine, ulong @session, EngineSessionStatus* @status, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_adapter_load(ulong @engine, byte* @path, ulong @path_len, out ulong @adapter, out byte* @error);
@@ -135,6 +174,17 @@ namespace LibEngine
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_evict_layers(ulong @engine, ulong @first_layer, ulong @layer_count, uint @tier, out byte* @error);
+    }
+
+    public enum Role
+    {
+        System = 0,
+        User = 1,
+        Assistant = 2,
+        /// <summary>
+        /// The result of a call.
+        /// </summary>
+        Tool = 3,
     }
 
     public enum Device
@@ -304,6 +354,10 @@ namespace LibEngine
         /// The completion's `status` and `error` say why.
         /// </summary>
         Failed = 6,
+        /// <summary>
+        /// A save or a restore has succeeded.
+        /// </summary>
+        Done = 7,
     }
 
     public enum ModelKind
@@ -320,6 +374,27 @@ namespace LibEngine
         /// It only scores documents against a query.
         /// </summary>
         Reranker = 2,
+    }
+
+    public enum RestoredKv
+    {
+        /// <summary>
+        /// The save had no KV, or the session is not from a save.
+        /// </summary>
+        NotSaved = 0,
+        Used = 1,
+        /// <summary>
+        /// The save is from another model, or another file of this one.
+        /// </summary>
+        OtherModel = 2,
+        /// <summary>
+        /// The save is from another device, release, KV type or quantizing on load.
+        /// </summary>
+        OtherArithmetic = 3,
+        /// <summary>
+        /// The budget had no room for it.
+        /// </summary>
+        NoRoom = 4,
     }
 
     public enum Tier
@@ -388,6 +463,44 @@ namespace LibEngine
         /// The program uses something from a newer header than the library's.
         /// </summary>
         Version = 12,
+    }
+
+    [StructLayout(LayoutKind.Sequential)]
+    internal unsafe struct EngineMessage
+    {
+        public ulong size;
+        public ulong role;
+        public byte* text;
+        public ulong text_len;
+        public byte* reasoning;
+        public ulong reasoning_len;
+        public byte* tool_calls_json;
+        public ulong tool_calls_json_len;
+    }
+
+    /// <summary>
+    /// One of a session's messages.
+    /// </summary>
+    public sealed unsafe class Message
+    {
+        public Role Role { get; }
+        public string Text { get; }
+        /// <summary>
+        /// What a reply thought before its text.
+        /// </summary>
+        public string Reasoning { get; }
+        /// <summary>
+        /// A reply's calls, as a list in the OpenAI shape.
+        /// </summary>
+        public string ToolCallsJson { get; }
+
+        internal Message(in EngineMessage raw)
+        {
+            Role = (Role)raw.role;
+            Text = Copy.Text(raw.text, raw.text_len);
+            Reasoning = Copy.Text(raw.reasoning, raw.reasoning_len);
+            ToolCallsJson = Copy.Text(raw.tool_calls_json, raw.tool_calls_json_len);
+        }
     }
 
     [StructLayout(LayoutKind.Sequential)]
@@ -748,11 +861,18 @@ namespace LibEngine
         public ulong* document_lens;
         public ulong document_count;
         public ulong truncate;
+        public byte* state_message;
+        public ulong state_message_len;
+        public byte* reply_start;
+        public ulong reply_start_len;
+        public uint continue_final_message;
+        public uint regenerate;
+        public ulong unix_time;
     }
 
     /// <summary>
-    /// Set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`. Control tokens that are spelled out in a
-    /// message stay plain text.
+    /// Set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`. A session's turn may have none, and the
+    /// character then speaks unprompted. Control tokens that are spelled out in a message stay plain text.
     /// </summary>
     public sealed unsafe class Request
     {
@@ -761,7 +881,7 @@ namespace LibEngine
         /// </summary>
         public string? UserMessage { get; set; }
         /// <summary>
-        /// Optional; goes before `user_message`. In a session, send it with the first turn only.
+        /// Optional; begins the chat. In a session it replaces the one before, so it need be sent only once.
         /// </summary>
         public string? SystemMessage { get; set; }
         /// <summary>
@@ -962,6 +1082,26 @@ namespace LibEngine
         /// Cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
         /// </summary>
         public bool? Truncate { get; set; }
+        /// <summary>
+        /// Told to the model at the end of this prompt only, in place of the session's. It never becomes a message.
+        /// </summary>
+        public string? StateMessage { get; set; }
+        /// <summary>
+        /// The words that a chat's reply begins with. A session keeps them, but they are not part of the completion's text.
+        /// </summary>
+        public string? ReplyStart { get; set; }
+        /// <summary>
+        /// The reply goes on from the chat's last message, which is the assistant's.
+        /// </summary>
+        public bool? ContinueFinalMessage { get; set; }
+        /// <summary>
+        /// The reply takes the place of the session's last one. With the same seed it is the same reply.
+        /// </summary>
+        public bool? Regenerate { get; set; }
+        /// <summary>
+        /// The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's.
+        /// </summary>
+        public ulong? UnixTime { get; set; }
 
         internal void Write(ref EngineRequest raw, Pins pins)
         {
@@ -1020,6 +1160,11 @@ namespace LibEngine
             if (MaxReasoningTokens != null) raw.max_reasoning_tokens = MaxReasoningTokens.Value;
             if (Documents != null) raw.documents = pins.Texts(Documents, out raw.document_lens, out raw.document_count);
             if (Truncate != null) raw.truncate = Truncate.Value ? 1u : 0u;
+            if (StateMessage != null) raw.state_message = pins.Text(StateMessage, out raw.state_message_len);
+            if (ReplyStart != null) raw.reply_start = pins.Text(ReplyStart, out raw.reply_start_len);
+            if (ContinueFinalMessage != null) raw.continue_final_message = ContinueFinalMessage.Value ? 1u : 0u;
+            if (Regenerate != null) raw.regenerate = Regenerate.Value ? 1u : 0u;
+            if (UnixTime != null) raw.unix_time = UnixTime.Value;
         }
     }
 
@@ -1098,6 +1243,10 @@ namespace LibEngine
         public EngineCompletion* next;
         public float* relevance;
         public ulong relevance_count;
+        public byte* saved;
+        public ulong saved_len;
+        public ulong* sessions;
+        public ulong session_count;
     }
 
     /// <summary>
@@ -1179,6 +1328,14 @@ namespace LibEngine
         /// ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
         /// </summary>
         public float[] Relevance { get; }
+        /// <summary>
+        /// The bytes of a save that was given no path.
+        /// </summary>
+        public byte[] Saved { get; }
+        /// <summary>
+        /// The sessions that a restore has opened.
+        /// </summary>
+        public ulong[] Sessions { get; }
 
         internal Completion(in EngineCompletion raw)
         {
@@ -1206,6 +1363,8 @@ namespace LibEngine
             ScoreTokenCounts = Copy.Items(raw.score_token_counts, raw.score_count);
             Others = Copy.Others(raw.next);
             Relevance = Copy.Items(raw.relevance, raw.relevance_count);
+            Saved = Copy.Items(raw.saved, raw.saved_len);
+            Sessions = Copy.Items(raw.sessions, raw.session_count);
         }
     }
 
@@ -1683,6 +1842,8 @@ namespace LibEngine
         public ulong token_count;
         public byte* messages_json;
         public ulong messages_json_len;
+        public byte* state_message;
+        public ulong state_message_len;
     }
 
     /// <summary>
@@ -1699,12 +1860,64 @@ namespace LibEngine
         /// Every message, replies included; `[]` in a session of raw text.
         /// </summary>
         public string MessagesJson { get; }
+        public string StateMessage { get; }
 
         internal SessionInfo(in EngineSessionInfo raw)
         {
             Turns = raw.turns;
             Tokens = Copy.Items(raw.tokens, raw.token_count);
             MessagesJson = Copy.Text(raw.messages_json, raw.messages_json_len);
+            StateMessage = Copy.Text(raw.state_message, raw.state_message_len);
+        }
+    }
+
+    [StructLayout(LayoutKind.Sequential)]
+    internal unsafe struct EngineSessionStatus
+    {
+        public ulong size;
+        public ulong turns;
+        public ulong message_count;
+        public ulong unix_time;
+        public uint is_busy;
+        public uint restored_kv;
+        public ulong restored_tokens;
+    }
+
+    /// <summary>
+    /// What can be told of a session without copying it.
+    /// </summary>
+    public sealed unsafe class SessionStatus
+    {
+        public ulong Turns { get; }
+        /// <summary>
+        /// With the system message.
+        /// </summary>
+        public ulong MessageCount { get; }
+        /// <summary>
+        /// The date that its chat template sees, in seconds since 1970: when it was first created.
+        /// </summary>
+        public ulong UnixTime { get; }
+        /// <summary>
+        /// It has a turn that has not ended.
+        /// </summary>
+        public bool IsBusy { get; }
+        /// <summary>
+        /// Whatever KV is missing, the next turn computes.
+        /// </summary>
+        public RestoredKv RestoredKv { get; }
+        /// <summary>
+        /// The tokens whose KV came from the save.
+        /// </summary>
+        public ulong RestoredTokens { get; }
+
+        internal SessionStatus(in EngineSessionStatus raw)
+        {
+            Turns = raw.turns;
+            MessageCount = raw.message_count;
+            UnixTime = raw.unix_time;
+            IsBusy = raw.is_busy != 0;
+            RestoredKv = (RestoredKv)raw.restored_kv;
+            RestoredTokens = raw.restored_tokens;
         }
     }
 }

@@ -58,6 +58,33 @@ await Test("leaving a loop cancels and frees the session", async () =>
     Check((await session.GenerateAsync(Question())).Text == answer);
 });
 
+await Test("dialogue is interrupted, edited and saved together", async () =>
+{
+    using var mara = engine.CreateSession(new Request { SystemMessage = "Be rude.", Temperature = 0, MaxTokens = 3 });
+    var reply = mara.Stream(new Request { UserMessage = "Who goes there?", MaxTokens = 500, IgnoreEos = true });
+    mara.Interrupt("A fr🐉");
+    Check((await reply.Completion).Finish == Finish.Cancelled && mara.Message(-1).Text == "A fr🐉");
+    mara.SetSystemMessage("Be kind.");
+    mara.SetStateMessage("It is dusk.");
+    mara.AddMessage(Role.User, "Boo.");
+    mara.EditMessage(-1, "Bah.");
+    mara.RemoveMessages(1, 2);
+    string history = """[{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Bah."}]""";
+    var whole = await engine.GenerateAsync(
+        new Request { MessagesJson = history, StateMessage = "It is dusk.", Temperature = 0, MaxTokens = 3 });
+    Check((await mara.GenerateAsync(new Request())).Tokens.SequenceEqual(whole.Tokens));
+
+    using var other = engine.CreateSession();
+    other.SetMessages(history);
+    byte[] saved = await engine.SaveSessionsAsync(new[] { mara, other }, withKv: true);
+    await engine.SaveSessionsAsync(new[] { other }, "村 é");
+    var restored = (await engine.RestoreSessionsAsync(saved)).Concat(await engine.RestoreSessionsAsync("村 é")).ToList();
+    File.Delete("村 é");
+    Check(restored.Select(each => each.Status().MessageCount).SequenceEqual(new ulong[] { 3, 2, 2 }));
+    Check((await restored[0].GenerateAsync(new Request { Regenerate = true })).Tokens.SequenceEqual(whole.Tokens));
+    restored.ForEach(each => each.Dispose());
+});
+
 await Test("sessions fork, rewind and restore", async () =>
 {
     var session = engine.CreateSession();

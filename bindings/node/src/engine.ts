@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { Dispatcher } from "./dispatcher.js";
 import * as marshal from "./marshal.js";
-import { call, callAsync, functions, UNSET, type Address } from "./native.js";
+import { call, callAsync, functions, UNSET, type Address, type FunctionName } from "./native.js";
 import { Reply } from "./reply.js";
 import { Requester, type RequestSettings } from "./requester.js";
 import { Session } from "./session.js";
@@ -14,6 +14,13 @@ export interface LoadSettings extends Options {
   signal?: AbortSignal;
   /** Gets the share that is loaded, from 0 to 1. */
   onProgress?: (loaded: number) => void;
+}
+
+export interface SaveSettings {
+  /** A file to replace, whole or not at all. */
+  path?: string;
+  withKv?: boolean;
+  signal?: AbortSignal;
 }
 
 export function version(): string {
@@ -92,10 +99,15 @@ export class Engine extends Requester {
   }
 
   submit({ signal, ...request }: RequestSettings): Reply {
+    return this.#follow("engine_submit", [marshal.encodeRequest(request)], signal, Number(request.n ?? 1));
+  }
+
+  /** Makes a call that ends with a completion. */
+  #follow(name: FunctionName, inputs: unknown[], signal?: AbortSignal, replies = 1): Reply {
     signal?.throwIfAborted();
-    const [id] = call<[number]>("engine_submit", this.handle, marshal.encodeRequest(request));
+    const [id] = call<[number]>(name, this.handle, ...inputs);
     const reply = new Reply(this, id, signal);
-    this.#dispatcher.follow(reply, Number(request.n ?? 1));
+    this.#dispatcher.follow(reply, replies);
     return reply;
   }
 
@@ -124,9 +136,33 @@ export class Engine extends Requester {
     return marshal.takeText(await callAsync("engine_detokenize", this.handle, ...inputs));
   }
 
-  /** Opens a conversation, which keeps its history and its KV between turns. */
-  session(): Session {
-    return new Session(this, call("engine_session_create", this.handle));
+  /** Opens a conversation, which keeps its history and its KV between turns. See `Session.configure`. */
+  session(settings?: Request): Session {
+    const session = new Session(this, call("engine_session_create", this.handle));
+    try {
+      if (settings) session.configure(settings);
+    } catch (error) {
+      session.close().catch(() => {});
+      throw error;
+    }
+    return session;
+  }
+
+  /** Saves them together, as they are now. Gives the bytes, which are empty if they went to `path`. */
+  async saveSessions(sessions: Iterable<Session>, { path, withKv, signal }: SaveSettings = {}): Promise<Uint8Array> {
+    const ids = Array.from(sessions, (session) => BigInt(session.id));
+    const file = path === undefined ? [null, 0] : marshal.text("path", path);
+    const inputs = [BigUint64Array.from(ids), ids.length, withKv ? 1 : 0, ...file];
+    return (await this.#follow("engine_submit_save", inputs, signal).completion).saved;
+  }
+
+  /** Opens all sessions of a save, from its bytes or its file, in the order that they were saved in. */
+  async restoreSessions(saved: Uint8Array | string, { signal }: { signal?: AbortSignal } = {}): Promise<Session[]> {
+    const reply =
+      typeof saved === "string"
+        ? this.#follow("engine_submit_restore_file", marshal.text("saved", saved), signal)
+        : this.#follow("engine_submit_restore", marshal.bytes("saved", saved), signal);
+    return (await reply.completion).sessions.map((id) => new Session(this, [id]));
   }
 
   /** Opens a session from what `save` gave, or from the file that `saveFile` wrote. */

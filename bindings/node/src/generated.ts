@@ -2,6 +2,7 @@
 export const ABI_VERSION = 2;
 
 export const CHOICES: Record<string, Record<string, number>> = {
+  ROLE: {"system": 0, "user": 1, "assistant": 2, "tool": 3},
   DEVICE: {"auto": 0, "cpu": 1, "cuda": 2},
   QUANTIZE: {"none": 0, "q8_0": 1, "q4_0": 2},
   KV: {"f16": 0, "q8": 1},
@@ -13,13 +14,24 @@ export const CHOICES: Record<string, Record<string, number>> = {
   POOLING: {"none": 0, "mean": 1, "last": 2, "first": 3, "model": 4},
   TOOL_CHOICE: {"auto": 0, "none": 1, "required": 2},
   STATE: {"pending": 0, "prefill": 1, "decode": 2, "preempted": 3, "completed": 4},
-  FINISH: {"end_token": 0, "stop_string": 1, "max_tokens": 2, "context_full": 3, "cancelled": 4, "deadline": 5, "failed": 6},
+  FINISH: {"end_token": 0, "stop_string": 1, "max_tokens": 2, "context_full": 3, "cancelled": 4, "deadline": 5, "failed": 6, "done": 7},
   MODEL_KIND: {"decoder": 0, "encoder": 1, "reranker": 2},
+  RESTORED_KV: {"not_saved": 0, "used": 1, "other_model": 2, "other_arithmetic": 3, "no_room": 4},
   TIER: {"device": 0, "ram": 1, "file": 2},
   ERROR: {"invalid_argument": 1, "io": 2, "bad_file": 3, "unsupported": 4, "out_of_memory": 5, "device": 6, "cancelled": 7, "queue_full": 8, "busy": 9, "not_found": 10, "internal": 11, "version": 12},
 };
 
 export const MEMBERS = {
+  EngineMessage: {
+    size: "uint64_t",
+    role: "uint64_t",
+    text: "void *",
+    text_len: "uint64_t",
+    reasoning: "void *",
+    reasoning_len: "uint64_t",
+    tool_calls_json: "void *",
+    tool_calls_json_len: "uint64_t",
+  },
   EngineOptions: {
     size: "uint64_t",
     model: "void *",
@@ -159,6 +171,13 @@ export const MEMBERS = {
     document_lens: "void *",
     document_count: "uint64_t",
     truncate: "uint64_t",
+    state_message: "void *",
+    state_message_len: "uint64_t",
+    reply_start: "void *",
+    reply_start_len: "uint64_t",
+    continue_final_message: "uint32_t",
+    regenerate: "uint32_t",
+    unix_time: "uint64_t",
   },
   EngineRequestStatus: {
     size: "uint64_t",
@@ -208,6 +227,10 @@ export const MEMBERS = {
     next: "void *",
     relevance: "void *",
     relevance_count: "uint64_t",
+    saved: "void *",
+    saved_len: "uint64_t",
+    sessions: "void *",
+    session_count: "uint64_t",
   },
   EngineStats: {
     size: "uint64_t",
@@ -323,6 +346,17 @@ export const MEMBERS = {
     token_count: "uint64_t",
     messages_json: "void *",
     messages_json_len: "uint64_t",
+    state_message: "void *",
+    state_message_len: "uint64_t",
+  },
+  EngineSessionStatus: {
+    size: "uint64_t",
+    turns: "uint64_t",
+    message_count: "uint64_t",
+    unix_time: "uint64_t",
+    is_busy: "uint32_t",
+    restored_kv: "uint32_t",
+    restored_tokens: "uint64_t",
   },
 };
 
@@ -330,6 +364,12 @@ export const MEMBERS = {
 export type Field = [kind: string, member: string, count: string, detail: string];
 
 export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
+  EngineMessage: {
+    role: ["choice", "role", "", "ROLE"],
+    text: ["text", "text", "text_len", "char"],
+    reasoning: ["text", "reasoning", "reasoning_len", "char"],
+    toolCalls: ["json", "tool_calls_json", "tool_calls_json_len", "char"],
+  },
   EngineOptions: {
     model: ["text", "model", "model_len", "char"],
     device: ["choice", "device", "", "DEVICE"],
@@ -433,6 +473,11 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     maxReasoningTokens: ["number", "max_reasoning_tokens", "", "uint64_t"],
     documents: ["texts", "documents", "document_count", "document_lens"],
     truncate: ["flag", "truncate", "", "uint64_t"],
+    stateMessage: ["text", "state_message", "state_message_len", "char"],
+    replyStart: ["text", "reply_start", "reply_start_len", "char"],
+    continueFinalMessage: ["flag", "continue_final_message", "", "uint32_t"],
+    regenerate: ["flag", "regenerate", "", "uint32_t"],
+    unixTime: ["number", "unix_time", "", "uint64_t"],
   },
   EngineRequestStatus: {
     state: ["choice", "state", "", "STATE"],
@@ -465,6 +510,8 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     scoreTokenCounts: ["array", "score_token_counts", "score_count", "uint32_t"],
     others: ["others", "next", "", "EngineCompletion"],
     relevance: ["array", "relevance", "relevance_count", "float"],
+    sessions: ["array", "sessions", "session_count", "uint64_t"],
+    saved: ["bytes", "saved", "saved_len", "uint8_t"],
   },
   EngineStats: {
     requestsPending: ["number", "requests_pending", "", "uint64_t"],
@@ -574,6 +621,15 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     turns: ["number", "turns", "", "uint64_t"],
     tokens: ["array", "tokens", "token_count", "uint32_t"],
     messages: ["json", "messages_json", "messages_json_len", "char"],
+    stateMessage: ["text", "state_message", "state_message_len", "char"],
+  },
+  EngineSessionStatus: {
+    turns: ["number", "turns", "", "uint64_t"],
+    messageCount: ["number", "message_count", "", "uint64_t"],
+    unixTime: ["number", "unix_time", "", "uint64_t"],
+    isBusy: ["flag", "is_busy", "", "uint32_t"],
+    restoredKv: ["choice", "restored_kv", "", "RESTORED_KV"],
+    restoredTokens: ["number", "restored_tokens", "", "uint64_t"],
   },
 };
 
@@ -582,6 +638,13 @@ export const FUNCTIONS = {
   engine_abi_version: ["uint32_t", [], []],
   engine_version: ["const char *", [], []],
   engine_free: ["void", ["void *"], []],
+  engine_session_message: ["int32_t", ["uint64_t", "uint64_t", "int64_t"], ["void *", "void *"]],
+  engine_session_set_system_message: ["int32_t", ["uint64_t", "uint64_t", "void *", "uint64_t"], ["void *"]],
+  engine_session_set_state_message: ["int32_t", ["uint64_t", "uint64_t", "void *", "uint64_t"], ["void *"]],
+  engine_session_add_message: ["int32_t", ["uint64_t", "uint64_t", "uint32_t", "void *", "uint64_t"], ["void *"]],
+  engine_session_edit_message: ["int32_t", ["uint64_t", "uint64_t", "int64_t", "void *", "uint64_t"], ["void *"]],
+  engine_session_remove_messages: ["int32_t", ["uint64_t", "uint64_t", "int64_t", "uint64_t"], ["void *"]],
+  engine_session_set_messages: ["int32_t", ["uint64_t", "uint64_t", "void *", "uint64_t"], ["void *"]],
   engine_options_init: ["int32_t", ["inout EngineOptions", "uint64_t"], ["void *"]],
   engine_create: ["int32_t", ["EngineOptions"], ["uint64_t", "void *"]],
   engine_create_async: ["int32_t", ["EngineOptions"], ["uint64_t", "void *"]],
@@ -603,15 +666,21 @@ export const FUNCTIONS = {
   engine_detokenize: ["int32_t", ["uint64_t", "void *", "uint64_t", "uint32_t"], ["void *", "uint64_t", "void *"]],
   engine_trace_start: ["int32_t", ["uint64_t"], ["void *"]],
   engine_trace_stop: ["int32_t", ["uint64_t"], ["void *", "uint64_t", "void *"]],
-  engine_session_create: ["int32_t", ["uint64_t"], ["uint64_t", "void *"]],
-  engine_session_fork: ["int32_t", ["uint64_t", "uint64_t"], ["uint64_t", "void *"]],
-  engine_session_rewind: ["int32_t", ["uint64_t", "uint64_t", "uint64_t"], ["void *"]],
-  engine_session_close: ["int32_t", ["uint64_t", "uint64_t"], ["void *"]],
-  engine_session_info: ["int32_t", ["uint64_t", "uint64_t"], ["void *", "void *"]],
   engine_session_save: ["int32_t", ["uint64_t", "uint64_t", "uint32_t"], ["void *", "uint64_t", "void *"]],
   engine_session_save_file: ["int32_t", ["uint64_t", "uint64_t", "uint32_t", "void *", "uint64_t"], ["void *"]],
   engine_session_restore: ["int32_t", ["uint64_t", "void *", "uint64_t"], ["uint64_t", "void *"]],
   engine_session_restore_file: ["int32_t", ["uint64_t", "void *", "uint64_t"], ["uint64_t", "void *"]],
+  engine_submit_save: ["int32_t", ["uint64_t", "void *", "uint64_t", "uint32_t", "void *", "uint64_t"], ["uint64_t", "void *"]],
+  engine_submit_restore: ["int32_t", ["uint64_t", "void *", "uint64_t"], ["uint64_t", "void *"]],
+  engine_submit_restore_file: ["int32_t", ["uint64_t", "void *", "uint64_t"], ["uint64_t", "void *"]],
+  engine_session_create: ["int32_t", ["uint64_t"], ["uint64_t", "void *"]],
+  engine_session_fork: ["int32_t", ["uint64_t", "uint64_t"], ["uint64_t", "void *"]],
+  engine_session_configure: ["int32_t", ["uint64_t", "uint64_t", "EngineRequest"], ["void *"]],
+  engine_session_interrupt: ["int32_t", ["uint64_t", "uint64_t", "void *", "uint64_t"], ["void *"]],
+  engine_session_rewind: ["int32_t", ["uint64_t", "uint64_t", "uint64_t"], ["void *"]],
+  engine_session_close: ["int32_t", ["uint64_t", "uint64_t"], ["void *"]],
+  engine_session_info: ["int32_t", ["uint64_t", "uint64_t"], ["void *", "void *"]],
+  engine_session_status: ["int32_t", ["uint64_t", "uint64_t", "inout EngineSessionStatus"], ["void *"]],
   engine_adapter_load: ["int32_t", ["uint64_t", "void *", "uint64_t"], ["uint64_t", "void *"]],
   engine_adapter_load_bytes: ["int32_t", ["uint64_t", "void *", "uint64_t"], ["uint64_t", "void *"]],
   engine_adapter_unload: ["int32_t", ["uint64_t", "uint64_t"], ["void *"]],

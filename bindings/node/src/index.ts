@@ -1,4 +1,4 @@
-export { Engine, plan, version, type LoadSettings } from "./engine.js";
+export { Engine, plan, version, type LoadSettings, type SaveSettings } from "./engine.js";
 export { EngineError } from "./native.js";
 export type { Piece, Reply } from "./reply.js";
 export type { RequestSettings } from "./requester.js";

@@ -13,6 +13,11 @@ export function text(name: string, value: unknown): [Uint8Array, number] {
   return [bytes, bytes.length - 1];
 }
 
+/** A string is taken to be JSON already. */
+export function json(name: string, value: unknown): [Uint8Array, number] {
+  return text(name, typeof value === "string" ? value : JSON.stringify(value));
+}
+
 const ARRAYS = { uint32_t: Uint32Array, float: Float32Array };
 
 export function items(name: string, type: string, values: unknown): [ArrayBufferView, number] {
@@ -52,8 +57,7 @@ function write(raw: Raw, name: string, [kind, member, count, detail]: Field, val
     raw[detail] = BigUint64Array.from(texts, ([, length]) => BigInt(length));
     raw[count] = texts.length;
   } else {
-    const isValue = kind === "json" && typeof value !== "string";
-    [raw[member], raw[count]] = text(name, isValue ? JSON.stringify(value) : value);
+    [raw[member], raw[count]] = kind === "json" ? json(name, value) : text(name, value);
   }
 }
 
@@ -79,6 +83,10 @@ function readItems(address: unknown, type: string, count: number): unknown[] {
   return count ? Array.from(koffi.decode(address, type, count)) : [];
 }
 
+function readBytes(address: unknown, count: number): Uint8Array {
+  return count ? koffi.decode(address, "uint8_t", count) : new Uint8Array();
+}
+
 function readRows(address: unknown, type: string, rows: number, width: number): unknown[][] {
   const all = readItems(address, type, rows * width);
   return Array.from({ length: width && rows }, (_, row) => all.slice(row * width, (row + 1) * width));
@@ -96,6 +104,7 @@ function read(raw: Raw, [kind, member, count, detail]: Field): unknown {
   if (kind === "flag") return value !== 0;
   if (kind === "choice") return choiceName(detail, value as number);
   if (kind === "array") return readItems(value, detail, raw[count] as number);
+  if (kind === "bytes") return readBytes(value, raw[count] as number);
   if (kind === "table") return readRows(value, detail, raw.token_count as number, raw[count] as number);
   if (kind === "texts") return readItems(value, "const char *", raw[count] as number);
   if (kind === "others") return readOthers(value);
@@ -134,5 +143,5 @@ export function takeTokens([address, count]: [Address, number]): number[] {
 }
 
 export function takeBytes([address, count]: [Address, number]): Uint8Array {
-  return take(address, () => koffi.decode(address, "uint8_t", count));
+  return take(address, () => readBytes(address, count));
 }

@@ -58,6 +58,7 @@ export class EngineError extends Error {
 
 const RANGES: Record<string, [number, bigint | number]> = {
   uint64_t: [0, UNSET],
+  int64_t: [Number.MIN_SAFE_INTEGER, Number.MAX_SAFE_INTEGER],
   uint32_t: [0, 2 ** 32 - 1],
   int32_t: [-(2 ** 31), 2 ** 31 - 1],
 };

@@ -1,9 +1,9 @@
-import { takeBytes, takeStruct, text } from "./marshal.js";
-import { callAsync, type Address, type FunctionName } from "./native.js";
+import { blank, choice, decode, encodeRequest, json, takeBytes, takeStruct, text } from "./marshal.js";
+import { call, callAsync, type Address, type FunctionName } from "./native.js";
 import { Requester, type RequestSettings } from "./requester.js";
 import type { Engine } from "./engine.js";
 import type { Reply } from "./reply.js";
-import type { SessionInfo } from "./types.js";
+import type { Message, Request, Role, SessionInfo, SessionStatus } from "./types.js";
 
 /** A conversation. Each request is its next turn, so send only what is new. */
 export class Session extends Requester {
@@ -20,6 +20,54 @@ export class Session extends Requester {
 
   submit(request: RequestSettings): Reply {
     return this.#engine.submit({ ...request, session: this.id });
+  }
+
+  /** Sets the tools and settings that turns take unless they give their own, and any system or state message. */
+  configure(settings: Request): void {
+    this.#callNow("engine_session_configure", encodeRequest(settings));
+  }
+
+  /** Keeps the latest turn with this as its reply, and cancels the turn if it still runs. */
+  interrupt(shown: string): void {
+    this.#callNow("engine_session_interrupt", ...text("shown", shown));
+  }
+
+  setSystemMessage(message: string): void {
+    this.#callNow("engine_session_set_system_message", ...text("message", message));
+  }
+
+  /** Sets what the model is told at the end of each later prompt, such as the time of day. */
+  setStateMessage(message: string): void {
+    this.#callNow("engine_session_set_state_message", ...text("message", message));
+  }
+
+  /** Adds a scripted line, something overheard or a call's result, with no reply. */
+  addMessage(role: Role, message: string): void {
+    this.#callNow("engine_session_add_message", choice("role", "ROLE", role), ...text("message", message));
+  }
+
+  /** Index 0 is the first, which is any system message, and -1 the last. */
+  message(index: number): Message {
+    return takeStruct("EngineMessage", ...this.#callNow<[Address]>("engine_session_message", index));
+  }
+
+  editMessage(index: number, message: string): void {
+    this.#callNow("engine_session_edit_message", index, ...text("message", message));
+  }
+
+  removeMessages(first: number, count = 1): void {
+    this.#callNow("engine_session_remove_messages", first, count);
+  }
+
+  /** Replaces the history with a list such as the `messages` that `info` gives. */
+  setMessages(messages: object | string): void {
+    this.#callNow("engine_session_set_messages", ...json("messages", messages));
+  }
+
+  status(): SessionStatus {
+    const raw = blank("EngineSessionStatus");
+    this.#callNow("engine_session_status", raw);
+    return decode("EngineSessionStatus", raw);
   }
 
   async info(): Promise<SessionInfo> {
@@ -45,6 +93,11 @@ export class Session extends Requester {
 
   async close(): Promise<void> {
     if (!this.#engine.isClosed) await (this.#closing ??= this.#call("engine_session_close"));
+  }
+
+  /** For calls that never wait for a step. */
+  #callNow<Outputs>(name: FunctionName, ...inputs: unknown[]): Outputs {
+    return call(name, this.#engine.handle, this.id, ...inputs);
   }
 
   #call<Outputs>(name: FunctionName, ...inputs: unknown[]): Promise<Outputs> {

@@ -80,6 +80,39 @@ test("sessions fork, rewind and restore", async () => {
   assert.equal(engine.stats().sessions, 0);
 });
 
+test("dialogue is interrupted, edited and saved together", async () => {
+  const mara = engine.session({ systemMessage: "Be rude.", temperature: 0, maxTokens: 3 });
+  const reply = mara.stream({ userMessage: "Who goes there?", maxTokens: 500, ignoreEos: true });
+  mara.interrupt("A fr🐉");
+  assert.deepEqual([(await reply.completion).finish, mara.message(-1).text], ["cancelled", "A fr🐉"]);
+  mara.setSystemMessage("Be kind.");
+  mara.setStateMessage("It is dusk.");
+  mara.addMessage("user", "Boo.");
+  mara.editMessage(-1, "Bah.");
+  mara.removeMessages(1, 2);
+  const messages = [
+    { role: "system", content: "Be kind." },
+    { role: "user", content: "Bah." },
+  ];
+  const whole = await engine.generate({ messages, stateMessage: "It is dusk.", temperature: 0, maxTokens: 3 });
+  assert.deepEqual((await mara.generate({})).tokens, whole.tokens);
+  assert.throws(() => mara.message(3), /no message 3/);
+
+  const other = engine.session();
+  other.setMessages(messages);
+  const saved = await engine.saveSessions([mara, other], { withKv: true });
+  await engine.saveSessions([other], { path: "村 é" });
+  const restored = [...(await engine.restoreSessions(saved)), ...(await engine.restoreSessions("村 é"))];
+  rmSync("村 é");
+  assert.deepEqual(
+    restored.map((each) => each.status().messageCount),
+    [3, 2, 2],
+  );
+  assert.deepEqual((await restored[0].generate({ regenerate: true })).tokens, whole.tokens);
+  assert.deepEqual(await engine.restoreSessions(await engine.saveSessions([])), []);
+  await Promise.all([mara, other, ...restored].map((each) => each.close()));
+});
+
 test("text and lists cross whole, however many calls wait", async () => {
   const texts = ["", "a\0b 🐉 안녕", ...Array.from({ length: 600 }, (_, index) => `${index}`)];
   assert.deepEqual(await Promise.all(texts.map(async (text) => engine.detokenize(await engine.tokenize(text)))), texts);

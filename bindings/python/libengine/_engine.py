@@ -5,16 +5,17 @@ import logging
 import os
 import time
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 from ._dispatcher import Dispatcher
-from ._generated import CHOICES, EngineOptions, EngineRequest
+from ._generated import CHOICES, EngineOptions
 from ._marshal import choice, encode, filled, items, take_bytes, take_struct, text
 from ._native import UNSET, call, library
 from ._reply import Reply
-from .types import Completion, Info, Options, Plan, Request, SessionInfo, Stats, Tier
+from ._requester import Requester, raw_request
+from ._session import Restoring, Session
+from .types import Info, Options, Plan, Request, Stats, Tier
 
 _LOAD_POLL_SECONDS = 0.005
 _logger = logging.getLogger("libengine")
@@ -31,10 +32,6 @@ def _options(settings: Mapping[str, Any]) -> Any:
     return encode(EngineOptions, "engine_options_init", settings)
 
 
-def _request(settings: Mapping[str, Any]) -> Any:
-    return encode(EngineRequest, "engine_request_init", settings)
-
-
 def _destroy(handle: int, process: int, _model_bytes: object) -> None:
     if os.getpid() == process:  # A forked child has none of the threads that this waits for.
         call("engine_destroy", handle)
@@ -49,31 +46,7 @@ def plan(**options: Unpack[Options]) -> Plan:
     return filled(Plan, "engine_plan", c.byref(_options(options)))
 
 
-class _Requester(ABC):
-    @abstractmethod
-    def submit(self, **request: Unpack[Request]) -> Reply:
-        """Queues a request and returns at once."""
-
-    def generate(self, **request: Unpack[Request]) -> Completion:
-        """Runs a request to its end."""
-        return self.submit(**request).result()
-
-    def stream(self, **request: Unpack[Request]) -> Reply:
-        """Queues a request whose text comes piece by piece."""
-        request["stream"] = True
-        return self.submit(**request)
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class Engine(_Requester):
+class Engine(Requester):
     """A loaded model, safe from any thread. It steps on a thread of its own, unless `background_duty_percent` is 0."""
 
     def __init__(self, *, on_progress: Callable[[float], object] | None = None, **options: Unpack[Options]) -> None:
@@ -103,8 +76,12 @@ class Engine(_Requester):
         self._dispatcher.join()
 
     def submit(self, **request: Unpack[Request]) -> Reply:
-        raw = _request(request)
-        return self._dispatcher.submit(lambda: Reply(self, call("engine_submit", self._handle, c.byref(raw)), raw.n))
+        raw = raw_request(request)
+        return self._follow("engine_submit", c.byref(raw), replies=raw.n)
+
+    def _follow(self, function: str, *inputs: Any, replies: int = 1) -> Reply:
+        """Makes a call that ends with a completion."""
+        return self._dispatcher.submit(lambda: Reply(self, call(function, self._handle, *inputs), replies))
 
     def step(self, budget_us: int | None = None) -> int:
         """Works for this long, or for one whole pass, and gives the number of unfinished requests."""
@@ -127,11 +104,31 @@ class Engine(_Requester):
     def detokenize(self, tokens: Iterable[int], *, show_special: bool = False) -> str:
         return take_bytes(*call("engine_detokenize", self._handle, *items(c.c_uint32, tokens), show_special)).decode()
 
-    def session(self) -> "Session":
-        """Opens a conversation, which keeps its history and its KV between turns."""
-        return Session(self, call("engine_session_create", self._handle))
+    def session(self, **settings: Unpack[Request]) -> Session:
+        """Opens a conversation, which keeps its history and its KV between turns. See `Session.configure`."""
+        session = Session(self, call("engine_session_create", self._handle))
+        try:
+            if settings:
+                session.configure(**settings)
+        except BaseException:
+            session.close()
+            raise
+        return session
 
-    def restore_session(self, saved: bytes | str | os.PathLike[str]) -> "Session":
+    def save_sessions(
+        self, sessions: Iterable[Session], path: str | os.PathLike[str] | None = None, *, with_kv: bool = False
+    ) -> Reply:
+        """Starts to save them together. Without a path, the completion has the bytes as `saved`."""
+        ids = items(c.c_uint64, (session.id for session in sessions))
+        return self._follow("engine_submit_save", *ids, with_kv, *((None, 0) if path is None else text(path)))
+
+    def restore_sessions(self, saved: bytes | str | os.PathLike[str]) -> Restoring:
+        """Starts to open all sessions of a save, from its bytes or its file."""
+        if isinstance(saved, bytes):
+            return Restoring(self._follow("engine_submit_restore", saved, len(saved)))
+        return Restoring(self._follow("engine_submit_restore_file", *text(saved)))
+
+    def restore_session(self, saved: bytes | str | os.PathLike[str]) -> Session:
         """Opens a session from what `Session.save` gave, or from the file that `Session.save_file` wrote."""
         if isinstance(saved, bytes):
             return Session(self, call("engine_session_restore", self._handle, saved, len(saved)))
@@ -148,7 +145,7 @@ class Engine(_Requester):
 
     def cached_tokens(self, **request: Unpack[Request]) -> tuple[int, int]:
         """How many of a request's prompt tokens would come from the cache now, and how many it has."""
-        cached, total = call("engine_cached_tokens", self._handle, c.byref(_request(request)))
+        cached, total = call("engine_cached_tokens", self._handle, c.byref(raw_request(request)))
         return cached, total
 
     def unpin(self, request_id: int) -> None:
@@ -173,40 +170,3 @@ class Engine(_Requester):
     def stop_trace(self) -> str:
         """Gives the record as JSON that Perfetto opens."""
         return take_bytes(*call("engine_trace_stop", self._handle)).decode()
-
-
-class Session(_Requester):
-    """A conversation. Each request is its next turn, so send only what is new."""
-
-    def __init__(self, engine: Engine, session_id: int) -> None:
-        self.id = session_id
-        self._engine = engine
-        self._is_open = True
-
-    def submit(self, **request: Unpack[Request]) -> Reply:
-        request["session"] = self.id
-        return self._engine.submit(**request)
-
-    def info(self) -> SessionInfo:
-        return take_struct(SessionInfo, self._call("engine_session_info"))
-
-    def fork(self) -> "Session":
-        return Session(self._engine, self._call("engine_session_fork"))
-
-    def rewind(self, turns: int) -> None:
-        """Keeps only the first so many turns."""
-        self._call("engine_session_rewind", turns)
-
-    def save(self, *, with_kv: bool = False) -> bytes:
-        return take_bytes(*self._call("engine_session_save", with_kv))
-
-    def save_file(self, path: str | os.PathLike[str], *, with_kv: bool = False) -> None:
-        self._call("engine_session_save_file", with_kv, *text(path))
-
-    def close(self) -> None:
-        if self._is_open and self._engine._finalizer.alive:
-            self._call("engine_session_close")
-        self._is_open = False
-
-    def _call(self, function: str, *inputs: Any) -> Any:
-        return call(function, self._engine._handle, self.id, *inputs)

@@ -5,6 +5,7 @@ from typing import Any
 
 ABI_VERSION = 2
 CHOICES = {
+    'ROLE': {'system': 0, 'user': 1, 'assistant': 2, 'tool': 3},
     'DEVICE': {'auto': 0, 'cpu': 1, 'cuda': 2},
     'QUANTIZE': {'none': 0, 'q8_0': 1, 'q4_0': 2},
     'KV': {'f16': 0, 'q8': 1},
@@ -16,11 +17,25 @@ CHOICES = {
     'POOLING': {'none': 0, 'mean': 1, 'last': 2, 'first': 3, 'model': 4},
     'TOOL_CHOICE': {'auto': 0, 'none': 1, 'required': 2},
     'STATE': {'pending': 0, 'prefill': 1, 'decode': 2, 'preempted': 3, 'completed': 4},
-    'FINISH': {'end_token': 0, 'stop_string': 1, 'max_tokens': 2, 'context_full': 3, 'cancelled': 4, 'deadline': 5, 'failed': 6},
+    'FINISH': {'end_token': 0, 'stop_string': 1, 'max_tokens': 2, 'context_full': 3, 'cancelled': 4, 'deadline': 5, 'failed': 6, 'done': 7},
     'MODEL_KIND': {'decoder': 0, 'encoder': 1, 'reranker': 2},
+    'RESTORED_KV': {'not_saved': 0, 'used': 1, 'other_model': 2, 'other_arithmetic': 3, 'no_room': 4},
     'TIER': {'device': 0, 'ram': 1, 'file': 2},
     'ERROR': {'invalid_argument': 1, 'io': 2, 'bad_file': 3, 'unsupported': 4, 'out_of_memory': 5, 'device': 6, 'cancelled': 7, 'queue_full': 8, 'busy': 9, 'not_found': 10, 'internal': 11, 'version': 12},
 }
+
+
+class EngineMessage(c.Structure):
+    _fields_ = (
+        ('size', c.c_uint64),
+        ('role', c.c_uint64),
+        ('text', c.c_void_p),
+        ('text_len', c.c_uint64),
+        ('reasoning', c.c_void_p),
+        ('reasoning_len', c.c_uint64),
+        ('tool_calls_json', c.c_void_p),
+        ('tool_calls_json_len', c.c_uint64),
+    )
 
 
 class EngineOptions(c.Structure):
@@ -169,6 +184,13 @@ class EngineRequest(c.Structure):
         ('document_lens', c.c_void_p),
         ('document_count', c.c_uint64),
         ('truncate', c.c_uint64),
+        ('state_message', c.c_void_p),
+        ('state_message_len', c.c_uint64),
+        ('reply_start', c.c_void_p),
+        ('reply_start_len', c.c_uint64),
+        ('continue_final_message', c.c_uint32),
+        ('regenerate', c.c_uint32),
+        ('unix_time', c.c_uint64),
     )
 
 
@@ -224,6 +246,10 @@ class EngineCompletion(c.Structure):
         ('next', c.c_void_p),
         ('relevance', c.c_void_p),
         ('relevance_count', c.c_uint64),
+        ('saved', c.c_void_p),
+        ('saved_len', c.c_uint64),
+        ('sessions', c.c_void_p),
+        ('session_count', c.c_uint64),
     )
 
 
@@ -348,11 +374,31 @@ class EngineSessionInfo(c.Structure):
         ('token_count', c.c_uint64),
         ('messages_json', c.c_void_p),
         ('messages_json_len', c.c_uint64),
+        ('state_message', c.c_void_p),
+        ('state_message_len', c.c_uint64),
+    )
+
+
+class EngineSessionStatus(c.Structure):
+    _fields_ = (
+        ('size', c.c_uint64),
+        ('turns', c.c_uint64),
+        ('message_count', c.c_uint64),
+        ('unix_time', c.c_uint64),
+        ('is_busy', c.c_uint32),
+        ('restored_kv', c.c_uint32),
+        ('restored_tokens', c.c_uint64),
     )
 
 
 # Name: kind, member, the member with its length, and its choices, item type or lengths.
 FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
+    EngineMessage: {
+        'role': ('choice', 'role', '', 'ROLE'),
+        'text': ('text', 'text', 'text_len', ''),
+        'reasoning': ('text', 'reasoning', 'reasoning_len', ''),
+        'tool_calls': ('json', 'tool_calls_json', 'tool_calls_json_len', ''),
+    },
     EngineOptions: {
         'model': ('text', 'model', 'model_len', ''),
         'device': ('choice', 'device', '', 'DEVICE'),
@@ -456,6 +502,11 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'max_reasoning_tokens': ('number', 'max_reasoning_tokens', '', ''),
         'documents': ('texts', 'documents', 'document_count', 'document_lens'),
         'truncate': ('flag', 'truncate', '', ''),
+        'state_message': ('text', 'state_message', 'state_message_len', ''),
+        'reply_start': ('text', 'reply_start', 'reply_start_len', ''),
+        'continue_final_message': ('flag', 'continue_final_message', '', ''),
+        'regenerate': ('flag', 'regenerate', '', ''),
+        'unix_time': ('number', 'unix_time', '', ''),
     },
     EngineRequestStatus: {
         'state': ('choice', 'state', '', 'STATE'),
@@ -488,6 +539,8 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'score_token_counts': ('array', 'score_token_counts', 'score_count', c.c_uint32),
         'others': ('others', 'next', '', ''),
         'relevance': ('array', 'relevance', 'relevance_count', c.c_float),
+        'sessions': ('array', 'sessions', 'session_count', c.c_uint64),
+        'saved': ('bytes', 'saved', 'saved_len', ''),
     },
     EngineStats: {
         'requests_pending': ('number', 'requests_pending', '', ''),
@@ -597,6 +650,15 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'turns': ('number', 'turns', '', ''),
         'tokens': ('array', 'tokens', 'token_count', c.c_uint32),
         'messages': ('json', 'messages_json', 'messages_json_len', ''),
+        'state_message': ('text', 'state_message', 'state_message_len', ''),
+    },
+    EngineSessionStatus: {
+        'turns': ('number', 'turns', '', ''),
+        'message_count': ('number', 'message_count', '', ''),
+        'unix_time': ('number', 'unix_time', '', ''),
+        'is_busy': ('flag', 'is_busy', '', ''),
+        'restored_kv': ('choice', 'restored_kv', '', 'RESTORED_KV'),
+        'restored_tokens': ('number', 'restored_tokens', '', ''),
     },
 }
 
@@ -605,6 +667,13 @@ FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {
     'engine_abi_version': (c.c_uint32, [], []),
     'engine_version': (c.c_void_p, [], []),
     'engine_free': (None, [c.c_void_p], []),
+    'engine_session_message': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_int64], [c.c_void_p, c.c_void_p]),
+    'engine_session_set_system_message': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p, c.c_uint64], [c.c_void_p]),
+    'engine_session_set_state_message': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p, c.c_uint64], [c.c_void_p]),
+    'engine_session_add_message': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_uint32, c.c_void_p, c.c_uint64], [c.c_void_p]),
+    'engine_session_edit_message': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_int64, c.c_void_p, c.c_uint64], [c.c_void_p]),
+    'engine_session_remove_messages': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_int64, c.c_uint64], [c.c_void_p]),
+    'engine_session_set_messages': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p, c.c_uint64], [c.c_void_p]),
     'engine_options_init': (c.c_int32, [c.c_void_p, c.c_uint64], [c.c_void_p]),
     'engine_create': (c.c_int32, [c.c_void_p], [c.c_uint64, c.c_void_p]),
     'engine_create_async': (c.c_int32, [c.c_void_p], [c.c_uint64, c.c_void_p]),
@@ -626,15 +695,21 @@ FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {
     'engine_detokenize': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32], [c.c_void_p, c.c_uint64, c.c_void_p]),
     'engine_trace_start': (c.c_int32, [c.c_uint64], [c.c_void_p]),
     'engine_trace_stop': (c.c_int32, [c.c_uint64], [c.c_void_p, c.c_uint64, c.c_void_p]),
-    'engine_session_create': (c.c_int32, [c.c_uint64], [c.c_uint64, c.c_void_p]),
-    'engine_session_fork': (c.c_int32, [c.c_uint64, c.c_uint64], [c.c_uint64, c.c_void_p]),
-    'engine_session_rewind': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_uint64], [c.c_void_p]),
-    'engine_session_close': (c.c_int32, [c.c_uint64, c.c_uint64], [c.c_void_p]),
-    'engine_session_info': (c.c_int32, [c.c_uint64, c.c_uint64], [c.c_void_p, c.c_void_p]),
     'engine_session_save': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_uint32], [c.c_void_p, c.c_uint64, c.c_void_p]),
     'engine_session_save_file': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_uint32, c.c_void_p, c.c_uint64], [c.c_void_p]),
     'engine_session_restore': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64], [c.c_uint64, c.c_void_p]),
     'engine_session_restore_file': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64], [c.c_uint64, c.c_void_p]),
+    'engine_submit_save': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32, c.c_void_p, c.c_uint64], [c.c_uint64, c.c_void_p]),
+    'engine_submit_restore': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64], [c.c_uint64, c.c_void_p]),
+    'engine_submit_restore_file': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64], [c.c_uint64, c.c_void_p]),
+    'engine_session_create': (c.c_int32, [c.c_uint64], [c.c_uint64, c.c_void_p]),
+    'engine_session_fork': (c.c_int32, [c.c_uint64, c.c_uint64], [c.c_uint64, c.c_void_p]),
+    'engine_session_configure': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p], [c.c_void_p]),
+    'engine_session_interrupt': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p, c.c_uint64], [c.c_void_p]),
+    'engine_session_rewind': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_uint64], [c.c_void_p]),
+    'engine_session_close': (c.c_int32, [c.c_uint64, c.c_uint64], [c.c_void_p]),
+    'engine_session_info': (c.c_int32, [c.c_uint64, c.c_uint64], [c.c_void_p, c.c_void_p]),
+    'engine_session_status': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p], [c.c_void_p]),
     'engine_adapter_load': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64], [c.c_uint64, c.c_void_p]),
     'engine_adapter_load_bytes': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64], [c.c_uint64, c.c_void_p]),
     'engine_adapter_unload': (c.c_int32, [c.c_uint64, c.c_uint64], [c.c_void_p]),

@@ -19,6 +19,11 @@ def text(value: str | os.PathLike[str]) -> tuple[bytes, int]:
     return encoded, len(encoded)
 
 
+def json_text(value: Any) -> tuple[bytes, int]:
+    """A string is taken to be JSON already."""
+    return text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
 def items(item_type: Any, values: Iterable[Any]) -> tuple[Any, int]:
     checked = array.array(item_type._type_, iter(values))
     return (item_type * len(checked)).from_buffer(checked), len(checked)
@@ -54,8 +59,7 @@ def _write(raw: Any, name: str, value: Any) -> None:
         data = value if isinstance(value, bytes) else memoryview(value).tobytes()
         length = len(data)
     else:
-        is_value = kind == "json" and not isinstance(value, str)
-        data, length = text(json.dumps(value, ensure_ascii=False) if is_value else value)
+        data, length = json_text(value) if kind == "json" else text(value)
     raw.kept.append(data)
     setattr(raw, member, c.cast(data, c.c_void_p))
     setattr(raw, count, length)
@@ -87,6 +91,8 @@ def _read(raw: Any, kind: str, member: str, count: str, detail: Any) -> Any:
         return choice_name(detail, value)
     if kind == "array":
         return (detail * getattr(raw, count)).from_address(value)[:]
+    if kind == "bytes":
+        return bytes((c.c_char * getattr(raw, count)).from_address(value))
     if kind == "table":
         rows = (detail * getattr(raw, count) * raw.token_count).from_address(value)
         return [row[:] for row in rows if row]

@@ -39,7 +39,7 @@ class EngineError(Exception):
 
 def fitting(name: str, ctype: Any, value: Any) -> Any:
     """ctypes would wrap an integer that is out of range."""
-    if ctype in (c.c_uint64, c.c_uint32, c.c_int32) and ctype(value).value != operator.index(value):
+    if ctype in (c.c_uint64, c.c_int64, c.c_uint32, c.c_int32) and ctype(value).value != operator.index(value):
         raise OverflowError(f"{name} cannot be {value}")
     return value
 

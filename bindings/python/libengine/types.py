@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
+Role = Literal['system', 'user', 'assistant', 'tool']
 Device = Literal['auto', 'cpu', 'cuda']
 Quantize = Literal['none', 'q8_0', 'q4_0']
 KvType = Literal['f16', 'q8']
@@ -16,10 +17,22 @@ LogLevel = Literal['warning', 'info']
 Pooling = Literal['none', 'mean', 'last', 'first', 'model']
 ToolChoice = Literal['auto', 'none', 'required']
 State = Literal['pending', 'prefill', 'decode', 'preempted', 'completed']
-Finish = Literal['end_token', 'stop_string', 'max_tokens', 'context_full', 'cancelled', 'deadline', 'failed']
+Finish = Literal['end_token', 'stop_string', 'max_tokens', 'context_full', 'cancelled', 'deadline', 'failed', 'done']
 ModelKind = Literal['decoder', 'encoder', 'reranker']
+RestoredKv = Literal['not_saved', 'used', 'other_model', 'other_arithmetic', 'no_room']
 Tier = Literal['device', 'ram', 'file']
 ErrorCode = Literal['invalid_argument', 'io', 'bad_file', 'unsupported', 'out_of_memory', 'device', 'cancelled', 'queue_full', 'busy', 'not_found', 'internal', 'version']
+
+
+# One of a session's messages.
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    text: str
+    # What a reply thought before its text.
+    reasoning: str
+    # A reply's calls, as a list in the OpenAI shape.
+    tool_calls: Any
 
 
 # Only `model`, or `model_bytes` in its place, has no default.
@@ -109,12 +122,12 @@ class Plan:
     layers_fit_full: int
 
 
-# Set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`. Control tokens that are spelled out in a
-# message stay plain text.
+# Set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`. A session's turn may have none, and the
+# character then speaks unprompted. Control tokens that are spelled out in a message stay plain text.
 class Request(TypedDict, total=False):
     # A chat of one message, as plain text that needs no escaping.
     user_message: str | None
-    # Optional; goes before `user_message`. In a session, send it with the first turn only.
+    # Optional; begins the chat. In a session it replaces the one before, so it need be sent only once.
     system_message: str | None
     # A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`,
     # which may have OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`; other fields go to the template.
@@ -222,6 +235,16 @@ class Request(TypedDict, total=False):
     documents: str | Sequence[str] | None
     # Cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
     truncate: bool | None
+    # Told to the model at the end of this prompt only, in place of the session's. It never becomes a message.
+    state_message: str | None
+    # The words that a chat's reply begins with. A session keeps them, but they are not part of the completion's text.
+    reply_start: str | None
+    # The reply goes on from the chat's last message, which is the assistant's.
+    continue_final_message: bool | None
+    # The reply takes the place of the session's last one. With the same seed it is the same reply.
+    regenerate: bool | None
+    # The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's.
+    unix_time: int | None
 
 
 # The counts are 0 once the request has completed.
@@ -279,6 +302,10 @@ class Completion:
     # For each document, the reranker's logit, which is higher for a better match. The request then ends with
     # ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
     relevance: list[float]
+    # The bytes of a save that was given no path.
+    saved: bytes
+    # The sessions that a restore has opened.
+    sessions: list[int]
 
 
 # Counts run from creation. Percentiles are within 2% of the true value, and never below it.
@@ -443,3 +470,20 @@ class SessionInfo:
     tokens: list[int]
     # Every message, replies included; `[]` in a session of raw text.
     messages: Any
+    state_message: str
+
+
+# What can be told of a session without copying it.
+@dataclass(frozen=True)
+class SessionStatus:
+    turns: int
+    # With the system message.
+    message_count: int
+    # The date that its chat template sees, in seconds since 1970: when it was first created.
+    unix_time: int
+    # It has a turn that has not ended.
+    is_busy: bool
+    # Whatever KV is missing, the next turn computes.
+    restored_kv: RestoredKv
+    # The tokens whose KV came from the save.
+    restored_tokens: int

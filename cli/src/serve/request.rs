@@ -19,13 +19,13 @@ use crate::wire::Job;
 const IGNORED: &str = "user safety_identifier metadata store service_tier prediction prompt_cache_key \
     prompt_cache_retention prompt_cache_options";
 /// Fields of `run` that have no place in OpenAI's answers, or that would keep state for a client.
-const ONLY_FOR_RUN: &str = "id session tokens continuations prompt_logprobs";
+const ONLY_FOR_RUN: &str = "id session action tokens continuations prompt_logprobs";
 
 /// Settings that the server has only one value of. vllm-router adds most of them to every request.
 fn fixed_settings() -> Value {
     json!({
         "best_of": 1, "suffix": "", "modalities": ["text"], "echo": false, "no_stop_trim": false,
-        "continue_final_message": false, "add_generation_prompt": true, "skip_special_tokens": true,
+        "add_generation_prompt": true, "skip_special_tokens": true,
         "separate_reasoning": true, "stream_reasoning": true, "include_reasoning": true, "return_hidden_states": false,
     })
 }
@@ -140,6 +140,10 @@ impl Body {
             variables.insert("reasoning_effort".into(), effort.into());
         }
         self.set("template_variables", variables);
+        // vLLM's clients have to send the two together.
+        if self.fields.get("continue_final_message") == Some(&Value::Bool(true)) {
+            self.fields.retain(|name, value| name != "add_generation_prompt" || value != false);
+        }
         // Some clients always send these, with or without tools.
         if self.fields.get("tools").is_none_or(|tools| tools == &json!([])) {
             let is_idle = |name: &str, value: &Value| match name {

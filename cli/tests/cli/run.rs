@@ -215,3 +215,48 @@ fn without_a_gpu_auto_says_why_it_took_the_cpu_and_cuda_is_refused() {
     );
     without_gpu("cuda").assert_fails_with("engine-cli: ");
 }
+
+#[test]
+fn actions_edit_save_and_restore_a_session_in_order_with_its_turns() {
+    let folder = tempfile::tempdir().unwrap();
+    let saves = ["--saves", folder.path().to_str().unwrap()];
+    let act = |id: usize, action: Value| json!({"id": id, "session": "mara", "action": action});
+    let settings = json!({"session": "mara", "action": "configure", "system_message": "Be brief.", "logprobs": true});
+    let first = run(
+        &saves,
+        [
+            greedy(0, settings),
+            json!({"id": 1, "session": "mara", "messages": [user("Who goes there?")]}),
+            act(2, json!({"interrupt": "A fr"})),
+            act(3, json!({"add_message": {"role": "user", "text": "Boo."}})),
+            act(4, json!({"edit_message": {"index": -1, "text": "Bah."}})),
+            act(5, json!({"set_state_message": "Dusk."})),
+            act(6, json!({"save": {"name": "slot 1", "with_kv": true}})),
+            act(7, json!({"save": {"name": "../outside"}})),
+            act(8, json!({"remove_messages": {"first": 9, "count": 1}})),
+            with(act(9, json!("info")), json!({"seed": 1})),
+        ],
+    );
+    let errors: Vec<_> = first.iter().filter_map(|result| result["error"].as_str()).collect();
+    assert_eq!(errors.len(), 3, "{first:?}");
+    for (error, words) in errors.iter().zip(["must begin with", "no message 9", "seed has no meaning"]) {
+        assert!(error.contains(words), "{error}");
+    }
+
+    let said = json!({"role": "assistant", "content": "A fr"});
+    let whole = json!([{"role": "system", "content": "Be brief."}, user("Who goes there?"), said, user("Bah.")]);
+    let second = run(
+        &saves,
+        [
+            act(0, json!({"restore": {"name": "slot 1"}})),
+            act(1, json!("info")),
+            json!({"id": 2, "session": "mara", "reply_start": "Well,"}),
+            greedy(3, json!({"messages": whole, "state_message": "Dusk.", "reply_start": "Well,", "logprobs": true})),
+        ],
+    );
+    assert_eq!((&second[0]["message_count"], &second[1]["messages"]), (&json!(4), &whole));
+    assert_eq!(replies(&second[2..3]), replies(&second[3..]));
+    assert!(
+        run(&[], [act(0, json!({"restore": {"name": "slot 1"}}))])[0]["error"].as_str().unwrap().contains("--saves")
+    );
+}

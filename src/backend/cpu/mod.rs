@@ -60,7 +60,7 @@ impl Cpu {
         Self {
             info: DeviceInfo {
                 name: format!("CPU ({}, {threads} thread{plural})", set.name()),
-                arithmetic: if set.has_bf16() { "cpu 1 bf16" } else { "cpu 1" }.into(),
+                arithmetic: format!("cpu 1{}", if set.has_bf16() { DeviceInfo::OWN_BF16 } else { "" }),
                 best_pass_rows: 288,
             },
             set,

@@ -21,6 +21,7 @@ use super::ended::{EndedRequest, EndedSequence};
 use super::grammars::BuiltMatcher;
 use super::prepare::PreparationQueue;
 use super::request::{Finish, Status};
+use super::saves::{Restoring, Transferred};
 use super::session::Sessions;
 use super::stats::{Meter, Stats};
 use super::task::Prepared;
@@ -48,6 +49,7 @@ pub struct Ending {
 pub enum Command {
     /// Keeps the pages of the session's history as it is by then, or none if it has been closed.
     ParkSession(SessionId),
+    Import(Box<Restoring>),
     Unpin(RequestId),
     ClearCache,
     Flush {
@@ -281,8 +283,8 @@ impl Mailbox {
                 Whereabouts::Scheduled { ending: ending @ None, .. } => {
                     *ending = Some(finish.clone());
                     // The turn is dropped, so the session need not wait for the step.
-                    if let Some(session) = ticket.session.take() {
-                        self.sessions.release(session);
+                    if let Some(session) = ticket.session {
+                        self.sessions.drop_turn(session, request, finish);
                     }
                     self.endings.push_back(Ending { id: SequenceId { request, index }, finish: finish.clone() });
                 }
@@ -325,6 +327,15 @@ impl Mailbox {
         self.complete_if_ended(id.request, now_us);
     }
 
+    /// Completes a save or a restore, unless it has been cancelled.
+    pub fn end_transfer(&mut self, request: RequestId, transferred: Transferred, now_us: u64) {
+        match self.tickets.get_mut(&request) {
+            Some(ticket) => ticket.sequences[0] = Whereabouts::Ended(EndedSequence::of_transfer(transferred)),
+            None => self.preparation.discard(Box::new(transferred)),
+        }
+        self.complete_if_ended(request, now_us);
+    }
+
     fn complete_if_ended(&mut self, id: RequestId, now_us: u64) {
         if !self.tickets.get(&id).is_some_and(Ticket::has_ended) {
             return;
@@ -334,14 +345,8 @@ impl Mailbox {
         if let Some(ready) = self.ready.remove(&(ticket.priority, id)) {
             self.preparation.discard(ready);
         }
-        if let Some(history) = ticket.next_history {
-            self.preparation.discard(Box::new(history));
-        }
         if let Some(deadline_us) = ticket.deadline_us {
             self.deadlines.remove(&(deadline_us, id));
-        }
-        if let Some(session) = ticket.session {
-            self.sessions.release(session);
         }
         self.promises.end(ticket.promise);
         self.counts.started -= usize::from(ticket.has_started);
@@ -361,6 +366,9 @@ impl Mailbox {
             total_us: now_us.saturating_sub(ticket.arrival_us),
             bytes: ticket.bytes,
         };
+        if let Some(session) = ticket.session {
+            self.sessions.drop_turn(session, id, ended.finish());
+        }
         // The first sequence makes the pin, but any sequence can fail the request, and then no host will unpin it.
         if !ended.finish().is_complete() && self.pins.remove(&id) {
             self.commands.push_back(Command::Unpin(id));

@@ -1,10 +1,9 @@
 //! A request as the host's calls see it, from its submission until its last sequence ends.
 
-use super::promises::Promise;
+use super::promises::{Lengths, Promise, Promises};
 use crate::engine::adapters::HeldAdapter;
 use crate::engine::ended::EndedSequence;
 use crate::engine::request::{Finish, Status};
-use crate::engine::session::History;
 use crate::sched::{SessionId, State};
 
 pub enum Whereabouts {
@@ -22,9 +21,8 @@ pub struct Ticket {
     pub arrival_us: u64,
     pub priority: i32,
     pub deadline_us: Option<u64>,
+    /// The session whose turn it is.
     pub session: Option<SessionId>,
-    /// The session's history with this request's messages, which lacks only the reply.
-    pub next_history: Option<History>,
     pub adapter: Option<HeldAdapter>,
     pub promise: Promise,
     /// What it counts for against the limit on the queue's memory.
@@ -41,6 +39,25 @@ pub struct Ticket {
 }
 
 impl Ticket {
+    /// For a save or a restore, which the scheduler never has.
+    pub fn without_tokens(arrival_us: u64, promises: &mut Promises) -> Self {
+        Self {
+            arrival_us,
+            priority: 0,
+            deadline_us: None,
+            session: None,
+            adapter: None,
+            promise: promises.estimate(Lengths { tokens: 0, pinned_tokens: None }),
+            bytes: 0,
+            is_scoring: false,
+            has_grammar: false,
+            prompt_tokens: 0,
+            sequences: vec![Whereabouts::Unscheduled],
+            slots: 0,
+            has_started: false,
+        }
+    }
+
     pub fn has_ended(&self) -> bool {
         self.sequences.iter().rev().all(|sequence| matches!(sequence, Whereabouts::Ended(_)))
     }

@@ -5,20 +5,22 @@
 
 mod prompt;
 mod queue;
+mod roles;
 mod texts;
 mod threads;
+mod window;
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use prompt::{Encoded, EncodedChat};
+use prompt::Encoded;
 pub use queue::{Lane, Preparation, PreparationQueue, Urgency};
 
 use super::Shared;
 use super::grammars::NamedGrammar;
 use super::mailbox::{Mailbox, Ready};
 use super::request::{Finish, Prompt, Request};
-use super::session::History;
+use super::session::Past;
 use super::task::{Generation, Prepared, Task};
 use crate::constraint::GrammarSource;
 use crate::error::{catch_panic, ensure};
@@ -35,13 +37,11 @@ pub struct Submitted {
     pub id: RequestId,
     pub request: Request,
     pub arrival_us: u64,
-    pub history: Option<Arc<History>>,
+    /// `None` without a session.
+    pub past: Option<Past>,
+    /// About the memory that preparing it takes.
+    pub bytes: usize,
     pub scope: Scope,
-}
-
-struct Tokenized {
-    ready: Box<Ready>,
-    next_history: Option<History>,
 }
 
 impl Shared {
@@ -53,6 +53,7 @@ impl Shared {
                 let built = order.build(&self.grammars);
                 self.change(|mailbox| mailbox.matchers.push_back(built));
             }
+            Preparation::Transfer(transfer) => self.transfer(*transfer),
             Preparation::Free(garbage) => drop(garbage),
             Preparation::LimitGrammars { bytes } => self.grammars.keep_within(bytes),
         }
@@ -62,7 +63,7 @@ impl Shared {
         let id = submitted.id;
         let tokenized = catch_panic(|| self.tokenize(submitted));
         self.change(|mailbox| {
-            if let Err(error) = tokenized.and_then(|tokenized| self.accept(mailbox, tokenized)) {
+            if let Err(error) = tokenized.and_then(|ready| self.accept(mailbox, ready)) {
                 self.refuse(mailbox, id, error);
             }
         });
@@ -73,14 +74,13 @@ impl Shared {
     }
 
     /// Passes the request on to the next step, or first to the compiler if its grammar is not cached.
-    fn accept(&self, mailbox: &mut Mailbox, Tokenized { ready, next_history }: Tokenized) -> Result<()> {
+    fn accept(&self, mailbox: &mut Mailbox, ready: Box<Ready>) -> Result<()> {
         let accepted = mailbox.accept(&ready.request);
         if accepted != Ok(true) {
-            mailbox.preparation.discard(Box::new((ready, next_history)));
+            mailbox.preparation.discard(ready);
             return accepted.map(drop);
         }
         let request = &ready.request;
-        mailbox.ticket(request.id).expect("it was just accepted").next_history = next_history;
         match request.task.grammar() {
             Some(grammar) if self.grammars.find(grammar).is_none() => {
                 let urgency = Urgency { priority: request.priority, id: SequenceId { request: request.id, index: 0 } };
@@ -108,8 +108,8 @@ impl Shared {
         });
     }
 
-    fn tokenize(&self, Submitted { id, mut request, arrival_us, history, scope }: Submitted) -> Result<Tokenized> {
-        let _room = claim(request.queued_bytes(history.as_deref()), "preparing a request")?;
+    fn tokenize(&self, Submitted { id, mut request, arrival_us, past, bytes, scope }: Submitted) -> Result<Box<Ready>> {
+        let _room = claim(bytes, "preparing a request")?;
         if let Prompt::Text(text) = &request.prompt
             && !request.truncate
         {
@@ -121,11 +121,10 @@ impl Shared {
                 text.len()
             );
         }
-        let Encoded { tokens: mut prompt, chat } = self.encode(&mut request, history.as_deref())?;
+        let past = past.map_or_else(|| Past::none(&mut request), Ok)?;
+        let Encoded { tokens: mut prompt, starts_message, dropped_messages, toolset } =
+            self.encode(&mut request, past)?;
         ensure!(!prompt.is_empty(), InvalidArgument, "the prompt is empty");
-        let is_chat = chat.is_some();
-        let EncodedChat { messages, dropped_messages, toolset } =
-            chat.unwrap_or(EncodedChat { messages: Vec::new(), dropped_messages: 0, toolset: None });
         let Request { priority, pin, .. } = request;
         let task = if let Some(embedding) = request.embedding {
             Task::Embed(embedding)
@@ -135,13 +134,11 @@ impl Shared {
             prompt.truncate(1);
             task
         } else if !request.continuations.is_empty() {
-            Task::Score { continuations: self.encode_continuations(&request.continuations, is_chat)? }
+            Task::Score { continuations: self.encode_continuations(&request.continuations, starts_message)? }
         } else {
-            Task::Generate(Arc::new(self.generation(id, request, is_chat.then_some(&prompt), toolset)?))
+            Task::Generate(Arc::new(self.generation(id, request, starts_message.then_some(&prompt), toolset)?))
         };
         self.check_length(prompt.len(), &task)?;
-        // Scoring leaves a session as it was.
-        let next_history = history.filter(|_| matches!(task, Task::Generate(_))).map(|old| old.next(messages));
         let request = Arc::new(Prepared {
             id,
             spare_prompt: if task.sequences() > 1 { prompt.clone() } else { Vec::new() },
@@ -155,7 +152,7 @@ impl Shared {
             pin,
             dropped_messages,
         });
-        Ok(Tokenized { ready: Box::new(Ready { first_job: request.job(0, prompt), request }), next_history })
+        Ok(Box::new(Ready { first_job: request.job(0, prompt), request }))
     }
 
     fn generation(

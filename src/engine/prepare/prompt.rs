@@ -1,39 +1,36 @@
-//! Turns a request's prompt, after any session's history, into the tokens that the model will see.
+//! Turns a request's prompt, joined to its past, into the tokens that the model will see.
 
 use serde_json::Value;
 
-use crate::Result;
+use super::roles::in_alternating_turns;
+use super::window::{self, Shortened};
 use crate::engine::Shared;
 use crate::engine::request::{Prompt, Request};
-use crate::engine::session::History;
-use crate::error::{ensure, error};
-use crate::text::{Chat, Encode};
-use crate::tools::{ToolChoice, Tools, Toolset, encode_chat};
+use crate::engine::session::{Dialogue, Past, claim_copy};
+use crate::text::{CONTINUE_VARIABLE, Chat, Encode, message_text, text_message};
+use crate::tools::{Toolset, encode_chat};
+use crate::{ErrorKind, Result};
 
 pub struct Encoded {
     pub tokens: Vec<u32>,
-    /// `None` for raw text or tokens.
-    pub chat: Option<EncodedChat>,
-}
-
-pub struct EncodedChat {
-    /// The session's and the request's, with those that were dropped.
-    pub messages: Vec<Value>,
+    /// Whether the reply opens a message of a chat, and does not go on from other text.
+    pub starts_message: bool,
     pub dropped_messages: usize,
     pub toolset: Option<Toolset>,
 }
 
 impl Shared {
     /// Takes the prompt and any tools out of the request.
-    pub fn encode(&self, request: &mut Request, history: Option<&History>) -> Result<Encoded> {
-        let empty = History::default();
-        let history = history.unwrap_or(&empty);
+    pub fn encode(&self, request: &mut Request, past: Past) -> Result<Encoded> {
+        let earlier = match past {
+            Past::Chat(dialogue) => return self.encode_dialogue(request, &dialogue),
+            Past::Tokens(earlier) => earlier,
+        };
         let new_tokens = match std::mem::replace(&mut request.prompt, Prompt::Tokens(Vec::new())) {
-            Prompt::Chat(chat) => return self.encode_chat(request, chat, history),
-            Prompt::ChatJson(json) => return self.encode_chat(request, parse_chat(&json)?, history),
+            Prompt::Chat(_) | Prompt::ChatJson(_) => unreachable!("a chat's past holds all of it"),
             Prompt::Tokens(tokens) => tokens,
             Prompt::Text(text) => {
-                let options = Encode { add_start: history.tokens.is_empty(), parse_special: request.parse_special };
+                let options = Encode { add_start: earlier.is_empty(), parse_special: request.parse_special };
                 let mut tokens = self.text.encode(&text, options)?;
                 if request.embedding.is_some() {
                     tokens.extend(self.text.closing_tokens());
@@ -41,87 +38,68 @@ impl Shared {
                 tokens
             }
         };
-        ensure!(history.messages.is_empty(), InvalidArgument, "this session is a chat; send it messages");
-        let mut tokens = [&history.tokens[..], &new_tokens].concat();
+        let mut tokens = [&earlier[..], &new_tokens].concat();
         if request.truncate && request.embedding.is_some() {
             self.truncate(&mut tokens);
         }
-        Ok(Encoded { tokens, chat: None })
+        Ok(Encoded { tokens, starts_message: false, dropped_messages: 0, toolset: None })
     }
 
-    fn encode_chat(&self, request: &mut Request, mut chat: Chat, history: &History) -> Result<Encoded> {
-        let is_raw = history.messages.is_empty() && !history.tokens.is_empty();
-        ensure!(!is_raw, InvalidArgument, "this session holds raw text; send it text or tokens");
-        ensure!(!chat.messages.is_empty(), InvalidArgument, "the prompt is empty: a chat needs at least one message");
-        chat.messages.splice(..0, history.messages.iter().cloned());
+    fn encode_dialogue(&self, request: &mut Request, dialogue: &Dialogue) -> Result<Encoded> {
+        let toolset = request.tools.take().map(|tools| Toolset::new(tools, &self.text)).transpose()?.flatten();
+        let opens_reply = dialogue.begun.is_none() && request.embedding.is_none() && request.max_tokens != Some(0);
+        let encode_from = |cut: usize| self.render(chat_from(dialogue, cut)?, toolset.as_ref(), opens_reply);
+        let Shortened { tokens, dropped_messages } = if request.drop_old_turns {
+            let context = self.sizes.context_tokens;
+            let reply_tokens = if request.only_reads() { Some(0) } else { request.max_tokens };
+            let room = context - reply_tokens.unwrap_or(context / 4).min(context / 2);
+            window::fit(&dialogue.transcript, room - context / 4..=room, encode_from)?
+        } else {
+            Shortened { tokens: encode_from(0)?, dropped_messages: 0 }
+        };
+        Ok(Encoded { tokens, starts_message: dialogue.begun.is_none(), dropped_messages, toolset })
+    }
 
-        let tools = take_tools(request, &mut chat)?;
-        let toolset = tools.map(|tools| Toolset::new(tools, &self.text)).transpose()?.flatten();
-        let encode = |chat: &Chat| encode_chat(chat, toolset.as_ref(), &self.text);
-
-        let context = self.sizes.context_tokens;
-        let mut shortened = Shortened { tokens: encode(&chat)?, dropped_messages: 0 };
-        let reply_tokens = if request.only_reads() { Some(0) } else { request.max_tokens };
-        let room = context - reply_tokens.unwrap_or(context / 4).min(context / 2);
-        let length = shortened.tokens.len();
-        if request.drop_old_turns && length > room {
-            // Dropping a quarter of the context at a time keeps the cut still, and the cache useful, for many turns.
-            let wanted = length.saturating_sub((length - room).next_multiple_of(context.div_ceil(4)));
-            shortened = drop_old_turns(encode, &chat, wanted)?.unwrap_or(shortened);
-        }
-        let Shortened { tokens, dropped_messages } = shortened;
-        Ok(Encoded { tokens, chat: Some(EncodedChat { messages: chat.messages, dropped_messages, toolset }) })
+    /// A chat is given to the template as it is, unless the template takes only a user and an assistant in turn.
+    fn render(&self, chat: Chat, toolset: Option<&Toolset>, opens_reply: bool) -> Result<Vec<u32>> {
+        let continues = chat.variables.contains_key(CONTINUE_VARIABLE);
+        let speaks_unprompted = opens_reply && chat.messages.last().is_some_and(|last| last["role"] == "assistant");
+        let as_it_is = encode_chat(&chat, toolset, &self.text);
+        let needs_turns = match &as_it_is {
+            Err(error) => error.kind == ErrorKind::InvalidArgument,
+            Ok(_) => speaks_unprompted && !self.text.opens_replies(),
+        };
+        let Some(messages) = needs_turns.then(|| in_alternating_turns(chat.messages, continues)).flatten() else {
+            return as_it_is;
+        };
+        let in_turns = encode_chat(&Chat { messages, variables: chat.variables }, toolset, &self.text);
+        in_turns.or_else(|error| if error.kind == ErrorKind::InvalidArgument { as_it_is } else { Err(error) })
     }
 }
 
-struct Shortened {
-    tokens: Vec<u32>,
-    dropped_messages: usize,
-}
-
-/// They are the request's own, or among the chat's variables as in a request to OpenAI.
-fn take_tools(request: &mut Request, chat: &mut Chat) -> Result<Option<Tools>> {
-    let [tools, choice, parallel] =
-        ["tools", "tool_choice", "parallel_tool_calls"].map(|name| chat.variables.remove(name).unwrap_or_default());
-    let choice = ToolChoice::from_json(&choice)?;
-    if tools.is_null() {
-        ensure!(
-            matches!(choice, ToolChoice::Auto | ToolChoice::None),
-            InvalidArgument,
-            "tool_choice needs tools beside it"
-        );
-        return Ok(request.tools.take());
+/// The chat without the transcript's first `cut` messages.
+fn chat_from(dialogue: &Dialogue, cut: usize) -> Result<Chat> {
+    let kept = || dialogue.persona.messages.iter().chain(dialogue.transcript.from(cut));
+    let _room = claim_copy(kept().map(|message| message.bytes).sum(), kept().count())?;
+    let mut messages: Vec<Value> = kept().map(|message| Value::clone(&message.value)).collect();
+    if !dialogue.state.is_empty() {
+        add_state(&mut messages, &dialogue.state)?;
     }
-    ensure!(request.tools.is_none(), InvalidArgument, "there are tools in both the request and its chat");
-    Ok(Some(Tools { json: tools.to_string(), choice, parallel: parallel != false }))
-}
-
-fn parse_chat(json: &str) -> Result<Chat> {
-    let json = json.trim_start_matches('\u{feff}');
-    let value =
-        crate::json::read(json, "the chat", |cause| error!(InvalidArgument, "the chat is not valid JSON: {cause}"))?;
-    let (messages, variables) = match value {
-        Value::Object(mut variables) => (variables.remove("messages").unwrap_or_default(), variables),
-        messages => (messages, Default::default()),
-    };
-    let Value::Array(messages) = messages else {
-        return Err(error!(InvalidArgument, "a chat must be a list of messages, or an object with one as `messages`"));
-    };
+    let mut variables = dialogue.variables.clone();
+    if let Some(begun) = &dialogue.begun {
+        messages.push(Value::clone(&begun.value));
+        variables.insert(CONTINUE_VARIABLE.into(), true.into());
+    }
     Ok(Chat { messages, variables })
 }
 
-/// Drops the fewest turns that bring the chat to `wanted` tokens, but never the system prompt or the last turn.
-fn drop_old_turns(encode: impl Fn(&Chat) -> Result<Vec<u32>>, chat: &Chat, wanted: usize) -> Result<Option<Shortened>> {
-    let role = |index: usize| chat.messages[index]["role"].as_str();
-    let system =
-        (0..chat.messages.len()).take_while(|&index| matches!(role(index), Some("system" | "developer"))).count();
-    let turn_starts: Vec<usize> =
-        (system + 1..chat.messages.len()).filter(|&index| role(index) == Some("user")).collect();
-    let encode_from = |start: usize| {
-        let messages = [&chat.messages[..system], &chat.messages[start..]].concat();
-        encode(&Chat { messages, variables: chat.variables.clone() })
-    };
-    let too_long = turn_starts.partition_point(|&start| encode_from(start).is_ok_and(|tokens| tokens.len() > wanted));
-    let start = turn_starts.get(too_long).or(turn_starts.last());
-    start.map(|&start| Ok(Shortened { tokens: encode_from(start)?, dropped_messages: start - system })).transpose()
+/// The state goes before the words that are being answered, or where there are none, in their place. Templates differ
+/// in what they do with a late system message, and some leave it out.
+fn add_state(messages: &mut Vec<Value>, state: &str) -> Result<()> {
+    let is_in_a_call = |message: &Value| message["role"] == "tool" || crate::text::has_calls(message);
+    match messages.iter_mut().rfind(|message| !is_in_a_call(message)).filter(|last| last["role"] == "user") {
+        Some(last) => last["content"] = format!("{state}\n\n{}", message_text(last)?).into(),
+        None => messages.push(text_message("user", state.to_owned())),
+    }
+    Ok(())
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::Submitted;
 use crate::engine::grammars::MatcherOrder;
 use crate::engine::mailbox::Ready;
+use crate::engine::saves::Transfer;
 use crate::interrupt::Interrupt;
 use crate::sched::{RequestId, SequenceId};
 
@@ -23,6 +24,7 @@ pub enum Preparation {
     /// Shows that the request's grammar compiles, and caches it.
     Compile(Box<Ready>),
     BuildMatcher(MatcherOrder),
+    Transfer(Box<Transfer>),
     /// Frees what would take too long to free in a step.
     Free(Vec<Box<dyn Send>>),
     LimitGrammars {
@@ -32,8 +34,14 @@ pub enum Preparation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
-    Text { size_class: u32 },
-    Grammar { size_class: u32 },
+    Text {
+        size_class: u32,
+    },
+    Grammar {
+        size_class: u32,
+    },
+    /// Saves and restores, in the order that they came.
+    Transfer,
 }
 
 impl Lane {
@@ -125,7 +133,7 @@ impl PreparationQueue {
         self.is_timer_stale || self.has_work_to_take()
     }
 
-    /// Drops a request's waiting work, and interrupts its tokenizing. A compile that has begun goes on, or requests
+    /// Drops a request's waiting work, and interrupts its tokenizing or saving. A compile that has begun goes on, or requests
     /// with short deadlines would never get the vocabulary tries built or their grammar cached.
     pub fn cancel(&mut self, priority: i32, request: RequestId) {
         let [first, last] = [0, usize::MAX].map(|index| Urgency { priority, id: SequenceId { request, index } });
@@ -135,7 +143,8 @@ impl PreparationQueue {
             }
         }
         for running in &self.running {
-            if matches!(running.place, Some((Lane::Text { .. }, urgency)) if urgency.id.request == request) {
+            if matches!(running.place, Some((Lane::Text { .. } | Lane::Transfer, urgency)) if urgency.id.request == request)
+            {
                 running.interrupt.raise();
             }
         }

@@ -1,14 +1,12 @@
 //! Ends sequences. The host hears of it at once, but a pass that uses the sequence's pages keeps them until it is over.
 
-use std::sync::Arc;
-
 use super::Stepper;
 use crate::Error;
 use crate::engine::Shared;
 use crate::engine::ended::EndedSequence;
 use crate::engine::member::Member;
 use crate::engine::request::Finish;
-use crate::engine::session::History;
+use crate::engine::session::TurnEnd;
 use crate::error::catch_panic;
 use crate::model::PAGE_TOKENS;
 use crate::sched::{Entry, SequenceId, SessionId, State};
@@ -20,25 +18,28 @@ pub struct Retired {
     keep: bool,
 }
 
-/// A session, and the history that a completed reply gives it.
+/// A session, and how the sequence of its turn has ended.
 struct FinishedTurn {
     session: SessionId,
-    history: Arc<History>,
+    end: TurnEnd,
 }
 
-/// Releases and streams a reply's held text, and takes the turn that it completes, if any.
+/// Releases and streams a reply's held text, and takes what its session needs of it, if it has one.
 fn finish_reply(shared: &Shared, id: SequenceId, entry: &mut Entry<Member>, finish: &Finish) -> Option<FinishedTurn> {
     let reply = entry.data.reply()?;
     reply.end_text(&entry.job, finish, &shared.text);
     let new_text = reply.take_new_text();
     let mut mailbox = shared.mailbox();
     mailbox.events.push_text(id, new_text);
-    let ticket = mailbox.ticket(id.request).filter(|_| finish.is_complete())?;
-    let (session, mut history) = (ticket.session?, ticket.next_history.take()?);
+    let session = mailbox.ticket(id.request)?.session?;
     drop(mailbox);
-    let has_answered = reply.settings.is_chat && !entry.job.reply().is_empty();
-    history.end_turn(&entry.job, has_answered.then(|| reply.to_message()));
-    Some(FinishedTurn { session, history: Arc::new(history) })
+    let end = TurnEnd {
+        tokens: entry.job.tokens[..].into(),
+        scope: entry.job.scope,
+        is_complete: finish.is_complete(),
+        reply: (finish.is_complete() && !entry.job.reply().is_empty()).then(|| reply.to_message()),
+    };
+    Some(FinishedTurn { session, end })
 }
 
 /// Takes the sequence's results. It ends as a failure if that meets a bug of ours.
@@ -79,19 +80,15 @@ impl Stepper {
         } else {
             self.release(retired);
         }
-        if let Some(FinishedTurn { session, history }) = &turn {
-            self.scheduler.park_session(*session, history.scope, &history.tokens);
-        }
 
         // A host that sees a completion must find it in the stats and in its session too.
-        let mut mailbox = shared.mailbox();
-        if let Some(FinishedTurn { session, history }) = turn {
-            let unneeded = mailbox.sessions.replace_history(session, history);
-            mailbox.preparation.discard(Box::new(unneeded));
-            if mailbox.sessions.history(session).is_err() {
-                self.scheduler.drop_session(session);
+        if let Some(FinishedTurn { session, mut end }) = turn {
+            let is_kept = shared.mailbox().sessions.end_turn(session, id.request, &mut end);
+            if is_kept {
+                self.scheduler.park_session(session, end.scope, &end.tokens);
             }
         }
+        let mut mailbox = shared.mailbox();
         if has_run {
             self.report(&mut mailbox);
         }

@@ -170,6 +170,10 @@ impl Stepper {
                     Err(_closed) => self.scheduler.drop_session(session),
                 }
             }
+            Command::Import(restoring) => {
+                self.imports.waiting.push_back(restoring);
+                self.inbox.is_stale = true;
+            }
             Command::Unpin(request) => self.scheduler.unpin(request),
             Command::ClearCache => self.rebalancing.is_clearing = true,
             Command::Flush { through } => self.scheduler.flush(through),

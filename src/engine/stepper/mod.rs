@@ -8,6 +8,7 @@
 mod commit;
 mod endings;
 mod filtering;
+mod imports;
 mod look_ahead;
 mod mail;
 mod pass;
@@ -19,6 +20,7 @@ use std::time::Instant;
 
 use commit::CommitCursor;
 use endings::Retired;
+use imports::Imports;
 use mail::Inbox;
 use pass::{BatchCursor, PlannedPass};
 use rebalance::Rebalancing;
@@ -119,6 +121,7 @@ pub struct Stepper {
     rebalancing: Rebalancing,
     /// Sequences that have ended, and that no pass uses any more, until their pages are released.
     retired: Vec<Retired>,
+    imports: Imports,
     inbox: Inbox,
     lengths: EndedLengths,
     /// Its part of [`Stepper::work_done`].
@@ -145,6 +148,7 @@ impl Stepper {
             to_visit: Vec::new(),
             rebalancing: Rebalancing::default(),
             retired: Vec::new(),
+            imports: Imports::default(),
             inbox: Inbox::default(),
             lengths: EndedLengths::default(),
             own_work: 0,

@@ -66,12 +66,12 @@ impl Stepper {
             self.settle(limit)?;
             return Ok(Work::Piece);
         }
-        if self.bring_draft_model_back(limit)? {
+        if self.bring_draft_model_back(limit)? || self.import_piece(limit)? {
             return Ok(Work::Piece);
         }
         self.rebalancing.plan_changed = false;
         self.rebalancing.has_cleared = false;
-        self.inbox.is_stale = false;
+        self.inbox.is_stale = !self.imports.waiting.is_empty();
         Ok(self.enter(Phase::Following { has_asked: false }))
     }
 

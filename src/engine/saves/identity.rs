@@ -1,0 +1,56 @@
+//! What a save says of the engine that wrote it, by which another tells what it can use.
+
+use std::sync::OnceLock;
+
+use crate::engine::{Options, Shared};
+use crate::model::Model;
+use crate::runner::Runner;
+use crate::weights::{Tensor, WeightType};
+
+pub struct Identity {
+    /// Equal only where the same model's pages are equal bit for bit.
+    pub arithmetic: String,
+    pub uses_bf16: bool,
+    vocabulary: OnceLock<String>,
+}
+
+impl Identity {
+    pub fn new(options: &Options, model: &Model, runner: &Runner) -> Self {
+        let uses_bf16 =
+            model.tensors.iter().any(|tensor| matches!(tensor, Tensor::Matrix { stored: WeightType::Bf16, .. }));
+        let device = runner.backend().info().arithmetic_for(uses_bf16);
+        let weights = options.quantize.map_or("as stored", |kind| kind.name());
+        // LongRoPE's frequencies depend on the engine's context.
+        let angles: Vec<f32> = runner.program.ropes.iter().flat_map(|rope| &rope.frequencies).copied().collect();
+        let angles = blake3::hash(bytemuck::cast_slice(&angles)).to_string();
+        let cache = &runner.sizes.cache;
+        let arithmetic = format!(
+            "{}; {device}; weights {weights}; angles {angles:.16}; {:?} pages of {} bytes",
+            env!("CARGO_PKG_VERSION"),
+            cache.kv_type,
+            cache.page_bytes
+        );
+        Self { arithmetic, uses_bf16, vocabulary: OnceLock::new() }
+    }
+}
+
+impl Shared {
+    pub(super) fn model_fingerprint(&self) -> String {
+        blake3::Hash::from_bytes(self.info.model.fingerprint).to_string()
+    }
+
+    /// Equal where every token's id means the same. Ids that only pad the vocabulary do not count.
+    pub(super) fn vocabulary_fingerprint(&self) -> &str {
+        self.identity.vocabulary.get_or_init(|| {
+            let mut spellings = Vec::new();
+            for token in 0..self.info.vocabulary as u32 {
+                let spelling = self.text.token_spelling(token);
+                if !spelling.is_empty() {
+                    spellings.extend([token, spelling.len() as u32].map(u32::to_le_bytes).as_flattened());
+                    spellings.extend(spelling);
+                }
+            }
+            blake3::hash(&spellings).to_string()
+        })
+    }
+}
