@@ -15,6 +15,7 @@ use crate::headroom::claim;
 use crate::lark::{Lark, check_properties};
 use crate::sample::mask_words;
 use crate::system::on_stack;
+use crate::text::channels::Answer;
 use crate::text::{Reasoning, Text};
 use crate::tools::Toolset;
 use crate::{Result, interrupt};
@@ -155,19 +156,30 @@ impl Compiler {
         }
         let mut lark = Lark::default();
         let reference = answer.as_ref().map(|_| "@answer");
-        let body = match &source.toolset {
-            Some(toolset) => toolset.grammar(&self.text, &mut lark, reference)?,
-            None => reference.unwrap_or(Lark::NOTHING).to_owned(),
+        let start = match (self.text.channels, &source.toolset) {
+            (Some(channels), Some(toolset)) => {
+                toolset.grammar_in_channels(&self.text, channels, &mut lark, source.reasoning, reference)?
+            }
+            (Some(channels), None) => channels.reply(source.reasoning, reference.map(Answer::Rule), None),
+            (None, toolset) => {
+                let body = match toolset {
+                    Some(toolset) => toolset.grammar(&self.text, &mut lark, reference)?,
+                    None => reference.unwrap_or(Lark::NOTHING).to_owned(),
+                };
+                let reasoning = source.reasoning.map(|reasoning| reasoning_grammar(reasoning, answer.is_some()));
+                format!("{} {body}", reasoning.unwrap_or_default())
+            }
         };
-        let reasoning = source.reasoning.map_or_else(String::new, |Reasoning { open, close, separator }| {
-            // If the separator could vary, it could not be told from line ends that a constrained answer begins with.
-            let separator = if answer.is_some() { Lark::literal(separator) } else { r"/\n{1,2}/?".into() };
-            let rest = format!("{}? {} {separator}", Lark::TEXT, Lark::token(close));
-            open.map_or(rest.clone(), |open| format!("({} {rest})?", Lark::token(open)))
-        });
-        let reply = named("reply", lark.starting_with(&format!("{reasoning} {body}")));
+        let reply = named("reply", lark.starting_with(&start));
         Ok([reply].into_iter().chain(answer).collect())
     }
+}
+
+fn reasoning_grammar(Reasoning { open, close, separator }: Reasoning, has_constraint: bool) -> String {
+    // If the separator could vary, it could not be told from line ends that a constrained answer begins with.
+    let separator = if has_constraint { Lark::literal(separator) } else { r"/\n{1,2}/?".into() };
+    let rest = format!("{}? {} {separator}", Lark::TEXT, Lark::token(close));
+    open.map_or(rest.clone(), |open| format!("({} {rest})?", Lark::token(open)))
 }
 
 fn to_lark(constraint: &Constraint) -> Result<String> {

@@ -132,12 +132,8 @@ impl Reply {
             adjuster.ban(&settings.stop_tokens);
         }
         let progress = self.progress.after_all(text, guesses);
-        if progress.is_answering()
-            && progress.has_reached(settings.max_reasoning_tokens)
-            && let Some(markers) = text.reasoning_markers()
-        {
-            // A model whose reasoning was cut short tends to close it once more.
-            adjuster.ban(&markers);
+        if progress.has_reached(settings.max_reasoning_tokens) {
+            progress.forbid_more_reasoning(text, |tokens| adjuster.ban(tokens));
         }
         let first_adjustment = batch.adjustments.len();
         batch.adjustments.extend(adjuster.drain());
@@ -160,7 +156,7 @@ impl Reply {
     pub fn narrow(&mut self, job: &Job, position: usize, text: &Text, mask: &mut Mask) {
         let guesses = &job.draft[..position + 1 - job.tokens.len()];
         if self.progress.after_all(text, guesses).must_close(self.settings.max_reasoning_tokens)
-            && let Some([_, close]) = text.reasoning_markers()
+            && let Some(close) = self.progress.closing_token(text)
         {
             // A grammar does not allow it within a character, which is then finished first.
             mask.keep_only(close);
@@ -296,7 +292,7 @@ impl Reply {
 
     /// True once a stop string has matched, which it cannot within calls.
     fn push_text(&mut self, token: u32, text: &Text) -> bool {
-        match self.call_reader.as_mut().filter(|_| self.text.is_answer(token)) {
+        match self.call_reader.as_mut().filter(|_| self.text.may_be_call(token)) {
             Some(reader) => reader.push(text, token) && self.text.push(text, token) && !reader.is_open(),
             None => self.text.push(text, token),
         }

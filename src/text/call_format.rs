@@ -1,10 +1,13 @@
 //! How each family writes its tool calls. One description gives both the grammar and the reader.
 
 use super::Text;
+use super::channels::{CHANNEL, MESSAGE};
 
 pub const NAME: &str = "{name}";
 pub const ID: &str = "{id}";
 pub const ARGUMENTS: &str = "{arguments}";
+/// The rest of a header in [`super::channels`], up to and with the token that ends it.
+pub const REST_OF_HEADER: &str = "{header}";
 /// Around a tool's result.
 pub const RESULT_TAGS: [&str; 2] = ["<tool_response>", "</tool_response>"];
 /// The token around a string in [`Syntax::BareKeys`].
@@ -18,6 +21,8 @@ pub enum Syntax {
     Tags,
     /// `{name:value}`, with sorted names, and strings between quote tokens.
     BareKeys,
+    /// `name=value, name=value`, as in Python.
+    Keywords,
 }
 
 /// Calls are `opening first call (between call)* last`. Each part is text or, if the model has one for it, a token.
@@ -65,7 +70,7 @@ const MISTRAL_LIST: Format = Format {
 };
 
 /// The first whose signs a template has is its format.
-static FORMATS: [Format; 10] = [
+static FORMATS: [Format; 12] = [
     // Qwen3.5 and Qwen3-Coder.
     Format {
         signs: &["<tool_call>", "<function=", "<parameter="],
@@ -95,6 +100,25 @@ static FORMATS: [Format; 10] = [
         call: &["{\"name\": \"", NAME, "\", \"arguments\": ", ARGUMENTS, "}"],
         ..MISTRAL_LIST
     },
+    // LFM2.
+    Format {
+        signs: &["List of tools: "],
+        opening: "<|tool_call_start|>",
+        first: &["["],
+        call: &[NAME, "(", ARGUMENTS, ")"],
+        between: &[", "],
+        last: &["]", "<|tool_call_end|>"],
+        syntax: Syntax::Keywords,
+        ..DESCRIBED
+    },
+    // gpt-oss. This is what the reader needs; the grammar is that of its channels.
+    Format {
+        signs: &[CHANNEL, "<|call|>", "functions."],
+        opening: "to=functions.",
+        call: &[NAME, REST_OF_HEADER, ARGUMENTS],
+        between: &[],
+        ..DESCRIBED
+    },
     // Llama 3.1 and later.
     Format {
         signs: &["ipython", "\"parameters\": "],
@@ -110,7 +134,15 @@ static FORMATS: [Format; 10] = [
 impl Format {
     pub fn of(text: &Text) -> &'static Self {
         let fits = |format: &&Self| format.signs.iter().all(|sign| text.chat_template().contains(sign));
-        FORMATS.iter().find(fits).expect("the last format has no signs")
+        FORMATS
+            .iter()
+            .filter(|format| !format.is_in_channels() || text.channels.is_some())
+            .find(fits)
+            .expect("the last format has no signs")
+    }
+
+    pub fn is_in_channels(&self) -> bool {
+        self.call.contains(&REST_OF_HEADER)
     }
 
     pub fn is_described(&self) -> bool {
@@ -121,8 +153,10 @@ impl Format {
 /// The token for a part of some format, if it is a tag that the model has a token for.
 pub fn marker(text: &Text, part: &str) -> Option<u32> {
     let is_tag = part.starts_with(['<', '[']) && part.ends_with(['>', ']']);
-    let has_it = |format: &Format| format.opening == part || format.call.contains(&part);
-    (is_tag && (part == QUOTE || FORMATS.iter().any(has_it))).then(|| text.marker(part)).flatten()
+    let has_it = |format: &Format| format.opening == part || format.call.contains(&part) || format.last.contains(&part);
+    (is_tag && ([QUOTE, CHANNEL, MESSAGE].contains(&part) || FORMATS.iter().any(has_it)))
+        .then(|| text.marker(part))
+        .flatten()
 }
 
 /// Whether the token marks a call or a result.

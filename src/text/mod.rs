@@ -1,6 +1,7 @@
 //! Text to tokens and back: the tokenizer, the chat template, and a reply as it streams.
 
 pub(crate) mod call_format;
+pub(crate) mod channels;
 mod character_map;
 mod chat;
 mod long_search;
@@ -84,6 +85,7 @@ pub struct Text {
     named_tokens: Vec<(String, String)>,
     end_tokens: Vec<u32>,
     markers: Option<reasoning::Markers>,
+    pub(crate) channels: Option<channels::Channels>,
     pub(crate) sampling: SamplingAdvice,
     /// Logit biases that ban what its files say it must never write.
     pub(crate) bans: Vec<(u32, f32)>,
@@ -91,6 +93,10 @@ pub struct Text {
 
 impl Text {
     pub(crate) fn new(tokenizer: Tokenizer, named_tokens: Vec<(String, String)>, mut end_tokens: Vec<u32>) -> Self {
+        let channels = channels::Channels::find(&tokenizer);
+        if let Some(channels) = channels {
+            channels.correct_end_tokens(&mut end_tokens);
+        }
         end_tokens.retain(|&token| tokenizer.model_has(token));
         end_tokens.sort_unstable();
         end_tokens.dedup();
@@ -102,6 +108,7 @@ impl Text {
             named_tokens,
             end_tokens,
             markers,
+            channels,
             sampling: SamplingAdvice::default(),
             bans: Vec::new(),
         }

@@ -1,6 +1,7 @@
 //! How far a reply's reasoning has come. It follows tokens alone, so it can run ahead of the text, into a draft.
 
 use super::Text;
+use super::channels::{ChannelName, Channels, Place};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -8,6 +9,14 @@ pub(super) enum Stage {
     Undecided,
     Reasoning,
     Answer,
+    /// For a model whose reply is several messages.
+    InChannels(Channels, Place),
+}
+
+impl Stage {
+    fn is_reasoning(self) -> bool {
+        matches!(self, Self::Reasoning | Self::InChannels(_, Place::Reasoning))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -19,20 +28,43 @@ pub struct ReasoningProgress {
 
 impl ReasoningProgress {
     pub(super) fn new(stage: Stage) -> Self {
-        Self { stage, tokens: (stage == Stage::Reasoning).then_some(0) }
+        Self { stage, tokens: stage.is_reasoning().then_some(0) }
     }
 
-    /// Whether this token would open or close the reasoning, if it came next.
+    /// Whether this token would open or close the reasoning, or be part of a message's header, if it came next.
     pub fn is_marker(self, text: &Text, token: u32) -> bool {
-        text.reasoning_markers().is_some_and(|[open, close]| match self.stage {
-            Stage::Undecided => token == open,
-            Stage::Reasoning => token == close,
+        match self.stage {
+            Stage::Undecided => text.reasoning_markers().is_some_and(|[open, _]| token == open),
+            Stage::Reasoning => self.closing_token(text) == Some(token),
             Stage::Answer => false,
-        })
+            Stage::InChannels(channels, place) => matches!(place, Place::Header { .. }) || channels.is_structure(token),
+        }
+    }
+
+    pub fn closing_token(self, text: &Text) -> Option<u32> {
+        text.channels.map(|channels| channels.end).or(text.reasoning_markers().map(|[_, close]| close))
+    }
+
+    /// Gives `ban` the tokens that may not come next once the reasoning has reached its limit and closed.
+    pub fn forbid_more_reasoning(self, text: &Text, ban: impl FnOnce(&[u32])) {
+        match (self.stage, text.reasoning_markers()) {
+            // A model whose reasoning was cut short tends to close it once more.
+            (Stage::Answer, Some(markers)) => ban(&markers),
+            (Stage::InChannels(channels, Place::Header { name: ChannelName::ComesNext, .. }), _) => {
+                ban(&[channels.analysis]);
+            }
+            _ => {}
+        }
     }
 
     pub fn after(self, text: &Text, token: u32) -> Self {
         match self.stage {
+            Stage::InChannels(channels, place) => {
+                let next = channels.after(text, place, token);
+                let counted = self.tokens.unwrap_or(0) + usize::from(place == Place::Reasoning);
+                let tokens = if next == Place::Reasoning { Some(counted) } else { self.tokens };
+                Self { stage: Stage::InChannels(channels, next), tokens }
+            }
             Stage::Undecided if self.is_marker(text, token) => Self::new(Stage::Reasoning),
             Stage::Undecided if text.token_bytes(token).trim_ascii().is_empty() => self,
             Stage::Reasoning if !self.is_marker(text, token) => {
@@ -47,7 +79,7 @@ impl ReasoningProgress {
     }
 
     pub fn is_answering(self) -> bool {
-        self.stage == Stage::Answer
+        matches!(self.stage, Stage::Answer | Stage::InChannels(_, Place::Answer))
     }
 
     /// Whether the reasoning, open or closed, has as many tokens as it may have.
@@ -56,6 +88,6 @@ impl ReasoningProgress {
     }
 
     pub fn must_close(self, limit: Option<usize>) -> bool {
-        self.has_reached(limit) && !self.is_answering()
+        self.has_reached(limit) && self.stage.is_reasoning()
     }
 }

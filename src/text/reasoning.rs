@@ -1,5 +1,6 @@
 //! Parts a chat reply into the reasoning that it may start with, and the answer.
 
+use super::channels::{Channels, Place};
 use super::progress::Stage;
 use super::{ReasoningProgress, ReplyText, Text, Vocabulary};
 
@@ -50,6 +51,7 @@ pub struct Reasoning {
 impl Text {
     pub(crate) fn marks_reasoning(&self, token: u32) -> bool {
         self.markers.is_some_and(|markers| token == markers.open || token == markers.close)
+            || self.channels.is_some_and(|channels| channels.is_structure(token))
     }
 
     /// The tokens that open and close reasoning, if the model has them.
@@ -65,6 +67,9 @@ impl Text {
 
     /// `None` if the model has no reasoning, or the chat's prompt ends by closing it.
     pub(crate) fn reasoning_after(&self, prompt: &[u32]) -> Option<Reasoning> {
+        if let Some(channels) = self.channels {
+            return channels.reasoning_after(self, prompt);
+        }
         let markers = self.markers.filter(|markers| self.tokenizer.model_has(markers.open.max(markers.close)))?;
         let is_blank = |token: u32| !self.marks_reasoning(token) && self.token_bytes(token).trim_ascii().is_empty();
         let is_closed =
@@ -81,6 +86,7 @@ enum Phase {
     Reasoning(Markers),
     AnswerAfterReasoning,
     Answer,
+    InChannels(Channels, Place),
 }
 
 /// Both parts of one reply as its tokens arrive. Each only grows, and unless it is verbatim has no white space next
@@ -96,9 +102,10 @@ pub struct ReplyParts {
 impl ReplyParts {
     /// Stop strings end only the answer. The continuation of raw text, which has no `chat_prompt`, is all answer.
     pub fn new(text: &Text, chat_prompt: Option<&[u32]>, stops: Vec<String>, expected_tokens: usize) -> Self {
-        let (phase, label) = match text.markers.zip(chat_prompt) {
-            None => (Phase::Answer, ""),
-            Some((markers, prompt)) => match markers.opened_by(text, prompt) {
+        let (phase, label) = match (chat_prompt, text.channels, text.markers) {
+            (None, _, _) | (_, None, None) => (Phase::Answer, ""),
+            (Some(prompt), Some(channels), _) => (Phase::InChannels(channels, channels.after_prompt(text, prompt)), ""),
+            (Some(prompt), None, Some(markers)) => match markers.opened_by(text, prompt) {
                 Some(label) => (Phase::Reasoning(markers), label),
                 None => (Phase::Undecided(markers), markers.label),
             },
@@ -126,15 +133,17 @@ impl ReplyParts {
             Phase::Undecided(_) => Stage::Undecided,
             Phase::Reasoning(_) => Stage::Reasoning,
             Phase::AnswerAfterReasoning | Phase::Answer => Stage::Answer,
+            Phase::InChannels(channels, place) => Stage::InChannels(channels, place),
         })
     }
 
-    /// Whether this token would be part of the answer, if it came next.
-    pub fn is_answer(&self, token: u32) -> bool {
+    /// Whether this token would be where calls are written, if it came next: in the answer, or in messages of their own.
+    pub fn may_be_call(&self, token: u32) -> bool {
         match self.phase {
             Phase::Undecided(markers) => token != markers.open,
             Phase::Reasoning(_) => false,
             Phase::AnswerAfterReasoning | Phase::Answer => true,
+            Phase::InChannels(_, place) => matches!(place, Place::Header { .. } | Place::Arguments),
         }
     }
 
@@ -142,6 +151,15 @@ impl ReplyParts {
     pub fn push(&mut self, text: &Text, token: u32) -> bool {
         let is_blank = text.tokenizer.bytes(token, false).iter().all(u8::is_ascii_whitespace);
         match self.phase {
+            Phase::InChannels(channels, place) => {
+                self.phase = Phase::InChannels(channels, channels.after(text, place, token));
+                match place {
+                    _ if channels.is_structure(token) => {}
+                    Place::Reasoning => _ = self.reasoning.push(text, token),
+                    Place::Answer => return self.answer.push(text, token),
+                    Place::Header { .. } | Place::Arguments => {}
+                }
+            }
             Phase::Undecided(markers) if token == markers.open => {
                 self.answer.clear();
                 self.phase = Phase::Reasoning(markers);
@@ -185,7 +203,7 @@ impl ReplyParts {
         match self.phase {
             Phase::Undecided(_) | Phase::Reasoning(_) => "",
             Phase::AnswerAfterReasoning => self.answer.settled().trim_start(),
-            Phase::Answer => self.answer.settled(),
+            Phase::Answer | Phase::InChannels(..) => self.answer.settled(),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The three ways of writing a call's arguments: their grammars, and how each is read back as JSON.
+//! The ways of writing a call's arguments: their grammars, and how each is read back as JSON.
 //!
 //! Where a schema asks for more than a family's own syntax can be held to, that value is written as JSON.
 
@@ -20,7 +20,7 @@ const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 const ANNOTATIONS: [&str; 7] = ["description", "title", "default", "examples", "$schema", "$comment", "deprecated"];
 
 /// Whether the schema has this type, and no keywords but these.
-fn is_plain(schema: &Value, kind: &str, keywords: &[&str]) -> bool {
+pub(super) fn is_plain(schema: &Value, kind: &str, keywords: &[&str]) -> bool {
     let is_known =
         |key: &str| key == "type" || [keywords, &ANNOTATIONS, &DEFINITIONS].iter().any(|set| set.contains(&key));
     schema["type"] == kind && schema.as_object().is_some_and(|schema| schema.keys().all(|key| is_known(key)))
@@ -36,7 +36,7 @@ pub fn is_plain_object(schema: &Value) -> bool {
 }
 
 /// Each property's name and schema, and whether it is required.
-fn properties(schema: &Value) -> Vec<(&str, &Value, bool)> {
+pub(super) fn properties(schema: &Value) -> Vec<(&str, &Value, bool)> {
     let required = schema["required"].as_array().map_or(&[][..], Vec::as_slice);
     let properties = schema["properties"].as_object().into_iter().flatten();
     properties.map(|(name, schema)| (&name[..], schema, required.iter().any(|other| other == name))).collect()
@@ -64,15 +64,15 @@ fn tagged_string(schema: &Value) -> Option<String> {
         .then(|| format!("/[^\\n]{{{least}}}(?s:.{})/", Lark::repeats(0, most.map(|most| most - least))))
 }
 
-struct Writer<'a> {
-    root: &'a Value,
+pub(super) struct Writer<'a> {
+    pub root: &'a Value,
     quote: Option<u32>,
-    lark: &'a mut Lark,
+    pub lark: &'a mut Lark,
 }
 
 impl Writer<'_> {
     /// A part of the schema on its own, with the definitions that it may refer to.
-    fn json(&mut self, schema: &Value) -> Result<String> {
+    pub(super) fn json(&mut self, schema: &Value) -> Result<String> {
         let (mut whole, spelled) = (schema.clone(), schema.to_string());
         let count = |start: &str| spelled.matches(&format!("\"$ref\":\"{start}")).count();
         if count("") > 0 && !std::ptr::eq(schema, self.root) {
@@ -85,12 +85,17 @@ impl Writer<'_> {
         self.lark.json(&whole)
     }
 
-    fn tags(&mut self) -> Result<String> {
+    pub(super) fn require_plain_object(&self) -> Result<()> {
         ensure!(
             is_plain_object(self.root),
             Unsupported,
             "for this model, parameters may only list properties with simple names, and which are required"
         );
+        Ok(())
+    }
+
+    fn tags(&mut self) -> Result<String> {
+        self.require_plain_object()?;
         let mut items = vec![Lark::NOTHING.to_owned()];
         for (name, schema, is_required) in properties(self.root) {
             let value = match tagged_string(schema) {
@@ -108,28 +113,51 @@ impl Writer<'_> {
             let string = self.lark.terminal(&string);
             return Ok(self.lark.rule(&format!("{quote} {string} {quote}")));
         }
-        let (least, most) = (schema["minItems"].as_u64().unwrap_or(0), schema["maxItems"].as_u64());
-        let has_room = most.is_none_or(|most| most > least.max(1));
-        if is_plain(schema, "array", &["items", "minItems", "maxItems"]) && schema["items"].is_object() && has_room {
-            let item = self.bare_keys(&schema["items"])?;
-            let (more, optional) = (Lark::repeats(least.max(1) - 1, most.map(|most| most - 1)), ["?", ""]);
-            let optional = optional[usize::from(least > 0)];
-            return Ok(self.lark.rule(&format!(r#""[" ({item} ("," {item}){more}){optional} "]""#)));
+        if let Some(list) = self.list(schema, ",", Self::bare_keys)? {
+            return Ok(list);
         }
         if !is_plain_object(schema) {
             return self.json(schema);
         }
         let mut properties = properties(schema);
         properties.sort_by_key(|(name, ..)| name.to_lowercase());
-        // The properties from one on: when none has been written yet, and when each needs a comma.
+        let mut members = Vec::new();
+        for (name, schema, is_required) in properties {
+            members.push((format!("{} {}", Lark::literal(&format!("{name}:")), self.bare_keys(schema)?), is_required));
+        }
+        let members = self.separated(members, ",");
+        Ok(self.lark.rule(&format!(r#""{{" {members} "}}""#)))
+    }
+
+    /// The rule for a list in square brackets, if the schema says no more than what its items are and how many.
+    pub(super) fn list(
+        &mut self,
+        schema: &Value,
+        separator: &str,
+        item: fn(&mut Self, &Value) -> Result<String>,
+    ) -> Result<Option<String>> {
+        let (least, most) = (schema["minItems"].as_u64().unwrap_or(0), schema["maxItems"].as_u64());
+        let has_room = most.is_none_or(|most| most > least.max(1));
+        if !(is_plain(schema, "array", &["items", "minItems", "maxItems"]) && schema["items"].is_object() && has_room) {
+            return Ok(None);
+        }
+        let (item, separator) = (item(self, &schema["items"])?, Lark::literal(separator));
+        let more = Lark::repeats(least.max(1) - 1, most.map(|most| most - 1));
+        let optional = if least > 0 { "" } else { "?" };
+        Ok(Some(self.lark.rule(&format!(r#""[" ({item} ({separator} {item}){more}){optional} "]""#))))
+    }
+
+    /// The members in their order, each with whether it is required, and a separator between those that are present.
+    pub(super) fn separated(&mut self, members: Vec<(String, bool)>, separator: &str) -> String {
+        // The members from one on: when none has been written yet, and when each needs a separator.
         let (mut first, mut later) = (Lark::NOTHING.to_owned(), Lark::NOTHING.to_owned());
-        for (name, schema, is_required) in properties.into_iter().rev() {
-            let present = format!("{} {} {later}", Lark::literal(&format!("{name}:")), self.bare_keys(schema)?);
+        for (member, is_required) in members.into_iter().rev() {
+            let present = format!("{member} {later}");
             let or_absent = |rest: &str| if is_required { String::new() } else { format!("| {rest}") };
             first = self.lark.rule(&format!("{present} {}", or_absent(&first)));
-            later = self.lark.rule(&format!(r#""," {present} {}"#, or_absent(&later)));
+            later = self.lark.rule(&format!("{} {present} {}", Lark::literal(separator), or_absent(&later)));
         }
-        Ok(self.lark.rule(&format!(r#""{{" {first} "}}""#)))
+        first
     }
 }
 
@@ -146,6 +174,7 @@ impl Syntax {
             Self::Json => writer.json(schema),
             Self::Tags => writer.tags(),
             Self::BareKeys => writer.bare_keys(schema),
+            Self::Keywords => writer.keywords(),
         }
     }
 
@@ -155,12 +184,13 @@ impl Syntax {
             Self::Json => read_json(cursor).map(str::to_owned),
             Self::Tags => read_tags(schema["properties"].as_object()?, cursor),
             Self::BareKeys => read_bare_keys(cursor),
+            Self::Keywords => super::keywords::read(cursor),
         }
     }
 }
 
 /// As it was written, so that no number loses a digit.
-fn read_json<'a>(cursor: &mut Cursor<'a>) -> Option<&'a str> {
+pub(super) fn read_json<'a>(cursor: &mut Cursor<'a>) -> Option<&'a str> {
     let mut values = serde_json::Deserializer::from_slice(cursor.rest).into_iter::<IgnoredAny>();
     values.next()?.ok()?;
     cursor.take_bytes(values.byte_offset())

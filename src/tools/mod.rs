@@ -1,6 +1,7 @@
 //! Tool calls: offered through the model's template, held to their schemas, and read back in the OpenAI shape.
 
 mod arguments;
+mod keywords;
 mod past_calls;
 mod prompt;
 mod reader;
@@ -13,8 +14,10 @@ pub(crate) use reader::CallReader;
 use crate::Result;
 use crate::error::{ensure, error, within};
 use crate::lark::Lark;
+use crate::text::Reasoning;
 use crate::text::Text;
-use crate::text::call_format::{ARGUMENTS, Format, ID, NAME, marker};
+use crate::text::call_format::{ARGUMENTS, Format, ID, NAME, REST_OF_HEADER, marker};
+use crate::text::channels::{Answer, Channels};
 
 const MAX_TOOLS: usize = 256;
 const MAX_NAME_BYTES: usize = 128;
@@ -120,7 +123,31 @@ impl Toolset {
     pub fn wording(&self) -> impl Iterator<Item = &'static str> {
         let Format { opening, first, call, between, last, syntax, .. } = self.format;
         let parts = [*first, *call, *between, *last, syntax.wording()].into_iter().flatten().chain([opening]);
-        parts.copied().filter(|part| ![NAME, ID, ARGUMENTS].contains(part))
+        parts.copied().filter(|part| ![NAME, ID, ARGUMENTS, REST_OF_HEADER].contains(part))
+    }
+
+    /// As [`Toolset::grammar`], but with the reasoning, for a model whose replies have channels.
+    pub fn grammar_in_channels(
+        &self,
+        text: &Text,
+        channels: Channels,
+        lark: &mut Lark,
+        reasoning: Option<Reasoning>,
+        answer: Option<&str>,
+    ) -> Result<String> {
+        if !self.format.is_in_channels() {
+            // The host's template has another format, whose calls are part of the answer.
+            let rule = self.grammar(text, lark, answer)?;
+            return Ok(channels.reply(reasoning, Some(Answer::Rule(&rule)), None));
+        }
+        let mut calls = Vec::new();
+        for (name, schema) in &self.callable {
+            let arguments = self.format.syntax.grammar(schema, text, lark).map_err(|error| error.within(name))?;
+            calls.push(channels.call(name, &arguments));
+        }
+        let call = lark.rule(&calls.join(" | "));
+        let answer = (self.source.choice == ToolChoice::Auto).then(|| answer.map_or(Answer::AnyText, Answer::Rule));
+        Ok(channels.reply(reasoning, answer, Some(&call)))
     }
 
     /// Adds the rules for a reply, and returns the name of the first. `answer` is what it must be if it is not calls.

@@ -1,5 +1,5 @@
 //! Writes a chat's earlier calls into their messages' text, for templates that offer tools and never read `tool_calls`.
-//! SmolLM3's and Granite 3's would otherwise show the model a result without the call that it answers.
+//! Those of SmolLM3, Granite 3 and LFM2 would otherwise show the model a result without the call that it answers.
 
 use serde_json::Value;
 
@@ -7,7 +7,8 @@ use crate::text::OwnText;
 use crate::text::call_format::{ARGUMENTS, Format, ID, NAME, Syntax};
 
 pub fn are_dropped_by(template: &str, format: &Format) -> bool {
-    format.syntax == Syntax::Json && !template.contains("tool_calls")
+    let can_be_written = matches!(format.syntax, Syntax::Json | Syntax::Keywords) && !format.is_in_channels();
+    can_be_written && !template.contains("tool_calls")
 }
 
 /// Returns where the format's own parts are in the content. Content that is not text is left for the chat's own checks
@@ -25,6 +26,9 @@ pub fn move_into_content(message: &mut Value, format: &Format) -> OwnText {
             match part {
                 NAME => content.push_str(call["function"]["name"].as_str().unwrap_or("")),
                 ID => content.push_str(call["id"].as_str().unwrap_or("")),
+                ARGUMENTS if format.syntax == Syntax::Keywords => {
+                    super::keywords::write(&call["function"]["arguments"], write_spaced, &mut content);
+                }
                 ARGUMENTS => write_spaced(&call["function"]["arguments"], &mut content),
                 _ => {
                     own.push(content.len()..content.len() + part.len());

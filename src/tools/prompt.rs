@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Toolset, past_calls};
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::text::call_format::{ARGUMENTS, DESCRIBED, Format, NAME, RESULT_TAGS};
 use crate::text::{Chat, OwnText, Text};
 use crate::{ErrorKind, Result, interrupt};
@@ -23,7 +23,14 @@ pub fn encode_chat(chat: &Chat, toolset: Option<&Toolset>, text: &Text) -> Resul
     let mut chat = Chat { messages, variables: chat.variables.clone() };
     let format = Format::of(text);
     if !format.is_described() {
-        chat.variables.extend(toolset.map(|toolset| ("tools".into(), toolset.offered.clone().into())));
+        let mut offered = toolset.map(|toolset| toolset.offered.clone());
+        if text.chat_template().contains("message.thinking") {
+            chat.messages.iter_mut().for_each(rename_reasoning);
+        }
+        if format.is_in_channels() {
+            fit_to_channels(&mut chat.messages, offered.as_deref_mut().unwrap_or_default())?;
+        }
+        chat.variables.extend(offered.map(|offered| ("tools".into(), offered.into())));
         let mut own = Vec::new();
         if past_calls::are_dropped_by(text.chat_template(), format) {
             own.extend(chat.messages.iter_mut().map(|message| past_calls::move_into_content(message, format)));
@@ -62,6 +69,36 @@ fn parse_arguments(message: &mut Value) -> Result<()> {
     }
     if message["content"].is_null() {
         message["content"] = "".into();
+    }
+    Ok(())
+}
+
+/// The templates of gpt-oss and LFM2.5 show the reasoning that led to a call, and read it as `thinking`.
+fn rename_reasoning(message: &mut Value) {
+    if message["thinking"].is_null() && message["reasoning_content"].is_string() {
+        message["thinking"] = message["reasoning_content"].clone();
+    }
+}
+
+/// gpt-oss's template fails on a tool without a description, and on a call that has both reasoning and text. It shows
+/// either of those as reasoning. It would drop all of a message's calls but the first.
+fn fit_to_channels(messages: &mut [Value], tools: &mut [Value]) -> Result<()> {
+    for tool in tools.iter_mut().filter(|tool| tool["function"]["description"].is_null()) {
+        tool["function"]["description"] = "".into();
+    }
+    for (index, message) in messages.iter_mut().enumerate() {
+        let Some(calls) = message["tool_calls"].as_array().map(Vec::len) else { continue };
+        ensure!(
+            calls == 1,
+            InvalidArgument,
+            "messages[{index}] has {calls} calls, and this model takes one; give each its own message, before its result"
+        );
+        if let (Some(thinking), Some(content)) = (message["thinking"].as_str(), text_of(message))
+            && !content.is_empty()
+        {
+            message["thinking"] = format!("{thinking}\n\n{content}").trim_start().into();
+            message["content"] = "".into();
+        }
     }
     Ok(())
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::{ToolCall, ToolChoice, Toolset, is_name_byte};
 use crate::sample::random;
 use crate::text::Text;
-use crate::text::call_format::{ARGUMENTS, ID, NAME, marker};
+use crate::text::call_format::{ARGUMENTS, ID, NAME, REST_OF_HEADER, marker};
+use crate::text::channels::MESSAGE;
 
 /// Goes before a marker's spelling, which tells the token from the same letters in a string. No UTF-8 has this byte.
 const MARK: u8 = 0xff;
@@ -32,7 +33,8 @@ impl CallReader {
     pub fn new(toolset: Arc<Toolset>, text: &Text, has_constraint: bool, expected_tokens: usize) -> Self {
         Self {
             opening: spell(text, toolset.format.opening).into(),
-            is_anchored: has_constraint || toolset.source.choice != ToolChoice::Auto,
+            is_anchored: (has_constraint || toolset.source.choice != ToolChoice::Auto)
+                && !toolset.format.is_in_channels(),
             toolset,
             bytes: Vec::with_capacity(8 * expected_tokens),
             opened_at: None,
@@ -41,7 +43,8 @@ impl CallReader {
 
     /// Text that opens the calls, which the answer must hold back and end at as it would a stop string.
     pub fn stop_string(&self) -> Option<String> {
-        (!self.is_anchored && self.opening[0] != MARK).then(|| self.toolset.format.opening.to_owned())
+        let is_text = self.opening[0] != MARK && !self.toolset.format.is_in_channels();
+        (is_text && !self.is_anchored).then(|| self.toolset.format.opening.to_owned())
     }
 
     /// Takes a token of the answer; returns whether its text must take it too.
@@ -56,7 +59,7 @@ impl CallReader {
             let start = start.filter(|&start| !self.is_anchored || self.bytes[..start].trim_ascii().is_empty());
             self.opened_at = start.map(|start| start + self.opening.len());
         }
-        self.is_anchored || !(was_open || is_marker)
+        self.is_anchored || self.toolset.format.is_in_channels() || !(was_open || is_marker)
     }
 
     pub fn is_open(&self) -> bool {
@@ -93,6 +96,7 @@ impl CallReader {
                     let name = cursor.take_name();
                     tool = self.toolset.callable.iter().find(|(other, _)| other == name);
                 }
+                REST_OF_HEADER => cursor.skip_past(MESSAGE)?,
                 ID => _ = cursor.take_name(),
                 ARGUMENTS => arguments = Some(format.syntax.read(&tool?.1, cursor)?),
                 _ => cursor.take(part)?,
@@ -124,6 +128,11 @@ impl<'a> Cursor<'a> {
 
     pub fn take_name(&mut self) -> &'a str {
         self.take_bytes(self.rest.iter().take_while(|&&byte| is_name_byte(byte)).count()).unwrap_or_default()
+    }
+
+    fn skip_past(&mut self, part: &str) -> Option<()> {
+        self.rest = &self.rest[find(self.rest, &spell(self.text, part))?..];
+        self.take(part)
     }
 
     /// The text before `part`, which is taken too.

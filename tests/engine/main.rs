@@ -3,6 +3,7 @@
 mod adapters;
 mod budgets;
 mod changed_files;
+mod channels;
 mod constraints;
 mod core_cases;
 mod dialogue;
@@ -16,6 +17,7 @@ mod kernels;
 #[cfg(target_os = "linux")]
 mod pages;
 mod prefixes;
+mod python_calls;
 mod requests;
 mod samplers;
 mod saves;
