@@ -129,7 +129,7 @@ struct CombineArgs {
     const u32 *places;
     const float *outputs;  // [place][padded(columns)]
     const float *biases;   // [expert][padded(columns)], or null.
-    // Null, or rows of a shared expert's output, and rows of one value whose sigmoid is its weight.
+    // Null, or rows of a shared expert's output; null, or rows of one value whose sigmoid is its weight.
     const float *shared, *shared_gates;
     const float *addend;  // Null, or rows that the sum is added to.
     float *out;
@@ -148,6 +148,7 @@ KERNEL(combine_experts, CombineArgs, ROUTE_THREADS, 1) {
         if (args.biases) output += args.biases[args.routes[route].expert * stride + column];
         branch = fmaf(args.routes[route].weight, output, branch);
     }
-    if (args.shared) branch = fmaf(sigmoid(args.shared_gates[blockIdx.x * padded(1)]), args.shared[at], branch);
+    float shared_weight = args.shared_gates ? sigmoid(args.shared_gates[blockIdx.x * padded(1)]) : 1.0f;
+    if (args.shared) branch = fmaf(shared_weight, args.shared[at], branch);
     args.out[at] = args.addend ? args.addend[at] + branch : branch;
 }

@@ -156,13 +156,22 @@ impl Member {
         None
     }
 
-    /// Takes the sum that the finished pass made of a chunk's outputs, as its pool number `pool`.
-    pub fn take_pooled(&mut self, job: &Job, chunk: &Chunk, backend: &mut dyn Backend, pool: usize) -> Result<Taken> {
+    /// Takes the sum that the finished pass made of a chunk's outputs, as its pool number `pool`. The model's hidden
+    /// states are `scale` times what the pass has summed.
+    pub fn take_pooled(
+        &mut self,
+        job: &Job,
+        chunk: &Chunk,
+        backend: &mut dyn Backend,
+        pool: usize,
+        scale: f32,
+    ) -> Result<Taken> {
         let Produced::Embedding { settings, sum } = &mut self.produced else { unreachable!("only embeddings pool") };
         backend.read_pool(pool, sum)?;
         let finish = match check_finite(sum) {
             Err(cause) => Some(Finish::Failed(cause)),
             Ok(()) if chunk.positions.end == job.prompt_len => {
+                sum.iter_mut().for_each(|x| *x *= scale);
                 settings.finish(sum, job.prompt_len);
                 if let Task::Rerank { classifier, .. } = &self.request.task {
                     self.produced = Produced::Relevance(classifier.score(sum));

@@ -84,6 +84,8 @@ pub struct ClampedGating {
 /// How the `shared` expert's output joins the sum of the `routed` ones.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shared {
+    /// `residual += routed + shared`.
+    Plain,
     /// `residual += routed + sigmoid(side[1]) * shared`, where `side[1]` is one value for each row.
     Gated,
     /// `residual += sum_norm(shared_norm(shared) + routed_norm(routed))`.

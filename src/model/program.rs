@@ -455,6 +455,8 @@ pub struct Program {
     pub ops: Vec<Op>,
     /// The ops of each of the model's layers, whose weights move between tiers together.
     pub layer_ops: Vec<Range<usize>>,
+    /// The final norm's weights have been divided by it, to scale the logits. Pooled states are multiplied by it again.
+    pub logit_divisor: f32,
 }
 
 impl Program {

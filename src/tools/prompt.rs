@@ -30,6 +30,10 @@ pub fn encode_chat(chat: &Chat, toolset: Option<&Toolset>, text: &Text) -> Resul
         if format.is_in_channels() {
             fit_to_channels(&mut chat.messages, offered.as_deref_mut().unwrap_or_default())?;
         }
+        // SmolLM3's first template reads the tools only under this name.
+        if text.chat_template().contains("xml_tools") {
+            chat.variables.extend(offered.clone().map(|offered| ("xml_tools".into(), offered.into())));
+        }
         chat.variables.extend(offered.map(|offered| ("tools".into(), offered.into())));
         let mut own = Vec::new();
         if past_calls::are_dropped_by(text.chat_template(), format) {

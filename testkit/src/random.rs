@@ -135,7 +135,15 @@ impl RandomModel {
             Rope::new((0..heads.size / 2).map(|pair| base.powf(-2.0 * pair as f32 / heads.size as f32)).collect())
         };
         Self {
-            program: Program { width, vocabulary, layers, ropes: vec![rope(1e5), rope(1e3)], ops, layer_ops },
+            program: Program {
+                width,
+                vocabulary,
+                layers,
+                ropes: vec![rope(1e5), rope(1e3)],
+                ops,
+                layer_ops,
+                logit_divisor: 1.0,
+            },
             tensors: builder.tensors,
         }
     }

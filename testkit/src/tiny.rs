@@ -24,6 +24,7 @@ use serde_json::{Map, Value, json};
 /// | `granite3` | BF16 | the four multipliers |
 /// | `granite3-moe` | F32 | two of four experts, stacked in one tensor |
 /// | `granite4` | F16 | a fused dense block that is named as a shared expert |
+/// | `granite4-moe` | F32 | a shared expert beside the routed ones, no rotation |
 /// | `gemma3` | BF16 | five layers with a window of 40, then a full one |
 /// | `gemma3-multimodal` | F32 | the text part of a checkpoint; token 0 also ends a reply |
 /// | `qwen2` | F32 | biases without one on the output, YaRN, a window that is switched off |
@@ -42,7 +43,7 @@ use serde_json::{Map, Value, json};
 /// | `gpt-oss` | F32 | sinks, a window, YaRN without truncating, two of four transposed experts with biases |
 /// | `lfm2` | F32 | convolutions of three taps around one attention layer, an adjusted hidden size |
 /// | `lfm2-moe` | F32 | four taps, a dense layer, then two of five experts by their sigmoids and biases |
-pub const NAMES: [&str; 28] = [
+pub const NAMES: [&str; 29] = [
     "llama",
     "llama-biased",
     "llama-odd",
@@ -53,6 +54,7 @@ pub const NAMES: [&str; 28] = [
     "granite3",
     "granite3-moe",
     "granite4",
+    "granite4-moe",
     "gemma3",
     "gemma3-multimodal",
     "qwen2",

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::tiny::{self, Tiny};
 
 /// Those of [`tiny::NAMES`] that it can write.
-pub const NAMES: [&str; 21] = [
+pub const NAMES: [&str; 22] = [
     "llama",
     "llama-biased",
     "llama-odd",
@@ -22,6 +22,7 @@ pub const NAMES: [&str; 21] = [
     "granite3",
     "granite3-moe",
     "granite4",
+    "granite4-moe",
     "gemma3",
     "qwen2",
     "qwen3",

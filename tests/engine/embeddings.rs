@@ -23,6 +23,17 @@ fn embeddings_match_transformers() {
     }
 }
 
+/// transformers' logits are the head times the last hidden state, divided by `logits_scaling`.
+#[test]
+fn granites_scaling_of_logits_leaves_its_hidden_states_as_they_are() {
+    let model = testkit::tiny::get("granite4");
+    let state = Host::new("granite4", |_| {}).run(&embed(model.tokens[..1].to_vec(), Pooling::Last, false)).embedding;
+    let head = model.tensors.iter().find(|tensor| tensor.name.contains("embed_tokens")).unwrap().values();
+    let scaling = model.config["logits_scaling"].as_f64().unwrap() as f32;
+    let logit = |row: &[f32]| row.iter().zip(&state).map(|(weight, x)| weight * x).sum::<f32>() / scaling;
+    assert_close(&head.chunks(state.len()).map(logit).collect::<Vec<_>>(), &model.logits[0].1);
+}
+
 #[test]
 fn embeddings_do_not_depend_on_chunks_the_cache_or_batch_mates() {
     let requests = [

@@ -125,6 +125,14 @@ fn a_named_call_is_spelled_as_its_family_spells_it_and_comes_back_parsed() {
 }
 
 #[test]
+fn a_template_that_reads_only_xml_tools_is_given_them() {
+    let template = "<tool_call>{% for tool in xml_tools %}{{ tool.function.name }}{% endfor %}";
+    let host = Host::new("llama", |options| options.chat_template = Some(template.into()));
+    let got = host.run(&calling(&host, &[go()], ToolChoice::Named("go".into())));
+    assert_eq!(host.detokenize(&got.prompt_tokens, true).unwrap(), "<tool_call>go");
+}
+
+#[test]
 fn earlier_calls_are_written_out_for_a_template_that_drops_them() {
     let arguments = r#"{"to": "a,\"b:\\", "at": [1, 2]}"#;
     let call = format!(r#"{{"name": "go", "arguments": {arguments}}}"#);

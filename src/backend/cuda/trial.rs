@@ -92,7 +92,15 @@ impl Course {
             ops.push(Op::GateUp { norm, gate, up, activation: Activation::Silu });
             ops.push(Op::Project { input: ProjectInput::Hidden, matrix: down, bias: None, post_norm: None });
         }
-        let program = Program { width, vocabulary: STRIP, layers: vec![], ropes: vec![], ops, layer_ops: vec![] };
+        let program = Program {
+            width,
+            vocabulary: STRIP,
+            layers: vec![],
+            ropes: vec![],
+            ops,
+            layer_ops: vec![],
+            logit_divisor: 1.0,
+        };
         Self { cache: CacheLayout::new(&program, KvType::F16), program, table, block, offsets, bytes }
     }
 

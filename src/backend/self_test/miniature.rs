@@ -105,7 +105,15 @@ pub fn head_alone(vocabulary: usize) -> Probe {
     let ops = vec![Op::Embed { table, scale: 1.0 }, Op::KeepOutputRows, Op::Logits { norm, head: table }, Op::Sample];
     Probe {
         name: "the head".into(),
-        program: Program { width: BLOCK, vocabulary, layers: vec![], ropes: vec![], ops, layer_ops: vec![] },
+        program: Program {
+            width: BLOCK,
+            vocabulary,
+            layers: vec![],
+            ropes: vec![],
+            ops,
+            layer_ops: vec![],
+            logit_divisor: 1.0,
+        },
         is_of_one_type: false,
         first_block_tensor: 2,
         tensors: vec![Blank::Matrix(table), Blank::Vector { len: BLOCK, centre: 1.0 }],
@@ -211,8 +219,15 @@ struct Builder<'a> {
 impl<'a> Builder<'a> {
     /// Starts with the model's ops that belong to no block. `kind` replaces the types of its embedding and head.
     fn new(model: &'a Program, width: usize, kind: Option<WeightType>) -> Self {
-        let program =
-            Program { width, vocabulary: VOCABULARY, layers: vec![], ropes: vec![], ops: vec![], layer_ops: vec![] };
+        let program = Program {
+            width,
+            vocabulary: VOCABULARY,
+            layers: vec![],
+            ropes: vec![],
+            ops: vec![],
+            layer_ops: vec![],
+            logit_divisor: 1.0,
+        };
         let mut builder = Self {
             model,
             program,
@@ -419,7 +434,7 @@ impl<'a> Builder<'a> {
             }
         };
         let shared = mixture.shared.map(|shared| match shared {
-            Shared::Gated => shared,
+            Shared::Plain | Shared::Gated => shared,
             Shared::Normalized { .. } => {
                 let [shared_norm, routed_norm, sum_norm] = [width; 3].map(|len| self.norm(len));
                 Shared::Normalized { shared_norm, routed_norm, sum_norm }

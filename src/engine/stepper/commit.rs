@@ -75,7 +75,8 @@ impl Stepper {
         let Taken { right_end, finish } = match chunk.kind {
             _ if chunk.outputs.is_empty() => Taken { right_end: chunk.positions.end, finish: None },
             ChunkKind::Pooled => {
-                match catch_panic(|| member.take_pooled(job, chunk, self.runner.backend_mut(), cursor.pool)) {
+                let scale = self.runner.program.logit_divisor;
+                match catch_panic(|| member.take_pooled(job, chunk, self.runner.backend_mut(), cursor.pool, scale)) {
                     Err(bug) if bug.kind == ErrorKind::Internal => failed(bug),
                     taken => taken?,
                 }

@@ -22,7 +22,7 @@ const STACKS: [(Name, &[usize]); 4] = [
     (DOWN_STACK, &[2]),
 ];
 
-// Qwen3.5's.
+// Qwen3.5's, and the first three also Granite's.
 const SHARED_GATE: Name = Name::new("mlp.shared_expert.gate_proj", "ffn_gate_shexp");
 const SHARED_UP: Name = Name::new("mlp.shared_expert.up_proj", "ffn_up_shexp");
 const SHARED_DOWN: Name = Name::new("mlp.shared_expert.down_proj", "ffn_down_shexp");
@@ -93,6 +93,21 @@ impl Decoder<'_> {
             ..Routing::plain(sizes.count, sizes.chosen, config.flag("norm_topk_prob")?)
         };
         self.routed_experts(layer, feed_forward, sizes, routing)
+    }
+
+    /// Beside the routed experts is one that every token takes, whose output is added as it is.
+    pub fn experts_with_shared(&mut self, layer: usize, shared: FeedForward, sizes: ExpertSizes) -> Result<()> {
+        let norm = self.start_feed_forward(layer, shared)?;
+        // A folder names it as it names a dense block.
+        let names = if self.is_gguf { [SHARED_GATE, SHARED_UP, SHARED_DOWN] } else { [GATE, UP, DOWN] };
+        self.shared_expert(layer, shared, norm, names)?;
+        let matrices = vec![self.router(layer, sizes)?];
+        self.ops.push(Op::Linear { norm: Some(norm), matrices });
+        let experts = self.expert_matrices(layer, sizes)?;
+        let gating = Gating::Plain(shared.activation);
+        let mixture = MixtureOfExperts { norm, experts, gating, shared: Some(Shared::Plain) };
+        self.mix(Routing::plain(sizes.count, sizes.chosen, true), mixture);
+        Ok(())
     }
 
     /// Beside the routed experts is one that every token takes, with a gate of its own.

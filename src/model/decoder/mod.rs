@@ -131,8 +131,8 @@ impl<'a> Decoder<'a> {
             self.ops.push(Op::CapLogits { cap: self.config.positive("final_logit_softcapping")? });
         }
         self.ops.push(Op::Sample);
-        let Self { width, layers, ropes, ops, .. } = self;
-        Ok(Program { width, vocabulary: table.rows, layers, ropes, ops, layer_ops })
+        let Self { width, layers, ropes, ops, logit_divisor, .. } = self;
+        Ok(Program { width, vocabulary: table.rows, layers, ropes, ops, layer_ops, logit_divisor })
     }
 
     /// Returns the norm before the layer's first block.

@@ -114,7 +114,7 @@ fn program(config: &Config, weights: &mut Weights, unused_positions: usize) -> R
     for prefix in PRETRAINING_HEADS {
         weights.discard_all(prefix);
     }
-    Ok(Program { width, vocabulary, layers: Vec::new(), ropes: Vec::new(), ops, layer_ops })
+    Ok(Program { width, vocabulary, layers: Vec::new(), ropes: Vec::new(), ops, layer_ops, logit_divisor: 1.0 })
 }
 
 fn heads(config: &Config, width: usize) -> Result<Heads> {

@@ -23,7 +23,7 @@ pub const FAMILY: Family = Family {
         ("attention.head_count_kv", KV_HEADS),
         ("rope.scaling.finetuned", "has_rope"),
         ("expert_used_count", "num_experts_per_tok"),
-        ("expert_shared_feed_forward_length", "shared_intermediate_size"),
+        ("expert_shared_feed_forward_length", SHARED_SIZE),
         // The converter writes these also for a model without Mamba layers.
         ("ssm.conv_kernel", "mamba_d_conv"),
         ("ssm.state_size", "mamba_d_state"),
@@ -45,12 +45,13 @@ pub const FOUR: Family = Family {
     gguf_architectures: &[],
     program: |config, weights| {
         let has_rope = config.get("position_embedding_type").is_some_and(|kind| kind == "rope");
-        program(config, weights, has_rope, "shared_intermediate_size")
+        program(config, weights, has_rope, SHARED_SIZE)
     },
     ..FAMILY
 };
 
 const KV_HEADS: &str = "num_key_value_heads";
+const SHARED_SIZE: &str = "shared_intermediate_size";
 /// What a folder calls a layer's tensors, and what other families call them.
 const RENAMES: [(&str, &str); 8] = [
     ("shared_mlp.input_linear.weight", "mlp.gate_up_proj.weight"),
@@ -88,10 +89,13 @@ fn program(config: &Config, weights: &mut Weights, has_rope: bool, dense_size: &
     let table = decoder.embed(config.optional_positive("embedding_multiplier")?.unwrap_or(1.0))?;
     for layer in 0..decoder.layer_count {
         decoder.attention(layer, attention)?;
-        if decoder.has_experts(layer) {
-            decoder.experts(layer, experts, true)?;
-        } else {
+        if !decoder.has_experts(layer) {
             decoder.feed_forward(layer, dense)?;
+        } else if config.nonzero(SHARED_SIZE)?.is_some() {
+            let sizes = decoder.expert_sizes_named("num_experts_per_tok", "intermediate_size")?;
+            decoder.experts_with_shared(layer, FeedForward { size_setting: Some(SHARED_SIZE), ..dense }, sizes)?;
+        } else {
+            decoder.experts(layer, experts, true)?;
         }
     }
     decoder.finish(table)

@@ -91,12 +91,12 @@ pub fn experts(pair: &mut Pair) -> Outcome {
 
 /// Shared experts, biases, scales, the clamped gating and sigmoid weights, before and after rows are dropped.
 pub fn mixtures(pair: &mut Pair) -> Outcome {
-    use MixtureKind::{Clamped, GatedShared, NormalizedShared, Sigmoid};
+    use MixtureKind::{Clamped, GatedShared, NormalizedShared, PlainShared, Sigmoid};
     let blocks = |count, chosen| {
         let mixture = |kind| Block::Mixture { count, chosen, kind };
         let [gated, normalized, clamped] = [GatedShared, NormalizedShared, Clamped].map(mixture);
         let [renormalized, plain] = [true, false].map(|renormalizes| mixture(Sigmoid { renormalizes }));
-        [clamped, renormalized, gated, Block::KeepOutputRows, normalized, plain]
+        [clamped, renormalized, gated, Block::KeepOutputRows, normalized, plain, mixture(PlainShared)]
     };
     check(pair, &shape(&[Q8_0, Q4_0], false), &blocks(5, 2))?;
     // All are chosen, as rounding could change a choice.

@@ -45,6 +45,7 @@ pub enum Block {
 /// What a mixture has beyond [`Block::Experts`].
 #[derive(Clone, Copy, Debug)]
 pub enum MixtureKind {
+    PlainShared,
     GatedShared,
     /// Also has a scale for each expert.
     NormalizedShared,
@@ -178,6 +179,7 @@ impl Builder<'_> {
         let mut gating = Gating::Plain(Activation::Silu);
         let mut shared = None;
         match kind {
+            MixtureKind::PlainShared => shared = Some(Shared::Plain),
             MixtureKind::GatedShared => shared = Some(Shared::Gated),
             MixtureKind::NormalizedShared => {
                 let [shared_norm, routed_norm, sum_norm] = [width; 3].map(|len| self.norm(len));

@@ -90,6 +90,10 @@ impl Reference {
         sides: &[Rows],
     ) -> Rows {
         match joining {
+            Shared::Plain => {
+                combine(&mut routed, shared, |routed, shared| routed + shared);
+                routed
+            }
             Shared::Gated => {
                 for ((sums, shared), gate) in routed.iter_mut().zip(shared).zip(&sides[1]) {
                     sums.iter_mut().zip(shared).for_each(|(sum, x)| *sum = sigmoid(gate[0]).mul_add(*x, *sum));

@@ -20,11 +20,10 @@ impl Gguf {
     /// `None` for a model of another family.
     pub(super) fn llama_like(model: &Tiny, kind: WeightType) -> Option<Self> {
         let config = model.config.get("text_config").unwrap_or(&model.config);
-        let has_experts = config["num_experts_per_tok"].as_u64() > Some(0);
         let (architecture, keys) = match config["model_type"].as_str()? {
             "ministral3" => ("mistral3", ministral3(&config["rope_parameters"])),
             "smollm3" => ("smollm3", json!({"attention.rope_pattern": [true, true, true, false]})),
-            "granite" | "granitemoe" | "granitemoehybrid" if has_experts => ("granitemoe", granite(config)),
+            "granite" | "granitemoe" | "granitemoehybrid" if has_experts(config) => ("granitemoe", granite(config)),
             "granite" | "granitemoehybrid" => ("granite", granite(config)),
             _ => return None,
         };
@@ -41,7 +40,10 @@ impl Gguf {
 
     fn add_llama_like(&mut self, tensor: &TinyTensor, config: &Value, kind: WeightType) {
         let name = gguf_name(tensor.name.trim_start_matches("language_model."));
-        let name = OWN_RENAMES.iter().fold(name, |name, (from, to)| name.replace(from, to));
+        let mut name = OWN_RENAMES.iter().fold(name, |name, (from, to)| name.replace(from, to));
+        if tensor.name.contains("shared_mlp") && has_experts(config) {
+            name = name.replace(".weight", "_shexp.weight");
+        }
         let mut values = tensor.values();
         for (part, heads) in [("attn_q.", "num_attention_heads"), ("attn_k.", "num_key_value_heads")] {
             if name.contains(part) {
@@ -60,6 +62,10 @@ impl Gguf {
             self.add_tensor(&name.replace("PART", part), &shape, kind, &halves.collect::<Vec<_>>().concat());
         }
     }
+}
+
+fn has_experts(config: &Value) -> bool {
+    config["num_experts_per_tok"].as_u64() > Some(0)
 }
 
 fn ministral3(rope: &Value) -> Value {

@@ -178,6 +178,7 @@ impl Context<'_> {
         // SAFETY: the calling task owns the row.
         let output = unsafe { self.scratch.branch.write(self.row(row)) };
         match shared {
+            Shared::Plain => math::add(sum, output),
             Shared::Gated => add_weighted(s, sum, gates::sigmoid(s, s.splat(self.side(1, 1, row)[0])), output),
             Shared::Normalized { shared_norm, routed_norm, sum_norm } => {
                 math::rms_norm(s, self.norm(shared_norm), output);

@@ -130,6 +130,7 @@ impl Encoder<'_> {
         }
         match mixture.shared {
             None => {}
+            Some(Shared::Plain) => args.shared = self.scratch.address(Area::SharedExpert),
             Some(Shared::Gated) => {
                 args.shared = self.scratch.address(Area::SharedExpert);
                 args.shared_gates = self.scratch.address(SIDE_AREAS[1]);
