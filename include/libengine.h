@@ -34,9 +34,10 @@
 // Threads     Every function may be called from any thread, at the same time as any other; only steps may not overlap
 //             each other. A call waits for a running step only if it says "between steps".
 // Callbacks   They must not throw or longjmp. They may call anything but engine_step, engine_wait and engine_destroy.
+//             `on_read` may not make calls that wait for a step either.
 // Signals     The library's threads block every signal but those that report their own faults.
 // Fork        In a forked child, the parent's engines give ENGINE_ERROR_INVALID_ARGUMENT, and engine_destroy leaves them
-//             alone. New engines work there, on the CPU if the parent has used CUDA.
+//             alone. So it is with workers. New engines work there, on the CPU if the parent has used CUDA.
 // Versions    Structs begin with their size and grow only at the end. Nothing is read or written past that size. Fields
 //             that an older program lacks take their defaults. A newer program gets ENGINE_ERROR_VERSION if it sets a
 //             field that this library lacks; in a result, `size` tells it how many bytes were filled.
@@ -171,6 +172,16 @@
 
 #define ENGINE_STATE_COMPLETED 4
 
+// As any new thread has it.
+#define ENGINE_WORKER_PRIORITY_NORMAL 0
+
+#define ENGINE_WORKER_PRIORITY_LOW 1
+
+#define ENGINE_WORKER_PRIORITY_LOWEST 2
+
+// On Linux this needs the capability CAP_SYS_NICE, or a raised RLIMIT_NICE.
+#define ENGINE_WORKER_PRIORITY_HIGH 3
+
 #define ENGINE_FINISH_END_TOKEN 0
 
 #define ENGINE_FINISH_STOP_STRING 1
@@ -254,7 +265,15 @@ typedef void (*EngineLogCallback)(void *user_data, uint32_t level, const char *m
 // else to cancel.
 typedef uint32_t (*EngineProgressCallback)(void *user_data, float loaded);
 
-// Begin with engine_options_init; only `model`, or `model_bytes` in its place, has no default.
+// Threads that engines share. It is never 0, and never reused.
+typedef uint64_t EngineWorkersHandle;
+
+// Fills `buffer` with up to `byte_count` bytes of the model from `offset`. Return how many, which may be fewer, or a
+// negative number of your own to fail. It is called on any thread, one call at a time for each engine, until
+// engine_destroy returns or, with `model_read_once`, until the load ends. Calls that wait for a step refuse it.
+typedef int64_t (*EngineReadCallback)(void *read_user_data, uint64_t offset, void *buffer, uint64_t byte_count);
+
+// Begin with engine_options_init; only `model`, or a buffer or a reader in its place, has no default.
 typedef struct EngineOptions {
     uint64_t size;
     // A model folder, a GGUF file, or any part of a split one. Its files stay open. One that is replaced by a rename
@@ -273,7 +292,7 @@ typedef struct EngineOptions {
     uint32_t batch_preset;
     // From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step.
     uint32_t background_duty_percent;
-    // CPU threads, counting the one that steps. Unset: one per core.
+    // CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
     uint64_t threads;
     // The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used.
     uint64_t context_tokens;
@@ -305,13 +324,14 @@ typedef struct EngineOptions {
     // NULL: nothing is logged.
     EngineLogCallback on_log;
     EngineProgressCallback on_progress;
-    // Passed to both callbacks.
+    // Passed to `on_log` and `on_progress`.
     void *user_data;
-    // A GGUF file in memory, at any alignment. It is not copied: keep it unchanged until engine_destroy returns.
+    // A GGUF file in memory, at any alignment. The engine packs its own copy of the weights, and reads this one again
+    // for layers that do not fit. Keep it unchanged for as long as the engine lives, unless `model_read_once` is set.
     const void *model_bytes;
     // Where a GGUF file starts within the file `model`, such as a game's archive. Any alignment will do.
     uint64_t model_offset;
-    // The length of `model_bytes`, or of the range at `model_offset`. Unset: up to the file's end.
+    // The length of the GGUF file in memory, in a reader, or at `model_offset`. Unset: up to the file's end.
     uint64_t model_byte_count;
     // Jinja source to use in place of the model's own chat template. NULL: the model's.
     const char *chat_template;
@@ -325,6 +345,15 @@ typedef struct EngineOptions {
     uint64_t draft_tokens;
     // An ENGINE_HOST_LAYERS_ value: how a GPU uses the layers that are in RAM.
     uint64_t host_layers;
+    // From engine_workers_create: threads that other engines may share. 0, the default: the engine starts its own.
+    EngineWorkersHandle workers;
+    // Reads a GGUF file of `model_byte_count` bytes that only you can, such as one in a compressed or encrypted archive.
+    EngineReadCallback on_read;
+    // Passed to `on_read`.
+    void *read_user_data;
+    // Flag: the model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays
+    // on the device in exchange: the minimum budget covers them all, and layers cannot be evicted.
+    uint64_t model_read_once;
 } EngineOptions;
 
 // What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
@@ -719,6 +748,14 @@ typedef struct EngineStats {
     uint64_t draft_passes;
     // Set aside for its weights, scratch and KV, and part of `scratch_bytes`; 0 while the budget has no room for it.
     uint64_t draft_model_bytes;
+    // Flag, set from a pause until the engine is resumed.
+    uint64_t is_paused;
+    // The time for which the engine has been paused. No deadline or timing counts it.
+    uint64_t paused_us;
+    // The CPU threads in use, counting the one that steps.
+    uint64_t threads;
+    // 0 while the host steps.
+    uint64_t background_duty_percent;
 } EngineStats;
 
 // The model and its device. Each text is a C string.
@@ -931,7 +968,9 @@ EngineStatus engine_submit(EngineHandle engine,
 // requests that are being tokenized or collected, so a loop of such steps never spins. On a GPU, a budget is the
 // card's time: the call returns at once, and a thread of the engine's runs as many passes as fit.
 //
-// ENGINE_ERROR_BUSY: another step is running. An engine with `background_duty_percent` refuses steps.
+// While the engine is paused a step computes nothing, and ENGINE_WHOLE_PASS sleeps for up to 10 ms.
+//
+// ENGINE_ERROR_BUSY: another step is running. An engine with a background duty refuses steps.
 EngineStatus engine_step(EngineHandle engine, uint64_t budget_us, uint64_t *unfinished, const char **error);
 
 // Sleeps until there is text or a completion to poll, the time runs out, or the engine is destroyed. It does no work:
@@ -950,6 +989,41 @@ EngineStatus engine_request_status(EngineHandle engine,
                                    EngineRequestId id,
                                    struct EngineRequestStatus *status,
                                    const char **error);
+
+// Stops computing, and stops the clock that deadlines and timings go by. It returns at once; a step or a background
+// slice that is running stops at its end. Every other call still works, and steps still end cancelled requests and
+// give memory back. Pausing a paused engine does nothing.
+EngineStatus engine_pause(EngineHandle engine, const char **error);
+
+// Goes on where engine_pause stopped. Resuming an engine that is not paused does nothing.
+EngineStatus engine_resume(EngineHandle engine, const char **error);
+
+// Changes the option `threads` from the next step on, which changes no reply. On the CPU, each thread beyond those that
+// the engine was created with takes its scratch from the budget, and joins in after the running pass.
+//
+// ENGINE_ERROR_OUT_OF_MEMORY: the budget has no room for that scratch, or the system refuses a thread.
+EngineStatus engine_set_threads(EngineHandle engine, uint64_t threads, const char **error);
+
+// Changes the option `background_duty_percent`. From 1 to 100 the engine steps on its own thread and refuses your
+// steps, and with 0 you step again.
+EngineStatus engine_set_background_duty(EngineHandle engine, uint32_t percent, const char **error);
+
+// Starts threads for up to 64 engines to share through the option `workers`. `threads` counts the thread that steps,
+// so one less is started; ENGINE_UNSET is one for each of `cpus`, or else for each core. `cpus` lists the logical
+// processors that they may run on, and may be empty. `priority` is an ENGINE_WORKER_PRIORITY_ value. Both also apply
+// to those engines' own stepping threads, and never to a thread of yours.
+//
+// ENGINE_ERROR_UNSUPPORTED: the system does not grant the priority, or cannot bind threads to processors.
+EngineStatus engine_workers_create(uint64_t threads,
+                                   const uint32_t *cpus,
+                                   uint64_t cpu_count,
+                                   uint32_t priority,
+                                   EngineWorkersHandle *workers,
+                                   const char **error);
+
+// Gives up the handle. Engines that use the workers go on, and the threads end with the last of them. Destroy all
+// workers before you unload the library.
+EngineStatus engine_workers_destroy(EngineWorkersHandle workers, const char **error);
 
 // Takes the oldest completion, or gives NULL if there is none. Free it with engine_free.
 EngineStatus engine_poll_completed(EngineHandle engine, const struct EngineCompletion **completion, const char **error);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use engine::backend::cpu::{Cpu, InstructionSet};
 use engine::backend::{Address, Backend};
-use engine::pool::{Pool, SharedPool};
+use engine::pool::{Pool, SharedPool, Tasks};
 use engine::{Completion, Constraint, Request};
 use testkit::host::{Host, assert_same, ram, request, tokens};
 
@@ -36,10 +36,10 @@ impl Unguarded {
 /// Each job's tasks change what the last job's tasks and the caller have written.
 fn run_jobs(pool: &SharedPool, seed: u64) {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let mut tasks = pool.lock().tasks();
+    let mut tasks = Tasks::default();
     let counts: Vec<_> = (0..24).map(|_| Unguarded::new()).collect();
     for job in 1..=300 {
-        tasks.load(counts.len());
+        tasks.load(counts.len(), pool.lock().threads());
         let task = |_, index: usize| {
             counts[index].increment();
             // Lets the workers in, however few cores there are.
@@ -62,6 +62,16 @@ fn two_callers_pause_and_resume_their_jobs_on_one_pool() {
     thread::scope(|scope| {
         scope.spawn(|| run_jobs(&pool, 1));
         run_jobs(&pool, 2);
+    });
+}
+
+#[test]
+fn two_pools_run_their_jobs_on_one_set_of_workers() {
+    let first = SharedPool::new(3).unwrap();
+    let second = SharedPool::from(Pool::on(first.lock().workers().clone(), 2).unwrap());
+    thread::scope(|scope| {
+        scope.spawn(move || run_jobs(&first, 1));
+        run_jobs(&second, 2);
     });
 }
 
@@ -115,8 +125,14 @@ fn requests() -> Vec<Request> {
 fn meddle(host: &Host, is_over: &AtomicBool) {
     let stats = host.stats();
     let mut budgets = [stats.minimum_budget_bytes + (1 << 20), stats.ram_budget_bytes].into_iter().cycle();
+    let mut thread_counts = [3, 1, 2].into_iter().cycle();
+    let mut duties = [60, 100].into_iter().cycle();
     while !is_over.load(Relaxed) {
+        host.pause().unwrap();
         host.set_budget(ram(budgets.next().unwrap())).unwrap();
+        host.set_threads(thread_counts.next().unwrap()).unwrap();
+        host.set_background_duty(host.options.background_duty_percent.and(duties.next())).unwrap();
+        host.resume().unwrap();
         host.close_session(host.create_session()).unwrap();
         host.clear_cache().unwrap();
         host.flush();

@@ -180,6 +180,23 @@ pub trait Backend: std::any::Any + Send {
     /// Gives back what [`Backend::reserve_scratch`] took, abandoning any pass and the last one's logits.
     fn release_scratch(&mut self);
 
+    /// The most threads that passes can use with the scratch that there is. A GPU's threads need none.
+    fn threads_with_scratch(&self) -> usize {
+        usize::MAX
+    }
+
+    /// What [`Backend::add_thread_scratch`] adds to [`Backend::scratch_bytes`].
+    fn thread_scratch_needed(&self, _program: &Program, _shape: PassShape) -> Result<usize> {
+        Ok(0)
+    }
+
+    fn add_thread_scratch(&mut self, _program: &Program, _shape: PassShape) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives back the scratch of any more threads than these, which the pool must no longer use. A pass may be paused.
+    fn limit_thread_scratch(&mut self, _threads: usize) {}
+
     /// What a buffer of this size really takes from the device.
     fn allocated_size(&self, bytes: usize) -> usize;
 

@@ -7,7 +7,7 @@ use super::{Address, Backend};
 use crate::Result;
 use crate::pool::Pool;
 use crate::weights::packed::{Layout, STRIP};
-use crate::weights::{BLOCK, Tensor, TensorData};
+use crate::weights::{BLOCK, FileBytes, Tensor, TensorData};
 
 /// Tensors that share one buffer, each at a multiple of 256 bytes.
 #[derive(Clone, Default)]
@@ -62,6 +62,24 @@ impl Bundle {
         self.tensors.iter().map(|&(offset, _)| offset)
     }
 
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.tensors.iter().map(|(_, tensor)| tensor)
+    }
+
+    /// What it reads from its files.
+    pub fn file_bytes(&self) -> impl Iterator<Item = &FileBytes> {
+        self.tensors().filter_map(|tensor| match tensor {
+            Tensor::Matrix { data, .. } => Some(&data.bytes),
+            Tensor::Vector(_) => None,
+        })
+    }
+
+    /// Where the next piece starts, if it comes from a host's read function.
+    pub fn next_position(&self, written: &Written) -> Option<usize> {
+        let (_, Tensor::Matrix { data, .. }) = self.tensors.get(written.tensor)? else { return None };
+        Some(data.bytes.position_in_reader()? + data.span_of(written.strips..written.strips + 1).start)
+    }
+
     /// Writes all of it, in pieces of about `piece_bytes`.
     pub fn write_all(&self, backend: &mut dyn Backend, pool: &mut Pool, to: Address, piece_bytes: usize) -> Result<()> {
         let mut written = Written::default();
@@ -105,6 +123,9 @@ impl Bundle {
         let (first, strips, strip_bytes) = (written.strips, data.rows.div_ceil(STRIP), layout.strip_bytes());
         let source_bytes = data.bytes.len() / data.rows * STRIP;
         let count = (piece_bytes / source_bytes).clamp(1, strips - first);
+        if data.bytes.position_in_reader().is_some() {
+            data.bytes.read_ahead(data.span_of(first..first + count))?;
+        }
         written.buffers.resize_with(pool.threads(), Mutex::default);
         let mut failure = OnceLock::new();
         backend.write(to.plus(first * strip_bytes), count * strip_bytes, &mut |out| {

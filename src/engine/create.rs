@@ -3,6 +3,7 @@
 use std::hash::RandomState;
 use std::sync::{Arc, Condvar, Mutex};
 
+use super::controls::Controls;
 use super::grammars::GrammarCache;
 use super::hooks::Hooks;
 use super::mailbox::{Mailbox, Promises};
@@ -13,6 +14,7 @@ use super::setup::{Setup, of_draft};
 use super::speculation::Drafter;
 use super::stepper::Stepper;
 use super::{Engine, Info, Shared};
+use crate::clock::Stopwatch;
 use crate::constraint::Compiler;
 use crate::error::ensure;
 use crate::float_env::with_default_float_mode;
@@ -103,6 +105,15 @@ pub fn plan(options: &Options) -> Result<Plan> {
 
 pub fn create(options: &Options, hooks: &Hooks, progress: &mut LoadProgress) -> Result<Engine> {
     options.check()?;
+    let Some(reader) = options.model.closable().filter(|_| options.model_read_once) else {
+        return load(options, hooks, progress);
+    };
+    let engine = load(&Options { model: Source::Reader(reader.clone()), ..options.clone() }, hooks, progress);
+    reader.close();
+    engine
+}
+
+fn load(options: &Options, hooks: &Hooks, progress: &mut LoadProgress) -> Result<Engine> {
     with_default_float_mode(|| {
         let (model, text) = read_model(&options.model, options, options.context_tokens)?;
         // The tokenizer is built while the weights are packed, and a fault in it ends the packing.
@@ -174,6 +185,7 @@ fn share(options: &Options, hooks: &Hooks, info: Info, model: Model, main: &Runn
     let adapter_targets = Targets::new(&model);
     let identity = Identity::new(options, &model, main);
     let text = Arc::new(model.text);
+    let controls = Controls { threads: main.threads(), duty_percent: options.background_duty_percent };
     Shared {
         options: options.clone(),
         phrase_lists: Default::default(),
@@ -185,11 +197,12 @@ fn share(options: &Options, hooks: &Hooks, info: Info, model: Model, main: &Runn
         sizes: main.sizes.clone(),
         queue_limit_bytes: (available_ram_bytes() / 2).clamp(LEAST_QUEUE_BYTES, MOST_QUEUE_BYTES),
         clock: hooks.clock.clone(),
-        epoch: hooks.clock.now(),
+        stopwatch: Stopwatch::start(hooks.clock.clone()),
+        workers: main.workers(),
         seeds: RandomState::new(),
         identity,
         session_calls: Mutex::default(),
-        mailbox: Mutex::new(Mailbox::new(Promises::new(main.sizes.clone(), main.budget().allowed()))),
+        mailbox: Mutex::new(Mailbox::new(Promises::new(main.sizes.clone(), main.budget().allowed()), controls)),
         work_arrived: Condvar::new(),
         changed: Condvar::new(),
         events_arrived: Condvar::new(),

@@ -17,9 +17,18 @@ use crate::Result;
 use crate::backend::Limit;
 use crate::error::{catch_panic, ensure};
 use crate::float_env::with_default_float_mode;
+use crate::weights::is_in_reader;
 
 /// How long a step with a budget looks out for the end of another thread's call.
 const PATIENCE: Duration = Duration::from_micros(200);
+/// How long a whole-pass step sleeps on a paused engine. A loop of such steps must not spin, and the thread that steps
+/// may be the only one that can resume.
+const PAUSED_STEP: Duration = Duration::from_millis(10);
+
+fn refuse_in_reader() -> Result<()> {
+    ensure!(!is_in_reader(), Busy, "a read callback may not make a call that waits for a step; make it afterwards");
+    Ok(())
+}
 
 pub struct Driver {
     shared: Arc<Shared>,
@@ -36,21 +45,27 @@ impl Driver {
         self.shared.info.device != Device::Cpu
     }
 
-    /// Whether [`Driver::serve`] needs a thread.
-    pub fn has_own_thread(&self) -> bool {
-        self.is_on_gpu() || self.shared.options.background_duty_percent.is_some()
+    /// Whether [`Driver::serve`] has anything to do.
+    pub fn needs_own_thread(&self, mailbox: &Mailbox) -> bool {
+        self.is_on_gpu() || mailbox.controls.duty_percent.is_some()
     }
 
     /// Runs `work` between two steps, after any commands in the mail. It may leave the next step something to do.
     pub fn between_steps<T>(&self, work: impl FnOnce(&mut Stepper) -> Result<T>) -> Result<T> {
+        refuse_in_reader()?;
         self.shared.mailbox().turns.callers += 1;
         let outcome = self.call(self.lock(), work);
         self.shared.change(|mailbox| mailbox.turns.callers -= 1);
         outcome
     }
 
-    /// Carries out the commands in the mail. While a card is working, it leaves them to the thread that waits for it.
+    /// Carries out the commands in the mail. While a card is working, it leaves them to the thread that waits for it,
+    /// and inside a read callback to the step that made the call.
     pub fn obey_commands(&self) -> Result<()> {
+        if is_in_reader() {
+            self.shared.change(|_| ());
+            return Ok(());
+        }
         if !self.is_on_gpu() {
             return self.between_steps(|_| Ok(()));
         }
@@ -115,6 +130,7 @@ impl Driver {
 
     pub fn step(&self, budget: Option<Duration>) -> Result<()> {
         let start = Instant::now();
+        refuse_in_reader()?;
         ensure!(!self.is_stepping.swap(true, Relaxed), Busy, "another step is running; steps may not overlap");
         let outcome = match budget.filter(|&budget| start.checked_add(budget).is_some()) {
             None => self.step_one_pass(),
@@ -143,13 +159,18 @@ impl Driver {
 
     /// Waits for requests that are being prepared or collected, so that a loop of steps never spins.
     fn step_one_pass(&self) -> Result<()> {
-        let completed = self.shared.mailbox().meter.stats.requests_completed;
+        let shared = &self.shared;
+        let completed = shared.mailbox().meter.stats.requests_completed;
         while let Outcome::Idle { changes, until_us } = self.step_after_callers(Turn::OnePass)?.outcome {
-            let mailbox = self.shared.mailbox();
+            let mailbox = shared.mailbox();
             if mailbox.unfinished() == 0 || mailbox.stopping || mailbox.meter.stats.requests_completed != completed {
                 break;
             }
             drop(mailbox);
+            if shared.stopwatch.is_paused() {
+                drop(shared.wait_while(&shared.changed, Some(PAUSED_STEP), |mailbox| mailbox.changes == changes));
+                break;
+            }
             self.await_change(changes, until_us);
         }
         Ok(())
@@ -165,7 +186,10 @@ impl Driver {
         }
         let mut mailbox = self.shared.mailbox();
         mailbox.check_running()?;
-        mailbox.turns.grant = Some(join_grants(mailbox.turns.grant.unwrap_or_default(), budget));
+        // Another thread may have set a duty since this step began.
+        if mailbox.controls.duty_percent.is_none() {
+            mailbox.turns.grant = Some(join_grants(mailbox.turns.grant.unwrap_or_default(), budget));
+        }
         if mailbox.unfinished() > 0 {
             mailbox.meter.steps.record(start.elapsed().as_micros() as u64);
         }
@@ -176,11 +200,29 @@ impl Driver {
 
     /// The engine's own thread. It ends when the engine stops, or has failed and told every request why.
     pub fn serve(&self) {
-        let _told = match self.shared.options.background_duty_percent {
-            Some(percent) => self.keep_duty(Duty::new(percent, self.is_on_gpu())),
-            None => self.use_grants(),
-        };
+        self.shared.workers.place_this_thread();
+        let _told = self.follow_duty();
         self.shared.change(|mailbox| mailbox.turns.grant_use = GrantUse::Over);
+    }
+
+    /// Goes round once for each change of the duty.
+    fn follow_duty(&self) -> Result<()> {
+        let shared = &self.shared;
+        loop {
+            let mut mailbox = shared.wait_while(&shared.changed, None, |mailbox| !self.needs_own_thread(mailbox));
+            if mailbox.stopping {
+                return Ok(());
+            }
+            if let Some(percent) = mailbox.controls.duty_percent {
+                mailbox.turns.grant = None;
+                mailbox.turns.grant_use = GrantUse::Over;
+                shared.publish_change(mailbox);
+                self.keep_duty(percent)?;
+            } else {
+                drop(mailbox);
+                self.use_grants()?;
+            }
+        }
     }
 
     fn work_for(&self, slice: Times, make_turn: fn(Limit) -> Turn) -> Result<Stepped> {
@@ -193,9 +235,11 @@ impl Driver {
         let shared = &self.shared;
         let mut credit = Credit::default();
         loop {
-            let has_nothing_to_do = |mailbox: &Mailbox| !mailbox.has_time_to_use() && mailbox.commands.is_empty();
+            let has_duty = |mailbox: &Mailbox| mailbox.controls.duty_percent.is_some();
+            let has_nothing_to_do =
+                |mailbox: &Mailbox| !mailbox.has_time_to_use() && mailbox.commands.is_empty() && !has_duty(mailbox);
             let mut mailbox = shared.wait_while(&shared.changed, None, has_nothing_to_do);
-            if mailbox.stopping {
+            if mailbox.stopping || has_duty(&mailbox) {
                 return Ok(());
             }
             if !mailbox.has_time_to_use() {
@@ -232,19 +276,24 @@ impl Driver {
         }
     }
 
-    fn keep_duty(&self, mut duty: Duty) -> Result<()> {
+    fn keep_duty(&self, percent: u32) -> Result<()> {
         let shared = &self.shared;
+        let goes_on = |mailbox: &Mailbox| !mailbox.stopping && mailbox.controls.duty_percent == Some(percent);
+        let mut duty = Duty::new(percent, self.is_on_gpu());
         let mut counted_until = shared.clock.now();
-        while !shared.mailbox().stopping {
+        while goes_on(&shared.mailbox()) {
             let Stepped { outcome, spent } = self.work_for(duty.slice(), Turn::Background)?;
             let now = shared.clock.now();
             let rest = duty.rest_after(now - std::mem::replace(&mut counted_until, now), spent);
-            if let Outcome::Idle { changes, until_us } = outcome {
+            // A change of the duty that came before the step is already counted in `changes`.
+            if let Outcome::Idle { changes, until_us } = outcome
+                && goes_on(&shared.mailbox())
+            {
                 self.await_change(changes, until_us);
             }
             let rest = rest.saturating_sub(shared.clock.now() - now);
             if !rest.is_zero() {
-                drop(shared.wait_while(&shared.changed, Some(shared.clock.begin_sleep(rest)), |_| true));
+                drop(shared.wait_while(&shared.changed, Some(shared.clock.begin_sleep(rest)), goes_on));
             }
         }
         Ok(())

@@ -1,19 +1,21 @@
 //! Loads an engine on a thread of its own, for hosts that poll.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread::JoinHandle;
 
 use super::{Engine, Options};
 use crate::Result;
 use crate::error::{catch_panic, ensure, error};
+use crate::interrupt::Interrupt;
 use crate::system::{Process, spawn};
 
 #[derive(Default)]
 struct Progress {
     loaded_bits: AtomicU32,
-    is_cancelled: AtomicBool,
+    /// It also ends a slow read callback's work between two reports of progress.
+    cancel: Interrupt,
 }
 
 /// Dropping it cancels the load and waits for its thread.
@@ -30,9 +32,11 @@ impl Loading {
         let shared = progress.clone();
         let mut report = move |loaded: f32| {
             shared.loaded_bits.store(loaded.to_bits(), Relaxed);
-            !shared.is_cancelled.load(Relaxed)
+            !shared.cancel.is_raised()
         };
-        let thread = spawn("engine-load", move || catch_panic(|| Engine::create(&options, &mut report)))?;
+        let cancel = progress.cancel.clone();
+        let load = move || cancel.watch(|| Engine::create(&options, &mut report));
+        let thread = spawn("engine-load", move || catch_panic(load))?;
         Ok(Self { progress, thread: Some(thread), process: Process::current() })
     }
 
@@ -59,7 +63,7 @@ impl Drop for Loading {
             // A forked child does not have the thread.
             return std::mem::forget(self.thread.take());
         }
-        self.progress.is_cancelled.store(true, Relaxed);
+        self.progress.cancel.raise();
         drop(self.thread.take().map(JoinHandle::join));
     }
 }

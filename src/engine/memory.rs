@@ -33,6 +33,11 @@ impl Engine {
 
     /// Keeps layers out of the tiers faster than `home`, whatever room there is.
     pub fn evict_layers(&self, layers: Range<usize>, home: Home) -> Result<()> {
+        ensure!(
+            home == Home::Device || !self.shared.options.model_read_once,
+            InvalidArgument,
+            "layers cannot be evicted, as model_read_once keeps every weight on the device"
+        );
         self.change_layers(layers.end, Command::SetLayerCeiling { layers, ceiling: home })
     }
 

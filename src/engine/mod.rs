@@ -5,6 +5,7 @@
 //! ```
 
 mod adapters;
+mod controls;
 mod create;
 mod driver;
 mod embedding;
@@ -31,7 +32,7 @@ mod stepper;
 mod submit;
 mod task;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -59,7 +60,7 @@ use crate::headroom::claim;
 use crate::model::ModelInfo;
 use crate::runner::Span;
 use crate::sample::Sampling;
-use crate::system::{Process, on_large_stack, spawn};
+use crate::system::{Process, on_large_stack};
 use crate::text::Encode;
 
 /// What an engine runs, and on what.
@@ -83,7 +84,8 @@ pub struct Info {
 pub struct Engine {
     shared: Arc<Shared>,
     driver: Arc<Driver>,
-    stepping_thread: Option<JoinHandle<()>>,
+    /// On a GPU, and from the first background duty on.
+    stepping_thread: Mutex<Option<JoinHandle<()>>>,
     process: Process,
 }
 
@@ -95,9 +97,9 @@ impl Engine {
 
     fn start(shared: Arc<Shared>, stepper: Stepper) -> Result<Self> {
         let driver = Arc::new(Driver::new(shared.clone(), stepper));
-        let mut engine = Self { shared, driver: driver.clone(), stepping_thread: None, process: Process::current() };
-        if driver.has_own_thread() {
-            engine.stepping_thread = Some(spawn("engine-step", move || driver.serve())?);
+        let engine = Self { shared, driver, stepping_thread: Mutex::default(), process: Process::current() };
+        if engine.driver.needs_own_thread(&engine.shared.mailbox()) {
+            engine.start_stepping_thread()?;
         }
         engine.shared.start_preparation_thread()?;
         Ok(engine)
@@ -126,15 +128,21 @@ impl Engine {
     /// Works for about `budget`, or with `None` through one pass. Returns how many requests have not yet ended.
     ///
     /// On a GPU the budget is the card's time. The call returns at once, and a thread of the engine's uses it.
+    /// While the engine is paused, a step computes nothing, and one without a budget may sleep for 10 ms.
     pub fn step(&self, budget: Option<Duration>) -> Result<usize> {
-        let in_background = self.shared()?.options.background_duty_percent.is_some();
+        let in_background = self.shared()?.mailbox().controls.duty_percent.is_some();
         ensure!(!in_background, InvalidArgument, "this engine steps on its own thread; poll or wait instead");
         self.driver.step(budget)?;
         Ok(self.unfinished())
     }
 
     pub fn stats(&self) -> Stats {
-        self.shared().map_or_else(|_| Stats::default(), |shared| shared.mailbox().stats())
+        let Ok(shared) = self.shared() else { return Stats::default() };
+        Stats {
+            is_paused: shared.stopwatch.is_paused().into(),
+            paused_us: shared.stopwatch.paused_time().as_micros() as u64,
+            ..shared.mailbox().stats()
+        }
     }
 
     pub fn tokenize(&self, text: &str, options: Encode) -> Result<Vec<u32>> {
@@ -199,13 +207,14 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        let stepping_thread = self.stepping_thread.get_mut().unwrap_or_else(PoisonError::into_inner).take();
         if !self.process.is_current() {
             // Freeing it would wait for threads that the child does not have.
-            std::mem::forget((self.driver.clone(), self.stepping_thread.take()));
+            std::mem::forget((self.driver.clone(), stepping_thread));
             return;
         }
         self.shared.stop();
-        drop(self.stepping_thread.take().map(JoinHandle::join));
+        drop(stepping_thread.map(JoinHandle::join));
         self.shared.join_preparation_threads();
     }
 }

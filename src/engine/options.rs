@@ -5,6 +5,7 @@ use crate::backend::cuda::HostLayers;
 use crate::error::{ensure, within};
 use crate::kv::PerTier;
 use crate::model::{KvType, Source};
+use crate::pool::{MAX_THREADS, Workers};
 use crate::sample::{MAX_DRAFT_TOKENS, Speculation};
 use crate::sched::{Batching, Policy};
 use crate::weights::WeightType;
@@ -46,6 +47,9 @@ impl Budget {
 #[derive(Clone)]
 pub struct Options {
     pub model: Source,
+    /// Reads `model` only while loading, and then lets go of a buffer or a reader. Every weight stays on the device in
+    /// exchange: the minimum budget covers them all, and layers cannot be evicted.
+    pub model_read_once: bool,
     /// Jinja source that takes the place of the model's own chat template.
     pub chat_template: Option<String>,
     /// Quantizes float weights on load.
@@ -54,8 +58,10 @@ pub struct Options {
     /// A `CUcontext` of the host's to work in, which must outlive the engine; or 0.
     pub cuda_context: usize,
     pub host_layers: HostLayers,
-    /// Counts the thread that steps. The default is one per core that the process may use.
+    /// Counts the thread that steps. The default is one per core that the process may use, or all that `workers` has.
     pub threads: Option<usize>,
+    /// Threads to compute on, which other engines may share. By default the engine starts its own.
+    pub workers: Option<Workers>,
     /// Forces a CPU instruction set by name.
     pub instruction_set: Option<String>,
     pub kv_type: KvType,
@@ -89,12 +95,14 @@ impl Options {
     pub fn new(model: impl Into<Source>) -> Self {
         Self {
             model: model.into(),
+            model_read_once: false,
             chat_template: None,
             quantize: None,
             device: Device::Auto,
             cuda_context: 0,
             host_layers: HostLayers::Measured,
             threads: None,
+            workers: None,
             instruction_set: None,
             kv_type: KvType::F16,
             context_tokens: None,
@@ -132,13 +140,28 @@ impl Options {
         within("draft_tokens", self.draft_tokens.unwrap_or(1), 1, MAX_DRAFT_TOKENS)?;
         within("slots", self.slots, 1, 4096)?;
         within("max_queue", self.max_queue, 0, 1 << 20)?;
-        within("threads", self.threads.unwrap_or(1), 1, 1024)?;
+        within("threads", self.threads.unwrap_or(1), 1, MAX_THREADS)?;
         within("chunk_tokens", self.chunk_tokens.unwrap_or(1), 1, 4096)?;
         within("ageing_us", self.ageing_us, 1, u64::MAX)?;
         within("the maximum batch", self.batching.max, 1, usize::MAX)?;
         within("the minimum batch", self.batching.min, 1, self.batching.max)?;
-        within("the background duty", self.background_duty_percent.unwrap_or(1), 1, 100)
+        if let Some(workers) = &self.workers {
+            threads_on(workers, self.threads)?;
+        }
+        check_duty(self.background_duty_percent)
     }
+}
+
+pub(super) fn check_duty(percent: Option<u32>) -> Result<()> {
+    within("the background duty", percent.unwrap_or(1), 1, 100)
+}
+
+/// The threads of an engine that shares these workers and has asked for so many.
+pub(super) fn threads_on(workers: &Workers, asked: Option<usize>) -> Result<usize> {
+    let most = workers.threads()?;
+    let threads = asked.unwrap_or(most);
+    ensure!(threads <= most, InvalidArgument, "threads is {threads}, but the shared workers were created for {most}");
+    Ok(threads)
 }
 
 /// Gets the share that is loaded, from 0 to 1; returning false cancels the load.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::hooks::Hooks;
 use super::mailbox::check_budget;
-use super::options::{Device, LoadProgress, LogLevel, Options};
+use super::options::{Device, LoadProgress, LogLevel, Options, threads_on};
 use super::plan::Plan;
 use super::speculation::Drafter;
 use crate::backend::cpu::{Cpu, InstructionSet};
@@ -13,8 +13,8 @@ use crate::backend::self_test::{self, Workload};
 use crate::backend::{Backend, Tuning};
 use crate::error::{ensure, error, within};
 use crate::kv::PerTier;
-use crate::model::Model;
-use crate::pool::SharedPool;
+use crate::model::{Model, Op};
+use crate::pool::{Pool, SharedPool};
 use crate::runner::{Capacity, Runner, Sizes};
 use crate::system::{available_ram_bytes, default_threads};
 use crate::{Error, Result};
@@ -106,13 +106,26 @@ impl<'a> Setup<'a> {
         model: &Model<()>,
         draft: Option<&Model<()>>,
     ) -> Result<Self> {
-        let pool = SharedPool::new(options.threads.unwrap_or_else(default_threads))?;
-        pool.lock().rests_between_steps = options.background_duty_percent != Some(100);
-        let site = Site { options, hooks, device, pool };
+        let pool = match &options.workers {
+            Some(workers) => Pool::on(workers.clone(), threads_on(workers, options.threads)?)?,
+            None => Pool::new(options.threads.unwrap_or_else(default_threads))?,
+        };
+        let site = Site { options, hooks, device, pool: pool.into() };
         let context_tokens = options.context_tokens.unwrap_or(model.info.default_context_tokens);
         within("context_tokens", context_tokens, 2, model.info.context_tokens)?;
+        ensure!(
+            !options.model_read_once || !model.program.ops.iter().any(|op| matches!(op, Op::LayerInputs { .. })),
+            Unsupported,
+            "this model reads its per-layer embeddings from its file in every pass, so model_read_once cannot be set"
+        );
         let slots = options.slots.min(options.batching.max);
-        let capacity = Capacity { context_tokens, slots, chunk_rows: options.chunk_tokens, kv_type: options.kv_type };
+        let capacity = Capacity {
+            context_tokens,
+            slots,
+            chunk_rows: options.chunk_tokens,
+            kv_type: options.kv_type,
+            keeps_all_weights: options.model_read_once,
+        };
 
         let can_draft = draft.is_none_or(|draft| !draft.program.is_encoder() && !model.program.is_encoder());
         ensure!(
@@ -163,6 +176,7 @@ fn draft_runner(site: &Site, draft: &Model<()>, main: Capacity) -> Result<Runner
         context_tokens: main.context_tokens.min(draft.info.context_tokens).max(2),
         slots: main.slots.min(MOST_DRAFTED_REPLIES),
         chunk_rows: Some(DRAFT_CHUNK_ROWS),
+        keeps_all_weights: false,
         ..main
     };
     let mut runner = site.runner(draft, capacity)?;

@@ -3,15 +3,16 @@
 use std::hash::RandomState;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::grammars::GrammarCache;
 use super::mailbox::Mailbox;
 use super::saves::Identity;
 use super::{Info, Options};
-use crate::clock::SharedClock;
+use crate::clock::{SharedClock, Stopwatch};
 use crate::filter::PhraseCache;
 use crate::model::{Classifier, Targets};
+use crate::pool::Workers;
 use crate::runner::Sizes;
 use crate::text::Text;
 
@@ -28,7 +29,9 @@ pub struct Shared {
     /// The most memory that requests may take from their submission until they are polled.
     pub queue_limit_bytes: usize,
     pub clock: SharedClock,
-    pub epoch: Instant,
+    /// Whether the engine is paused, and the time that requests go by. It is paused and resumed as a change of the mail.
+    pub stopwatch: Stopwatch,
+    pub workers: Workers,
     pub seeds: RandomState,
     pub identity: Identity,
     /// Held by a host's call that changes a session.
@@ -45,7 +48,7 @@ pub struct Shared {
 
 impl Shared {
     pub fn now_us(&self) -> u64 {
-        (self.clock.now() - self.epoch).as_micros() as u64
+        self.stopwatch.elapsed().as_micros() as u64
     }
 
     pub fn mailbox(&self) -> MutexGuard<'_, Mailbox> {

@@ -133,6 +133,15 @@ pub struct Stats {
     pub draft_passes: u64,
     /// Set aside for its weights, scratch and KV, and part of `scratch_bytes`; 0 while the budget has no room for it.
     pub draft_model_bytes: u64,
+
+    /// Flag, set from a pause until the engine is resumed.
+    pub is_paused: u64,
+    /// The time for which the engine has been paused. No deadline or timing counts it.
+    pub paused_us: u64,
+    /// The CPU threads in use, counting the one that steps.
+    pub threads: u64,
+    /// 0 while the host steps.
+    pub background_duty_percent: u64,
 }
 
 /// Counts of durations, in 64 buckets to each doubling.

@@ -37,6 +37,13 @@ impl<T> Table<T> {
         self.0.with(|map| map.insert(key, value));
     }
 
+    pub fn get(&self, key: u64) -> Option<T>
+    where
+        T: Clone,
+    {
+        self.0.with(|map| map.get(&key).cloned())
+    }
+
     pub fn remove(&self, key: u64) -> Option<T> {
         self.0.with(|map| {
             let value = map.remove(&key);
@@ -94,14 +101,19 @@ impl Instance {
     }
 }
 
+/// Handles of all kinds differ, so one of the wrong kind is an error.
+pub fn new_handle() -> u64 {
+    NEXT_HANDLE.fetch_add(1, Relaxed)
+}
+
 pub fn register(instance: Instance) -> EngineHandle {
-    let handle = NEXT_HANDLE.fetch_add(1, Relaxed);
+    let handle = new_handle();
     ENTRIES.insert(handle, Arc::new(Entry { process: Process::current(), instance: RwLock::new(Some(instance)) }));
     handle
 }
 
 fn find(handle: EngineHandle) -> Result<Arc<Entry>> {
-    ENTRIES.0.with(|map| map.get(&handle).cloned()).ok_or_else(|| stale(handle))
+    ENTRIES.get(handle).ok_or_else(|| stale(handle))
 }
 
 pub fn destroy(handle: EngineHandle) -> Result<()> {

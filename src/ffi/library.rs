@@ -9,6 +9,8 @@ use crate::ErrorKind;
 pub type EngineStatus = i32;
 /// An engine. It is never 0, and never reused: a destroyed one gives ENGINE_ERROR_INVALID_ARGUMENT.
 pub type EngineHandle = u64;
+/// Threads that engines share. It is never 0, and never reused.
+pub type EngineWorkersHandle = u64;
 /// Counts up from 1 in each engine.
 pub type EngineRequestId = u64;
 /// Counts up from 1 in each engine.

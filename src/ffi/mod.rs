@@ -16,6 +16,8 @@ mod request;
 
 mod running;
 
+mod controls;
+
 mod completion;
 
 mod info;

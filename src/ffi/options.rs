@@ -1,15 +1,16 @@
 //! `EngineOptions`, and its callbacks.
 
 use std::ffi::{c_char, c_void};
-use std::ptr;
 use std::sync::Arc;
+use std::{io, ptr};
 
 use super::barrier::{call_back, guard};
+use super::controls::find_workers;
 use super::input::{borrowed_source, choice, count_if_set, if_set, optional_text, text};
-use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET, EngineStatus};
+use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET, EngineStatus, EngineWorkersHandle};
 use super::sized;
 use crate::backend::cuda::HostLayers;
-use crate::error::ensure;
+use crate::error::{ensure, error};
 use crate::model::KvType;
 use crate::weights::WeightType;
 use crate::{Batching, Budget, Device, Log, LogLevel, Options, Policy, Result, Source, Speculation};
@@ -97,8 +98,13 @@ pub type EngineLogCallback =
 /// Gets the share that is loaded, from 0 to 1, on the thread that called engine_create. Return 0 to go on, or anything
 /// else to cancel.
 pub type EngineProgressCallback = Option<unsafe extern "C" fn(user_data: *mut c_void, loaded: f32) -> u32>;
+/// Fills `buffer` with up to `byte_count` bytes of the model from `offset`. Return how many, which may be fewer, or a
+/// negative number of your own to fail. It is called on any thread, one call at a time for each engine, until
+/// engine_destroy returns or, with `model_read_once`, until the load ends. Calls that wait for a step refuse it.
+pub type EngineReadCallback =
+    Option<unsafe extern "C" fn(read_user_data: *mut c_void, offset: u64, buffer: *mut c_void, byte_count: u64) -> i64>;
 
-/// Begin with engine_options_init; only `model`, or `model_bytes` in its place, has no default.
+/// Begin with engine_options_init; only `model`, or a buffer or a reader in its place, has no default.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct EngineOptions {
@@ -119,7 +125,7 @@ pub struct EngineOptions {
     pub batch_preset: u32,
     /// From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step.
     pub background_duty_percent: u32,
-    /// CPU threads, counting the one that steps. Unset: one per core.
+    /// CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
     pub threads: u64,
     /// The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used.
     pub context_tokens: u64,
@@ -151,13 +157,14 @@ pub struct EngineOptions {
     /// NULL: nothing is logged.
     pub on_log: EngineLogCallback,
     pub on_progress: EngineProgressCallback,
-    /// Passed to both callbacks.
+    /// Passed to `on_log` and `on_progress`.
     pub user_data: *mut c_void,
-    /// A GGUF file in memory, at any alignment. It is not copied: keep it unchanged until engine_destroy returns.
+    /// A GGUF file in memory, at any alignment. The engine packs its own copy of the weights, and reads this one again
+    /// for layers that do not fit. Keep it unchanged for as long as the engine lives, unless `model_read_once` is set.
     pub model_bytes: *const c_void,
     /// Where a GGUF file starts within the file `model`, such as a game's archive. Any alignment will do.
     pub model_offset: u64,
-    /// The length of `model_bytes`, or of the range at `model_offset`. Unset: up to the file's end.
+    /// The length of the GGUF file in memory, in a reader, or at `model_offset`. Unset: up to the file's end.
     pub model_byte_count: u64,
     /// Jinja source to use in place of the model's own chat template. NULL: the model's.
     pub chat_template: *const c_char,
@@ -171,6 +178,15 @@ pub struct EngineOptions {
     pub draft_tokens: u64,
     /// An ENGINE_HOST_LAYERS_ value: how a GPU uses the layers that are in RAM.
     pub host_layers: u64,
+    /// From engine_workers_create: threads that other engines may share. 0, the default: the engine starts its own.
+    pub workers: EngineWorkersHandle,
+    /// Reads a GGUF file of `model_byte_count` bytes that only you can, such as one in a compressed or encrypted archive.
+    pub on_read: EngineReadCallback,
+    /// Passed to `on_read`.
+    pub read_user_data: *mut c_void,
+    /// Flag: the model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays
+    /// on the device in exchange: the minimum budget covers them all, and layers cannot be evicted.
+    pub model_read_once: u64,
 }
 
 const DEFAULTS: EngineOptions = EngineOptions {
@@ -212,6 +228,10 @@ const DEFAULTS: EngineOptions = EngineOptions {
     draft_model_len: ENGINE_NUL_TERMINATED,
     draft_tokens: ENGINE_UNSET,
     host_layers: ENGINE_HOST_LAYERS_MEASURED as u64,
+    workers: 0,
+    on_read: None,
+    read_user_data: ptr::null_mut(),
+    model_read_once: 0,
 };
 
 /// Sets every default. Pass `sizeof(EngineOptions)`.
@@ -244,7 +264,9 @@ pub(super) unsafe fn read(options: *const EngineOptions) -> Result<(Options, Opt
         quantize: choice("quantize", "ENGINE_QUANTIZE_", given.quantize, QUANTIZED)?,
         device: choice("device", "ENGINE_DEVICE_", given.device, DEVICES)?,
         cuda_context: given.cuda_context.expose_provenance(),
+        model_read_once: given.model_read_once != 0,
         threads: count_if_set(given.threads),
+        workers: find_workers(given.workers)?,
         instruction_set,
         chat_template,
         kv_type: choice("kv_type", "ENGINE_KV_", given.kv_type, KV_TYPES)?,
@@ -281,6 +303,22 @@ pub(super) unsafe fn read(options: *const EngineOptions) -> Result<(Options, Opt
 
 unsafe fn read_source(given: &EngineOptions) -> Result<Source> {
     let (offset, bytes) = (given.model_offset, if_set(given.model_byte_count));
+    if let Some(on_read) = given.on_read {
+        let is_alone = given.model.is_null() && given.model_bytes.is_null() && offset == 0;
+        ensure!(
+            is_alone,
+            InvalidArgument,
+            "on_read takes the place of model, model_offset and model_bytes; leave them out"
+        );
+        let len = bytes.ok_or_else(|| error!(InvalidArgument, "on_read needs model_byte_count"))?;
+        let user_data = given.read_user_data.expose_provenance();
+        return Ok(Source::reader(len, move |offset, out| {
+            let user_data = ptr::with_exposed_provenance_mut(user_data);
+            // SAFETY: the host's function, which the header says is called on any thread, with a buffer of that length.
+            let count = call_back(|| unsafe { on_read(user_data, offset, out.as_mut_ptr().cast(), out.len() as u64) });
+            usize::try_from(count).map_err(|_| io::Error::other(format!("it returned {count}")))
+        }));
+    }
     if given.model_bytes.is_null() {
         // SAFETY: the path is as long as the struct says.
         let path = unsafe { text("model", given.model, given.model_len) }?.into();
@@ -296,7 +334,7 @@ unsafe fn read_source(given: &EngineOptions) -> Result<Source> {
         "set model_bytes, or model and model_offset, not both"
     );
     ensure!(bytes.is_some(), InvalidArgument, "model_bytes needs model_byte_count");
-    // SAFETY: the header has the host keep the buffer for as long as the engine.
+    // SAFETY: the header has the host keep the buffer for as long as the engine reads it.
     unsafe { borrowed_source("model_bytes", given.model_bytes, given.model_byte_count) }
 }
 

@@ -61,7 +61,9 @@ pub unsafe extern "C" fn engine_submit(
 /// requests that are being tokenized or collected, so a loop of such steps never spins. On a GPU, a budget is the
 /// card's time: the call returns at once, and a thread of the engine's runs as many passes as fit.
 ///
-/// ENGINE_ERROR_BUSY: another step is running. An engine with `background_duty_percent` refuses steps.
+/// While the engine is paused a step computes nothing, and ENGINE_WHOLE_PASS sleeps for up to 10 ms.
+///
+/// ENGINE_ERROR_BUSY: another step is running. An engine with a background duty refuses steps.
 #[unsafe(no_mangle)]
 pub extern "C" fn engine_step(
     engine: EngineHandle,

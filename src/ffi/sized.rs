@@ -26,12 +26,12 @@ macro_rules! versioned {
 }
 
 versioned! {
-    super::options::EngineOptions: "EngineOptions", 280;
+    super::options::EngineOptions: "EngineOptions", 312;
     super::request::EngineRequest: "EngineRequest", 600;
     super::running::EngineRequestStatus: "EngineRequestStatus", 40;
     super::sessions::EngineSessionStatus: "EngineSessionStatus", 48;
     crate::Plan: "EnginePlan", 112;
-    crate::Stats: "EngineStats", 672;
+    crate::Stats: "EngineStats", 704;
 }
 
 fn check_pointer<T: Versioned>(pointer: *const T) -> Result<()> {

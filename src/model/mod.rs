@@ -120,13 +120,14 @@ impl Description {
         let Self { name, family, mut config, mut weights } = self;
         config.fill_absent((family.defaults)());
         config.refuse_unimplemented(family.implements)?;
+        weights.sample_in_file_order()?;
         let program = (family.program)(&config, &mut weights)?;
         weights.refuse_unused()?;
 
         let mut hasher = blake3::Hasher::new();
         hasher.update(family.name.as_bytes());
         config.hash_used(&mut hasher);
-        weights.hash_samples(&mut hasher)?;
+        weights.hash_samples(&mut hasher);
         let context_tokens = program.encoder_positions().map_or_else(|| rope::context_tokens(&config), Ok)?;
         let kind = ModelKind::of(&program);
 

@@ -13,6 +13,8 @@ use crate::weights::{BLOCK, FileBytes, RowOrder, Tensor, TensorData, WeightType}
 pub const MAX_TENSORS: usize = 1 << 16;
 /// How the names end of the codes and of the exponents of an MXFP4 tensor in safetensors.
 pub const MXFP4_SUFFIXES: [&str; 2] = ["_blocks", "_scales"];
+/// The largest vector, or small F32 tensor such as a convolution's, that [`Weights::sample_in_file_order`] keeps whole.
+const MOST_SAMPLE_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Container {
@@ -76,6 +78,8 @@ pub struct Weights {
     taken: Vec<FileTensor>,
     listed: Vec<Tensor>,
     last_transposed: Arc<LastTransposed>,
+    /// The type, shape and ends of each tensor that has been taken, for the fingerprint.
+    samples: Vec<u8>,
 }
 
 impl Weights {
@@ -88,6 +92,7 @@ impl Weights {
             taken: Vec::new(),
             listed: Vec::new(),
             last_transposed: Arc::default(),
+            samples: Vec::new(),
         }
     }
 
@@ -320,12 +325,19 @@ impl Weights {
         }
     }
 
-    pub fn hash_samples(&self, hasher: &mut blake3::Hasher) -> Result<()> {
-        for tensor in self.taken.iter().filter(|tensor| !tensor.is_part) {
-            hasher.update(format!("{} {:?}", tensor.kind.name(), tensor.shape).as_bytes());
-            hasher.update(&tensor.bytes.read_ends()?);
+    /// Takes from a host's read function, in one sweep, all that a family may then read in any order.
+    pub fn sample_in_file_order(&self) -> Result<()> {
+        let mut tensors: Vec<_> = self.unused.values().collect();
+        tensors.sort_by_key(|tensor| tensor.bytes.position_in_reader());
+        for FileTensor { bytes, kind, shape, .. } in tensors {
+            let may_be_read_whole = shape.len() == 1 || *kind == WeightType::F32;
+            bytes.sample_ahead(may_be_read_whole && bytes.len() <= MOST_SAMPLE_BYTES)?;
         }
         Ok(())
+    }
+
+    pub fn hash_samples(&self, hasher: &mut blake3::Hasher) {
+        hasher.update(&self.samples);
     }
 
     pub fn parameters(&self) -> u64 {
@@ -418,7 +430,8 @@ impl Weights {
         let found = &tensor.shape;
         ensure!(found == shape, BadFile, "tensor {name} has shape {found:?}, but the model's settings need {shape:?}");
         if !tensor.is_part {
-            tensor.bytes.sample_ends()?;
+            self.samples.extend(format!("{} {:?}", tensor.kind.name(), tensor.shape).as_bytes());
+            self.samples.extend(tensor.bytes.sample_ends()?);
         }
         self.taken.push(tensor);
         Ok(&self.taken[self.taken.len() - 1])

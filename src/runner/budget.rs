@@ -39,6 +39,14 @@ impl Held {
 pub struct SetAside {
     pub adapters: usize,
     pub draft_model: usize,
+    /// The scratch of threads that were added after the load.
+    pub threads: usize,
+}
+
+impl SetAside {
+    fn total(self) -> usize {
+        self.adapters + self.draft_model + self.threads
+    }
 }
 
 /// A limit below the budget, set because something else has taken the rest of the memory.
@@ -94,7 +102,7 @@ impl Budget {
     /// What counts against [`Budget::limit`].
     pub fn used(&self, tier: Tier) -> usize {
         let fixed = match tier {
-            Tier::Device => self.tiers.footprint.scratch_bytes + self.set_aside.adapters + self.set_aside.draft_model,
+            Tier::Device => self.tiers.footprint.scratch_bytes + self.set_aside.total(),
             Tier::Host => 0,
         };
         fixed + self.held[tier].weights + self.held[tier].kv
@@ -131,7 +139,7 @@ impl Budget {
     }
 
     fn replan(&mut self) {
-        let device = self.limit(Tier::Device).saturating_sub(self.set_aside.adapters + self.set_aside.draft_model);
+        let device = self.limit(Tier::Device).saturating_sub(self.set_aside.total());
         self.tiers.set_budget(PerTier { device, host: self.limit(Tier::Host) });
     }
 }

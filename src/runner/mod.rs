@@ -12,6 +12,8 @@ mod pass;
 mod resources;
 mod sizes;
 mod slabs;
+mod sweep;
+mod threads;
 mod trace;
 mod units;
 mod weights;
@@ -29,6 +31,7 @@ use resources::Resources;
 pub use resources::Traffic;
 pub use sizes::{Capacity, Sizes};
 use slabs::Slabs;
+use threads::ThreadCounts;
 pub use trace::{Span, Trace, trace_json};
 use units::Units;
 use weights::Weights;
@@ -38,7 +41,7 @@ use crate::clock::SharedClock;
 use crate::error::ensure;
 use crate::kv::{Need, PageMemory, PerTier, Place, Tier};
 use crate::model::Program;
-use crate::pool::SharedPool;
+use crate::pool::{SharedPool, Workers};
 use crate::weights::Tensor;
 use crate::{Error, Result};
 
@@ -53,6 +56,7 @@ pub struct Runner {
     /// Whether the model is to be in memory at all.
     is_wanted: bool,
     has_scratch: bool,
+    threads: ThreadCounts,
     placement: Placement,
     pass: Option<RunningPass>,
     /// An error from inside [`PageMemory::grow`], which cannot return one. The next [`Runner::settle`] does.
@@ -73,6 +77,7 @@ impl Runner {
         let sizes = Sizes::new(&program, &units, &*backend, capacity)?;
         let budget = Budget::new(sizes.footprint.clone(), PerTier::default());
         let traffic = Traffic::default();
+        let threads = pool.lock().threads();
         Ok(Self {
             program,
             clock,
@@ -82,6 +87,7 @@ impl Runner {
             adapters: AdapterBuffers::default(),
             is_wanted: true,
             has_scratch: false,
+            threads: ThreadCounts { wanted: threads, working: threads },
             placement: Placement::new(tensors.len()),
             pass: None,
             failure: None,
@@ -94,15 +100,22 @@ impl Runner {
         let units = &self.weights.units;
         let total_bytes = units.core_bytes() + units.layer_bytes().sum::<usize>();
         let unlimited = Allowance::new(Limit::NONE, self.usage());
-        let mut is_loaded = false;
-        loop {
-            let share = if is_loaded { 1.0 } else { self.resources.traffic.bytes_moved as f32 / total_bytes as f32 };
+        let mut report = |share: f32| {
             ensure!(progress(share.min(1.0)), Cancelled, "loading was cancelled");
-            if is_loaded {
-                break;
-            }
-            is_loaded = !self.settle_piece(unlimited)?;
+            Ok(())
+        };
+        let share = |resources: &Resources| resources.traffic.bytes_moved as f32 / total_bytes as f32;
+        report(0.0)?;
+        self.weights.start_loading();
+        while self.settle_piece(unlimited)? {
+            report(share(&self.resources))?;
         }
+        if let Some(mut sweep) = self.weights.start_sweep() {
+            while sweep.write_piece(&mut self.resources)? {
+                report(share(&self.resources))?;
+            }
+        }
+        report(1.0)?;
         self.resources.traffic.promotions = 0;
         self.resources.traffic.bytes_moved = 0;
         Ok(())
@@ -142,6 +155,10 @@ impl Runner {
         self.resources.refusal.take()
     }
 
+    pub fn workers(&self) -> Workers {
+        self.resources.pool.lock().workers().clone()
+    }
+
     /// Lets the CPU's workers sleep, as no more work follows at once.
     pub fn rest(&self) {
         self.resources.pool.lock().rest();
@@ -149,6 +166,11 @@ impl Runner {
 
     pub fn add_adapter(&mut self, loaded: Arc<LoadedAdapter>, packed: PackedAdapter) {
         self.adapters.add(&mut self.resources, loaded, packed);
+    }
+
+    /// Whether an adapter is waiting to be freed, or to be moved to the device.
+    pub fn has_adapter_work(&self) -> bool {
+        !self.adapters.is_settled()
     }
 
     /// An adapter's copy in RAM that is no longer needed, for the caller to free outside the step.
@@ -207,6 +229,7 @@ impl Runner {
         };
         weights_are_placed
             && self.has_scratch == self.is_wanted
+            && self.threads.working == self.threads.wanted
             && self.slabs.is_settled()
             && self.adapters.is_settled()
             && !self.resources.has_memory_work
@@ -257,7 +280,8 @@ impl Runner {
         if !self.is_wanted {
             return Ok(weights.free_one(resources));
         }
-        Ok(weights.move_piece(resources, piece_bytes)? || adapters.write_piece(resources, piece_bytes)?)
+        let has_moved = weights.move_piece(resources, piece_bytes)? || adapters.write_piece(resources, piece_bytes)?;
+        Ok(has_moved || self.add_thread())
     }
 
     /// Does a piece of the oldest queued copy of a page, and nothing else of the plan.

@@ -19,6 +19,8 @@ pub struct Capacity {
     /// Prompt rows in a pass; `None` takes the device's best.
     pub chunk_rows: Option<usize>,
     pub kv_type: KvType,
+    /// Whether every weight stays on the device, as the file cannot be read again.
+    pub keeps_all_weights: bool,
 }
 
 #[derive(Clone)]
@@ -31,11 +33,14 @@ pub struct Sizes {
     pub footprint: Footprint,
     /// Whether the device's memory is VRAM, with RAM as a tier below it.
     pub has_host_tier: bool,
+    /// The threads whose scratch is in the footprint, and the scratch of each further one.
+    pub first_threads: usize,
+    thread_bytes: usize,
 }
 
 impl Sizes {
     pub(super) fn new(program: &Program, units: &Units, backend: &dyn Backend, capacity: Capacity) -> Result<Self> {
-        let Capacity { context_tokens, slots, chunk_rows, kv_type } = capacity;
+        let Capacity { context_tokens, slots, chunk_rows, kv_type, keeps_all_weights } = capacity;
         let chunk_rows = chunk_rows.unwrap_or(backend.info().best_pass_rows);
         // An encoder cannot take a text in chunks.
         let prompt_rows = if program.is_encoder() { chunk_rows.max(context_tokens) } else { chunk_rows };
@@ -43,7 +48,7 @@ impl Sizes {
         let cache = CacheLayout::new(program, kv_type);
         let slab_frames = (SLAB_BYTES / cache.page_bytes).clamp(1, 16);
         let has_host_tier = backend.has_host_tier();
-        let footprint = Footprint {
+        let mut footprint = Footprint {
             core_bytes: backend.allocated_size(units.core_bytes()),
             scratch_bytes: backend.scratch_needed(program, &cache, shape)?,
             layer_bytes: units.layer_bytes().map(|bytes| backend.allocated_size(bytes)).collect(),
@@ -52,7 +57,28 @@ impl Sizes {
             slab_bytes: backend.allocated_size(slab_frames * cache.page_bytes),
             slab_frames,
         };
-        Ok(Self { context_tokens, slots, chunk_rows, shape, cache, footprint, has_host_tier })
+        if keeps_all_weights {
+            // No layer leaves the device for a ring that is as large as all of them, and the minimum covers them all.
+            footprint.ring_bytes = footprint.all_layer_bytes();
+        }
+        let first_threads = backend.threads_with_scratch();
+        let thread_bytes = backend.thread_scratch_needed(program, shape)?;
+        Ok(Self {
+            context_tokens,
+            slots,
+            chunk_rows,
+            shape,
+            cache,
+            footprint,
+            has_host_tier,
+            first_threads,
+            thread_bytes,
+        })
+    }
+
+    /// The scratch that so many threads need beyond the footprint's.
+    pub fn added_thread_bytes(&self, threads: usize) -> usize {
+        threads.saturating_sub(self.first_threads) * self.thread_bytes
     }
 
     pub fn peak_pages(&self, tokens: usize) -> usize {

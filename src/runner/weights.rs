@@ -3,6 +3,7 @@
 
 use super::budget::Owner;
 use super::resources::{Allocation, Resources};
+use super::sweep::Sweep;
 use super::units::Units;
 use crate::backend::{Address, Stream, Written};
 use crate::error::error;
@@ -29,6 +30,8 @@ pub struct Weights {
     /// Where layers and experts that are not on the device pass through it.
     ring: Option<Allocation>,
     filling: Option<Filling>,
+    /// Set while a load only takes and places buffers, which [`Weights::start_sweep`] then fills.
+    leaves_filling_to_sweep: bool,
 }
 
 impl Weights {
@@ -40,6 +43,7 @@ impl Weights {
             layers: units.layers.iter().map(|_| None).collect(),
             ring: None,
             filling: None,
+            leaves_filling_to_sweep: false,
             units,
         }
     }
@@ -47,6 +51,19 @@ impl Weights {
     pub fn allocations(&self) -> impl Iterator<Item = &Allocation> {
         let filling = self.filling.as_ref().map(|filling| &filling.buffer);
         self.layers.iter().flatten().chain(&self.core).chain(&self.ring).chain(filling)
+    }
+
+    /// Call it before the first move. Weights from a host's read function are then left for [`Weights::start_sweep`].
+    pub fn start_loading(&mut self) {
+        self.leaves_filling_to_sweep =
+            self.units.core.bundle.file_bytes().any(|bytes| bytes.position_in_reader().is_some());
+    }
+
+    /// The filling that the load's moves have left undone, if any. Call it when settled.
+    pub fn start_sweep(&mut self) -> Option<Sweep> {
+        let units = self.units.layers.iter().zip(&self.layers).chain([(&self.units.core, &self.core)]);
+        let placed = units.filter_map(|(unit, buffer)| Some((&unit.bundle, buffer.as_ref()?.start())));
+        std::mem::take(&mut self.leaves_filling_to_sweep).then(|| Sweep::new(placed))
     }
 
     pub fn layer_start(&self, layer: usize) -> Option<Address> {
@@ -123,7 +140,8 @@ impl Weights {
     fn fill_piece(&mut self, resources: &mut Resources, piece_bytes: usize) -> Result<()> {
         let Some(Filling { layer, buffer, written }) = &mut self.filling else { return Ok(()) };
         let unit = layer.map_or(&self.units.core, |next| &self.units.layers[next.layer]);
-        let is_full = resources.write_piece(&unit.bundle, buffer.start(), written, piece_bytes)?.is_none();
+        let is_full = self.leaves_filling_to_sweep
+            || resources.write_piece(&unit.bundle, buffer.start(), written, piece_bytes)?.is_none();
         if let Some(Filling { layer, buffer, .. }) = self.filling.take_if(|_| is_full) {
             match layer {
                 Some(next) => self.finish_move(resources, next, Some(buffer)),

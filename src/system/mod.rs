@@ -6,6 +6,7 @@ mod cores;
 mod fork;
 #[cfg(unix)]
 mod library_statics;
+mod placement;
 mod relay;
 mod signals;
 mod threads;
@@ -15,6 +16,8 @@ pub(crate) use cgroup::{Until, container_room_bytes};
 pub use cores::default_threads;
 pub(crate) use fork::ForkSafe;
 pub use fork::Process;
+pub(crate) use placement::Placement;
+pub use placement::WorkerPriority;
 pub(crate) use signals::BlockedSignals;
 pub(crate) use threads::safe_sleep_time;
 pub use threads::{Beside, THREAD_PREFIX, on_large_stack, on_stack, spawn, spawn_worker};

@@ -1,19 +1,24 @@
-//! A range of a file or of a buffer. Reading a file gives the bytes that it had when it was opened, or an error.
+//! A range of a file or of a buffer. Reading a file gives the bytes that it had when it was opened, or an error. A
+//! host's read function counts as a file whose size and times never change.
 //!
 //! Each read is checked after it is made:
 //! - A numbered piece that has been read before must have the same checksum, whatever the file's times say.
 //! - Anything else needs the file's size and modification time to be as they were. If the system cannot rule out a
 //!   rewrite that kept both, the two ends of the tensor, or of the file, must be as they were too.
 
+use std::hash::{BuildHasher, Hasher};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::open_file::{History, OpenFile};
+use hashbrown::DefaultHashBuilder;
+
+use super::open_file::OpenFile;
+use super::origin::{History, Origin, resize};
+use super::reader::{OpenReader, Reader};
 use crate::Result;
-use crate::error::error;
 
 /// How much of each end of a range stands for it. Neighbouring tensors' ends share pages, so few are read. Models'
 /// fingerprints depend on it, and saved sessions on those.
@@ -41,7 +46,8 @@ pub(super) trait Rearranged: Send + Sync {
 
 #[derive(Clone)]
 struct CheckedFile {
-    file: Arc<OpenFile>,
+    file: Arc<dyn Origin>,
+    hasher: DefaultHashBuilder,
     /// A range around the bytes, and the checksum of its ends.
     sampled: Range<usize>,
     ends_checksum: u64,
@@ -54,19 +60,34 @@ fn ends_of(range: Range<usize>) -> [Range<usize>; 2] {
     [range.start..range.start + len, range.end - len..range.end]
 }
 
-fn ends_checksum(file: &OpenFile, range: Range<usize>) -> Result<u64> {
-    let mut ends = [[0; END_BYTES]; 2];
-    for (end, out) in ends_of(range).into_iter().zip(&mut ends) {
-        file.read_at(end.start, &mut out[..end.len()])?;
-    }
-    Ok(file.checksum(ends.as_flattened()))
-}
-
 impl CheckedFile {
+    /// Nothing vouches for it yet.
+    fn new(file: impl Origin + 'static) -> Self {
+        let hasher = DefaultHashBuilder::default();
+        Self { file: Arc::new(file), hasher, sampled: 0..0, ends_checksum: 0, piece_checksums: Arc::default() }
+    }
+
+    /// Never 0. It is fast and not cryptographic, and differs between files and between runs.
+    fn checksum(&self, bytes: &[u8]) -> u64 {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(bytes);
+        hasher.finish() | 1
+    }
+
+    /// Of the ends of a range, as they are now. It allocates nothing, as a pass may call it for every row.
+    fn checksum_of_ends(&self, range: Range<usize>) -> Result<u64> {
+        let [first, last] = ends_of(range);
+        let mut ends = [0; 2 * END_BYTES];
+        let ends = &mut ends[..first.len() + last.len()];
+        self.file.read_at(first.start, &mut ends[..first.len()])?;
+        self.file.read_at(last.start, &mut ends[first.len()..])?;
+        Ok(self.checksum(ends))
+    }
+
     fn check_unchanged(&self) -> Result<()> {
         let is_unchanged = match self.file.history()? {
             History::Untouched => true,
-            History::Unclear => ends_checksum(&self.file, self.sampled.clone())? == self.ends_checksum,
+            History::Unclear => self.checksum_of_ends(self.sampled.clone())? == self.ends_checksum,
             History::Written => false,
         };
         if is_unchanged { Ok(()) } else { Err(self.file.changed()) }
@@ -77,7 +98,7 @@ impl CheckedFile {
         let Some(known) = piece.and_then(|piece| self.piece_checksums.get(piece)) else {
             return self.check_unchanged();
         };
-        let checksum = self.file.checksum(out);
+        let checksum = self.checksum(out);
         match known.load(Relaxed) {
             0 => self.check_unchanged().map(|()| known.store(checksum, Relaxed)),
             before if before == checksum => Ok(()),
@@ -88,11 +109,16 @@ impl CheckedFile {
 
 impl FileBytes {
     pub fn open(path: &Path) -> Result<Self> {
-        let file = Arc::new(OpenFile::open(path)?);
+        let file = OpenFile::open(path)?;
         let range = 0..file.len();
-        let ends_checksum = ends_checksum(&file, range.clone())?;
-        let checked = CheckedFile { file, sampled: range.clone(), ends_checksum, piece_checksums: Arc::default() };
+        let mut checked = CheckedFile::new(file);
+        checked.ends_checksum = checked.checksum_of_ends(range.clone())?;
+        checked.sampled = range.clone();
         Ok(Self { storage: Storage::File(checked), range })
+    }
+
+    pub(crate) fn from_reader(reader: &Reader) -> Self {
+        Self { storage: Storage::File(CheckedFile::new(OpenReader::new(reader.clone()))), range: 0..reader.len }
     }
 
     /// The bytes are used in place, and are not checked.
@@ -118,15 +144,48 @@ impl FileBytes {
         Some(Self { range, ..self.clone().with_pieces(0) })
     }
 
-    /// Lets the ends of this very range vouch for it, and for its slices.
-    pub fn sample_ends(&mut self) -> Result<()> {
+    /// [`FileBytes::read_ends`], which from now on vouch for this very range, and for its slices.
+    pub fn sample_ends(&mut self) -> Result<Vec<u8>> {
+        let ends = self.read_ends()?;
         if let Storage::File(checked) = &mut self.storage {
-            let checksum = ends_checksum(&checked.file, self.range.clone())?;
-            checked.check_unchanged()?;
             checked.sampled = self.range.clone();
-            checked.ends_checksum = checksum;
+            checked.ends_checksum = checked.checksum(&ends);
         }
-        Ok(())
+        Ok(ends)
+    }
+
+    /// Where the bytes start, if they come from a host's read function. That is best asked for bytes in their order.
+    pub(crate) fn position_in_reader(&self) -> Option<usize> {
+        self.reader().map(|_| self.range.start)
+    }
+
+    /// Asks any read function now for all of the bytes, or for their ends, to be read before the first weights are.
+    pub(crate) fn sample_ahead(&self, is_read_whole: bool) -> Result<()> {
+        let Some(reader) = self.reader() else { return Ok(()) };
+        if is_read_whole || self.len() <= 2 * END_BYTES {
+            return reader.keep_sample(self.range.clone());
+        }
+        ends_of(self.range.clone()).into_iter().try_for_each(|end| reader.keep_sample(end))
+    }
+
+    /// Asks any read function, in one call, for a range that several threads are about to read in pieces.
+    pub(crate) fn read_ahead(&self, range: Range<usize>) -> Result<()> {
+        let Some(reader) = self.reader() else { return Ok(()) };
+        reader.move_window(self.in_storage(range).expect("a read is within its bytes"))
+    }
+
+    /// Frees all that was read ahead from the same file.
+    pub(crate) fn forget_read_ahead(&self) {
+        if let Some(reader) = self.reader() {
+            reader.forget();
+        }
+    }
+
+    fn reader(&self) -> Option<&OpenReader> {
+        match &self.storage {
+            Storage::File(checked) => checked.file.reader(),
+            Storage::Held(_) | Storage::Rearranged(_) => None,
+        }
     }
 
     /// Keeps a checksum for each of `count` pieces, in this value and its clones. A number must always stand for the
@@ -217,12 +276,4 @@ impl From<Vec<u8>> for FileBytes {
     fn from(bytes: Vec<u8>) -> Self {
         Self::owning(bytes)
     }
-}
-
-/// `len` is at least the buffer's length.
-fn resize(buffer: &mut Vec<u8>, len: usize) -> Result<()> {
-    let reserved = buffer.try_reserve_exact(len - buffer.len());
-    reserved.map_err(|_| error!(OutOfMemory, "there is no RAM for reading {len} bytes of a file"))?;
-    buffer.resize(len, 0);
-    Ok(())
 }

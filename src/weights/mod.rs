@@ -7,7 +7,9 @@ mod format;
 mod ggml;
 mod kind;
 mod open_file;
+mod origin;
 pub mod packed;
+mod reader;
 pub(crate) mod rearranged;
 mod tensor;
 
@@ -15,4 +17,6 @@ pub use file_bytes::FileBytes;
 pub use format::{Format, RowGroup, Scales, Values};
 pub use kind::{BLOCK, InputType, WeightType};
 pub(crate) use kind::{any_quantized, match_quantized};
+pub use reader::Reader;
+pub(crate) use reader::is_in_reader;
 pub use tensor::{RowOrder, Rows, Tensor, TensorData};

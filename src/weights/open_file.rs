@@ -4,13 +4,11 @@
 //! It stays open, so a file that is renamed, deleted or replaced by a rename is still read as it was.
 
 use std::fs::{File, Metadata};
-use std::hash::{BuildHasher, Hasher};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use hashbrown::DefaultHashBuilder;
-
+use super::origin::{History, Origin};
 use crate::error::{ensure, error};
 use crate::{Error, Result};
 
@@ -21,7 +19,6 @@ pub struct OpenFile {
     file: File,
     path: PathBuf,
     at_open: Stamp,
-    hasher: DefaultHashBuilder,
 }
 
 struct Stamp {
@@ -44,15 +41,6 @@ impl Stamp {
     }
 }
 
-/// What has happened to a file since it was opened.
-pub enum History {
-    Untouched,
-    /// It has its old size and time. A `chmod`, a link and a rename look like this, and so does a rewrite that puts the
-    /// time back.
-    Unclear,
-    Written,
-}
-
 impl OpenFile {
     pub fn open(path: &Path) -> Result<Self> {
         let cannot_read = |cause| cannot_read(path, cause);
@@ -64,23 +52,23 @@ impl OpenFile {
         // A second write within one tick of the file system's clock would leave both times as they are.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
         at_open.status_changed.take_if(|&mut (seconds, _)| now.saturating_sub(seconds) <= LONGEST_TICK_SECONDS);
-        Ok(Self { file, path: path.to_owned(), at_open, hasher: DefaultHashBuilder::default() })
+        Ok(Self { file, path: path.to_owned(), at_open })
     }
 
     /// As it was when it was opened.
     pub fn len(&self) -> usize {
         self.at_open.len as usize
     }
+}
 
-    /// Reads whatever the file holds now. The range lies within [`OpenFile::len`].
-    pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+impl Origin for OpenFile {
+    fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         read_exact_at(&self.file, offset as u64, out).map_err(|cause| {
             if cause.kind() == io::ErrorKind::UnexpectedEof { self.changed() } else { cannot_read(&self.path, cause) }
         })
     }
 
-    /// A write sets the time before it changes any byte, so ask after reading.
-    pub fn history(&self) -> Result<History> {
+    fn history(&self) -> Result<History> {
         let now = Stamp::of(&self.file.metadata().map_err(|cause| cannot_read(&self.path, cause))?);
         Ok(if now.len != self.at_open.len || now.modified != self.at_open.modified {
             History::Written
@@ -91,14 +79,7 @@ impl OpenFile {
         })
     }
 
-    /// Never 0. It is fast and not cryptographic, and differs between files and between runs.
-    pub fn checksum(&self, bytes: &[u8]) -> u64 {
-        let mut hasher = self.hasher.build_hasher();
-        hasher.write(bytes);
-        hasher.finish() | 1
-    }
-
-    pub fn changed(&self) -> Error {
+    fn changed(&self) -> Error {
         error!(
             BadFile,
             "{} has changed since it was opened; load it again. To replace a file that is in use, write the new one \

@@ -48,14 +48,20 @@ impl TensorData {
         stored * row_bytes..(stored + 1) * row_bytes
     }
 
+    /// The part of `bytes` that holds all rows of these strips.
+    pub fn span_of(&self, strips: Range<usize>) -> Range<usize> {
+        let mut span = self.row_range(strips.start * STRIP);
+        for row in (strips.start * STRIP..self.rows.min(strips.end * STRIP)).map(|index| self.row_range(index)) {
+            span = span.start.min(row.start)..span.end.max(row.end);
+        }
+        span
+    }
+
     /// The rows of a strip, which is the piece of that number in `bytes`. They are taken in one read, with any other
     /// rows that lie between them.
     pub fn read_strip<'a>(&'a self, strip: usize, buffer: &'a mut Vec<u8>) -> Result<Rows<'a>> {
         let indices = strip * STRIP..self.rows.min((strip + 1) * STRIP);
-        let mut span = self.row_range(indices.start);
-        for row in indices.clone().map(|index| self.row_range(index)) {
-            span = span.start.min(row.start)..span.end.max(row.end);
-        }
+        let span = self.span_of(strip..strip + 1);
         let bytes = self.bytes.read_piece(strip, span.clone(), buffer)?;
         let mut rows = Rows { rows: [&[]; STRIP], count: indices.len() };
         for (out, row) in rows.rows.iter_mut().zip(indices.map(|index| self.row_range(index))) {

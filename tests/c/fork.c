@@ -37,6 +37,9 @@ static void check_inherited_refuses(void) {
     FAILS(engine_poll_completed(inherited, &done, &error), INVALID_ARGUMENT, "fork");
     FAILS(engine_stats(inherited, &stats, &error), INVALID_ARGUMENT, "fork");
     FAILS(engine_session_create(inherited, &session, &error), INVALID_ARGUMENT, "fork");
+    FAILS(engine_pause(inherited, &error), INVALID_ARGUMENT, "fork");
+    FAILS(engine_set_threads(inherited, 3, &error), INVALID_ARGUMENT, "fork");
+    FAILS(engine_set_background_duty(inherited, 100, &error), INVALID_ARGUMENT, "fork");
     FAILS(engine_load_progress(inherited, NULL, NULL, &error), INVALID_ARGUMENT, "fork");
 }
 
@@ -137,8 +140,30 @@ static void forks_beside_busy_threads(void) {
     destroy_inherited();
 }
 
+// The child has none of the workers' threads, whether or not an engine of its parent's still holds them.
+static void inherited_workers_refuse(void) {
+    EngineOptions options = tiny_options();
+    OK(engine_workers_create(2, NULL, 0, ENGINE_WORKER_PRIORITY_NORMAL, &options.workers, &error));
+    for (int has_engine = 0; has_engine < 2; has_engine++) {
+        if (has_engine) inherited = create(options);
+        if (is_child()) {
+            EngineHandle engine;
+            FAILS(engine_create(&options, &engine, &error), INVALID_ARGUMENT, "fork");
+            FAILS(engine_create_async(&options, &engine, &error), INVALID_ARGUMENT, "fork");
+            OK(engine_workers_destroy(options.workers, &error));
+            OK(engine_workers_create(2, NULL, 0, ENGINE_WORKER_PRIORITY_NORMAL, &options.workers, &error));
+            CHECK(take_finish(run(create(options), token_request(40, 4))) == ENGINE_FINISH_MAX_TOKENS);
+            _Exit(0);
+        }
+        CHECK(wait_for_child() == 0);
+    }
+    OK(engine_workers_destroy(options.workers, &error));
+    destroy_inherited();
+}
+
 int main(void) {
     forks_during_the_first_use();
     the_hosts_fork_handlers_may_call_the_library();
     forks_beside_busy_threads();
+    inherited_workers_refuse();
 }

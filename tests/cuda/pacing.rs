@@ -56,7 +56,7 @@ impl Game {
     /// Runs the request from an empty cache, with no budget or else on the background thread.
     fn run(&self, request: &Request) -> Completion {
         self.host.clear_cache().unwrap();
-        if self.host.options.background_duty_percent.is_none() {
+        if self.host.stats().background_duty_percent == 0 {
             return self.host.run(request);
         }
         self.host.submit(request.clone()).unwrap();
@@ -233,4 +233,47 @@ fn a_full_duty_keeps_the_card_busy_with_graphs_and_does_not_spin() {
     println!("a full duty: {duty:.3} busy, {in_graphs:.2} in graphs");
     assert!(duty > 0.95 && in_graphs > 0.8, "{duty} busy, {in_graphs} in graphs");
     assert!(Duration::from_nanos(after.spun_nanoseconds - before.spun_nanoseconds) < elapsed / 100);
+}
+
+#[test]
+fn a_paused_engine_leaves_the_card_alone_and_its_deadlines_wait() {
+    let game = Game::new("llama", |_| ());
+    let Game { host, stand_in, .. } = &game;
+    game.set_pass_time(LONG_PASS);
+    let expected = game.run(&reply());
+    for duty in [None, Some(100)] {
+        host.clear_cache().unwrap();
+        host.submit(Request { deadline_us: Some(60_000_000), ..reply() }).unwrap();
+        host.step(Some(BUDGET)).unwrap();
+        host.pause().unwrap();
+        let busy = busy_time(stand_in);
+        host.set_background_duty(duty).unwrap();
+        for _ in 0..3 {
+            stand_in.pass_time(Duration::from_secs(100));
+            assert_eq!(host.step(Some(BUDGET)).is_ok(), duty.is_none());
+            assert!(!host.wait(Duration::from_millis(5)));
+        }
+        assert_eq!(busy_time(stand_in), busy);
+        host.resume().unwrap();
+        assert!(duty.is_none() || host.wait(Duration::from_secs(600)));
+        host.set_background_duty(None).unwrap();
+        assert_same(&host.finish(), std::slice::from_ref(&expected));
+    }
+}
+
+#[test]
+fn a_new_duty_holds_at_once_and_steps_get_the_card_back() {
+    let game = Game::new("llama", |_| ());
+    let Game { host, stand_in, .. } = &game;
+    game.set_pass_time(LONG_PASS);
+    for percent in [100, 10, 50] {
+        host.set_background_duty(Some(percent)).unwrap();
+        let (start, busy) = (stand_in.clock().now(), busy_time(stand_in));
+        game.run(&Request { max_tokens: Some(20), ..reply() });
+        let duty = (busy_time(stand_in) - busy).div_duration_f64(stand_in.clock().now() - start);
+        assert!((0.8..=1.2).contains(&(duty * 100.0 / f64::from(percent))), "{duty} busy at {percent}%");
+    }
+    host.set_background_duty(None).unwrap();
+    let share = game.play(&reply()).share;
+    assert!(share > 0.8, "{share} of the budget is used");
 }

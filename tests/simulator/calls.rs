@@ -9,7 +9,7 @@ use fastrand::Rng;
 
 use crate::setup::{AMPLE_BYTES, one_in, one_of};
 use crate::world::{Ended, Record, World};
-use crate::{requests, saves, sessions};
+use crate::{controls, requests, saves, sessions};
 
 type Call = fn(&mut World, &mut Rng);
 
@@ -24,6 +24,9 @@ const CALLS: &[(u32, Call)] = &[
     (4, step_whole_passes),
     (5, cancel),
     (1, flush),
+    (2, controls::pause_briefly),
+    (2, controls::set_threads),
+    (1, controls::set_duty),
     (5, set_budget),
     (1, set_layer_priority),
     (2, evict_layers),
@@ -174,7 +177,8 @@ fn evict_layers(world: &mut World, rng: &mut Rng) {
     let layers = draw_layers(world, rng);
     let home = one_of(rng, &[Home::Device, Home::Device, Home::Host, Home::File]);
     world.journal.note(format!("keep layers {layers:?} at or below {home:?}"));
-    world.engine.evict_layers(layers, home).unwrap();
+    let is_allowed = home == Home::Device || !world.setup.options.model_read_once;
+    assert_eq!(world.engine.evict_layers(layers, home).is_ok(), is_allowed);
 }
 
 fn clear_cache(world: &mut World, _: &mut Rng) {

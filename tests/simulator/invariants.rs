@@ -98,6 +98,7 @@ pub fn give_everything_back(mut world: World) -> Vec<Ended> {
     assert!(calls::try_budget(&mut world, AMPLE_BYTES, Some(AMPLE_BYTES)));
     world.engine.evict_layers(0..world.engine.info().layers, Home::Device).unwrap();
     world.engine.clear_cache().unwrap();
+    world.engine.set_threads(world.at_start.threads as usize).unwrap();
 
     let expected = Holdings { kv_bytes: 0, ..Holdings::of(&world.at_start) };
     let steps = if world.setup.is_lockstep { 2 } else { MOST_STEPS_TO_SETTLE };
@@ -119,6 +120,7 @@ pub fn give_everything_back(mut world: World) -> Vec<Ended> {
 #[derive(Debug, PartialEq)]
 struct Holdings {
     sessions: u64,
+    scratch_bytes: u64,
     pages: u64,
     kv_bytes: u64,
     adapter_bytes: u64,
@@ -134,6 +136,7 @@ impl Holdings {
     fn of(stats: &Stats) -> Self {
         Self {
             sessions: stats.sessions,
+            scratch_bytes: stats.scratch_bytes,
             pages: stats.pages_in_use + stats.pages_cached + stats.pages_in_ram,
             kv_bytes: stats.kv_bytes,
             adapter_bytes: stats.adapter_bytes,

@@ -16,6 +16,7 @@
 //! deadlines follow the clock, so a failure may need `LIBENGINE_REPEATS` runs to show again.
 
 mod calls;
+mod controls;
 mod conversation;
 mod encoders;
 mod invariants;

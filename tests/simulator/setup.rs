@@ -77,7 +77,8 @@ impl Setup {
             log: Some(Arc::new(move |level, message| log.note(format!("  {level:?}: {message}")))),
             ..Options::new(write(family, "model"))
         };
-        let options = draw_options(base, rng);
+        let mut options = draw_options(base, rng);
+        crate::controls::draw_options(&mut options, (!has_markers).then_some(family), rng, journal);
         let is_lockstep = options.background_duty_percent.is_none() && !one_in(rng, 4);
         journal.note(format!("{family}, draft {draft_family:?}, markers {has_markers}, lockstep {is_lockstep}"));
         journal.note(describe(&options));

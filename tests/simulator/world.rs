@@ -133,9 +133,13 @@ impl<'a> World<'a> {
         Some(id)
     }
 
+    fn is_in_background(&self) -> bool {
+        self.engine.stats().background_duty_percent > 0
+    }
+
     /// Beside a background thread, this only gives that thread some time.
     pub fn step(&mut self, budget: Option<Duration>) {
-        if self.setup.options.background_duty_percent.is_some() {
+        if self.is_in_background() {
             self.engine.wait(budget.unwrap_or(Duration::from_millis(1)));
         } else {
             self.engine.step(budget).unwrap();
@@ -215,7 +219,7 @@ impl<'a> World<'a> {
     /// Steps until every request has ended, under the budgets that the last calls left.
     pub fn finish_requests(&mut self, rng: &mut Rng) {
         self.journal.note("step to the end".into());
-        let in_background = self.setup.options.background_duty_percent.is_some();
+        let in_background = self.is_in_background();
         let mut passes = 0;
         while self.unfinished() > 0 {
             self.step(Some(crate::calls::draw_step_budget(rng)));

@@ -19,7 +19,7 @@ use first_touch::FirstTouch;
 use memory::Buffers;
 pub(crate) use memory::TOUCH_BYTES;
 pub(super) use multiplier::Multiplier;
-use scratch::{Scratch, padded};
+use scratch::{Scratch, Workspace, padded};
 pub use simd::InstructionSet;
 use stages::{Context, Cursor};
 
@@ -55,7 +55,6 @@ impl Cpu {
     /// Others may use the pool between any two calls, also while a pass is paused.
     pub fn with_pool(set: InstructionSet, pool: SharedPool) -> Self {
         let threads = pool.lock().threads();
-        let tasks = pool.lock().tasks();
         let plural = if threads == 1 { "" } else { "s" };
         Self {
             info: DeviceInfo {
@@ -69,7 +68,7 @@ impl Cpu {
             first_touch: FirstTouch::default(),
             pool,
             cursor: Cursor::default(),
-            tasks,
+            tasks: Tasks::default(),
             mid_stage: false,
             rows: 0,
             vocabulary: 0,
@@ -82,9 +81,12 @@ impl Cpu {
     /// Works on the stage at the cursor; `None` if the op has no more stages, otherwise whether the stage is done.
     fn run_stage(&mut self, pass: Pass, deadline: Option<Instant>) -> Option<bool> {
         let mut pool = self.pool.lock();
+        // How a stage is cut into tasks may depend on this, so it holds to the stage's end.
+        let threads =
+            if self.mid_stage { self.tasks.threads() } else { pool.threads().min(self.scratch.workspaces.len()) };
         let context = Context {
             set: self.set,
-            threads: pool.threads(),
+            threads,
             pass,
             buffers: &self.buffers,
             scratch: &self.scratch,
@@ -95,7 +97,7 @@ impl Cpu {
         };
         context.run_stage(&mut |count, task| {
             if !self.mid_stage {
-                self.tasks.load(count);
+                self.tasks.load(count, threads);
             }
             let done = pool.run(&mut self.tasks, deadline, &|thread, index| {
                 task(&mut self.scratch.workspaces[thread].lock().unwrap_or_else(PoisonError::into_inner), index);
@@ -151,6 +153,25 @@ impl Backend for Cpu {
         let empty = Scratch::new(self.scratch.workspaces.len());
         let scratch = std::mem::replace(&mut self.scratch, empty);
         self.buffers.give_back(scratch.bytes(), scratch);
+    }
+
+    fn threads_with_scratch(&self) -> usize {
+        self.scratch.workspaces.len()
+    }
+
+    fn thread_scratch_needed(&self, program: &Program, shape: PassShape) -> Result<usize> {
+        Ok(Workspace::new(program, shape.rows)?.bytes())
+    }
+
+    fn add_thread_scratch(&mut self, program: &Program, shape: PassShape) -> Result<()> {
+        self.scratch.workspaces.push(Mutex::new(Workspace::new(program, shape.rows)?));
+        Ok(())
+    }
+
+    fn limit_thread_scratch(&mut self, threads: usize) {
+        let before = self.scratch.bytes();
+        let spare = self.scratch.workspaces.split_off(threads.min(self.scratch.workspaces.len()));
+        self.buffers.give_back(before - self.scratch.bytes(), spare);
     }
 
     fn allocated_size(&self, bytes: usize) -> usize {

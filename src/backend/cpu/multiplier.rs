@@ -32,7 +32,7 @@ fn strips(&(layout, bytes): &(Layout, &[u8])) -> usize {
 
 impl Multiplier {
     pub fn new(set: InstructionSet, pool: SharedPool) -> Self {
-        let tasks = pool.lock().tasks();
+        let tasks = Tasks::default();
         Self { set, pool, tasks, rows: 0, inputs: Region::default(), input_blocks: 0, totals: Region::default() }
     }
 
@@ -55,7 +55,7 @@ impl Multiplier {
                 round_to_int8(s, &input(row, block), &mut inputs[block_index(rows, row, block)]);
             }
         );
-        self.tasks.load(strips);
+        self.tasks.load(strips, self.pool.lock().threads());
         Ok(())
     }
 

@@ -109,8 +109,53 @@ pub struct Workspace {
     pub masses: Region<u32>,
 }
 
+/// The elements that a workspace needs for a pass.
+#[derive(Clone, Copy)]
+struct WorkspaceLengths {
+    totals: usize,
+    row: usize,
+    heads: usize,
+    scores: usize,
+    queries: usize,
+    masses: usize,
+}
+
+impl WorkspaceLengths {
+    fn new(program: &Program, rows: usize) -> Self {
+        let stored = most(program, Heads::stored_size);
+        let queries = tile_limits(program).rows * most(program, Heads::per_kv);
+        let encoder_keys = program.encoder_positions().map_or(0, |positions| positions.min(rows));
+        Self {
+            totals: (stored.div_ceil(STRIP) + 1) * TASK_TOKENS,
+            row: padded(program.width).max(query_len(program)) + stored,
+            heads: (2 * queries * stored).max(side_scratch::workspace_len(program)),
+            scores: (queries * SCORES).max(encoder_keys * LANES),
+            queries,
+            masses: sample::scratch_len(logits_len(program)),
+        }
+    }
+}
+
 impl Workspace {
-    fn bytes(&self) -> usize {
+    /// For passes of up to so many rows.
+    pub fn new(program: &Program, rows: usize) -> Result<Self> {
+        let mut workspace = Self::default();
+        workspace.reserve(WorkspaceLengths::new(program, rows))?;
+        Ok(workspace)
+    }
+
+    fn reserve(&mut self, lengths: WorkspaceLengths) -> Result<()> {
+        self.totals.reserve(lengths.totals)?;
+        self.row.reserve(lengths.row)?;
+        self.heads.reserve(lengths.heads)?;
+        self.scores.reserve(lengths.scores)?;
+        self.softmax.reserve(lengths.queries)?;
+        self.visible.clear();
+        self.visible.reserve(lengths.queries);
+        self.masses.reserve(lengths.masses)
+    }
+
+    pub fn bytes(&self) -> usize {
         let floats = self.row.bytes() + self.heads.bytes() + self.scores.bytes();
         floats + self.totals.bytes() + self.softmax.bytes() + self.masses.bytes()
     }
@@ -209,8 +254,7 @@ impl Scratch {
     pub fn reserve(&mut self, program: &Program, rows: usize, outputs: usize, partials: usize) -> Result<()> {
         self.residual.reserve(rows * padded(program.width))?;
         self.low.reserve(rows * MAX_ADAPTABLE * LowRank::MAX_RANK)?;
-        let logits_len = if program.is_encoder() { 0 } else { padded(program.vocabulary) };
-        self.logits.reserve(outputs * logits_len)?;
+        self.logits.reserve(outputs * logits_len(program))?;
         self.angles.resize_with(program.ropes.len(), Region::default);
         for (angles, rope) in self.angles.iter_mut().zip(&program.ropes) {
             angles.reserve(rows * rope.angles_len())?;
@@ -251,27 +295,26 @@ impl Scratch {
             }
         }
 
-        let stored = most(program, Heads::stored_size);
-        let query_len = most(program, |heads| heads.query * heads.stored_size());
+        let query_len = query_len(program);
         self.queries.reserve(rows * query_len)?;
         self.partials.reserve(partials * query_len)?;
         self.softmax.reserve(partials * most(program, |heads| heads.query))?;
 
-        let queries = tile_limits(program).rows * most(program, Heads::per_kv);
-        let encoder_keys = program.encoder_positions().map_or(0, |positions| positions.min(rows));
+        let lengths = WorkspaceLengths::new(program, rows);
         for own in &mut self.workspaces {
-            let own = own.get_mut().unwrap_or_else(PoisonError::into_inner);
-            own.totals.reserve((stored.div_ceil(STRIP) + 1) * TASK_TOKENS)?;
-            own.row.reserve(padded(program.width).max(query_len) + stored)?;
-            own.heads.reserve((2 * queries * stored).max(side_scratch::workspace_len(program)))?;
-            own.scores.reserve((queries * SCORES).max(encoder_keys * LANES))?;
-            own.softmax.reserve(queries)?;
-            own.visible.clear();
-            own.visible.reserve(queries);
-            own.masses.reserve(sample::scratch_len(logits_len))?;
+            own.get_mut().unwrap_or_else(PoisonError::into_inner).reserve(lengths)?;
         }
         Ok(())
     }
+}
+
+fn logits_len(program: &Program) -> usize {
+    if program.is_encoder() { 0 } else { padded(program.vocabulary) }
+}
+
+/// Of one row, with all its heads.
+fn query_len(program: &Program) -> usize {
+    most(program, |heads| heads.query * heads.stored_size())
 }
 
 fn most(program: &Program, measure: fn(Heads) -> usize) -> usize {

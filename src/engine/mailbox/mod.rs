@@ -17,6 +17,7 @@ pub use promises::{Lengths, Promises, check_budget};
 pub use ticket::{Ticket, Whereabouts};
 
 use super::adapters::Adapters;
+use super::controls::Controls;
 use super::ended::{EndedRequest, EndedSequence};
 use super::grammars::BuiltMatcher;
 use super::prepare::PreparationQueue;
@@ -117,6 +118,7 @@ pub struct Mailbox {
     pub sessions: Sessions,
     pub meter: Meter,
     pub turns: Turns,
+    pub controls: Controls,
     /// Counts changes that give a sleeping stepper something to do.
     pub changes: u64,
     /// After this, the engine only reports it.
@@ -125,7 +127,7 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn new(promises: Promises) -> Self {
+    pub fn new(promises: Promises, controls: Controls) -> Self {
         Self {
             last_id: 0,
             tickets: BTreeMap::new(),
@@ -143,6 +145,7 @@ impl Mailbox {
             sessions: Sessions::default(),
             meter: Meter::default(),
             turns: Turns::default(),
+            controls,
             changes: 0,
             failure: None,
             stopping: false,
@@ -422,6 +425,7 @@ impl Mailbox {
         stats.queue_length = (self.tickets.len() - self.counts.with_slot) as u64;
         stats.requests_pending = (self.tickets.len() - self.counts.started) as u64;
         stats.sessions = self.sessions.count() as u64;
+        stats.background_duty_percent = self.controls.duty_percent.unwrap_or(0).into();
         stats.minimum_budget_bytes = self.promises.minimum_bytes() as u64;
         stats
     }

@@ -18,9 +18,9 @@ pub struct Promise {
     /// For a pin that it has yet to make.
     pin_pages: usize,
     is_exact: bool,
-    /// What the budget left beside the adapters when the request was submitted.
+    /// What the budget left beside the adapters and added threads when the request was submitted.
     room_bytes: usize,
-    /// What a later budget must still leave beside the adapters, or 0 if that budget was enough.
+    /// What a later budget must still leave beside those, or 0 if that budget was enough.
     floor_bytes: usize,
 }
 
@@ -93,12 +93,14 @@ pub struct Promises {
     pub pinned_pages: usize,
     /// For loaded adapters, and for unloaded ones that are still in use.
     pub adapter_bytes: usize,
+    /// For the scratch of threads that were added after the load.
+    pub thread_bytes: usize,
     totals: Totals,
 }
 
 impl Promises {
     pub fn new(sizes: Sizes, asked: PerTier<usize>) -> Self {
-        Self { sizes, asked, pinned_pages: 0, adapter_bytes: 0, totals: Totals::default() }
+        Self { sizes, asked, pinned_pages: 0, adapter_bytes: 0, thread_bytes: 0, totals: Totals::default() }
     }
 
     pub fn asked(&self) -> PerTier<usize> {
@@ -107,7 +109,7 @@ impl Promises {
 
     /// The budget that steps keep to.
     pub fn in_force(&self) -> PerTier<usize> {
-        PerTier { device: self.asked.device.max(self.totals.floors.largest() + self.adapter_bytes), ..self.asked }
+        PerTier { device: self.asked.device.max(self.totals.floors.largest() + self.set_aside_bytes()), ..self.asked }
     }
 
     /// The pages that a budget must have room for: the pins', and the largest tokenized request's.
@@ -120,7 +122,7 @@ impl Promises {
         let Totals { exact, estimated, .. } = &self.totals;
         let largest = exact.pages.largest().max(estimated.pages.largest());
         self.sizes.minimum_bytes(self.pinned_pages + exact.pin_pages + estimated.pin_pages + largest)
-            + self.adapter_bytes
+            + self.set_aside_bytes()
     }
 
     /// Estimates are high, and pages that requests share are counted twice, but the present budget is known to work.
@@ -140,8 +142,20 @@ impl Promises {
         Ok(())
     }
 
+    /// Fails unless [`Promises::thread_bytes`] may become `bytes`.
+    pub fn check_thread_bytes(&self, bytes: usize) -> Result<()> {
+        if bytes <= self.thread_bytes {
+            return Ok(());
+        }
+        check_budget(&self.sizes, self.asked.device, self.needed_bytes() + bytes - self.thread_bytes)
+    }
+
+    fn set_aside_bytes(&self) -> usize {
+        self.adapter_bytes + self.thread_bytes
+    }
+
     fn room_bytes(&self) -> usize {
-        self.asked.device.saturating_sub(self.adapter_bytes)
+        self.asked.device.saturating_sub(self.set_aside_bytes())
     }
 
     fn promise_for(&self, lengths: Lengths) -> Promise {
@@ -167,7 +181,7 @@ impl Promises {
             "a prompt and reply of {} tokens need a budget of {} bytes, and it is {}; shorten the prompt, lower \
              max_tokens or raise the budget",
             lengths.tokens,
-            needed + self.adapter_bytes,
+            needed + self.set_aside_bytes(),
             self.asked.device
         );
         let pins = self.pinned_pages + self.totals.exact.pin_pages;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{PIECE_WORK, Stepper};
 use crate::Error;
 use crate::engine::adapters::HeldAdapter;
+use crate::engine::controls::Controls;
 use crate::engine::grammars::BuiltMatcher;
 use crate::engine::mailbox::{Command, Ending, Mailbox, Ready};
 use crate::engine::member::{Member, Produced};
@@ -19,6 +20,7 @@ const LETTER_WORK: u64 = 20;
 
 enum Letter {
     Command(Command),
+    Controls(Controls),
     Budget(PerTier<usize>),
     Ending(Ending),
     /// A deadline has passed, and the mailbox has done its part.
@@ -89,8 +91,13 @@ impl Stepper {
         if let Some(command) = mailbox.commands.pop_front() {
             return Some(Letter::Command(command));
         }
-        if mailbox.promises.in_force() != self.runner.budget().allowed() {
-            return Some(Letter::Budget(mailbox.promises.in_force()));
+        // Threads are added after a larger budget, and taken away before a smaller one.
+        let budget = mailbox.promises.in_force();
+        if mailbox.controls != self.controls && budget.device <= self.runner.budget().allowed().device {
+            return Some(Letter::Controls(mailbox.controls));
+        }
+        if budget != self.runner.budget().allowed() {
+            return Some(Letter::Budget(budget));
         }
         if let Some(ending) = mailbox.endings.pop_front() {
             return Some(Letter::Ending(ending));
@@ -110,6 +117,7 @@ impl Stepper {
     fn open(&mut self, letter: Letter) {
         match letter {
             Letter::Command(command) => self.obey(command),
+            Letter::Controls(controls) => self.follow_controls(controls),
             Letter::Budget(budget) => self.change_memory(|runner| runner.budget_mut().allow(budget)),
             Letter::Ending(Ending { id, finish }) => self.end_sequence(id, finish),
             Letter::Expired => {}

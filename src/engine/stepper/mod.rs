@@ -6,6 +6,7 @@
 //! rearranged only before a pass is planned.
 
 mod commit;
+mod controls;
 mod endings;
 mod filtering;
 mod imports;
@@ -27,6 +28,7 @@ use rebalance::Rebalancing;
 use report::EndedLengths;
 
 use super::Shared;
+use super::controls::Controls;
 use super::grammars::Matchers;
 use super::member::Member;
 use super::pacing::Times;
@@ -123,6 +125,8 @@ pub struct Stepper {
     retired: Vec<Retired>,
     imports: Imports,
     inbox: Inbox,
+    /// As they were when the mail was last read.
+    controls: Controls,
     lengths: EndedLengths,
     /// Its part of [`Stepper::work_done`].
     own_work: u64,
@@ -132,10 +136,12 @@ pub struct Stepper {
 impl Stepper {
     pub fn new(
         shared: Arc<Shared>,
-        runner: Runner,
+        mut runner: Runner,
         scheduler: Scheduler<Member>,
         drafter: Option<Drafter>,
     ) -> Result<Self> {
+        let controls = shared.mailbox().controls;
+        runner.set_rests_between_steps(controls.rests_between_steps());
         let mut stepper = Self {
             matchers: Matchers::new(shared.clone())?,
             speculator: Speculator::new(shared.options.draft_tokens, drafter),
@@ -150,6 +156,7 @@ impl Stepper {
             retired: Vec::new(),
             imports: Imports::default(),
             inbox: Inbox::default(),
+            controls,
             lengths: EndedLengths::default(),
             own_work: 0,
             warnings: Vec::new(),
@@ -231,7 +238,9 @@ impl Stepper {
 
     fn idle(&self, changes: u64, retry_us: Option<u64>) -> Outcome {
         let times = [retry_us, self.scheduler.next_event_us(), self.shared.mailbox().next_deadline_us()];
-        Outcome::Idle { changes, until_us: times.into_iter().flatten().min() }
+        // No time comes while the engine is paused, and resuming changes the mail.
+        let until_us = times.into_iter().flatten().min().filter(|_| !self.shared.stopwatch.is_paused());
+        Outcome::Idle { changes, until_us }
     }
 
     /// Ends the sequences that were running when memory ran out or a file could not be read; the others try again. If
@@ -251,6 +260,9 @@ impl Stepper {
 
     /// Does the next piece of work, if there is any.
     fn work(&mut self, limit: Limit) -> Result<Work> {
+        if self.shared.stopwatch.is_paused() {
+            return self.work_while_paused(limit);
+        }
         loop {
             let work = match self.phase {
                 Phase::Rebalancing => self.rebalance(limit)?,
@@ -275,9 +287,12 @@ impl Stepper {
         Work::NextPhase
     }
 
-    /// Brings any pass to its end, after which memory may change.
+    /// Brings any pass to its end, after which memory may change. A paused engine abandons one that is still running.
     pub fn finish_pass(&mut self) -> Result<()> {
         while matches!(self.phase, Phase::Running { .. } | Phase::Committing(_)) {
+            if matches!(self.phase, Phase::Running { .. }) && self.shared.stopwatch.is_paused() {
+                break;
+            }
             if let Err(error) = self.work(Limit::NONE) {
                 self.abandon_pass();
                 return Err(error);

@@ -32,6 +32,13 @@ pub struct Rebalancing {
     draft_returns_us: u64,
 }
 
+impl Rebalancing {
+    /// Whether the host has asked for a change of memory that has yet to be made.
+    pub fn is_asked_for(&self) -> bool {
+        self.plan_changed || self.has_cleared
+    }
+}
+
 impl Stepper {
     /// Changes the plan for memory. A pass that holds more than the new plan allows is abandoned.
     pub fn change_memory(&mut self, change: impl FnOnce(&mut Runner)) {
@@ -87,9 +94,9 @@ impl Stepper {
     fn has_room_for_draft_model(&self, draft_bytes: usize) -> bool {
         let budget = self.runner.budget();
         let pages = self.rebalancing.reserved_pages.max(self.scheduler.pinned_pages());
-        let beside_adapters = budget.limit(Tier::Device).saturating_sub(budget.set_aside().adapters);
+        let room = budget.limit(Tier::Device).saturating_sub(budget.set_aside().adapters + budget.set_aside().threads);
         let is_wanted_by_a_reply = self.rebalancing.needs_draft_room.is_some_and(|id| self.scheduler.get(id).is_some());
-        self.runner.sizes.leaves_room_for_draft(beside_adapters, pages, draft_bytes) && !is_wanted_by_a_reply
+        self.runner.sizes.leaves_room_for_draft(room, pages, draft_bytes) && !is_wanted_by_a_reply
     }
 
     /// Returns whether there was a piece of that to do.

@@ -40,10 +40,12 @@ impl Stepper {
         mailbox.promises.pinned_pages = self.scheduler.pinned_pages();
         mailbox.promises.adapter_bytes = self.runner.budget().set_aside().adapters;
         let is_pending = mailbox.promises.asked() != self.runner.budget().allowed()
+            || mailbox.promises.thread_bytes != self.runner.budget().set_aside().threads
             || !mailbox.commands.is_empty()
             || self.is_rearranging();
         let stats = &mut mailbox.meter.stats;
         stats.memory_pending = is_pending.into();
+        stats.threads = self.runner.threads() as u64;
         self.report_requests(stats);
         self.report_cache(stats);
         self.report_tiers(stats);
@@ -99,7 +101,8 @@ impl Stepper {
         stats.kv_bytes = held.kv as u64;
         stats.adapter_bytes = held.adapters as u64;
         stats.draft_model_bytes = budget.set_aside().draft_model as u64;
-        stats.scratch_bytes = self.runner.sizes.footprint.scratch_bytes as u64 + stats.draft_model_bytes;
+        let own_scratch_bytes = self.runner.sizes.footprint.scratch_bytes + budget.set_aside().threads;
+        stats.scratch_bytes = own_scratch_bytes as u64 + stats.draft_model_bytes;
         let device_bytes = stats.weight_bytes + stats.kv_bytes + stats.adapter_bytes + stats.scratch_bytes;
 
         let layers_in = |home| {

@@ -15,6 +15,11 @@ fn memory_threads_files_and_time_are_bounded_and_given_back() {
 }
 
 #[test]
+fn pauses_threads_and_shared_workers_are_what_the_system_sees() {
+    assert_eq!(start(&build("tests/c/controls.c", SHARED), &[]), "");
+}
+
+#[test]
 fn under_any_memory_cap_calls_work_or_say_why_not() {
     assert_eq!(start(&build("tests/c/memory_cap.c", SHARED), &[]), "");
 }

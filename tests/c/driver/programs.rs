@@ -106,6 +106,11 @@ fn the_recall_example_answers_each_question_from_a_fact() {
 }
 
 #[test]
+fn a_model_loads_through_a_read_callback_or_from_a_buffer_that_is_then_freed() {
+    assert_eq!(run("tests/c/reader.c", SHARED), "");
+}
+
+#[test]
 fn bad_input_gets_an_error_that_names_it() {
     assert_eq!(run("tests/c/bad_input.c", SHARED), "");
 }
