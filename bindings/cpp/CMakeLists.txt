@@ -11,10 +11,12 @@ if(TARGET libengine::engine_static)
   add_executable(example_static example.cpp)
   target_link_libraries(example_static libengine::engine_static)
 
-  add_executable(wrapper_test wrapper_test.cpp)
-  target_link_libraries(wrapper_test libengine::engine)
-  # Warnings are hidden in the headers of an imported target.
-  set_target_properties(wrapper_test PROPERTIES NO_SYSTEM_FROM_IMPORTED TRUE)
-  target_compile_options(wrapper_test PRIVATE -Wall -Wextra -Wconversion -Wshadow -pedantic -Werror -fsanitize=address)
-  target_link_options(wrapper_test PRIVATE -fsanitize=address)
+  foreach(test wrapper_test controls_test)
+    add_executable(${test} ${test}.cpp)
+    target_link_libraries(${test} libengine::engine)
+    # Warnings are hidden in the headers of an imported target.
+    set_target_properties(${test} PROPERTIES NO_SYSTEM_FROM_IMPORTED TRUE)
+    target_compile_options(${test} PRIVATE -Wall -Wextra -Wconversion -Wshadow -pedantic -Werror -fsanitize=address)
+    target_link_options(${test} PRIVATE -fsanitize=address)
+  endforeach()
 endif()

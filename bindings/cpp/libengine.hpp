@@ -6,7 +6,10 @@
 
 #include <algorithm>
 #include <chrono>
+#include <exception>
+#include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -72,6 +75,83 @@ inline uint64_t microseconds(std::chrono::microseconds time) { return uint64_t((
 
 }  // namespace detail
 
+// A GGUF file that only you can read, such as one in an encrypted archive. `read` fills up to `count` bytes from `offset`
+// and returns how many. It is called on any thread, one call at a time, and may throw.
+struct ModelReader {
+    uint64_t byte_count;
+    std::function<uint64_t(uint64_t offset, void *buffer, uint64_t count)> read;
+};
+
+namespace detail {
+
+// Keeps a reader at one address for as long as the library calls it, and keeps its exceptions out of the library.
+class LentReader {
+public:
+    explicit LentReader(ModelReader reader) : reader_(std::move(reader)) {}
+
+    EngineOptions lend_to(EngineOptions options) {
+        options.on_read = read;
+        options.read_user_data = this;
+        options.model_byte_count = reader_.byte_count;
+        return options;
+    }
+
+    // Makes a call that loads. Its Error has any exception of the reader's nested in it.
+    template <class Load>
+    auto explain(Load load) {
+        try {
+            return load();
+        } catch (const Error &error) {
+            std::lock_guard<std::mutex> lock(mutex_);
+            if (!failure_ || error.status != ENGINE_ERROR_IO) throw;
+            try {
+                std::rethrow_exception(failure_);
+            } catch (...) {
+                std::throw_with_nested(error);
+            }
+        }
+    }
+
+private:
+    static int64_t read(void *user_data, uint64_t offset, void *buffer, uint64_t count) noexcept {
+        auto *self = static_cast<LentReader *>(user_data);
+        try {
+            return int64_t(self->reader_.read(offset, buffer, count));
+        } catch (...) {
+            std::lock_guard<std::mutex> lock(self->mutex_);
+            self->failure_ = std::current_exception();
+            return -1;
+        }
+    }
+
+    ModelReader reader_;
+    std::mutex mutex_;
+    std::exception_ptr failure_;
+};
+
+}  // namespace detail
+
+// Threads for several engines to compute on: set `workers` in their options to handle(). They may outlive this object.
+class Workers {
+public:
+    explicit Workers(uint64_t threads = ENGINE_UNSET, const std::vector<uint32_t> &cpus = {},
+                     uint32_t priority = ENGINE_WORKER_PRIORITY_NORMAL)
+        : handle_(detail::get<EngineWorkersHandle>(engine_workers_create, threads, cpus.data(), cpus.size(), priority)) {}
+    Workers(Workers &&other) noexcept : handle_(std::exchange(other.handle_, 0)) {}
+    Workers &operator=(Workers other) noexcept {
+        std::swap(handle_, other.handle_);
+        return *this;
+    }
+    ~Workers() {
+        if (handle_) engine_workers_destroy(handle_, nullptr);
+    }
+
+    EngineWorkersHandle handle() const noexcept { return handle_; }
+
+private:
+    EngineWorkersHandle handle_;
+};
+
 // The C structs with their defaults set. They point to your text, which must last until the call that takes them.
 struct Options : EngineOptions {
     explicit Options(const char *model_path = nullptr) {
@@ -101,6 +181,11 @@ struct Progress {
 inline std::string_view version() { return engine_version(); }
 
 inline EnginePlan plan(const EngineOptions &options) { return detail::filled<EnginePlan>(engine_plan, &options); }
+
+inline EnginePlan plan(const EngineOptions &options, ModelReader reader) {
+    detail::LentReader lent(std::move(reader));
+    return lent.explain([&] { return plan(lent.lend_to(options)); });
+}
 
 // A conversation, closed when it goes out of scope. It may outlive its engine.
 class Session {
@@ -170,9 +255,15 @@ public:
     static Engine load_async(const EngineOptions &options) {
         return Engine(detail::get<EngineHandle>(engine_create_async, &options));
     }
-    Engine(Engine &&other) noexcept : handle_(std::exchange(other.handle_, 0)) {}
+    // Both take the model from a reader, which the engine keeps for as long as it lives.
+    Engine(const EngineOptions &options, ModelReader reader) : Engine(engine_create, options, std::move(reader)) {}
+    static Engine load_async(const EngineOptions &options, ModelReader reader) {
+        return Engine(engine_create_async, options, std::move(reader));
+    }
+    Engine(Engine &&other) noexcept : handle_(std::exchange(other.handle_, 0)), reader_(std::move(other.reader_)) {}
     Engine &operator=(Engine other) noexcept {
         std::swap(handle_, other.handle_);
+        std::swap(reader_, other.reader_);
         return *this;
     }
     ~Engine() {
@@ -182,7 +273,8 @@ public:
     EngineHandle handle() const noexcept { return handle_; }
     Progress load_progress() const {
         float loaded = 0;
-        bool is_ready = detail::get<uint32_t>(engine_load_progress, handle_, &loaded) != 0;
+        auto ask = [&] { return detail::get<uint32_t>(engine_load_progress, handle_, &loaded) != 0; };
+        bool is_ready = reader_ ? reader_->explain(ask) : ask();
         return {loaded, is_ready};
     }
 
@@ -201,6 +293,10 @@ public:
     }
     void cancel(EngineRequestId id) { detail::call(engine_cancel, handle_, id); }
     void flush() { detail::call(engine_flush, handle_); }
+    void pause() { detail::call(engine_pause, handle_); }
+    void resume() { detail::call(engine_resume, handle_); }
+    void set_threads(uint64_t threads) { detail::call(engine_set_threads, handle_, threads); }
+    void set_background_duty(uint32_t percent) { detail::call(engine_set_background_duty, handle_, percent); }
     EngineRequestStatus status(EngineRequestId id) const {
         return detail::filled<EngineRequestStatus>(engine_request_status, handle_, id);
     }
@@ -286,6 +382,11 @@ public:
 
 private:
     explicit Engine(EngineHandle handle) noexcept : handle_(handle) {}
+    Engine(decltype(&engine_create) create, const EngineOptions &options, ModelReader reader)
+        : handle_(0), reader_(std::make_unique<detail::LentReader>(std::move(reader))) {
+        EngineOptions lent = reader_->lend_to(options);
+        handle_ = reader_->explain([&] { return detail::get<EngineHandle>(create, &lent); });
+    }
 
     template <class Function, class... Arguments>
     Session open(Function function, Arguments... arguments) {
@@ -293,6 +394,7 @@ private:
     }
 
     EngineHandle handle_;
+    std::unique_ptr<detail::LentReader> reader_;
 };
 
 }  // namespace libengine

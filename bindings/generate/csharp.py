@@ -83,7 +83,7 @@ def _reading(field: Field) -> str:
 
 
 def _class(struct: Struct) -> list[str]:
-    lines = ["", *_summary(struct.doc, ""), f"public sealed unsafe class {struct.name}", "{"]
+    lines = ["", *_summary(struct.doc, ""), f"public sealed unsafe partial class {struct.name}", "{"]
     for field in struct.fields:
         accessors = "{ get; set; }" if struct.is_input else "{ get; }"
         lines += _summary(field.doc, "    ")

@@ -44,7 +44,7 @@ def _setting(struct: Struct, field: Field, header: Header) -> list[str]:
     body = {
         Kind.NUMBER: f"set(&{member}, value)",
         Kind.CHOICE: f"set(&{member}, value)",
-        Kind.FLAG: f"{member} = flag(value)",
+        Kind.FLAG: f"set(&{member}, flag(value))",
         Kind.TEXT: f"{member}, {count} = in.text(value)",
         Kind.JSON: f"{member}, {count} = in.json(value)",
         Kind.TEXTS: f"{member}, raw.{field.lens}, {count} = in.texts(value)",

@@ -9,6 +9,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 	"unsafe"
 )
@@ -26,7 +27,7 @@ const (
 type Engine struct {
 	requester
 	handle      C.EngineHandle
-	stepsItself bool
+	stepsItself atomic.Bool
 	destroy     func()
 	dispatched  sync.WaitGroup
 	// Held from a submission until its reply is listed, as its first event may come sooner.
@@ -40,10 +41,10 @@ func Version() string { return C.GoString(C.engine_version()) }
 // PlanFor tells what an engine would need, without reading the weights.
 func PlanFor(options ...Option) (Plan, error) {
 	var in inputs
-	defer in.Unpin()
+	defer in.release()
 	settings, raw := in.options(options), C.EnginePlan{size: C.sizeof_EnginePlan}
 	err := in.try(func(e errorOut) C.EngineStatus { return C.engine_plan(settings, &raw, e) })
-	return readPlan(&raw), err
+	return readPlan(&raw), in.reader.withCause(err)
 }
 
 // New loads a model. The context covers only the load. Close the engine to free it.
@@ -55,18 +56,22 @@ func New(ctx context.Context, options ...Option) (*Engine, error) {
 	raw := in.options(append([]Option{WithBackgroundDutyPercent(100)}, options...))
 	var handle C.EngineHandle
 	if err := in.try(func(e errorOut) C.EngineStatus { return C.engine_create_async(raw, &handle, e) }); err != nil {
-		in.Unpin()
+		in.release()
 		return nil, err
 	}
-	engine := &Engine{handle: handle, stepsItself: raw.background_duty_percent != 0, replies: map[uint64]*Reply{}}
+	engine := &Engine{handle: handle, replies: map[uint64]*Reply{}}
+	engine.stepsItself.Store(raw.background_duty_percent != 0)
 	engine.requester = requester{engine: engine}
 	engine.destroy = sync.OnceFunc(func() {
 		C.engine_destroy(handle, nil)
-		in.Unpin() // The engine reads WithModelBytes in place.
+		in.release()
 	})
-	if err := engine.awaitLoad(ctx); err != nil {
+	if err := in.reader.withCause(engine.awaitLoad(ctx)); err != nil {
 		engine.destroy()
 		return nil, err
+	}
+	if raw.model_read_once != 0 {
+		in.release()
 	}
 	engine.dispatched.Add(1)
 	go engine.dispatch()

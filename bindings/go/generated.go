@@ -247,6 +247,27 @@ func (value State) String() string {
 	})
 }
 
+// WorkerPriority is an ENGINE_WORKER_PRIORITY_ value.
+type WorkerPriority uint32
+
+const (
+	// As any new thread has it.
+	WorkerPriorityNormal WorkerPriority = C.ENGINE_WORKER_PRIORITY_NORMAL
+	WorkerPriorityLow    WorkerPriority = C.ENGINE_WORKER_PRIORITY_LOW
+	WorkerPriorityLowest WorkerPriority = C.ENGINE_WORKER_PRIORITY_LOWEST
+	// On Linux this needs the capability CAP_SYS_NICE, or a raised RLIMIT_NICE.
+	WorkerPriorityHigh WorkerPriority = C.ENGINE_WORKER_PRIORITY_HIGH
+)
+
+func (value WorkerPriority) String() string {
+	return nameOf(value, map[WorkerPriority]string{
+		0: "normal",
+		1: "low",
+		2: "lowest",
+		3: "high",
+	})
+}
+
 // Finish is an ENGINE_FINISH_ value.
 type Finish uint32
 
@@ -450,7 +471,7 @@ func WithBackgroundDutyPercent(value uint32) Option {
 }
 
 // WithThreads sets threads.
-// CPU threads, counting the one that steps. Unset: one per core.
+// CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
 func WithThreads(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.threads, value) }
 }
@@ -538,7 +559,8 @@ func WithCUDAContext(value unsafe.Pointer) Option {
 }
 
 // WithModelBytes sets model_bytes.
-// A GGUF file in memory, at any alignment. It is not copied: keep it unchanged until engine_destroy returns.
+// A GGUF file in memory, at any alignment. The engine packs its own copy of the weights, and reads this one again for
+// layers that do not fit. Keep it unchanged for as long as the engine lives, unless `model_read_once` is set.
 func WithModelBytes(value []byte) Option {
 	return func(raw *C.EngineOptions, in *inputs) { raw.model_bytes, raw.model_byte_count = in.bytes(value) }
 }
@@ -550,7 +572,7 @@ func WithModelOffset(value uint64) Option {
 }
 
 // WithModelByteCount sets model_byte_count.
-// The length of `model_bytes`, or of the range at `model_offset`. Unset: up to the file's end.
+// The length of the GGUF file in memory, in a reader, or at `model_offset`. Unset: up to the file's end.
 func WithModelByteCount(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.model_byte_count, value) }
 }
@@ -583,6 +605,13 @@ func WithDraftTokens(value uint64) Option {
 // How a GPU uses the layers that are in RAM.
 func WithHostLayers(value HostLayers) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.host_layers, value) }
+}
+
+// WithModelReadOnce sets model_read_once.
+// The model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays on the
+// device in exchange: the minimum budget covers them all, and layers cannot be evicted.
+func WithModelReadOnce(value bool) Option {
+	return func(raw *C.EngineOptions, in *inputs) { set(&raw.model_read_once, flag(value)) }
 }
 
 // Plan is a copy of EnginePlan.
@@ -728,43 +757,43 @@ func WithPriority(value int32) RequestOption {
 // WithStream sets stream.
 // Also delivers the reply piece by piece.
 func WithStream(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.stream = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.stream, flag(value)) }
 }
 
 // WithIgnoreEOS sets ignore_eos.
 // Goes on past end tokens.
 func WithIgnoreEOS(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.ignore_eos = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.ignore_eos, flag(value)) }
 }
 
 // WithLogprobs sets logprobs.
 // Fill the completion's fields of the same names.
 func WithLogprobs(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.logprobs = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.logprobs, flag(value)) }
 }
 
 // WithPromptLogprobs sets prompt_logprobs.
 // Fill the completion's fields of the same names.
 func WithPromptLogprobs(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.prompt_logprobs = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.prompt_logprobs, flag(value)) }
 }
 
 // WithParseSpecial sets parse_special.
 // Reads control tokens that are spelled out in `prompt` as control tokens. Never set it for users' text.
 func WithParseSpecial(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.parse_special = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.parse_special, flag(value)) }
 }
 
 // WithDropOldTurns sets drop_old_turns.
 // A chat that outgrows the context loses its oldest turns, and keeps its system message.
 func WithDropOldTurns(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.drop_old_turns = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.drop_old_turns, flag(value)) }
 }
 
 // WithPin sets pin.
 // Keeps the prompt's KV on the device until engine_unpin.
 func WithPin(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.pin = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.pin, flag(value)) }
 }
 
 // WithAdapter sets adapter.
@@ -782,7 +811,7 @@ func WithAdapterScale(value float32) RequestOption {
 // WithStreamReasoning sets stream_reasoning.
 // Delivers a chat reply's reasoning too.
 func WithStreamReasoning(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.stream_reasoning = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.stream_reasoning, flag(value)) }
 }
 
 // WithPooling sets pooling.
@@ -794,7 +823,7 @@ func WithPooling(value Pooling) RequestOption {
 // WithNormalize sets normalize.
 // Scales the embedding to length 1. Unset, it is done unless an encoder's files say otherwise.
 func WithNormalize(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.normalize = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.normalize, flag(value)) }
 }
 
 // WithRepetitionPenalty sets repetition_penalty.
@@ -930,7 +959,7 @@ func WithToolChoice(value ToolChoice) RequestOption {
 // WithParallelToolCalls sets parallel_tool_calls.
 // Set by default: one reply may make several calls.
 func WithParallelToolCalls(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.parallel_tool_calls = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.parallel_tool_calls, flag(value)) }
 }
 
 // WithSpeculation sets speculation.
@@ -973,7 +1002,7 @@ func WithDocuments(value ...string) RequestOption {
 // WithTruncate sets truncate.
 // Cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
 func WithTruncate(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.truncate = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.truncate, flag(value)) }
 }
 
 // WithStateMessage sets state_message.
@@ -991,13 +1020,13 @@ func WithReplyStart(value string) RequestOption {
 // WithContinueFinalMessage sets continue_final_message.
 // The reply goes on from the chat's last message, which is the assistant's.
 func WithContinueFinalMessage(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.continue_final_message = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.continue_final_message, flag(value)) }
 }
 
 // WithRegenerate sets regenerate.
 // The reply takes the place of the session's last one. With the same seed it is the same reply.
 func WithRegenerate(value bool) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.regenerate = flag(value) }
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.regenerate, flag(value)) }
 }
 
 // WithUnixTime sets unix_time.
@@ -1226,6 +1255,14 @@ type Stats struct {
 	DraftPasses uint64
 	// Set aside for its weights, scratch and KV, and part of `scratch_bytes`; 0 while the budget has no room for it.
 	DraftModelBytes uint64
+	// Set from a pause until the engine is resumed.
+	IsPaused bool
+	// The time for which the engine has been paused. No deadline or timing counts it.
+	PausedUs uint64
+	// The CPU threads in use, counting the one that steps.
+	Threads uint64
+	// 0 while the host steps.
+	BackgroundDutyPercent uint64
 }
 
 func readStats(raw *C.EngineStats) Stats {
@@ -1313,6 +1350,10 @@ func readStats(raw *C.EngineStats) Stats {
 		DraftAcceptanceRate:    float64(raw.draft_acceptance_rate),
 		DraftPasses:            uint64(raw.draft_passes),
 		DraftModelBytes:        uint64(raw.draft_model_bytes),
+		IsPaused:               raw.is_paused != 0,
+		PausedUs:               uint64(raw.paused_us),
+		Threads:                uint64(raw.threads),
+		BackgroundDutyPercent:  uint64(raw.background_duty_percent),
 	}
 }
 

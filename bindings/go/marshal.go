@@ -21,7 +21,17 @@ type RequestOption func(*C.EngineRequest, *inputs)
 // inputs pins what a C struct points to, and keeps the first error.
 type inputs struct {
 	runtime.Pinner
-	err error
+	reader *modelReader
+	err    error
+}
+
+// release lets go of an engine's inputs, once it no longer reads its model.
+func (in *inputs) release() {
+	in.Unpin()
+	if in.reader != nil {
+		in.reader.handle.Delete()
+		in.reader = nil
+	}
 }
 
 func (in *inputs) options(options []Option) *C.EngineOptions {

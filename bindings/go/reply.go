@@ -25,12 +25,9 @@ type link struct {
 
 // Reply is a request under way.
 type Reply struct {
-	ID     uint64
-	engine *Engine
-	ctx    context.Context
-	// Closed when the context ends, unless the end of the request is worth waiting for: it frees a session for its
-	// next turn, but never comes if the host has stopped stepping.
-	givenUp      <-chan struct{}
+	ID           uint64
+	engine       *Engine
+	ctx          context.Context
 	stopWatching func() bool
 	first, last  *link
 	done         chan struct{}
@@ -41,9 +38,6 @@ type Reply struct {
 func newReply(ctx context.Context, engine *Engine, id uint64) *Reply {
 	first := &link{filled: make(chan struct{})}
 	reply := &Reply{ID: id, engine: engine, ctx: ctx, first: first, last: first, done: make(chan struct{})}
-	if !engine.stepsItself {
-		reply.givenUp = ctx.Done()
-	}
 	reply.stopWatching = context.AfterFunc(ctx, reply.Cancel)
 	return reply
 }
@@ -83,7 +77,7 @@ func (reply *Reply) Pieces() iter.Seq2[Piece, error] {
 				break
 			}
 			if !yield(at.piece, nil) {
-				if reply.Cancel(); reply.engine.stepsItself {
+				if reply.Cancel(); reply.engine.stepsItself.Load() {
 					<-reply.done
 				}
 				return
@@ -99,7 +93,11 @@ func (reply *Reply) Pieces() iter.Seq2[Piece, error] {
 func (reply *Reply) await(ready <-chan struct{}) bool {
 	select {
 	case <-ready:
-	case <-reply.givenUp:
+	case <-reply.ctx.Done():
+		// The request's end frees a session for its next turn, but never comes if the host has stopped stepping.
+		if reply.engine.stepsItself.Load() {
+			<-ready
+		}
 	}
 	// When both are closed, the select above picks either.
 	select {

@@ -50,7 +50,7 @@ namespace LibEngine
         {
             using var pins = new Pins();
             var (settings, raw) = (pins.Options(options), new EnginePlan { size = (ulong)sizeof(EnginePlan) });
-            EngineException.Check(engine_plan(&settings, &raw, out var error), error);
+            EngineException.Check(engine_plan(&settings, &raw, out var error), error, pins.Reader?.Failure);
             return new Plan(raw);
         }
 
@@ -70,6 +70,18 @@ namespace LibEngine
 
         /// <summary>Starts every request submitted so far, without waiting for a fuller batch.</summary>
         public unsafe void Flush() => Check(engine_flush(Handle, out var error), error);
+
+        /// <summary>Stops computing, and stops the clock that deadlines go by. Every other call still works.</summary>
+        public unsafe void Pause() => Check(engine_pause(Handle, out var error), error);
+
+        public unsafe void Resume() => Check(engine_resume(Handle, out var error), error);
+
+        /// <summary>Changes the CPU threads while requests run, which changes no reply.</summary>
+        public unsafe void SetThreads(ulong threads) => Check(engine_set_threads(Handle, threads, out var error), error);
+
+        /// <summary>Changes the share of the time that the engine works on its own thread. With 0 you call Step.</summary>
+        public unsafe void SetBackgroundDuty(uint percent) =>
+            Check(engine_set_background_duty(Handle, percent, out var error), error);
 
         public unsafe Stats Stats()
         {

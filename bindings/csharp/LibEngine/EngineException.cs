@@ -8,14 +8,15 @@ namespace LibEngine
     {
         public ErrorCode Code { get; }
 
-        public EngineException(ErrorCode code, string message) : base(message) => Code = code;
+        public EngineException(ErrorCode code, string message, Exception? cause = null) : base(message, cause) =>
+            Code = code;
 
-        internal static unsafe void Check(int status, byte* error)
+        internal static unsafe void Check(int status, byte* error, Exception? cause = null)
         {
             if (status == 0) return;
             string message = Copy.Text(error);
             Native.engine_free(error);
-            throw new EngineException((ErrorCode)status, message);
+            throw new EngineException((ErrorCode)status, message, cause);
         }
     }
 }

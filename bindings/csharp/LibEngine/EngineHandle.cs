@@ -5,12 +5,13 @@ using System.Runtime.InteropServices;
 namespace LibEngine
 {
     /// <summary>
-    /// Owns an engine, and the model's bytes that it reads in place. Calls need no reference count: the library
-    /// refuses a handle that has been destroyed, and waits for calls under way.
+    /// Owns an engine, and the model's bytes or stream for as long as it may read them. Calls need no reference count:
+    /// the library refuses a handle that has been destroyed, and waits for calls under way.
     /// </summary>
     internal sealed class EngineHandle : SafeHandle
     {
         readonly Pins pins = new Pins();
+        bool readsOnce;
 
         EngineHandle() : base(IntPtr.Zero, ownsHandle: true) { }
 
@@ -26,6 +27,7 @@ namespace LibEngine
             try
             {
                 var raw = owner.pins.Options(options);
+                owner.readsOnce = raw.model_read_once != 0;
                 raw.background_duty_percent = options.BackgroundDutyPercent ?? 100;
                 EngineException.Check(Native.engine_create_async(&raw, out ulong engine, out var error), error);
                 owner.SetHandle((IntPtr)engine);
@@ -40,7 +42,9 @@ namespace LibEngine
 
         public unsafe bool IsReady(out float loaded)
         {
-            EngineException.Check(Native.engine_load_progress(Value, out loaded, out uint ready, out var error), error);
+            int status = Native.engine_load_progress(Value, out loaded, out uint ready, out var error);
+            EngineException.Check(status, error, pins.Reader?.Failure);
+            if (ready != 0 && readsOnce) pins.Dispose();
             return ready != 0;
         }
 

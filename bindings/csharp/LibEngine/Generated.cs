@@ -80,6 +80,24 @@ namespace LibEngine
         public static extern int engine_request_status(ulong @engine, ulong @id, EngineRequestStatus* @status, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_pause(ulong @engine, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_resume(ulong @engine, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_set_threads(ulong @engine, ulong @threads, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_set_background_duty(ulong @engine, uint @percent, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_workers_create(ulong @threads, uint* @cpus, ulong @cpu_count, uint @priority, out ulong @workers, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_workers_destroy(ulong @workers, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_poll_completed(ulong @engine, out EngineCompletion* @completion, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
@@ -339,6 +357,20 @@ namespace LibEngine
         Completed = 4,
     }
 
+    public enum WorkerPriority
+    {
+        /// <summary>
+        /// As any new thread has it.
+        /// </summary>
+        Normal = 0,
+        Low = 1,
+        Lowest = 2,
+        /// <summary>
+        /// On Linux this needs the capability CAP_SYS_NICE, or a raised RLIMIT_NICE.
+        /// </summary>
+        High = 3,
+    }
+
     public enum Finish
     {
         EndToken = 0,
@@ -481,7 +513,7 @@ namespace LibEngine
     /// <summary>
     /// One of a session's messages.
     /// </summary>
-    public sealed unsafe class Message
+    public sealed unsafe partial class Message
     {
         public Role Role { get; }
         public string Text { get; }
@@ -544,12 +576,16 @@ namespace LibEngine
         public ulong draft_model_len;
         public ulong draft_tokens;
         public ulong host_layers;
+        public ulong workers;
+        public IntPtr on_read;
+        public void* read_user_data;
+        public ulong model_read_once;
     }
 
     /// <summary>
-    /// Only `model`, or `model_bytes` in its place, has no default.
+    /// Only `model`, or a buffer or a reader in its place, has no default.
     /// </summary>
-    public sealed unsafe class Options
+    public sealed unsafe partial class Options
     {
         /// <summary>
         /// A model folder, a GGUF file, or any part of a split one. Its files stay open. One that is replaced by a rename
@@ -572,7 +608,7 @@ namespace LibEngine
         /// </summary>
         public uint? BackgroundDutyPercent { get; set; }
         /// <summary>
-        /// CPU threads, counting the one that steps. Unset: one per core.
+        /// CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
         /// </summary>
         public ulong? Threads { get; set; }
         /// <summary>
@@ -626,7 +662,8 @@ namespace LibEngine
         /// </summary>
         public IntPtr? CudaContext { get; set; }
         /// <summary>
-        /// A GGUF file in memory, at any alignment. It is not copied: keep it unchanged until engine_destroy returns.
+        /// A GGUF file in memory, at any alignment. The engine packs its own copy of the weights, and reads this one again
+        /// for layers that do not fit. Keep it unchanged for as long as the engine lives, unless `model_read_once` is set.
         /// </summary>
         public byte[]? ModelBytes { get; set; }
         /// <summary>
@@ -634,7 +671,7 @@ namespace LibEngine
         /// </summary>
         public ulong? ModelOffset { get; set; }
         /// <summary>
-        /// The length of `model_bytes`, or of the range at `model_offset`. Unset: up to the file's end.
+        /// The length of the GGUF file in memory, in a reader, or at `model_offset`. Unset: up to the file's end.
         /// </summary>
         public ulong? ModelByteCount { get; set; }
         /// <summary>
@@ -657,6 +694,11 @@ namespace LibEngine
         /// How a GPU uses the layers that are in RAM.
         /// </summary>
         public HostLayers? HostLayers { get; set; }
+        /// <summary>
+        /// The model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays on
+        /// the device in exchange: the minimum budget covers them all, and layers cannot be evicted.
+        /// </summary>
+        public bool? ModelReadOnce { get; set; }
 
         internal void Write(ref EngineOptions raw, Pins pins)
         {
@@ -689,6 +731,7 @@ namespace LibEngine
             if (DraftModel != null) raw.draft_model = pins.Text(DraftModel, out raw.draft_model_len);
             if (DraftTokens != null) raw.draft_tokens = DraftTokens.Value;
             if (HostLayers != null) raw.host_layers = (ulong)HostLayers.Value;
+            if (ModelReadOnce != null) raw.model_read_once = ModelReadOnce.Value ? 1u : 0u;
             if (ModelBytes != null) raw.model_bytes = pins.Items(ModelBytes, out raw.model_byte_count);
         }
     }
@@ -715,7 +758,7 @@ namespace LibEngine
     /// <summary>
     /// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
     /// </summary>
-    public sealed unsafe class Plan
+    public sealed unsafe partial class Plan
     {
         /// <summary>
         /// 1 if the device is a GPU.
@@ -874,7 +917,7 @@ namespace LibEngine
     /// Set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`. A session's turn may have none, and the
     /// character then speaks unprompted. Control tokens that are spelled out in a message stay plain text.
     /// </summary>
-    public sealed unsafe class Request
+    public sealed unsafe partial class Request
     {
         /// <summary>
         /// A chat of one message, as plain text that needs no escaping.
@@ -1181,7 +1224,7 @@ namespace LibEngine
     /// <summary>
     /// The counts are 0 once the request has completed.
     /// </summary>
-    public sealed unsafe class RequestStatus
+    public sealed unsafe partial class RequestStatus
     {
         public State State { get; }
         /// <summary>
@@ -1252,7 +1295,7 @@ namespace LibEngine
     /// <summary>
     /// How a request ended.
     /// </summary>
-    public sealed unsafe class Completion
+    public sealed unsafe partial class Completion
     {
         public ulong Id { get; }
         public Finish Finish { get; }
@@ -1455,12 +1498,16 @@ namespace LibEngine
         public double draft_acceptance_rate;
         public ulong draft_passes;
         public ulong draft_model_bytes;
+        public ulong is_paused;
+        public ulong paused_us;
+        public ulong threads;
+        public ulong background_duty_percent;
     }
 
     /// <summary>
     /// Counts run from creation. Percentiles are within 2% of the true value, and never below it.
     /// </summary>
-    public sealed unsafe class Stats
+    public sealed unsafe partial class Stats
     {
         /// <summary>
         /// Requests that have not had a slot yet.
@@ -1644,6 +1691,22 @@ namespace LibEngine
         /// Set aside for its weights, scratch and KV, and part of `scratch_bytes`; 0 while the budget has no room for it.
         /// </summary>
         public ulong DraftModelBytes { get; }
+        /// <summary>
+        /// Set from a pause until the engine is resumed.
+        /// </summary>
+        public bool IsPaused { get; }
+        /// <summary>
+        /// The time for which the engine has been paused. No deadline or timing counts it.
+        /// </summary>
+        public ulong PausedUs { get; }
+        /// <summary>
+        /// The CPU threads in use, counting the one that steps.
+        /// </summary>
+        public ulong Threads { get; }
+        /// <summary>
+        /// 0 while the host steps.
+        /// </summary>
+        public ulong BackgroundDutyPercent { get; }
 
         internal Stats(in EngineStats raw)
         {
@@ -1730,6 +1793,10 @@ namespace LibEngine
             DraftAcceptanceRate = raw.draft_acceptance_rate;
             DraftPasses = raw.draft_passes;
             DraftModelBytes = raw.draft_model_bytes;
+            IsPaused = raw.is_paused != 0;
+            PausedUs = raw.paused_us;
+            Threads = raw.threads;
+            BackgroundDutyPercent = raw.background_duty_percent;
         }
     }
 
@@ -1760,7 +1827,7 @@ namespace LibEngine
     /// <summary>
     /// The model and its device.
     /// </summary>
-    public sealed unsafe class Info
+    public sealed unsafe partial class Info
     {
         public string ModelName { get; }
         /// <summary>
@@ -1849,7 +1916,7 @@ namespace LibEngine
     /// <summary>
     /// A session's completed turns.
     /// </summary>
-    public sealed unsafe class SessionInfo
+    public sealed unsafe partial class SessionInfo
     {
         public ulong Turns { get; }
         /// <summary>
@@ -1886,7 +1953,7 @@ namespace LibEngine
     /// <summary>
     /// What can be told of a session without copying it.
     /// </summary>
-    public sealed unsafe class SessionStatus
+    public sealed unsafe partial class SessionStatus
     {
         public ulong Turns { get; }
         /// <summary>

@@ -12,6 +12,9 @@ namespace LibEngine
     {
         readonly List<GCHandle> handles = new List<GCHandle>();
 
+        /// <summary>That of the options' ModelStream, if they have one.</summary>
+        public ModelReader? Reader { get; private set; }
+
         public T* Items<T>(T[] items, out ulong count) where T : unmanaged
         {
             var handle = GCHandle.Alloc(items, GCHandleType.Pinned);
@@ -42,7 +45,27 @@ namespace LibEngine
             EngineOptions raw;
             EngineException.Check(Native.engine_options_init(&raw, (ulong)sizeof(EngineOptions), out var error), error);
             options.Write(ref raw, this);
+            if (options.Workers != null)
+            {
+                Keep(options.Workers);
+                raw.workers = options.Workers.Value;
+            }
+            if (options.ModelStream != null)
+            {
+                if (!options.ModelStream.CanSeek) throw new ArgumentException("ModelStream must be able to seek");
+                Reader = new ModelReader(options.ModelStream);
+                raw.on_read = ModelReader.Callback;
+                raw.read_user_data = (void*)Keep(Reader);
+                raw.model_byte_count = options.ModelByteCount ?? (ulong)options.ModelStream.Length;
+            }
             return raw;
+        }
+
+        IntPtr Keep(object target)
+        {
+            var handle = GCHandle.Alloc(target);
+            handles.Add(handle);
+            return GCHandle.ToIntPtr(handle);
         }
 
         public EngineRequest Request(Request request)
@@ -57,6 +80,7 @@ namespace LibEngine
         {
             handles.ForEach(handle => handle.Free());
             handles.Clear();
+            Reader = null;
         }
     }
 }

@@ -162,6 +162,53 @@ await Test("a host can step, and disposing ends what is left", async () =>
     await Fails(ErrorCode.Cancelled, () => unfinished.Completion);
 });
 
+// The model of bindings/tiny_gguf.py.
+string gguf = Environment.GetEnvironmentVariable("LIBENGINE_TEST_GGUF")!;
+var tinyRequest = new Request { Tokens = [1, 50, 60], MaxTokens = 8, IgnoreEos = true, Seed = 1, Logprobs = true };
+async Task<bool> IsTinyAnswer(Task<Completion> completion)
+{
+    using var alone = await Engine.CreateAsync(new Options { Model = gguf, Threads = 1 });
+    return (await completion).Logprobs.SequenceEqual((await alone.GenerateAsync(tinyRequest)).Logprobs);
+}
+
+await Test("a paused engine waits and still cancels, and takes other threads and another duty", async () =>
+{
+    using var paused = await Engine.CreateAsync(new Options { Model = gguf, Threads = 1, BackgroundDutyPercent = 0 });
+    paused.Pause();
+    var reply = paused.Submit(tinyRequest);
+    Check(paused.Step() == 1);
+    paused.SetThreads(3);
+    paused.SetBackgroundDuty(100);
+    var unwanted = paused.Submit(tinyRequest);
+    unwanted.Cancel();
+    Check((await unwanted.Completion).Finish == Finish.Cancelled);
+    Check(paused.Stats().IsPaused && paused.Stats().Batches == 0);
+    paused.Resume();
+    Check(await IsTinyAnswer(reply.Completion) && paused.Stats().Threads == 3);
+});
+
+await Test("engines share workers that are disposed first, and read from streams", async () =>
+{
+    var workers = new Workers(3, priority: WorkerPriority.Low);
+    using var file = File.OpenRead(gguf);
+    using var lasting = await Engine.CreateAsync(new Options { ModelStream = file, Workers = workers });
+    var closed = File.OpenRead(gguf);
+    using var once = await Engine.CreateAsync(new Options { ModelStream = closed, ModelReadOnce = true, Workers = workers });
+    closed.Dispose();
+    workers.Dispose();
+    GC.Collect();
+    lasting.EvictLayers(0, 2, Tier.File);
+    Check(await IsTinyAnswer(lasting.GenerateAsync(tinyRequest)) && await IsTinyAnswer(once.GenerateAsync(tinyRequest)));
+    Check(lasting.Stats().LayersInFile == 2 && once.Stats().Threads == 3);
+    await Fails(ErrorCode.InvalidArgument, () => Engine.CreateAsync(new Options { Model = gguf, Workers = workers }));
+
+    using var writeOnly = new FileStream(
+        Path.GetTempFileName(), FileMode.Open, FileAccess.Write, FileShare.None, 1, FileOptions.DeleteOnClose);
+    var options = new Options { ModelStream = writeOnly, ModelByteCount = 100 };
+    var failure = await Throws<EngineException>(() => Engine.CreateAsync(options));
+    Check(failure.Code == ErrorCode.Io && failure.InnerException is NotSupportedException);
+});
+
 await Test("a forgotten engine is destroyed", async () =>
 {
     static int Threads() => Directory.GetDirectories("/proc/self/task").Count(task =>

@@ -2,14 +2,23 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { Dispatcher } from "./dispatcher.js";
 import * as marshal from "./marshal.js";
 import { call, callAsync, functions, UNSET, type Address, type FunctionName } from "./native.js";
+import { reading, type ModelReader } from "./reader.js";
 import { Reply } from "./reply.js";
 import { Requester, type RequestSettings } from "./requester.js";
 import { Session } from "./session.js";
 import type { Info, Options, Plan, Request, Stats, Tier } from "./types.js";
+import type { Workers } from "./workers.js";
 
 const LOAD_POLL_MS = 5;
 
-export interface LoadSettings extends Options {
+export interface ModelSettings extends Options {
+  /** In place of `model`. It implies `modelReadOnce`. */
+  modelReader?: ModelReader;
+  /** Threads that other engines may share. Unset: the engine starts its own. */
+  workers?: Workers;
+}
+
+export interface LoadSettings extends ModelSettings {
   /** Cancels the load. */
   signal?: AbortSignal;
   /** Gets the share that is loaded, from 0 to 1. */
@@ -27,14 +36,25 @@ export function version(): string {
   return functions.engine_version();
 }
 
+/** Gives the settings to `load` as the library takes them. */
+function withOptions<T>({ modelReader, workers, ...options }: ModelSettings, load: (raw: marshal.Raw) => Promise<T>) {
+  const raw = { ...marshal.encodeOptions(options), workers: workers?.handle ?? 0 };
+  return reading(modelReader, raw, () => load(raw));
+}
+
+function checkDuty(percent: number): number {
+  if (percent === 0) throw new RangeError("the background duty cannot be 0: a step would block");
+  return percent;
+}
+
 /** What an engine would need, without reading the weights. */
-export async function plan(options: Options): Promise<Plan> {
+export async function plan(settings: ModelSettings): Promise<Plan> {
   const raw = marshal.blank("EnginePlan");
-  await callAsync("engine_plan", marshal.encodeOptions(options), raw);
+  await withOptions(settings, (options) => callAsync("engine_plan", options, raw));
   return marshal.decode("EnginePlan", raw);
 }
 
-/** An engine in the library, and the model's bytes that it reads in place. */
+/** An engine in the library, and the model's bytes for as long as it may read them. */
 interface Loaded {
   handle: number;
   modelBytes?: Uint8Array;
@@ -60,25 +80,28 @@ export class Engine extends Requester {
     forgotten.register(this, loaded, this);
   }
 
-  static async create({ signal, onProgress, ...options }: LoadSettings): Promise<Engine> {
+  static async create({ signal, onProgress, ...settings }: LoadSettings): Promise<Engine> {
     signal?.throwIfAborted();
-    const backgroundDutyPercent = options.backgroundDutyPercent ?? 100;
-    if (backgroundDutyPercent === 0) throw new RangeError("backgroundDutyPercent cannot be 0: a step would block");
-    const [handle] = call<[number]>(
-      "engine_create_async",
-      marshal.encodeOptions({ ...options, backgroundDutyPercent }),
-    );
-    const engine = new Engine({ handle, modelBytes: options.modelBytes });
+    const backgroundDutyPercent = checkDuty(settings.backgroundDutyPercent ?? 100);
+    const engine = await withOptions({ ...settings, backgroundDutyPercent }, (options) => {
+      const [handle] = call<[number]>("engine_create_async", options);
+      return new Engine({ handle, modelBytes: settings.modelBytes }).#awaitLoad({ signal, onProgress });
+    });
+    if (settings.modelReadOnce) delete engine.#loaded.modelBytes;
+    return engine;
+  }
+
+  async #awaitLoad({ signal, onProgress }: LoadSettings): Promise<Engine> {
     try {
       for (;;) {
         await sleep(LOAD_POLL_MS);
         signal?.throwIfAborted();
-        const [loaded, isReady] = call<[number, number]>("engine_load_progress", handle);
+        const [loaded, isReady] = call<[number, number]>("engine_load_progress", this.handle);
         onProgress?.(loaded);
-        if (isReady) return engine;
+        if (isReady) return this;
       }
     } catch (error) {
-      await engine.close();
+      await this.close();
       throw error;
     }
   }
@@ -114,6 +137,25 @@ export class Engine extends Requester {
   /** Starts every request submitted so far, without waiting for a fuller batch. */
   flush(): void {
     call("engine_flush", this.handle);
+  }
+
+  /** Stops computing, and stops the clock that deadlines go by. Every other call still works. */
+  pause(): void {
+    call("engine_pause", this.handle);
+  }
+
+  resume(): void {
+    call("engine_resume", this.handle);
+  }
+
+  /** Changes the CPU threads while requests run, which changes no reply. */
+  setThreads(threads: number): void {
+    call("engine_set_threads", this.handle, threads);
+  }
+
+  /** Changes the share of the time that the engine works, from 1 to 100. */
+  setBackgroundDuty(percent: number): void {
+    call("engine_set_background_duty", this.handle, checkDuty(percent));
   }
 
   stats(): Stats {

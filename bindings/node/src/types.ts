@@ -11,6 +11,7 @@ export type LogLevel = "warning" | "info";
 export type Pooling = "none" | "mean" | "last" | "first" | "model";
 export type ToolChoice = "auto" | "none" | "required";
 export type State = "pending" | "prefill" | "decode" | "preempted" | "completed";
+export type WorkerPriority = "normal" | "low" | "lowest" | "high";
 export type Finish = "end_token" | "stop_string" | "max_tokens" | "context_full" | "cancelled" | "deadline" | "failed" | "done";
 export type ModelKind = "decoder" | "encoder" | "reranker";
 export type RestoredKv = "not_saved" | "used" | "other_model" | "other_arithmetic" | "no_room";
@@ -27,7 +28,7 @@ export interface Message {
   toolCalls: unknown;
 }
 
-/** Only `model`, or `model_bytes` in its place, has no default. */
+/** Only `model`, or a buffer or a reader in its place, has no default. */
 export interface Options {
   /**
    * A model folder, a GGUF file, or any part of a split one. Its files stay open. One that is replaced by a rename goes
@@ -43,7 +44,7 @@ export interface Options {
   batchPreset?: BatchPreset;
   /** From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step. */
   backgroundDutyPercent?: number;
-  /** CPU threads, counting the one that steps. Unset: one per core. */
+  /** CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have. */
   threads?: number | bigint;
   /** The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used. */
   contextTokens?: number | bigint;
@@ -71,11 +72,14 @@ export interface Options {
   instructionSet?: string;
   /** A `CUcontext` of yours to work in, which must outlive the engine. Unset: the device's primary context. */
   cudaContext?: bigint;
-  /** A GGUF file in memory, at any alignment. It is not copied: keep it unchanged until engine_destroy returns. */
+  /**
+   * A GGUF file in memory, at any alignment. The engine packs its own copy of the weights, and reads this one again for
+   * layers that do not fit. Keep it unchanged for as long as the engine lives, unless `model_read_once` is set.
+   */
   modelBytes?: Uint8Array;
   /** Where a GGUF file starts within the file `model`, such as a game's archive. Any alignment will do. */
   modelOffset?: number | bigint;
-  /** The length of `model_bytes`, or of the range at `model_offset`. Unset: up to the file's end. */
+  /** The length of the GGUF file in memory, in a reader, or at `model_offset`. Unset: up to the file's end. */
   modelByteCount?: number | bigint;
   /** Jinja source to use in place of the model's own chat template. Unset: the model's. */
   chatTemplate?: string;
@@ -87,6 +91,11 @@ export interface Options {
   draftTokens?: number | bigint;
   /** How a GPU uses the layers that are in RAM. */
   hostLayers?: HostLayers;
+  /**
+   * The model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays on the
+   * device in exchange: the minimum budget covers them all, and layers cannot be evicted.
+   */
+  modelReadOnce?: boolean;
 }
 
 /** What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU. */
@@ -437,6 +446,14 @@ export interface Stats {
   draftPasses: number;
   /** Set aside for its weights, scratch and KV, and part of `scratch_bytes`; 0 while the budget has no room for it. */
   draftModelBytes: number;
+  /** Set from a pause until the engine is resumed. */
+  isPaused: boolean;
+  /** The time for which the engine has been paused. No deadline or timing counts it. */
+  pausedUs: number;
+  /** The CPU threads in use, counting the one that steps. */
+  threads: number;
+  /** 0 while the host steps. */
+  backgroundDutyPercent: number;
 }
 
 /** The model and its device. */

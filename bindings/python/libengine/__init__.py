@@ -2,8 +2,24 @@
 
 from ._engine import Engine, plan, version
 from ._native import EngineError
+from ._reader import ModelReader
 from ._reply import Piece, Reply
 from ._session import Restoring, Session
+from ._workers import Workers
 from .types import Completion, Options, Request
 
-__all__ = ["Completion", "Engine", "EngineError", "Options", "Piece", "Reply", "Request", "Restoring", "Session", "plan", "version"]
+__all__ = [
+    "Completion",
+    "Engine",
+    "EngineError",
+    "ModelReader",
+    "Options",
+    "Piece",
+    "Reply",
+    "Request",
+    "Restoring",
+    "Session",
+    "Workers",
+    "plan",
+    "version",
+]

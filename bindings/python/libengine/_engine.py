@@ -3,6 +3,7 @@
 import ctypes as c
 import logging
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -11,10 +12,12 @@ from typing import Any, Unpack
 from ._dispatcher import Dispatcher
 from ._generated import CHOICES, EngineOptions
 from ._marshal import choice, encode, filled, items, take_bytes, take_struct, text
-from ._native import UNSET, call, library
+from ._native import UNSET, EngineError, call, library
+from ._reader import ModelReader, reading
 from ._reply import Reply
 from ._requester import Requester, raw_request
 from ._session import Restoring, Session
+from ._workers import Workers
 from .types import Info, Options, Plan, Request, Stats, Tier
 
 _LOAD_POLL_SECONDS = 0.005
@@ -28,33 +31,62 @@ def _log(_user_data: int, level: int, message: int, length: int) -> None:
     _logger.log(severity, c.string_at(message, length).decode())
 
 
-def _options(settings: Mapping[str, Any]) -> Any:
-    return encode(EngineOptions, "engine_options_init", settings)
+def _options(settings: Mapping[str, Any], workers: Workers | None) -> Any:
+    raw = encode(EngineOptions, "engine_options_init", settings)
+    raw.workers = workers._handle if workers else 0
+    return raw
 
 
-def _destroy(handle: int, process: int, _model_bytes: object) -> None:
-    if os.getpid() == process:  # A forked child has none of the threads that this waits for.
+def _destroy(handle: int, process: int, lent: object) -> None:
+    """`lent` is all that the engine may read until then."""
+    if os.getpid() != process:  # A forked child has none of the threads that this waits for.
+        return
+    try:
         call("engine_destroy", handle)
+    except EngineError as error:
+        if error.code != "busy":
+            raise
+        # The collector has run inside a callback, where the library refuses to wait.
+        threading.Thread(target=_destroy, args=(handle, process, lent)).start()
 
 
 def version() -> str:
     return c.string_at(library.engine_version()).decode()
 
 
-def plan(**options: Unpack[Options]) -> Plan:
+def plan(
+    *, model_reader: ModelReader | None = None, workers: Workers | None = None, **options: Unpack[Options]
+) -> Plan:
     """What an engine would need, without reading the weights."""
-    return filled(Plan, "engine_plan", c.byref(_options(options)))
+    raw = _options(options, workers)
+    with reading(model_reader, raw):
+        return filled(Plan, "engine_plan", c.byref(raw))
 
 
 class Engine(Requester):
     """A loaded model, safe from any thread. It steps on a thread of its own, unless `background_duty_percent` is 0."""
 
-    def __init__(self, *, on_progress: Callable[[float], object] | None = None, **options: Unpack[Options]) -> None:
+    def __init__(
+        self,
+        *,
+        model_reader: ModelReader | None = None,
+        workers: Workers | None = None,
+        on_progress: Callable[[float], object] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
         if options.get("background_duty_percent") is None:
             options["background_duty_percent"] = 100
         self._steps_itself = bool(options["background_duty_percent"])
-        raw = _options(options)
+        raw = _options(options, workers)
         raw.on_log = c.cast(_log, c.c_void_p)
+        with reading(model_reader, raw):
+            self._load(raw, on_progress)
+        if raw.model_read_once:
+            raw.kept.clear()
+        self._dispatcher = Dispatcher(self._handle)
+        self._dispatcher.start()
+
+    def _load(self, raw: Any, on_progress: Callable[[float], object] | None) -> None:
         self._handle: int = call("engine_create_async", c.byref(raw))
         self._finalizer = weakref.finalize(self, _destroy, self._handle, os.getpid(), raw)
         try:
@@ -67,8 +99,6 @@ class Engine(Requester):
         except BaseException:
             self._finalizer()
             raise
-        self._dispatcher = Dispatcher(self._handle)
-        self._dispatcher.start()
 
     def close(self) -> None:
         """Frees the model and ends its threads. Unfinished requests raise EngineError."""
@@ -90,6 +120,22 @@ class Engine(Requester):
     def flush(self) -> None:
         """Starts every request submitted so far, without waiting for a fuller batch."""
         call("engine_flush", self._handle)
+
+    def pause(self) -> None:
+        """Stops computing, and stops the clock that deadlines go by. Every other call still works."""
+        call("engine_pause", self._handle)
+
+    def resume(self) -> None:
+        call("engine_resume", self._handle)
+
+    def set_threads(self, threads: int) -> None:
+        """Changes the CPU threads while requests run, which changes no reply."""
+        call("engine_set_threads", self._handle, threads)
+
+    def set_background_duty(self, percent: int) -> None:
+        """Changes the share of the time that the engine works on its own thread. With 0 you call `step`."""
+        call("engine_set_background_duty", self._handle, percent)
+        self._steps_itself = percent != 0
 
     def stats(self) -> Stats:
         return filled(Stats, "engine_stats", self._handle)

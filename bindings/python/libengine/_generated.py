@@ -17,6 +17,7 @@ CHOICES = {
     'POOLING': {'none': 0, 'mean': 1, 'last': 2, 'first': 3, 'model': 4},
     'TOOL_CHOICE': {'auto': 0, 'none': 1, 'required': 2},
     'STATE': {'pending': 0, 'prefill': 1, 'decode': 2, 'preempted': 3, 'completed': 4},
+    'WORKER_PRIORITY': {'normal': 0, 'low': 1, 'lowest': 2, 'high': 3},
     'FINISH': {'end_token': 0, 'stop_string': 1, 'max_tokens': 2, 'context_full': 3, 'cancelled': 4, 'deadline': 5, 'failed': 6, 'done': 7},
     'MODEL_KIND': {'decoder': 0, 'encoder': 1, 'reranker': 2},
     'RESTORED_KV': {'not_saved': 0, 'used': 1, 'other_model': 2, 'other_arithmetic': 3, 'no_room': 4},
@@ -78,6 +79,10 @@ class EngineOptions(c.Structure):
         ('draft_model_len', c.c_uint64),
         ('draft_tokens', c.c_uint64),
         ('host_layers', c.c_uint64),
+        ('workers', c.c_uint64),
+        ('on_read', c.c_void_p),
+        ('read_user_data', c.c_void_p),
+        ('model_read_once', c.c_uint64),
     )
 
 
@@ -339,6 +344,10 @@ class EngineStats(c.Structure):
         ('draft_acceptance_rate', c.c_double),
         ('draft_passes', c.c_uint64),
         ('draft_model_bytes', c.c_uint64),
+        ('is_paused', c.c_uint64),
+        ('paused_us', c.c_uint64),
+        ('threads', c.c_uint64),
+        ('background_duty_percent', c.c_uint64),
     )
 
 
@@ -429,6 +438,7 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'draft_model': ('text', 'draft_model', 'draft_model_len', ''),
         'draft_tokens': ('number', 'draft_tokens', '', ''),
         'host_layers': ('choice', 'host_layers', '', 'HOST_LAYERS'),
+        'model_read_once': ('flag', 'model_read_once', '', ''),
         'model_bytes': ('bytes', 'model_bytes', 'model_byte_count', ''),
     },
     EnginePlan: {
@@ -626,6 +636,10 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'draft_acceptance_rate': ('number', 'draft_acceptance_rate', '', ''),
         'draft_passes': ('number', 'draft_passes', '', ''),
         'draft_model_bytes': ('number', 'draft_model_bytes', '', ''),
+        'is_paused': ('flag', 'is_paused', '', ''),
+        'paused_us': ('number', 'paused_us', '', ''),
+        'threads': ('number', 'threads', '', ''),
+        'background_duty_percent': ('number', 'background_duty_percent', '', ''),
     },
     EngineInfo: {
         'model_name': ('text', 'model_name', '', ''),
@@ -687,6 +701,12 @@ FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {
     'engine_cancel': (c.c_int32, [c.c_uint64, c.c_uint64], [c.c_void_p]),
     'engine_flush': (c.c_int32, [c.c_uint64], [c.c_void_p]),
     'engine_request_status': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p], [c.c_void_p]),
+    'engine_pause': (c.c_int32, [c.c_uint64], [c.c_void_p]),
+    'engine_resume': (c.c_int32, [c.c_uint64], [c.c_void_p]),
+    'engine_set_threads': (c.c_int32, [c.c_uint64, c.c_uint64], [c.c_void_p]),
+    'engine_set_background_duty': (c.c_int32, [c.c_uint64, c.c_uint32], [c.c_void_p]),
+    'engine_workers_create': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32], [c.c_uint64, c.c_void_p]),
+    'engine_workers_destroy': (c.c_int32, [c.c_uint64], [c.c_void_p]),
     'engine_poll_completed': (c.c_int32, [c.c_uint64], [c.c_void_p, c.c_void_p]),
     'engine_poll_text': (c.c_int32, [c.c_uint64], [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32, c.c_void_p]),
     'engine_stats': (c.c_int32, [c.c_uint64, c.c_void_p], [c.c_void_p]),

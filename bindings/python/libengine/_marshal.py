@@ -61,7 +61,7 @@ def _write(raw: Any, name: str, value: Any) -> None:
     else:
         data, length = json_text(value) if kind == "json" else text(value)
     raw.kept.append(data)
-    setattr(raw, member, c.cast(data, c.c_void_p))
+    setattr(raw, member, c.cast(data, c.c_void_p).value)
     setattr(raw, count, length)
 
 

@@ -17,6 +17,7 @@ LogLevel = Literal['warning', 'info']
 Pooling = Literal['none', 'mean', 'last', 'first', 'model']
 ToolChoice = Literal['auto', 'none', 'required']
 State = Literal['pending', 'prefill', 'decode', 'preempted', 'completed']
+WorkerPriority = Literal['normal', 'low', 'lowest', 'high']
 Finish = Literal['end_token', 'stop_string', 'max_tokens', 'context_full', 'cancelled', 'deadline', 'failed', 'done']
 ModelKind = Literal['decoder', 'encoder', 'reranker']
 RestoredKv = Literal['not_saved', 'used', 'other_model', 'other_arithmetic', 'no_room']
@@ -35,7 +36,7 @@ class Message:
     tool_calls: Any
 
 
-# Only `model`, or `model_bytes` in its place, has no default.
+# Only `model`, or a buffer or a reader in its place, has no default.
 class Options(TypedDict, total=False):
     # A model folder, a GGUF file, or any part of a split one. Its files stay open. One that is replaced by a rename
     # goes on working; one that is overwritten gives ENGINE_ERROR_BAD_FILE when it is next read.
@@ -49,7 +50,7 @@ class Options(TypedDict, total=False):
     batch_preset: BatchPreset | None
     # From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step.
     background_duty_percent: int | None
-    # CPU threads, counting the one that steps. Unset: one per core.
+    # CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
     threads: int | None
     # The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used.
     context_tokens: int | None
@@ -77,11 +78,12 @@ class Options(TypedDict, total=False):
     instruction_set: str | None
     # A `CUcontext` of yours to work in, which must outlive the engine. Unset: the device's primary context.
     cuda_context: int | None
-    # A GGUF file in memory, at any alignment. It is not copied: keep it unchanged until engine_destroy returns.
+    # A GGUF file in memory, at any alignment. The engine packs its own copy of the weights, and reads this one again
+    # for layers that do not fit. Keep it unchanged for as long as the engine lives, unless `model_read_once` is set.
     model_bytes: bytes | None
     # Where a GGUF file starts within the file `model`, such as a game's archive. Any alignment will do.
     model_offset: int | None
-    # The length of `model_bytes`, or of the range at `model_offset`. Unset: up to the file's end.
+    # The length of the GGUF file in memory, in a reader, or at `model_offset`. Unset: up to the file's end.
     model_byte_count: int | None
     # Jinja source to use in place of the model's own chat template. Unset: the model's.
     chat_template: str | None
@@ -93,6 +95,9 @@ class Options(TypedDict, total=False):
     draft_tokens: int | None
     # How a GPU uses the layers that are in RAM.
     host_layers: HostLayers | None
+    # The model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays on the
+    # device in exchange: the minimum budget covers them all, and layers cannot be evicted.
+    model_read_once: bool | None
 
 
 # What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
@@ -427,6 +432,14 @@ class Stats:
     draft_passes: int
     # Set aside for its weights, scratch and KV, and part of `scratch_bytes`; 0 while the budget has no room for it.
     draft_model_bytes: int
+    # Set from a pause until the engine is resumed.
+    is_paused: bool
+    # The time for which the engine has been paused. No deadline or timing counts it.
+    paused_us: int
+    # The CPU threads in use, counting the one that steps.
+    threads: int
+    # 0 while the host steps.
+    background_duty_percent: int
 
 
 # The model and its device.
