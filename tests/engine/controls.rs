@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use engine::clock::Clock;
-use engine::{Completion, ErrorKind, Finish, Hooks, Request, WorkerOptions, Workers};
+use engine::{Completion, ErrorKind, Finish, Hooks, Request, RestoredKv, Saved, WorkerOptions, Workers};
 use testkit::host::{Host, assert_same, ram, request, tokens};
 
 const SMALLEST_STEP: Option<Duration> = Some(Duration::ZERO);
@@ -147,6 +147,37 @@ fn a_paused_engine_cancels_saves_and_gives_memory_back() {
     host.pause().unwrap();
     host.restore_session(&host.save_session(session, true).unwrap()).unwrap();
     assert_eq!(host.stats().batches, before.batches);
+    host.resume().unwrap();
+    assert_same(&in_order(host.finish()), &expected("llama"));
+}
+
+#[test]
+fn a_pause_menu_saves_and_restores_over_steps() {
+    let host = Host::new("llama", |_| ());
+    let await_completion = || loop {
+        host.step(SMALLEST_STEP).unwrap();
+        if let Some(completion) = host.poll_completed() {
+            break completion;
+        }
+    };
+    let session = host.create_session();
+    host.run(&Request { session: Some(session), ..request(tokens(100, 9), 3) });
+    let batches = host.stats().batches;
+    host.submit_all(&requests());
+    step_into_a_pass(&host);
+    host.pause().unwrap();
+    host.submit_save(&[session], true, None).unwrap();
+    let saved = await_completion().saved;
+    host.close_session(session).unwrap();
+    host.clear_cache().unwrap();
+
+    host.resume().unwrap();
+    step_into_a_pass(&host);
+    host.pause().unwrap();
+    host.submit_restore(Saved::Bytes(saved)).unwrap();
+    let restored_kv = host.session_status(await_completion().sessions[0]).unwrap().restored_kv;
+    assert_eq!(restored_kv, RestoredKv::Restored { tokens: 96 }, "a save holds whole pages");
+    assert_eq!(host.stats().batches, batches);
     host.resume().unwrap();
     assert_same(&in_order(host.finish()), &expected("llama"));
 }
