@@ -1,4 +1,4 @@
-// Every quantized type, from the description in src/weights/format.rs.
+// The quantized types without a codebook, from the description in src/weights/format.rs.
 #pragma once
 #include "weights.cuh"
 
@@ -109,7 +109,8 @@ template <u32 KNOWN> struct Quantized {
         Header header = {};
 #pragma unroll
         for (u32 i = 0; i < 2; i++) {
-            if (!HAS_POWERS && i < fields()) header.halves[i] = Block::template read<uint2>(halves + i * 2 * STRIP + row_quad * 8);
+            if (!HAS_POWERS && i < fields())
+                header.halves[i] = Block::template read<uint2>(halves + i * 2 * STRIP + row_quad * 8);
             if (i < block_bytes()) header.bytes[i] = Block::template read<u32>(bytes + i * STRIP + row_quad * 4);
         }
         return header;
@@ -180,7 +181,7 @@ template <u32 KNOWN> struct Quantized {
         auto field = [&](u32 index) {
             float rows[4];
             expand(header, column * spans() / BLOCK, index, rows);
-            return row % 4 < 2 ? (row % 2 ? rows[1] : rows[0]) : (row % 2 ? rows[3] : rows[2]);
+            return of_row(row, rows[0], rows[1], rows[2], rows[3]);
         };
         float scaled = field(0) * (float(signed_byte(four, column % 4)) * lowering());
         return has_minimum() ? scaled + field(1) : scaled;

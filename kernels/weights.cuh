@@ -31,7 +31,7 @@ template <bool IS_COPY> struct BlockIn {
 using WeightBlock = BlockIn<false>;
 using CopiedBlock = BlockIn<true>;
 
-// A decoder knows one weight type, or all the quantized ones. It is made from a packed `Format`, and has:
+// A decoder knows one weight type, or a family of them. It is made from a packed `Format`, and has:
 //
 //   FORM                     what its input is rounded to
 //   DEPTH                    blocks to load before using the first, about 4 KB for a warp
@@ -70,6 +70,11 @@ template <class Decoder> struct Strip {
 
     DEVICE WeightBlock block(u32 index) const { return block(index / GROUP_BLOCKS, index % GROUP_BLOCKS); }
 };
+
+// Chooses among a quad of rows without indexing an array, which would put it in local memory.
+template <class T> DEVICE T of_row(u32 row, T first, T second, T third, T fourth) {
+    return row % 4 < 2 ? (row % 2 ? second : first) : (row % 2 ? fourth : third);
+}
 
 // `a` for one pair of rows, from two cells.
 DEVICE uint4 row_pair(u32 pair, uint4 low, uint4 high) {

@@ -5,6 +5,7 @@
 use half::f16;
 
 use super::BLOCK;
+use super::codebook::Codebook;
 use super::packed::GROUP_BLOCKS;
 
 /// What the codes stand for.
@@ -16,15 +17,23 @@ pub enum Values {
     Iq4,
     /// Twice the 4-bit floats of the OCP microscaling formats: a sign, two bits of exponent and one of mantissa.
     Fp4,
+    /// The levels of a codebook, with signs. Such a type is packed as indices, and not as codes.
+    Indexed(Codebook),
 }
 
 impl Values {
+    #[inline(always)]
+    pub const fn codebook(self) -> Option<Codebook> {
+        if let Self::Indexed(codebook) = self { Some(codebook) } else { None }
+    }
+
     /// The value of each 4-bit code, unless the values are linear.
     pub const fn table(self) -> Option<[i8; 16]> {
         match self {
             Self::Linear => None,
             Self::Iq4 => Some([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]),
             Self::Fp4 => Some([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]),
+            Self::Indexed(codebook) => Some(codebook.values()),
         }
     }
 }
@@ -114,7 +123,7 @@ pub struct RowGroup {
 impl RowGroup {
     pub const ZERO: Self = Self { halves: [0; _], bytes: [0; _], codes: [[0; _]; _] };
 
-    /// The scale and the minimum of a span, counted through the group. Both products are exact.
+    /// The scale and the minimum of a span, counted through the group. The products are exact.
     pub fn scale(&self, format: Format, span: usize) -> (f32, f32) {
         let half = |index: usize| f16::from_bits(self.halves[index]).to_f32();
         let field = |field: usize| match format.scales {
@@ -123,7 +132,8 @@ impl RowGroup {
             Scales::Nibbles => half(field) * f32::from(self.bytes[span] >> (4 * field) & 15),
             Scales::Powers => libm::ldexpf(1.0, (self.bytes[span] as i8).into()),
         };
-        (field(0), if format.has_minimum { field(1) } else { 0.0 })
+        let unit = format.values.codebook().map_or(1.0, Codebook::unit);
+        (field(0) * unit, if format.has_minimum { field(1) } else { 0.0 })
     }
 
     pub fn decode(&self, format: Format, out: &mut [f32]) {

@@ -1,13 +1,15 @@
-//! Reads the quantized blocks of GGUF files into the common form. Only this file knows where their bits lie.
+//! Reads the quantized blocks of GGUF files into the common form. Only this file and `ggml_indexed` know
+//! where their bits lie.
 
 use super::format::RowGroup;
+use super::ggml_indexed::read_indexed_group;
 use super::packed::field_mask;
 use super::{BLOCK, WeightType};
 
 type Codes = [u8; BLOCK];
 
 #[inline(always)]
-fn half(bytes: &[u8]) -> u16 {
+pub fn half(bytes: &[u8]) -> u16 {
     u16::from_le_bytes([bytes[0], bytes[1]])
 }
 
@@ -64,6 +66,10 @@ pub fn read_group(kind: WeightType, bytes: &[u8], out: &mut RowGroup) {
         Q6K => read_q6_k(superblock(), out),
         Iq4Xs => read_iq4_xs(superblock(), out),
         Mxfp4 => read_mxfp4(bytes, out),
+        Iq3S | Iq3Xxs | Iq2S | Iq2Xs | Iq2Xxs | Iq1S | Iq1M => {
+            let cells = kind.codebook_cells().expect("these types have codebooks");
+            *out = read_indexed_group(cells, superblock()).look_up(cells);
+        }
         F32 | F16 | Bf16 => unreachable!("floats have no codes"),
     }
 }

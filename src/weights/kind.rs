@@ -3,6 +3,7 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::codebook::{Cells, Codebook};
 use super::format::{Format, RowGroup, Scales, Values};
 use super::ggml::read_group;
 use super::packed::GROUP;
@@ -51,7 +52,8 @@ macro_rules! weight_types {
 
 weight_types! { $
     floats: F32, F16, Bf16;
-    quantized: Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs, Mxfp4;
+    quantized: Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs, Mxfp4,
+        Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Iq1S, Iq1M;
 }
 
 /// The form that a matrix's input is rounded to, at every batch size.
@@ -73,6 +75,9 @@ impl WeightType {
         const fn non_linear(values: Values, scales: Scales) -> Option<Format> {
             Some(Format { bits: 4, spans: 1, scales, has_minimum: false, values })
         }
+        const fn indexed(codebook: Codebook, spans: usize) -> Option<Format> {
+            Some(Format { bits: 4, spans, scales: Bytes, has_minimum: false, values: Values::Indexed(codebook) })
+        }
         match self {
             Self::F32 => ("F32", (BLOCK, 128), None),
             Self::F16 => ("F16", (BLOCK, 64), None),
@@ -90,6 +95,13 @@ impl WeightType {
             Self::Iq4Nl => ("IQ4_NL", (BLOCK, 18), non_linear(Values::Iq4, Halves)),
             Self::Iq4Xs => ("IQ4_XS", (GROUP, 136), non_linear(Values::Iq4, Bytes)),
             Self::Mxfp4 => ("MXFP4", (BLOCK, 17), non_linear(Values::Fp4, Powers)),
+            Self::Iq3S => ("IQ3_S", (GROUP, 110), indexed(Codebook::Iq3S, 1)),
+            Self::Iq3Xxs => ("IQ3_XXS", (GROUP, 98), indexed(Codebook::Iq3Xxs, 1)),
+            Self::Iq2S => ("IQ2_S", (GROUP, 82), indexed(Codebook::Iq2S, 2)),
+            Self::Iq2Xs => ("IQ2_XS", (GROUP, 74), indexed(Codebook::Iq2Xs, 2)),
+            Self::Iq2Xxs => ("IQ2_XXS", (GROUP, 66), indexed(Codebook::Iq2Xxs, 1)),
+            Self::Iq1S => ("IQ1_S", (GROUP, 50), indexed(Codebook::Iq1, 1)),
+            Self::Iq1M => ("IQ1_M", (GROUP, 56), indexed(Codebook::Iq1, 2)),
         }
     }
 
@@ -107,6 +119,15 @@ impl WeightType {
     #[inline(always)]
     pub const fn format(self) -> Option<Format> {
         self.describe().2
+    }
+
+    /// `None` for types without a codebook.
+    #[inline(always)]
+    pub const fn codebook_cells(self) -> Option<Cells> {
+        match self.format() {
+            Some(Format { values: Values::Indexed(codebook), spans, .. }) => Some(Cells { codebook, spans }),
+            Some(_) | None => None,
+        }
     }
 
     pub const fn is_quantized(self) -> bool {

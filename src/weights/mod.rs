@@ -2,9 +2,11 @@
 // A new weight type must not fall into another's arm.
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
+pub mod codebook;
 mod file_bytes;
 mod format;
 mod ggml;
+mod ggml_indexed;
 mod kind;
 mod open_file;
 mod origin;

@@ -13,10 +13,12 @@
 //! F16, F32    32 cells of one value: column c
 //! ```
 //! Rows lie side by side so that vector lanes hold rows, and no float sum ever runs across lanes. Groups and their
-//! codes start at multiples of 64 bytes.
+//! codes start at multiples of 64 bytes. The types with a codebook have [other cells](super::codebook).
 
+use super::codebook::{Cells, IndexedGroup};
 use super::format::{Format, RowGroup};
 use super::ggml::read_group;
+use super::ggml_indexed::read_indexed_group;
 use super::{BLOCK, WeightType, any_quantized, match_quantized};
 
 /// Rows in a strip.
@@ -35,6 +37,9 @@ pub struct Layout {
 /// Bytes of a group of this many blocks.
 #[inline(always)]
 pub const fn group_bytes(kind: WeightType, blocks: usize) -> usize {
+    if let Some(cells) = kind.codebook_cells() {
+        return STRIP * (2 + 4 * cells.count());
+    }
     STRIP
         * match kind.format() {
             Some(format) => 2 * format.header(blocks).0 + format.header(blocks).1 + blocks * 4 * format.bits as usize,
@@ -90,6 +95,12 @@ impl Layout {
     pub fn unpack(self, format: Format, matrix: &[u8], row: usize, group: usize) -> RowGroup {
         let (blocks, lane) = ((self.blocks - group * GROUP_BLOCKS).min(GROUP_BLOCKS), row % STRIP);
         let start = row / STRIP * self.strip_bytes() + group * group_bytes(self.kind, GROUP_BLOCKS);
+        if let Some(cells) = self.kind.codebook_cells() {
+            let (factors, words) = matrix[start..].split_at(2 * STRIP);
+            let (factor, words) = (u16::from_le_bytes(by_row(factors)[0][lane]), by_row(words));
+            return IndexedGroup::from_cells(cells, factor, |cell| u32::from_le_bytes(words[cell][lane]))
+                .look_up(cells);
+        }
         let (halves, rest) =
             matrix[start..][..group_bytes(self.kind, blocks)].split_at(2 * STRIP * format.header(blocks).0);
         let (bytes, cells) = rest.split_at(STRIP * format.header(blocks).1);
@@ -149,6 +160,9 @@ fn pack_floats<const BYTES: usize>(rows: &[&[u8]; STRIP], group: &mut [u8]) {
 
 fn pack_quantized<const KIND: usize>(rows: &[&[u8]; STRIP], blocks: usize, group: &mut [u8]) {
     let (kind, format) = const { (WeightType::ALL[KIND], WeightType::ALL[KIND].format().unwrap()) };
+    if let Some(cells) = const { WeightType::ALL[KIND].codebook_cells() } {
+        return pack_indexed(kind, cells, rows, group);
+    }
     let (halves, rest) = group.split_at_mut(2 * STRIP * format.header(blocks).0);
     let (bytes, cells) = rest.split_at_mut(STRIP * format.header(blocks).1);
     let (halves, bytes, cells) = (by_row_mut::<2>(halves), by_row_mut::<1>(bytes), by_row_mut::<4>(cells));
@@ -164,6 +178,17 @@ fn pack_quantized<const KIND: usize>(rows: &[&[u8]; STRIP], blocks: usize, group
             add_plane(&mut words, quads, high);
             cells.iter_mut().zip(words).for_each(|(rows, word)| rows[lane] = word.to_le_bytes());
         }
+    }
+}
+
+#[inline(always)]
+fn pack_indexed(kind: WeightType, cells: Cells, rows: &[&[u8]; STRIP], group: &mut [u8]) {
+    let (factors, words) = group.split_at_mut(2 * STRIP);
+    let (factors, words) = (&mut by_row_mut::<2>(factors)[0], &mut by_row_mut::<4>(words)[..cells.count()]);
+    for (lane, row) in rows.iter().enumerate() {
+        let read = read_indexed_group(cells, &row[..kind.file_group_bytes()]);
+        factors[lane] = read.factor.to_le_bytes();
+        words.iter_mut().zip(read.to_cells(cells)).for_each(|(rows, word)| rows[lane] = word.to_le_bytes());
     }
 }
 

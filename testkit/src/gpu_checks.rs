@@ -31,9 +31,9 @@ pub fn with_each_variant(pair: &mut Pair, check: Check) -> Outcome {
 
 /// Rows of more groups than a block has warps, and a head with enough rows to fill any card with the widest kernel.
 pub fn product_shapes(pair: &mut Pair) -> Outcome {
-    use WeightType::{Bf16, F16, F32, Mxfp4, Q4_0, Q4K, Q5_1, Q6K, Q8_0};
+    use WeightType::{Bf16, F16, F32, Iq2Xs, Mxfp4, Q4_0, Q4K, Q5_1, Q6K, Q8_0};
     // One type for each decoder.
-    for kind in [F32, F16, Bf16, Q8_0, Q4_0, Q4K, Q6K, Q5_1, Mxfp4] {
+    for kind in [F32, F16, Bf16, Q8_0, Q4_0, Q4K, Q6K, Q5_1, Mxfp4, Iq2Xs] {
         for (width, hidden, vocabulary) in [(2336, 96, 301), (96, 32, 13_001)] {
             let [width, hidden] = [width, hidden].map(|len: usize| len.next_multiple_of(kind.file_block().0));
             let shape = Shape { width, hidden, vocabulary, layers: vec![None], ..Shape::small(kind) };
@@ -55,7 +55,7 @@ pub fn product_shapes(pair: &mut Pair) -> Outcome {
 pub fn mixed_types(pair: &mut Pair) -> Outcome {
     let kinds: Vec<WeightType> = WeightType::ALL.into_iter().filter(|kind| kind.is_quantized()).rev().collect();
     let shape =
-        Shape { width: 256, hidden: 2304, layers: vec![None; 4], kinds, extras: true, ..Shape::small(WeightType::F32) };
+        Shape { width: 256, hidden: 2304, layers: vec![None; 6], kinds, extras: true, ..Shape::small(WeightType::F32) };
     let (model, tokens) = (RandomModel::new(&shape, 22), tokens(9, 23));
     let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 9)?;
     let mut rig = rig(pair.subject, &model, KvType::F16)?;

@@ -29,6 +29,7 @@ mod support;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod tiers;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod types;
 mod variants;
 
 #[test]

@@ -41,7 +41,7 @@ fn keys_that_are_not_implemented_or_not_possible_are_refused_by_name() {
 
 #[test]
 fn bad_tensors_are_refused_by_name() {
-    assert_refused(edited(|gguf| gguf.tensors[0].kind = 16), Unsupported, "token_embd.weight has type IQ2_XXS");
+    assert_refused(edited(|gguf| gguf.tensors[0].kind = 34), Unsupported, "token_embd.weight has type TQ1_0");
     assert_refused(edited(|gguf| gguf.tensors[0].kind = 999), Unsupported, "type number 999");
     assert_refused(edited(|gguf| gguf.tensors[0].shape = vec![336, 48]), BadFile, "cannot have shape");
     assert_refused(edited(|gguf| gguf.tensors[0].shape = vec![1 << 62, 1 << 62]), BadFile, "cannot have shape");

@@ -1,27 +1,57 @@
 //! Quantized types, against the `gguf` Python package.
 
 use engine::weights::WeightType;
-use engine::weights::packed::Layout;
+use engine::weights::packed::{Layout, STRIP};
+
+const COLUMNS: usize = 8192;
+
+fn quantized_types() -> impl Iterator<Item = WeightType> {
+    WeightType::ALL.into_iter().filter(|kind| kind.is_quantized())
+}
+
+/// Those of fixtures/generate_types.py.
+fn arbitrary_bytes(count: usize) -> Vec<u8> {
+    let mut state = 1u64;
+    let next = || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 56) as u8
+    };
+    std::iter::repeat_with(next).take(count).collect()
+}
+
+/// Of a strip whose rows `decode` gives. All NaNs count alike.
+fn digest(decode: impl Fn(usize, &mut [f32])) -> u64 {
+    let mut values = vec![0.0; STRIP * COLUMNS];
+    for (row, values) in values.chunks_mut(COLUMNS).enumerate() {
+        decode(row, values);
+    }
+    let bits = values.iter().map(|value| if value.is_nan() { 1 } else { value.to_bits() });
+    bits.fold(0u64, |sum, bits| sum.wrapping_mul(1_000_003).wrapping_add(bits.into()))
+}
 
 #[test]
 fn every_type_decodes_as_gguf_does_before_and_after_packing() {
-    let cases: serde_json::Value = serde_json::from_str(include_str!("../fixtures/types.json")).unwrap();
-    for kind in WeightType::ALL.into_iter().filter(|kind| kind.is_quantized()) {
-        let hex = cases[kind.name()]["row"].as_str().unwrap();
-        let row: Vec<u8> = (0..hex.len() / 2).map(|at| u8::from_str_radix(&hex[2 * at..][..2], 16).unwrap()).collect();
-        let digest = |values: &[f32]| {
-            values.iter().fold(0u64, |sum, x| sum.wrapping_mul(1_000_003).wrapping_add(x.to_bits().into()))
-        };
-        let mut values = [0.0; 512];
-        kind.decode(&row, &mut values);
-        assert_eq!(digest(&values), cases[kind.name()]["digest"], "{kind:?}");
+    let digests: serde_json::Value = serde_json::from_str(include_str!("../fixtures/types.json")).unwrap();
+    for kind in quantized_types() {
+        let row_bytes = kind.row_bytes(COLUMNS).unwrap();
+        let file = arbitrary_bytes(STRIP * row_bytes);
+        let rows = std::array::from_fn(|row| &file[row * row_bytes..][..row_bytes]);
+        assert_eq!(digest(|row, out| kind.decode(rows[row], out)), digests[kind.name()], "{kind:?}");
 
-        let (layout, others) = (Layout::new(kind, 512), vec![0x15; row.len()]);
-        let mut strip = vec![0; layout.strip_bytes()];
-        layout.pack(&std::array::from_fn(|lane| if lane == 21 { &row[..] } else { &others[..] }), &mut strip);
-        values.fill(0.0);
-        layout.decode_row(&strip, 21, &mut values);
-        assert_eq!(digest(&values), cases[kind.name()]["digest"], "{kind:?}, packed");
-        assert!(strip.len() as f64 <= 1.04 * 32.0 * row.len() as f64, "{kind:?} stays about its size in the file");
+        let layout = Layout::new(kind, COLUMNS);
+        let mut strip = vec![0x15; layout.strip_bytes()];
+        layout.pack(&rows, &mut strip);
+        assert_eq!(digest(|row, out| layout.decode_row(&strip, row, out)), digests[kind.name()], "{kind:?}, packed");
+    }
+}
+
+#[test]
+fn every_type_stays_near_its_size_in_the_file() {
+    for kind in quantized_types() {
+        let most_percent = if kind.codebook_cells().is_some() || kind == WeightType::Mxfp4 { 108 } else { 104 };
+        for columns in (1..=20).map(|blocks| blocks * kind.file_block().0) {
+            let (packed, file) = (Layout::new(kind, columns).strip_bytes(), STRIP * kind.row_bytes(columns).unwrap());
+            assert!(100 * packed <= most_percent * file, "{kind:?}, {columns} columns: {packed} bytes for {file}");
+        }
     }
 }

@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use super::device::{Device, Kernel, Module};
 use crate::Result;
 use crate::model::KvType;
-use crate::weights::{BLOCK, WeightType, any_quantized};
+use crate::weights::{BLOCK, Values, WeightType, any_quantized};
 
 #[repr(C, align(16))]
 struct Aligned<Bytes: ?Sized>(Bytes);
@@ -73,8 +73,16 @@ impl Form {
 /// 0 for floats.
 pub fn pack_format(kind: WeightType) -> u32 {
     kind.format().map_or(0, |format| {
-        let flags = u32::from(format.has_minimum) | (format.values as u32) << 1;
-        format.bits | (format.spans as u32) << 4 | (format.scales as u32) << 6 | flags << 8
+        let values = match format.values {
+            Values::Linear => 0,
+            Values::Iq4 => 1 << 9,
+            Values::Fp4 => 2 << 9,
+            Values::Indexed(codebook) => {
+                (codebook as usize) << 11 | codebook.high_bits() << 14 | codebook.first_entry() << 16
+            }
+        };
+        let scales = format.spans << 4 | (format.scales as usize) << 6 | usize::from(format.has_minimum) << 8;
+        format.bits | (scales | values) as u32
     })
 }
 
@@ -211,6 +219,7 @@ mirrored! {
 pub enum Decoder {
     Quantized,
     Mxfp4,
+    Indexed,
     Bf16,
     F16,
     F32,
@@ -218,11 +227,12 @@ pub enum Decoder {
 
 impl Decoder {
     /// In the order of the variants.
-    const NAMES: [&str; 5] = ["quantized", "MXFP4", "BF16", "F16", "F32"];
+    const NAMES: [&str; 6] = ["quantized", "MXFP4", "indexed", "BF16", "F16", "F32"];
 
     pub fn of(kind: WeightType) -> Self {
         match Form::of(kind) {
             Form::Int8 if kind == WeightType::Mxfp4 => Self::Mxfp4,
+            Form::Int8 if kind.codebook_cells().is_some() => Self::Indexed,
             Form::Int8 => Self::Quantized,
             Form::Bf16 => Self::Bf16,
             Form::F16 => Self::F16,

@@ -42,13 +42,34 @@ fn random_blocks(kind: WeightType, blocks: usize, spread: f32, rng: &mut Rng) ->
         Q6K => &[(208, 2400.0)],
         Iq4Nl => &[(0, 127.0)],
         Iq4Xs => &[(0, 2400.0)],
+        Iq3S => &[(0, 240.0)],
+        Iq3Xxs => &[(0, 220.0)],
+        Iq2S | Iq2Xs | Iq2Xxs => &[(0, 90.0)],
+        Iq1S => &[(0, 14.0)],
+        Iq1M => return random_iq1_m(bytes, spread, rng),
         Mxfp4 => return random_mxfp4(bytes, spread, rng),
     };
     rng.fill(&mut bytes);
     for block in bytes.chunks_exact_mut(kind.file_block().1) {
         for &(at, most) in halves {
-            let factor = (0.5 + rng.f32()) * if rng.bool() { spread } else { -spread } / most;
-            block[at..at + 2].copy_from_slice(&half::f16::from_f32(factor).to_le_bytes());
+            block[at..at + 2].copy_from_slice(&random_factor(spread / most, rng).to_le_bytes());
+        }
+    }
+    bytes
+}
+
+/// The bits of an f16 of about ±`size`.
+fn random_factor(size: f32, rng: &mut Rng) -> u16 {
+    half::f16::from_f32((0.5 + rng.f32()) * if rng.bool() { size } else { -size }).to_bits()
+}
+
+fn random_iq1_m(mut bytes: Vec<u8>, spread: f32, rng: &mut Rng) -> Vec<u8> {
+    rng.fill(&mut bytes);
+    for block in bytes.chunks_exact_mut(WeightType::Iq1M.file_block().1) {
+        // The factor lies in the top nibbles of the last four 16-bit words.
+        let factor = random_factor(spread / 14.0, rng);
+        for (nibble, byte) in block[49..].iter_mut().step_by(2).enumerate() {
+            *byte = *byte & 15 | ((factor >> (4 * nibble)) as u8) << 4;
         }
     }
     bytes
@@ -59,7 +80,8 @@ fn random_mxfp4(mut bytes: Vec<u8>, spread: f32, rng: &mut Rng) -> Vec<u8> {
     for block in bytes.chunks_exact_mut(WeightType::Mxfp4.file_block().1) {
         // A block's first byte is an exponent as an f32 has it, and its largest value is 6.
         let scale = (0.5 + 1.5 * rng.f32()) * spread / 5.0;
-        block[0] = (scale.to_bits() >> 23) as u8;
+        // Files give a block of zeros the exponent 0, whose scale is subnormal.
+        block[0] = if rng.u8(..) == 0 { 0 } else { (scale.to_bits() >> 23) as u8 };
     }
     bytes
 }

@@ -1,7 +1,7 @@
 //! Checks of the ops that only some families have.
 
 use engine::model::{CacheKind, DeltaShape, Heads, KvType};
-use engine::weights::WeightType::{self, F16, F32, Q4_0, Q8_0};
+use engine::weights::WeightType::{self, F16, F32, Iq1M, Iq2Xxs, Iq3S, Mxfp4, Q4_0, Q8_0};
 
 use super::{Outcome, Pair, ROUNDING, compare, rig, same, tokens};
 use crate::Feed;
@@ -81,6 +81,8 @@ pub fn delta_net(pair: &mut Pair) -> Outcome {
 pub fn experts(pair: &mut Pair) -> Outcome {
     let experts = |count, chosen, renormalizes| Block::Experts { count, chosen, renormalizes };
     check(pair, &shape(&[Q8_0, Q4_0], false), &[experts(40, 3, true), Block::KeepOutputRows, experts(4, 3, false)])?;
+    let small_types = Shape { width: 256, hidden: 256, ..shape(&[Mxfp4, Iq2Xxs, Iq3S, Iq1M], false) };
+    check(pair, &small_types, &[experts(3, 2, true), Block::KeepOutputRows, experts(3, 2, false)])?;
     // All are chosen, as rounding could change a choice.
     check(
         pair,

@@ -3,6 +3,7 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod attention;
+mod codebook;
 pub mod delta_rule;
 pub mod encoder;
 pub mod gates;

@@ -3,40 +3,65 @@
 //! Tiles read the packed group directly, unless its codes are costly to unpack and many tokens need them: those share
 //! one expansion to a byte per code. It loses nothing, so both ways give the same bits.
 
+use super::codebook;
 use super::inputs::Int8Block;
 use super::tile::{Ahead, Lanes, Tile, add_parts, first, half_of, run_tiles, tile_count};
 use crate::backend::cpu::simd::{Simd, dot_run};
 use crate::weights::packed::{GROUP_BLOCKS, STRIP, field_mask, group_bytes, planes};
 use crate::weights::{BLOCK, Format, Scales, WeightType};
 
-const CELL_BYTES: usize = 4 * STRIP;
-const BLOCK_BYTES: usize = 8 * CELL_BYTES;
+pub const CELL_BYTES: usize = 4 * STRIP;
+pub const BLOCK_BYTES: usize = 8 * CELL_BYTES;
 
-type InputGroup = [Int8Block; GROUP_BLOCKS];
+pub type InputGroup = [Int8Block; GROUP_BLOCKS];
+
+/// What it takes to unpack a code.
+#[derive(Clone, Copy)]
+pub enum Cost {
+    /// A shift and a mask at most.
+    Shift,
+    /// A second plane, or a table of values.
+    Shuffle,
+    Codebook,
+}
 
 /// A group of weights as the tile reads it.
-trait Weights {
+pub trait Weights {
+    /// What a block's codes are taken from.
+    type Block;
+
     /// Codes have this many bits, and count from the middle unless there is a minimum.
     const BITS: u32;
     const SPANS: usize;
     const HAS_MINIMUM: bool;
-    /// Whether a code takes more than a shift and a mask to unpack.
-    const IS_COSTLY: bool = false;
+    const COST: Cost;
+    /// Whether a [`Weights::Block`] is read a lane at a time, which is faster from memory than from registers.
+    const IS_READ_BY_LANE: bool = false;
     /// The fewest tokens that it is ever multiplied by.
     const LEAST_TOKENS: usize = 1;
 
     fn blocks(&self) -> usize;
-    /// The bytes that hold a block's codes.
-    fn block(&self, block: usize) -> &[u8];
+    fn block<S: Simd>(&self, s: S, block: usize) -> Self::Block;
     /// The codes of columns `4 * quad..4 * quad + 4`.
-    fn codes<S: Simd>(s: S, block: &[u8], quad: usize, half: usize) -> S::I;
+    fn codes<S: Simd>(s: S, block: &Self::Block, quad: usize, half: usize) -> S::I;
     /// The scale (`field` 0) or the minimum (1) of a span, counted through the group.
     fn scale<S: Simd>(&self, s: S, span: usize, field: usize, half: usize) -> S::F;
 }
 
+/// Makes the compiler keep a block in memory if it is read a lane at a time.
 #[inline(always)]
-fn cell<S: Simd>(s: S, block: &[u8], cell: usize, half: usize) -> S::I {
+fn hold<W: Weights>(block: &W::Block) -> &W::Block {
+    if W::IS_READ_BY_LANE { std::hint::black_box(block) } else { block }
+}
+
+#[inline(always)]
+pub fn cell<S: Simd>(s: S, block: &[u8], cell: usize, half: usize) -> S::I {
     s.load_bytes(first(&block[cell * CELL_BYTES + half % 2 * 64..]))
+}
+
+#[inline(always)]
+pub fn store_cell<S: Simd>(s: S, block: &mut [u8; BLOCK_BYTES], cell: usize, half: usize, codes: S::I) {
+    block.as_chunks_mut::<64>().0[2 * cell + half] = s.to_bytes(codes);
 }
 
 struct Packed<'a, const KIND: usize> {
@@ -62,11 +87,17 @@ impl<'a, const KIND: usize> Packed<'a, KIND> {
     }
 }
 
-impl<const KIND: usize> Weights for Packed<'_, KIND> {
+impl<'a, const KIND: usize> Weights for Packed<'a, KIND> {
+    type Block = &'a [u8];
+
     const BITS: u32 = Self::FORMAT.value_bits();
     const SPANS: usize = Self::FORMAT.spans;
     const HAS_MINIMUM: bool = Self::FORMAT.has_minimum;
-    const IS_COSTLY: bool = Self::FORMAT.values.table().is_some() || !Self::FORMAT.bits.is_power_of_two();
+    const COST: Cost = if Self::FORMAT.values.table().is_some() || !Self::FORMAT.bits.is_power_of_two() {
+        Cost::Shuffle
+    } else {
+        Cost::Shift
+    };
 
     #[inline(always)]
     fn blocks(&self) -> usize {
@@ -74,13 +105,13 @@ impl<const KIND: usize> Weights for Packed<'_, KIND> {
     }
 
     #[inline(always)]
-    fn block(&self, block: usize) -> &[u8] {
+    fn block<S: Simd>(&self, _: S, block: usize) -> Self::Block {
         let bytes = Self::FORMAT.bits as usize * CELL_BYTES;
         &self.codes[block * bytes..][..bytes]
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: &[u8], quad: usize, half: usize) -> S::I {
+    fn codes<S: Simd>(s: S, block: &Self::Block, quad: usize, half: usize) -> S::I {
         #[inline(always)]
         fn plane<S: Simd>(s: S, block: &[u8], (first, bits, to): (usize, u32, u32), quad: u32, half: usize) -> S::I {
             let (stored, from) = (cell(s, block, first + (quad % bits) as usize, half), quad / bits * bits);
@@ -90,7 +121,7 @@ impl<const KIND: usize> Weights for Packed<'_, KIND> {
         let [low, high] = const { planes(Self::FORMAT) };
         let codes = plane(s, block, low, quad as u32, half);
         if const { Self::FORMAT.values.table().is_some() } {
-            s.look_up(&const { biased_table(Self::FORMAT, Self::BITS) }, codes)
+            s.look_up(&const { biased_table(Self::FORMAT) }, codes)
         } else if const { Self::FORMAT.bits.is_power_of_two() } {
             codes
         } else {
@@ -113,13 +144,13 @@ impl<const KIND: usize> Weights for Packed<'_, KIND> {
     }
 }
 
-/// A non-linear type's values as codes of `bits` bits that count from the middle.
-const fn biased_table(format: Format, bits: u32) -> [u8; 16] {
+/// A non-linear type's values as codes that count from the middle.
+pub const fn biased_table(format: Format) -> [u8; 16] {
     let mut codes = [0; 16];
     let Some(values) = format.values.table() else { return codes };
     let mut index = 0;
     while index < codes.len() {
-        codes[index] = (values[index] as u8).wrapping_add(1 << (bits - 1));
+        codes[index] = (values[index] as u8).wrapping_add(1 << (format.value_bits() - 1));
         index += 1;
     }
     codes
@@ -148,10 +179,15 @@ struct Expanded<'a, const BITS: u32, const SPANS: usize, const HAS_MINIMUM: bool
     scales: &'a [[Lanes; 2]; 2 * GROUP_BLOCKS],
 }
 
-impl<const BITS: u32, const SPANS: usize, const HAS_MINIMUM: bool> Weights for Expanded<'_, BITS, SPANS, HAS_MINIMUM> {
+impl<'a, const BITS: u32, const SPANS: usize, const HAS_MINIMUM: bool> Weights
+    for Expanded<'a, BITS, SPANS, HAS_MINIMUM>
+{
+    type Block = &'a [u8];
+
     const BITS: u32 = BITS;
     const SPANS: usize = SPANS;
     const HAS_MINIMUM: bool = HAS_MINIMUM;
+    const COST: Cost = Cost::Shift;
     const LEAST_TOKENS: usize = 2;
 
     #[inline(always)]
@@ -160,12 +196,12 @@ impl<const BITS: u32, const SPANS: usize, const HAS_MINIMUM: bool> Weights for E
     }
 
     #[inline(always)]
-    fn block(&self, block: usize) -> &[u8] {
+    fn block<S: Simd>(&self, _: S, block: usize) -> Self::Block {
         &self.codes[block]
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: &[u8], quad: usize, half: usize) -> S::I {
+    fn codes<S: Simd>(s: S, block: &Self::Block, quad: usize, half: usize) -> S::I {
         cell(s, block, quad, half)
     }
 
@@ -188,66 +224,95 @@ pub fn strip<'a, S: Simd, const KIND: usize>(
     groups: impl Iterator<Item = (&'a [u8], &'a [InputGroup])>,
     totals: &mut [Lanes],
 ) {
-    if const { Packed::<KIND>::IS_COSTLY } && totals.len() > if S::WIDE { 2 * S::QUANTIZED_TOKENS } else { 2 } {
+    if const { WeightType::ALL[KIND].codebook_cells().is_some() } {
+        codebook::strip::<S, KIND>(s, groups, totals);
+    } else {
+        multiply_groups(s, groups, totals, Packed::<KIND>::new);
+    }
+}
+
+/// `read` finds the weights in a group's bytes.
+#[inline(always)]
+pub fn multiply_groups<'a, S: Simd, W: Weights>(
+    s: S,
+    groups: impl Iterator<Item = (&'a [u8], &'a [InputGroup])>,
+    totals: &mut [Lanes],
+    read: impl Fn(&'a [u8]) -> W,
+) {
+    if const { !matches!(W::COST, Cost::Shift) } && totals.len() > const { most_unexpanded_tokens::<S, W>() } {
         let mut room = bytemuck::Zeroable::zeroed();
         for (group, inputs) in groups {
-            expanded_product::<S, KIND>(s, group, &mut room, Tokens { inputs, totals });
+            expanded_product(s, read(group), group, &mut room, Tokens { inputs, totals });
         }
     } else {
         for (group, inputs) in groups {
-            tiles(s, Packed::<KIND>::new(group), group, Tokens { inputs, totals });
+            tiles(s, read(group), group, Tokens { inputs, totals });
         }
     }
 }
 
-/// The bits of expanded codes: 8 where that costs nothing and spares each tile a shift, otherwise the fewest.
+/// Each tile of these tokens unpacks the codes for itself.
+const fn most_unexpanded_tokens<S: Simd, W: Weights>() -> usize {
+    match W::COST {
+        Cost::Shift => usize::MAX,
+        Cost::Shuffle if S::WIDE => 2 * S::QUANTIZED_TOKENS,
+        Cost::Shuffle => 2,
+        Cost::Codebook => 1,
+    }
+}
+
+/// The bits of expanded codes: 8 where that costs nothing and spares each tile a shift, otherwise the fewest that
+/// another type has too.
 const fn expanded_bits<S: Simd, W: Weights>() -> u32 {
     match (S::DOTS_WHOLE_BYTES, W::HAS_MINIMUM) {
         (true, false) => 8,
         (true, true) => 5,
         (false, _) if W::BITS < 4 => 4,
+        (false, _) if W::BITS == 5 && W::SPANS == 2 => 6,
         (false, _) => W::BITS,
     }
 }
 
 #[inline(always)]
-fn expanded_product<S: Simd, const KIND: usize>(s: S, group: &[u8], room: &mut Expansion, tokens: Tokens) {
-    type P<'a, const KIND: usize> = Packed<'a, KIND>;
-    let (packed, format) = (P::<KIND>::new(group), P::<KIND>::FORMAT);
-    for span in 0..packed.blocks * format.spans {
-        for field in 0..format.fields() {
+fn expanded_product<S: Simd, W: Weights>(s: S, weights: W, group: &[u8], room: &mut Expansion, tokens: Tokens) {
+    for span in 0..weights.blocks() * W::SPANS {
+        for field in 0..1 + usize::from(W::HAS_MINIMUM) {
             for half in 0..2 {
-                *half_of(&mut room.scales[span][field], half) = s.to_array(packed.scale(s, span, field, half));
+                *half_of(&mut room.scales[span][field], half) = s.to_array(weights.scale(s, span, field, half));
             }
         }
     }
-    let middles = const { (1 << (expanded_bits::<S, P<KIND>>() - 1)) - (1 << (P::<KIND>::BITS - 1)) };
-    let bias = s.splat_int(if format.has_minimum { 0 } else { middles * 0x0101_0101 });
-    for block in 0..packed.blocks {
+    let middles = const { (1 << (expanded_bits::<S, W>() - 1)) - (1 << (W::BITS - 1)) };
+    let bias = s.splat_int(if W::HAS_MINIMUM { 0 } else { middles * 0x0101_0101 });
+    for block in 0..weights.blocks() {
+        let packed = weights.block(s, block);
+        let packed = hold::<W>(&packed);
         for half in 0..2 {
-            for quad in 0..8 {
-                let codes = s.add_int(P::<KIND>::codes(s, packed.block(block), quad, half), bias);
-                room.codes[block].as_chunks_mut::<64>().0[2 * quad + half] =
-                    bytemuck::cast(s.to_array(s.as_float(codes)));
+            // Two quads at a time, as they may share their work.
+            for octet in 0..4 {
+                let quad = 2 * octet;
+                let codes = [W::codes(s, packed, quad, half), W::codes(s, packed, quad + 1, half)];
+                store_cell(s, &mut room.codes[block], quad, half, s.add_int(codes[0], bias));
+                store_cell(s, &mut room.codes[block], quad + 1, half, s.add_int(codes[1], bias));
             }
         }
     }
-    let codes = &room.codes[..packed.blocks];
+    let codes = &room.codes[..weights.blocks()];
     // Types that expand alike share their tiles.
     macro_rules! classes {
         ($(($bits:literal, $spans:literal, $minimum:literal))*) => {
             const {
-                let has_class = $(expands_to::<S, P<KIND>>($bits, $spans, $minimum))||*;
-                assert!(has_class || !P::<KIND>::IS_COSTLY, "a costly weight type needs a class here");
+                let has_class = $(expands_to::<S, W>($bits, $spans, $minimum))||*;
+                assert!(has_class || matches!(W::COST, Cost::Shift), "a costly weight type needs a class here");
             }
-            $(if const { expands_to::<S, P<KIND>>($bits, $spans, $minimum) } {
+            $(if const { expands_to::<S, W>($bits, $spans, $minimum) } {
                 expanded_tiles(s, Expanded::<$bits, $spans, $minimum> { codes, scales: &room.scales }, group, tokens);
             } else)* {
                 unreachable!("only costly types are expanded")
             }
         };
     }
-    classes!((4, 2, false)(5, 1, false)(5, 1, true)(6, 2, false)(8, 1, false)(8, 2, false));
+    classes!((4, 2, false)(5, 1, false)(5, 1, true)(6, 2, false)(7, 1, false)(7, 2, false)(8, 1, false)(8, 2, false));
 }
 
 const fn expands_to<S: Simd, W: Weights>(bits: u32, spans: usize, has_minimum: bool) -> bool {
@@ -281,7 +346,10 @@ struct QuantizedTile<'a, S, W> {
 }
 
 impl<S: Simd, W: Weights> Tile for QuantizedTile<'_, S, W> {
-    const TOKENS: usize = if W::IS_COSTLY && !S::WIDE && S::QUANTIZED_TOKENS > 2 { 2 } else { S::QUANTIZED_TOKENS };
+    const TOKENS: usize = {
+        let most = most_unexpanded_tokens::<S, W>();
+        if most < S::QUANTIZED_TOKENS { most } else { S::QUANTIZED_TOKENS }
+    };
     const LEAST_TOKENS: usize = if S::QUANTIZED_TOKENS > 2 { W::LEAST_TOKENS } else { 1 };
 
     #[inline(always)]
@@ -293,7 +361,8 @@ impl<S: Simd, W: Weights> Tile for QuantizedTile<'_, S, W> {
         let mut sums = Sums::<S, HALVES, TOKENS> { run: zero, span: zero, parts: [[s.splat(0.0); HALVES]; TOKENS] };
         for block in 0..weights.blocks().min(GROUP_BLOCKS) {
             ahead.keep_pace(64 * self.lines);
-            let at = Block { weights, codes: weights.block(block), inputs, block, half };
+            let codes = weights.block(s, block);
+            let at = Block { weights, codes: hold::<W>(&codes), inputs, block, half };
             // Written out, as the compiler would leave a loop this large rolled, with its shifts variable.
             sums.add_quad::<W, 0>(s, &at);
             sums.add_quad::<W, 1>(s, &at);
@@ -310,9 +379,9 @@ impl<S: Simd, W: Weights> Tile for QuantizedTile<'_, S, W> {
 }
 
 /// The block that a tile is working on.
-struct Block<'a, W> {
+struct Block<'a, W: Weights> {
     weights: &'a W,
-    codes: &'a [u8],
+    codes: &'a W::Block,
     inputs: &'a [InputGroup],
     block: usize,
     half: usize,
@@ -379,6 +448,22 @@ impl<S: Simd, const HALVES: usize, const TOKENS: usize> Sums<S, HALVES, TOKENS> 
                     let sum = s.splat(at.inputs[t][at.block].sum(W::SPANS, span));
                     self.parts[t][h] = s.fma(minimum, sum, self.parts[t][h]);
                 }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cpu::simd::{InstructionSet, with_simd};
+
+    #[test]
+    fn every_power_of_two_is_exact() {
+        for set in InstructionSet::available() {
+            for power in -128..=127 {
+                let got = with_simd!(set, |s| s.to_array(power_of_two(s, s.splat_int(power))));
+                assert_eq!(got, [2f64.powi(power) as f32; 16], "{}", set.name());
             }
         }
     }

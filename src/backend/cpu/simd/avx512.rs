@@ -1,10 +1,10 @@
-//! AVX-512 with VNNI, and BF16 where present.
+//! AVX-512 with VNNI, and BF16 and VBMI where present.
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::Simd;
+use super::{Simd, Vbmi};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512 {
@@ -53,6 +53,7 @@ impl Simd for Avx512 {
     const FLOAT_TOKENS: usize = 6;
     const QUANTIZED_TOKENS: usize = 6;
     const DOTS_WHOLE_BYTES: bool = true;
+    const MAY_HAVE_VBMI: bool = true;
 
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
         // SAFETY: `self` exists only after detection.
@@ -101,6 +102,11 @@ impl Simd for Avx512 {
             _mm512_dpbusd_epi32(sums, codes, inputs)
         }
         fn pin(a: __m512i) -> __m512i { pin(a) }
+        fn vbmi() -> Option<Vbmi> {
+            // A processor with BF16 never chooses the set without it, so there that set does without
+            // VBMI too, and tests cover both ways.
+            Vbmi::detect(self).filter(|_| self.bf16 || !is_x86_feature_detected!("avx512bf16"))
+        }
         fn has_bf16() -> bool { self.bf16 }
         fn dot_bf16(sums: __m512, a: __m512i, b: __m512i) -> __m512 {
             assert!(self.bf16, "callers ask `has_bf16` first");

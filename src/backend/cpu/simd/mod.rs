@@ -6,10 +6,11 @@
 
 /// Defines methods whose bodies need only the instruction set that `self` proves present.
 macro_rules! vector_methods {
-    ($this:ident; $(fn $name:ident($($arg:ident: $type:ty),*) $(-> $out:ty)? $body:block)*) => {$(
+    ($this:ident; $($(#[$doc:meta])* $visibility:vis fn $name:ident($($arg:ident: $type:ty),*) $(-> $out:ty)? $body:block)*) => {$(
+        $(#[$doc])*
         #[inline(always)]
         #[allow(unused_unsafe)]
-        fn $name($this $(, $arg: $type)*) $(-> $out)? {
+        $visibility fn $name($this $(, $arg: $type)*) $(-> $out)? {
             // SAFETY: `self` exists only after detection, and each pointer comes from a reference to enough bytes.
             unsafe { $body }
         }
@@ -41,9 +42,16 @@ macro_rules! entry_point {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod gather;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+#[cfg(target_arch = "x86_64")]
+mod vbmi;
+
+pub use gather::{GATHER_ENTRIES, IndexPairs};
+#[cfg(target_arch = "x86_64")]
+pub use vbmi::Vbmi;
 
 pub const LANES: usize = 16;
 
@@ -62,6 +70,9 @@ pub trait Simd: Copy {
     const DOTS_WHOLE_BYTES: bool;
     /// Whether a run of dots adds up codes of fewer than 8 bits in 16-bit lanes.
     const SUMS_IN_16_BITS: bool = false;
+    /// Whether [`Simd::vbmi`] can give anything.
+    #[cfg(target_arch = "x86_64")]
+    const MAY_HAVE_VBMI: bool = false;
 
     /// Calls `work` in a function compiled for this instruction set.
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
@@ -95,6 +106,10 @@ pub trait Simd: Copy {
 
     fn splat_int(self, value: i32) -> Self::I;
     fn load_bytes(self, from: &[u8; 4 * LANES]) -> Self::I;
+    #[inline(always)]
+    fn to_bytes(self, a: Self::I) -> [u8; 4 * LANES] {
+        bytemuck::cast(self.to_array(self.as_float(a)))
+    }
     /// One signed byte to each lane.
     fn load_i8(self, from: &[u8; LANES]) -> Self::I;
     /// Lanes must be within a signed byte's range.
@@ -130,6 +145,12 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn pin(self, a: Self::I) -> Self::I {
         a
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn vbmi(self) -> Option<Vbmi> {
+        None
     }
 
     /// Whether [`Simd::dot_bf16`] is one instruction.
