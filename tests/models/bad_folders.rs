@@ -145,7 +145,7 @@ fn tokenizers_that_do_not_fit_are_refused_by_name() {
         ("normalizer", json!({"type": "Lowercase"}), Unsupported, "Lowercase"),
         ("pre_tokenizer", json!({"type": "Whitespace"}), Unsupported, "Whitespace"),
         ("pre_tokenizer.pretokenizers", split("(?<=a)b"), Unsupported, "(?<=a)b"),
-        ("post_processor", json!({"type": "BertProcessing"}), Unsupported, "BertProcessing"),
+        ("post_processor", json!({"type": "MadeUpProcessing"}), Unsupported, "MadeUpProcessing"),
     ] {
         assert_refused(Folder::new("llama").set("tokenizer.json", field, value).load(), kind, cause);
     }

@@ -5,7 +5,10 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use super::kernels::attention::{SCORES, Softmax};
-use super::kernels::inputs::{FloatBlock, Inputs, Int8Block, block_index, round_to_bf16, round_to_int8};
+use super::kernels::inputs::{
+    FloatBlock, Inputs, Int8Block, block_index, round_to_bf16, round_to_int8, round_with_scale,
+};
+use super::kernels::math::quantizing_scale;
 use super::kernels::product::Lanes;
 use super::kernels::sample;
 use super::memory::{Region, Touch, run};
@@ -77,6 +80,43 @@ impl InputBuffers {
                 InputType::Int8 => round_to_int8(s, values, &mut self.int8.write(at)[0]),
                 InputType::F32 => self.f32.write(at)[0] = *values,
                 InputType::Bf16 => round_to_bf16(s, values, &mut self.bf16.write(at)[0]),
+            }
+        }
+    }
+
+    /// [`InputBuffers::store`] for many blocks; `place` gives each one's row and block. Finding several scales before
+    /// any is used lets the processor overlap their long chains of instructions.
+    ///
+    /// # Safety
+    /// No other thread may be using these blocks.
+    #[inline(always)]
+    pub unsafe fn store_all<S: Simd>(
+        &self,
+        s: S,
+        form: InputType,
+        rows: usize,
+        blocks: &[FloatBlock],
+        place: impl Fn(usize) -> (usize, usize),
+    ) {
+        const TOGETHER: usize = 12;
+        for (first, blocks) in (0..).step_by(TOGETHER).zip(blocks.chunks(TOGETHER)) {
+            let mut scales = [(0.0, s.splat(0.0)); TOGETHER];
+            if form == InputType::Int8 {
+                for (scale, values) in scales.iter_mut().zip(blocks) {
+                    *scale = quantizing_scale(s, values);
+                }
+            }
+            for (index, values) in blocks.iter().enumerate() {
+                let (row, block) = place(first + index);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    if form == InputType::Int8 {
+                        let out = self.int8.write(run(block_index(rows, row, block), 1));
+                        round_with_scale(s, values, scales[index], &mut out[0]);
+                    } else {
+                        self.store(s, form, (rows, row), block, values);
+                    }
+                }
             }
         }
     }

@@ -56,13 +56,15 @@ pub struct Head<'a> {
 #[inline(always)]
 pub fn attend<S: Simd>(s: S, head: &Head, weights: &mut [PerQuery], out: &mut [f32], out_stride: usize) {
     let mut columns = [[0.0; LANES]; MAX_ENCODER_HEAD_SIZE];
-    let columns = &mut columns[..head.size];
-    for query in 0..head.query_count.min(LANES) {
-        for (column, &value) in columns.iter_mut().zip(&head.queries[query * head.stride..][..head.size]) {
-            column[query] = value;
+    let query_count = head.query_count.min(LANES);
+    for (first, columns) in (0..head.size).step_by(LANES).zip(columns.as_chunks_mut::<LANES>().0) {
+        let mut rows = [[0.0; LANES]; LANES];
+        for query in 0..query_count {
+            copy_lanes(&mut rows[query], &head.queries[query * head.stride + first..], head.size - first);
         }
+        *columns = s.transpose(&rows);
     }
-    multiply(s, columns, Factors { values: head.keys, per_output: head.stride, per_term: 1 }, weights);
+    multiply(s, &columns[..head.size], Factors { values: head.keys, per_output: head.stride, per_term: 1 }, weights);
 
     let mut largest = s.splat(f32::NEG_INFINITY);
     for score in weights.iter() {
@@ -76,14 +78,32 @@ pub fn attend<S: Simd>(s: S, head: &Head, weights: &mut [PerQuery], out: &mut [f
         *score = s.to_array(weight);
     }
 
-    multiply(s, weights, Factors { values: head.values, per_output: 1, per_term: head.stride }, columns);
+    multiply(
+        s,
+        weights,
+        Factors { values: head.values, per_output: 1, per_term: head.stride },
+        &mut columns[..head.size],
+    );
     let inverse = s.div(s.splat(1.0), sum);
-    for column in columns.iter_mut() {
-        *column = s.to_array(s.mul(s.load(column), inverse));
+    for (first, columns) in (0..head.size).step_by(LANES).zip(columns.as_chunks_mut::<LANES>().0) {
+        for column in columns.iter_mut() {
+            *column = s.to_array(s.mul(s.load(column), inverse));
+        }
+        let rows = s.transpose(columns);
+        for query in 0..query_count {
+            copy_lanes(&mut out[query * out_stride + first..], &rows[query], head.size - first);
+        }
     }
-    for query in 0..head.query_count.min(LANES) {
-        for (out, column) in out[query * out_stride..][..head.size].iter_mut().zip(columns.iter()) {
-            *out = column[query];
+}
+
+/// Copies a whole vector, or `most` values if that is fewer.
+#[inline(always)]
+fn copy_lanes(to: &mut [f32], from: &[f32], most: usize) {
+    if most >= LANES {
+        to[..LANES].copy_from_slice(&from[..LANES]);
+    } else {
+        for (to, from) in to[..most].iter_mut().zip(from) {
+            *to = *from;
         }
     }
 }
@@ -121,7 +141,7 @@ fn multiply_tile<S: Simd, const COUNT: usize>(
     outputs: &mut [PerQuery],
 ) -> usize {
     let mut sums = [s.splat(0.0); COUNT];
-    // Each way of slicing leaves at most one bounds check in its loop.
+    // Each way of slicing keeps bounds checks out of the innermost loop.
     if factors.per_term == 1 {
         let mut rows: [&[f32]; COUNT] = [&[]; COUNT];
         for output in 0..COUNT {
@@ -133,8 +153,8 @@ fn multiply_tile<S: Simd, const COUNT: usize>(
             }
         }
     } else {
-        for (term, row) in terms.iter().zip(factors.values.chunks(factors.per_term)) {
-            let row = &row[..COUNT];
+        for (index, term) in terms.iter().enumerate() {
+            let row = &factors.values[index * factors.per_term..][..COUNT];
             for output in 0..COUNT {
                 sums[output] = s.fma(s.load(term), s.splat(row[output]), sums[output]);
             }

@@ -50,7 +50,12 @@ pub fn block_index(rows: usize, row: usize, block: usize) -> usize {
 
 #[inline(always)]
 pub fn round_to_int8<S: Simd>(s: S, values: &FloatBlock, out: &mut Int8Block) {
-    let (scale, inverse) = quantizing_scale(s, values);
+    round_with_scale(s, values, quantizing_scale(s, values), out);
+}
+
+/// The second half of [`round_to_int8`].
+#[inline(always)]
+pub fn round_with_scale<S: Simd>(s: S, values: &FloatBlock, (scale, inverse): (f32, S::F), out: &mut Int8Block) {
     let mut halves = [s.splat_int(0); 2];
     for (half, (values, codes)) in halves.iter_mut().zip(vectors(values).iter().zip(out.codes.as_chunks_mut().0)) {
         *half = s.round(s.mul(s.load(values), inverse));

@@ -2,6 +2,7 @@
 
 use crate::backend::cpu::simd::{LANES, Simd};
 use crate::model::Activation;
+use crate::weights::BLOCK;
 
 #[inline(always)]
 pub fn vectors(row: &[f32]) -> &[[f32; LANES]] {
@@ -75,6 +76,14 @@ pub fn rms_norm<S: Simd>(s: S, norm: NormWeights, row: &mut [f32]) {
 pub fn add(row: &mut [f32], other: &[f32]) {
     for (x, other) in row.iter_mut().zip(other) {
         *x += other;
+    }
+}
+
+/// [`add`], for one block. Left to itself, the compiler adds so short a row an element at a time.
+#[inline(always)]
+pub fn add_block<S: Simd>(s: S, block: &mut [f32], other: &[f32]) {
+    for (x, other) in vectors_mut(&mut block[..BLOCK]).iter_mut().zip(vectors(&other[..BLOCK])) {
+        *x = s.to_array(s.add(s.load(x), s.load(other)));
     }
 }
 

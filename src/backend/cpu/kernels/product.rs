@@ -56,7 +56,7 @@ impl<'a> Job<'a> {
 
     fn quantized<const KIND: usize>(self, set: InstructionSet, inputs: Inputs<'a>) {
         let groups = self.groups(WeightType::ALL[KIND], inputs.int8);
-        self.totals.fill([0.0; STRIP]);
+        bytemuck::fill_zeroes(self.totals);
         with_simd!(set, |s| quantized::strip::<_, KIND>(s, groups, self.totals));
     }
 

@@ -101,6 +101,20 @@ impl Simd for Avx512 {
         fn dot(_bits: u32, sums: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(sums, codes, inputs)
         }
+        fn transpose(square: &[[f32; 16]; 16]) -> [[f32; 16]; 16] {
+            // Interleaving each row with the one 8 further on rotates an element's 8-bit index by one bit.
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            let mut rows: [__m512; 16] = cast(*square);
+            for _ in 0..4 {
+                let before = rows;
+                for row in 0..8 {
+                    rows[2 * row] = _mm512_permutex2var_ps(before[row], low, before[row + 8]);
+                    rows[2 * row + 1] = _mm512_permutex2var_ps(before[row], high, before[row + 8]);
+                }
+            }
+            cast(rows)
+        }
         fn pin(a: __m512i) -> __m512i { pin(a) }
         fn vbmi() -> Option<Vbmi> {
             // A processor with BF16 never chooses the set without it, so there that set does without

@@ -141,6 +141,18 @@ pub trait Simd: Copy {
         sums
     }
 
+    /// Swaps the rows and the columns of a square.
+    #[inline(always)]
+    fn transpose(self, square: &[[f32; LANES]; LANES]) -> [[f32; LANES]; LANES] {
+        let mut swapped = [[0.0; LANES]; LANES];
+        for (row, values) in square.iter().enumerate() {
+            for (column, &value) in values.iter().enumerate() {
+                swapped[column][row] = value;
+            }
+        }
+        swapped
+    }
+
     /// Makes the compiler compute a value here. Left free, it regroups a tile's sums until they spill.
     #[inline(always)]
     fn pin(self, a: Self::I) -> Self::I {

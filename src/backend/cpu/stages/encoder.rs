@@ -82,8 +82,8 @@ impl<'a> Context<'a> {
         let totals = &mut own.totals.all_mut()[..tokens.len()];
         self.multiply(&self.scratch.inputs, matrix, strip, tokens.start, totals);
         let bias: Lanes = self.vector(bias).as_chunks().0[strip];
-        with_simd!(self.set, |_s| for total in totals.iter_mut() {
-            math::add(total, &bias);
+        with_simd!(self.set, |s| for total in totals.iter_mut() {
+            math::add_block(s, total, &bias);
         });
         totals
     }
@@ -150,10 +150,10 @@ impl<'a> Context<'a> {
             let totals = self.biased_strip(own, matrix, bias, strip, &tokens);
             with_simd!(self.set, |s| {
                 encoder::gelu(s, totals.as_flattened_mut());
-                for (row, values) in tokens.zip(totals) {
-                    // SAFETY: a strip's outputs are one block, and this task owns it for these rows.
-                    unsafe { self.scratch.hidden.store(s, form, (self.rows, row), strip, values) };
-                }
+                // SAFETY: a strip's outputs are one block, and this task owns it for these rows.
+                unsafe {
+                    self.scratch.hidden.store_all(s, form, self.rows, totals, |token| (tokens.start + token, strip))
+                };
             });
         })
     }

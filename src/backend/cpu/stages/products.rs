@@ -13,6 +13,9 @@ use crate::weights::packed::{Layout, STRIP};
 
 /// Integer multiply-adds that keep a task near 40 µs on one Zen 5 core; float ones count four times.
 const TASK_WORK: usize = 16 << 20;
+/// For an encoder. On two Zen 5 cores, MiniLM in Q8_0 ran 9% slower with 24 tokens, and 6% slower with 96.
+const ENCODER_TASK_TOKENS: usize = 48;
+const ENCODER_TASK_WORK: usize = 2 << 20;
 
 pub(super) type UnitTask<'a> = dyn Fn(&mut Workspace, usize, Range<usize>) + Sync + 'a;
 
@@ -26,6 +29,9 @@ impl Context<'_> {
         work: &UnitTask,
     ) -> bool {
         let per_token = unit_rows * matrix.columns * if matrix.kind.is_quantized() { 1 } else { 4 };
+        if self.pass.program.is_encoder() {
+            return self.each_unit_by_tokens(units, per_token, runner, work);
+        }
         // Multiples of 12 fill every instruction set's register tiles.
         let most = (TASK_WORK / per_token).clamp(12, TASK_TOKENS) / 12 * 12;
         let runs = self.rows.div_ceil(most);
@@ -33,6 +39,23 @@ impl Context<'_> {
         runner(units * runs, &|own, task| {
             let first = task % runs * tokens;
             work(own, task / runs, first..self.rows.min(first + tokens));
+        })
+    }
+
+    /// [`Context::each_unit`], with the tokens as the outer loop. An encoder's matrices stay in the shared cache, so it
+    /// pays more to keep a run's inputs in the first-level cache, and its rows on one core from stage to stage.
+    fn each_unit_by_tokens(&self, units: usize, work_per_token: usize, runner: &mut Runner, work: &UnitTask) -> bool {
+        let tokens = self.rows.div_ceil(self.rows.div_ceil(ENCODER_TASK_TOKENS)).next_multiple_of(6);
+        let runs = self.rows.div_ceil(tokens);
+        // Each thread still gets several tasks, so that none waits long at the barrier.
+        let task_units = (ENCODER_TASK_WORK / (work_per_token * tokens)).min(units * runs / (8 * self.threads)).max(1);
+        let tasks_per_run = units.div_ceil(task_units);
+        runner(runs * tasks_per_run, &|own, task| {
+            let first = task / tasks_per_run * tokens;
+            let first_unit = task % tasks_per_run * task_units;
+            for unit in first_unit..units.min(first_unit + task_units) {
+                work(own, unit, first..self.rows.min(first + tokens));
+            }
         })
     }
 
@@ -106,13 +129,13 @@ impl Context<'_> {
         self.each_unit(matrix, (matrix.rows.div_ceil(STRIP), STRIP), runner, &|own, strip, tokens| {
             let totals = &mut own.totals.all_mut()[..tokens.len()];
             self.multiply(inputs, matrix, strip, tokens.start, totals);
-            with_simd!(self.set, |_s| for (row, total) in tokens.zip(totals) {
+            with_simd!(self.set, |s| for (row, total) in tokens.zip(totals) {
                 if let Some(bias) = bias {
-                    math::add(total, &bias[run(strip * STRIP, STRIP)]);
+                    math::add_block(s, total, &bias[run(strip * STRIP, STRIP)]);
                 }
                 // SAFETY: this task owns this strip of these rows.
                 let out = unsafe { target.write(run(self.row(row).start + strip * STRIP, STRIP)) };
-                if to_branch { out.copy_from_slice(total) } else { math::add(out, total) }
+                if to_branch { out.copy_from_slice(total) } else { math::add_block(s, out, total) }
             });
         })
     }

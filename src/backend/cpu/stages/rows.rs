@@ -48,9 +48,11 @@ impl Context<'_> {
     /// No other thread may be using this row of the inputs.
     pub(super) unsafe fn store_inputs(&self, matrices: &[Matrix], row: usize, values: &[f32]) {
         for form in input_forms(matrices) {
-            with_simd!(self.set, |s| for (block, values) in values.as_chunks().0.iter().enumerate() {
+            with_simd!(self.set, |s| {
                 // SAFETY: the caller's promise.
-                unsafe { self.scratch.inputs.store(s, form, (self.rows, row), block, values) };
+                unsafe {
+                    self.scratch.inputs.store_all(s, form, self.rows, values.as_chunks().0, |block| (row, block))
+                };
             });
         }
     }
