@@ -3,6 +3,7 @@
 //! ```text
 //! CACHE/models--OWNER--REPO/refs/main                 the commit; written last
 //! CACHE/models--OWNER--REPO/snapshots/COMMIT/FILE
+//! CACHE/models--OWNER--REPO/.no_exist/COMMIT/FILE     empty; the hub has no such file
 //! ```
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,10 +28,11 @@ const OPTIONAL: [&str; 8] = [
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
-    "modules.json",
+    MODULES,
     "1_Pooling/config.json",
     "sentence_bert_config.json",
 ];
+const MODULES: &str = "modules.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(300));
@@ -85,14 +87,28 @@ impl Name {
         let root = cache()?.join(format!("models--{}", self.repo.replace('/', "--")));
         let (main, snapshots) = (root.join("refs/main"), root.join("snapshots"));
         let cached = fs::read_to_string(&main).ok().map(|commit| snapshots.join(commit.trim()));
-        let (name, folder) = match cached.and_then(|folder| Some((self.within(&folder)?, folder))) {
-            Some(found) => found,
-            None => {
-                let (name, commit) = self.download(&Client::new()?, &snapshots)?;
-                fs::create_dir_all(root.join("refs"))?;
-                fs::write(main, &commit)?;
-                (name, snapshots.join(commit))
+        let download = || -> Result<(Self, PathBuf)> {
+            let (name, commit) = self.download(&Client::new()?, &snapshots)?;
+            fs::create_dir_all(root.join("refs"))?;
+            fs::write(&main, &commit)?;
+            let folder = snapshots.join(commit);
+            if name.gguf.is_none() && may_lack_modules(&folder) {
+                fs::create_dir_all(absent_files(&folder))?;
+                fs::write(absent_files(&folder).join(MODULES), "")?;
             }
+            Ok((name, folder))
+        };
+        let (name, folder) = match cached.and_then(|folder| Some((self.within(&folder)?, folder))) {
+            Some((name, folder)) if name.gguf.is_none() && may_lack_modules(&folder) => {
+                download().unwrap_or_else(|cause| {
+                    note(format_args!(
+                        "{MODULES} could not be fetched, so the model's own pooling is unknown: {cause:#}"
+                    ));
+                    (name, folder)
+                })
+            }
+            Some(found) => found,
+            None => download()?,
         };
         Ok(name.gguf.iter().fold(folder, |folder, file| folder.join(file)))
     }
@@ -160,6 +176,20 @@ impl Name {
         required.iter().try_for_each(|file| get(file))?;
         Ok((name, sha))
     }
+}
+
+/// Whether a snapshot is an encoder's, and nothing tells whether it has the files that name its pooling. transformers
+/// caches a model without them.
+fn may_lack_modules(snapshot: &Path) -> bool {
+    let config = fs::read(snapshot.join("config.json")).unwrap_or_default();
+    let config: serde_json::Value = serde_json::from_slice(&config).unwrap_or_default();
+    let is_encoder = config["model_type"].as_str().is_some_and(|name| name.contains("bert"));
+    is_encoder && !snapshot.join(MODULES).exists() && !absent_files(snapshot).join(MODULES).exists()
+}
+
+fn absent_files(snapshot: &Path) -> PathBuf {
+    let root = snapshot.ancestors().nth(2).expect("a snapshot is in a model's folder");
+    root.join(".no_exist").join(snapshot.file_name().unwrap_or_default())
 }
 
 /// Paths from `folder`, as the hub spells them.

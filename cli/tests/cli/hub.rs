@@ -100,6 +100,28 @@ fn a_download_resumes_takes_only_what_is_needed_and_then_needs_no_hub() {
 }
 
 #[test]
+fn an_encoder_that_was_cached_without_its_modules_gets_them_or_is_known_to_have_none() {
+    for has_modules in [true, false] {
+        let hub = Hub::start();
+        let root = hub.home.path().join("hub/models--maker--tiny");
+        let (served, cached) = (hub.home.path().join("served"), root.join("snapshots/c0ffee"));
+        for folder in [&served, &cached] {
+            testkit::tiny_encoder::get("xlm-roberta").write(folder);
+        }
+        fs::create_dir(root.join("refs")).unwrap();
+        fs::write(root.join("refs/main"), "c0ffee").unwrap();
+        if has_modules {
+            fs::write(served.join("modules.json"), "[]").unwrap();
+        }
+        let refused = hub.cli(&["fetch", "maker/tiny"], "expired");
+        assert!(refused.code == Some(0) && refused.stderr.contains("pooling is unknown"), "{refused:?}");
+        hub.cli(&["fetch", "maker/tiny"], "secret").text();
+        assert_eq!(cached.join("modules.json").exists(), has_modules);
+        assert_eq!(hub.cli(&["fetch", "maker/tiny"], "expired").stderr, "");
+    }
+}
+
+#[test]
 fn one_gguf_file_is_fetched_by_name() {
     let hub = Hub::start();
     assert!(hub.cli(&["fetch", "maker/tiny/unneeded.gguf"], "secret").text().ends_with("c0ffee/unneeded.gguf\n"));
