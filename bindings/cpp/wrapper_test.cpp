@@ -1,6 +1,8 @@
 // Runs on SmolLM2-135M. The expected ids and text are transformers', from tests/fixtures/smollm2.json.
 #undef NDEBUG
 #include <cassert>
+#include <cmath>
+#include <cstdlib>
 #include <libengine.hpp>
 #include <thread>
 #include <type_traits>
@@ -98,6 +100,21 @@ static void refusals_throw(Engine &engine) {
     assert(finish(engine)->finish == ENGINE_FINISH_CANCELLED);
 }
 
+// The scores are transformers', from tests/fixtures/minilm.json.
+static void a_reranker_scores_documents() {
+    Engine reranker(Options(std::getenv("LIBENGINE_TEST_RERANKER")));
+    const char *documents[] = {"Mara lost a silver ring at the spring fair.",
+                               "The miller owes the innkeeper twelve coins."};
+    Request request;
+    request.prompt = "Who is in debt?";
+    request.documents = documents;
+    request.document_count = 2;
+    reranker.submit(request);
+    Owned<EngineCompletion> done = finish(reranker);
+    assert(done->relevance_count == 2);
+    assert(std::abs(done->relevance[0] + 11.195) < 0.01 && std::abs(done->relevance[1] + 6.546) < 0.01);
+}
+
 int main(int argc, char **argv) {
     Options options(argv[argc - 1]);
     std::optional<Engine> engine = Engine::load_async(options);
@@ -106,6 +123,7 @@ int main(int argc, char **argv) {
     sessions_close_with_their_scope(*engine);
     dialogue_is_interrupted_edited_and_saved_together(*engine);
     refusals_throw(*engine);
+    a_reranker_scores_documents();
 
     Owned<EngineInfo> info = engine->info();
     Session outliving = engine->session();

@@ -186,6 +186,15 @@ func TestTextAndListsCrossWhole(t *testing.T) {
 	same(t, len(must(engine.Generate(t.Context(), WithPrompt("ferry"), WithPooling(PoolingMean))).Embedding), 576)
 }
 
+// The scores are transformers', from tests/fixtures/minilm.json.
+func TestARerankerScoresDocuments(t *testing.T) {
+	reranker := must(New(t.Context(), WithModel(os.Getenv("LIBENGINE_TEST_RERANKER"))))
+	defer reranker.Close()
+	documents := WithDocuments("Mara lost a silver ring at the spring fair.", "The miller owes the innkeeper twelve coins.")
+	scores := must(reranker.Generate(t.Context(), WithPrompt("Who is in debt?"), documents, WithTruncate(true))).Relevance
+	same(t, []int{len(scores), int(10 * scores[0]), int(10 * scores[1])}, []int{2, -111, -65})
+}
+
 func TestConstraintsToolsAndScoresCross(t *testing.T) {
 	schema := `{"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"],
 		"additionalProperties": false}`

@@ -125,6 +125,14 @@ class EngineTest(unittest.TestCase):
         self.assertEqual(len(embedding), 576)
         self.assertAlmostEqual(sum(value * value for value in embedding), 1, places=4)
 
+    def test_a_reranker_scores_documents(self) -> None:
+        """The scores are transformers', from tests/fixtures/minilm.json."""
+        documents = ["Mara lost a silver ring at the spring fair.", "The miller owes the innkeeper twelve coins."]
+        with Engine(model=os.environ["LIBENGINE_TEST_RERANKER"]) as reranker:
+            self.assertEqual(reranker.info().model_kind, "reranker")
+            done = reranker.generate(prompt="Who is in debt?", documents=documents, truncate=True)
+        self.assertEqual([round(score, 1) for score in done.relevance], [-11.2, -6.5])
+
     def test_constraints_tools_and_scores_cross(self) -> None:
         city = {"city": {"enum": ["Paris"]}}
         schema = {"type": "object", "properties": city, "required": ["city"], "additionalProperties": False}

@@ -111,6 +111,18 @@ await Test("text and lists cross whole", async () =>
     Check(Engine.PlanFor(new Options { Model = model, Slots = 3 }).Slots == 3);
 });
 
+// The scores are transformers', from tests/fixtures/minilm.json.
+await Test("a reranker scores documents", async () =>
+{
+    var options = new Options { Model = Environment.GetEnvironmentVariable("LIBENGINE_TEST_RERANKER")! };
+    using var reranker = await Engine.CreateAsync(options);
+    var request = new Request { Prompt = "Who is in debt?", Truncate = true };
+    request.Documents = ["Mara lost a silver ring at the spring fair.", "The miller owes the innkeeper twelve coins."];
+    var done = await reranker.GenerateAsync(request);
+    Check(done.Relevance.Select(score => Math.Round(score, 1)).SequenceEqual([-11.2, -6.5]));
+    Check(reranker.Info().ModelKind == ModelKind.Reranker);
+});
+
 await Test("constraints, tools and scores cross", async () =>
 {
     const string Schema = """

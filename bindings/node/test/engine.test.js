@@ -124,6 +124,15 @@ test("text and lists cross whole, however many calls wait", async () => {
   assert.ok(embedding.length === 576 && Math.abs(Math.hypot(...embedding) - 1) < 1e-4);
 });
 
+// The scores are transformers', from tests/fixtures/minilm.json.
+test("a reranker scores documents", async (context) => {
+  const reranker = await Engine.create({ model: process.env.LIBENGINE_TEST_RERANKER });
+  context.after(() => reranker.close());
+  const documents = ["Mara lost a silver ring at the spring fair.", "The miller owes the innkeeper twelve coins."];
+  const { relevance } = await reranker.generate({ prompt: "Who is in debt?", documents, truncate: true });
+  assert.equal(relevance.map((score) => score.toFixed(1)).join(), "-11.2,-6.5");
+});
+
 test("constraints, tools and scores cross", async () => {
   const properties = { city: { enum: ["Paris"] } };
   const jsonSchema = { type: "object", properties, required: ["city"], additionalProperties: false };
