@@ -24,7 +24,7 @@ export async function reading<T>(reader: ModelReader | undefined, raw: Raw, load
     try {
       // The reader never sees the library's memory, which lasts only for this call.
       const [data, count] = bytes("what modelReader.read gives", reader.read(offset, length));
-      if (count > 0 && count <= length) koffi.encode(buffer, koffi.array("uint8_t", count), data);
+      if (count > 0 && count <= length) koffi.encode(buffer, "uint8_t", data, count);
       return count;
     } catch (error) {
       cause = error;
