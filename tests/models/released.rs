@@ -21,6 +21,10 @@ fn keys_without_a_bearing_on_text_are_passed_over() {
         ("gemma3", "gemma3.vision.block_count", json!(27)),
         ("gemma3", "gemma3.mm.tokens_per_image", json!(256)),
         ("qwen3-moe", "qwen3moe.expert_shared_feed_forward_length", json!(0)),
+        ("gpt-oss", "gpt-oss.rope.scaling.yarn_beta_fast", json!(32.0)),
+        ("gpt-oss", "gpt-oss.attention.value_length", json!(32)),
+        ("qwen3.5-moe", "qwen35moe.full_attention_interval", json!(4)),
+        ("lfm2-moe", "lfm2moe.vocab_size", json!(336)),
         ("qwen2", "qwen2.rope.scaling.yarn_attn_factor", json!(0.878)),
     ] {
         let mut gguf = Gguf::new(name, WeightType::F32);
@@ -29,6 +33,20 @@ fn keys_without_a_bearing_on_text_are_passed_over() {
     }
     let folder = Folder::new("qwen2").set("config.json", "rope_scaling.attn_factor", 0.878);
     assert_matches(&mut cpu(), &folder.load().unwrap(), "qwen2");
+}
+
+#[test]
+fn settings_that_transformers_passes_over_are_passed_over() {
+    // LFM2's released configs give the hidden size both before and after its adjustment.
+    let lfm2 =
+        json!({"intermediate_size": 128, "block_dim": 64, "conv_dim": 64, "use_pos_enc": true, "tie_embedding": true});
+    let gpt_oss = json!({"experts_per_token": 2, "initial_context_length": 512, "hidden_act": "silu"});
+    let qwen = json!({"mlp_only_layers": [], "mtp_num_hidden_layers": 1, "attn_output_gate": true});
+    for (name, settings) in [("lfm2", lfm2), ("gpt-oss", gpt_oss), ("qwen3.5-moe", qwen)] {
+        let mut model = tiny::get(name).clone();
+        model.config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+        assert_matches(&mut cpu(), &Folder::of(&model).load().unwrap(), name);
+    }
 }
 
 #[test]

@@ -20,6 +20,12 @@ pub const AMPLE_BYTES: usize = 256 << 20;
 /// The tokens from [`FIRST_MARKER`] on, in the seeds whose model reasons.
 pub const MARKERS: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
 pub const FIRST_MARKER: u32 = 320;
+/// In their place for gpt-oss, with a template that has the signs of its format.
+const CHANNEL_MARKERS: [&str; 7] =
+    ["<|channel|>", "<|end|>", "<|message|>", "<|start|>", "<|constrain|>", "<|return|>", "<|call|>"];
+const CHANNEL_TEMPLATE: &str = "{# <|call|> functions. #}{% for message in messages %}\
+    <|start|>{{ message.role }}<|channel|>final<|message|>{{ message.content }}<|end|>{% endfor %}\
+    {% if add_generation_prompt %}<|start|>assistant{% endif %}";
 
 pub fn one_of<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
     rng.choice(choices).expect("there is a choice").clone()
@@ -61,11 +67,15 @@ impl Setup {
         let other_family = one_of(rng, &tiny::NAMES);
         let draft_family = one_of(rng, &[None, None, None, Some(family), Some(other_family)]);
         let has_markers = one_in(rng, 3);
+        let has_channels = family == "gpt-oss";
         let folder = TempDir::new().unwrap();
         let write = |family, name| {
             let path = folder.path().join(name);
             tiny::write(family, &path);
-            if has_markers {
+            if has_channels {
+                tiny::add_markers(&path, CHANNEL_MARKERS, true);
+                std::fs::write(path.join("chat_template.jinja"), CHANNEL_TEMPLATE).unwrap();
+            } else if has_markers {
                 tiny::add_markers(&path, MARKERS, false);
             }
             path
