@@ -118,6 +118,6 @@ fn on_the_cpu() {
     ignore = "the stand-in driver needs Linux on x86-64, so CUDA is NOT simulated here"
 )]
 fn through_the_stand_in() {
-    run_seeds("through_the_stand_in", Device::Cuda, Models::Decoders, 0..17);
+    run_seeds("through_the_stand_in", Device::Cuda, Models::Decoders, 0..testkit::tiny::NAMES.len() as u64);
     run_seeds("through_the_stand_in", Device::Cuda, Models::Encoders, 0..6);
 }
