@@ -207,6 +207,13 @@ func TestConstraintsToolsAndScoresCross(t *testing.T) {
 	same(t, math.Abs(float64(scores[0])-reference.Logprobs[0]) < 0.1 && scores[1] < scores[0], true)
 }
 
+func TestBannedPhrasesAndStopTokensCross(t *testing.T) {
+	text := must(engine.Generate(t.Context(), question(WithBannedPhrases("rome", "PARIS"), WithMaxTokens(12))...)).Text
+	same(t, strings.HasPrefix(text, "The capital of France is ") && !strings.Contains(text, "Paris"), true)
+	stopping := question(WithStopTokenIds(reference.Tokens[1:2]), WithMaxReasoningTokens(0))
+	same(t, must(engine.Generate(t.Context(), stopping...)).Text, "The")
+}
+
 func TestBiasesAlternativesAndSeveralRepliesCross(t *testing.T) {
 	top := must(engine.Generate(t.Context(), question(WithTopLogprobs(3))...)).TopTokens
 	for i, token := range reference.Tokens {

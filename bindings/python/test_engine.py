@@ -155,6 +155,12 @@ class EngineTest(unittest.TestCase):
         self.assertEqual(["".join(piece.text for piece in reply.pieces() if piece.reply == i) for i in range(3)], texts)
         self.assertEqual("".join(reply), texts[0])
 
+    def test_banned_phrases_and_stop_tokens_cross(self) -> None:
+        filtered = self.engine.generate(**QUESTION, max_tokens=12, banned_phrases=["rome", "PARIS"]).text
+        self.assertTrue(filtered.startswith("The capital of France is ") and "Paris" not in filtered, filtered)
+        stopped = self.engine.generate(**QUESTION, stop_token_ids=REFERENCE["tokens"][1:2], max_reasoning_tokens=0)
+        self.assertEqual(stopped.text, "The")
+
     def test_bad_settings_are_named(self) -> None:
         cases: list[tuple[type[Exception], dict[str, Any]]] = [
             (TypeError, {"max_token": 1}),

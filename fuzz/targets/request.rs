@@ -38,6 +38,7 @@ fn write_seeds() {
         json!({"prompt": "a", "choices": ["x", "é"]}),
         json!({"prompt": "a", "gbnf": "root ::= \"(\" root* \")\" | b{1,3} # c\nb ::= [^a-z\\n]"}),
         json!({"prompt": "a", "lark": "start: \"x\" start | B\nB: /b+/"}),
+        json!({"prompt": "a", "regex": "[ab ]+", "banned_phrases": ["a", "b b\nÉ"], "stop_token_ids": [9], "max_reasoning_tokens": 1}),
         json!({"prompt": "a", "continuations": ["b", "cd"]}),
         json!({"prompt": "a", "pooling": "mean", "normalize": false}),
     ];

@@ -138,6 +138,17 @@ await Test("constraints, tools and scores cross", async () =>
     Check(Math.Abs(done.Scores[1] - Expected<float[]>("logprobs")[0]) < 0.1);
 });
 
+await Test("banned phrases and stop tokens cross", async () =>
+{
+    var filtering = Question(request => request.BannedPhrases = ["rome", "PARIS"]);
+    filtering.MaxTokens = 12;
+    string text = (await engine.GenerateAsync(filtering)).Text;
+    Check(text.StartsWith("The capital of France is ") && !text.Contains("Paris"));
+    var stopping = Question(request => request.StopTokenIds = [Expected<uint[]>("tokens")[1]]);
+    stopping.MaxReasoningTokens = 0;
+    Check((await engine.GenerateAsync(stopping)).Text == "The");
+});
+
 await Test("biases, alternatives and several replies cross", async () =>
 {
     uint[][] top = (await engine.GenerateAsync(Question(request => request.TopLogprobs = 3))).TopTokens;

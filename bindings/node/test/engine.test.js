@@ -145,6 +145,13 @@ test("constraints, tools and scores cross", async () => {
   assert.ok(Math.abs(scores[1] - reference.logprobs.slice(0, -1).reduce((sum, more) => sum + more)) < 0.2);
 });
 
+test("banned phrases and stop tokens cross", async () => {
+  const { text } = await engine.generate({ ...question, maxTokens: 12, bannedPhrases: ["rome", "PARIS"] });
+  assert.ok(text.startsWith("The capital of France is ") && !text.includes("Paris"), text);
+  const stopped = await engine.generate({ ...question, stopTokenIds: [reference.tokens[1]], maxReasoningTokens: 0 });
+  assert.equal(stopped.text, "The");
+});
+
 test("biases, alternatives and several replies cross", async () => {
   const { topTokens } = await engine.generate({ ...question, topLogprobs: 3, speculation: "lookup" });
   assert.deepEqual(

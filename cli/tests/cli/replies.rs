@@ -58,6 +58,8 @@ fn every_kind_of_reply_comes_through_and_a_draft_model_changes_none() {
         json!({"prompt": "a", "continuations": ["b", "cd"]}),
         json!({"prompt": "a", "n": 3, "min_tokens": 30, "repetition_penalty": 1.2, "presence_penalty": 1, "dry_multiplier": 1}),
         json!({"prompt": "a", "logit_bias": {"77": 1000}, "speculate": "off"}),
+        json!({"prompt": "a", "choices": ["x", "y", "z"], "banned_phrases": "\u{feff}X\r\n\r\nz", "max_reasoning_tokens": 0}),
+        json!({"prompt": "a", "logit_bias": {"77": 1000}, "stop_token_ids": [77]}),
     ];
     let input = lines((0..).zip(requests).map(|(id, rest)| with(json!({"id": id, "seed": 1, "max_tokens": 90}), rest)));
     let results = feed(&mut tiny("run", &[]), &input).results();
@@ -69,6 +71,7 @@ fn every_kind_of_reply_comes_through_and_a_draft_model_changes_none() {
     assert!(results[5]["scores"][1]["tokens"] == 2 && results[5]["scores"][1]["logprob"].as_f64() < Some(0.0));
     assert!(results[6]["others"][1]["tokens"][30].is_u64());
     assert_eq!(results[7]["tokens"], json!(vec![77; 90]));
+    assert_eq!([&results[8]["text"], &results[9]["text"], &results[9]["finish_detail"]], ["y", "", "stop_string"]);
 
     let mut guessed =
         feed(&mut tiny("run", &["--speculate", tiny_model(), "--draft-tokens", "3", "--stats"]), &input).results();

@@ -22,6 +22,16 @@ class Weather(pydantic.BaseModel):
     in_celsius: bool
 
 
+def test_banned_phrases_are_not_streamed_and_stop_tokens_end_a_reply(server: Server) -> None:
+    chats = server.client.chat.completions
+    stream = chats.create(**ASK, max_tokens=12, stream=True, extra_body={"banned_phrases": ["rome", "PARIS"]})
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+    assert text.startswith("The capital of France is ") and "Paris" not in text
+    settings = {"stop_token_ids": CAPITAL["tokens"][1:2], "max_reasoning_tokens": 0}
+    (choice,) = chats.create(**ASK, extra_body=settings).choices
+    assert (choice.message.content, choice.finish_reason) == ("The", "stop")
+
+
 def test_a_chat_has_the_references_reply_usage_and_logprobs(server: Server) -> None:
     reply = server.client.chat.completions.create(**ASK, logprobs=True, top_logprobs=3, user="a player", seed=-1)
     (choice,) = reply.choices
@@ -156,6 +166,8 @@ def test_reasoning_comes_apart_whole_or_streamed(tmp_path: Path) -> None:
         deltas = [chunk.choices[0].delta.to_dict() for chunk in stream]
         for field, part in [("reasoning_content", "reasoning"), ("content", "text")]:
             assert "".join(delta.get(field, "") for delta in deltas) == expected[part]
+        brief = chats.create(**ASK, reasoning_effort="low", extra_body=settings | {"max_reasoning_tokens": 0})
+        assert brief.choices[0].message.content and "reasoning_content" not in brief.to_json()
         assert "reasoning_content" not in chats.create(**ASK, reasoning_effort="none", max_tokens=2).to_json()
 
 
