@@ -87,6 +87,11 @@ fn penalties_for_many_replies_come_in_small_pieces() {
 }
 
 #[test]
+fn so_do_their_banned_phrases() {
+    most_in_a_step("phrases", "llama", |_| (), 1);
+}
+
+#[test]
 fn so_do_many_branches_of_a_long_prompt() {
     most_in_a_step("branches", "llama", |_| (), 1);
 }

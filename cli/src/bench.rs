@@ -4,6 +4,7 @@ mod embed;
 mod replies;
 mod scenes;
 mod stalls;
+mod urgent;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -48,7 +49,11 @@ enum Workload {
     Story,
     /// A reply held to a JSON schema, against a free one of the same length
     Json,
-    /// The longest step under a budget (1 ms unless given), in six scenes that are heavy on bookkeeping
+    /// A story with 1,000 banned phrases, against the same without
+    Filter,
+    /// A reply beside seven less urgent prompts or replies, against the same alone
+    Urgent,
+    /// The longest step under a budget (1 ms unless given), in scenes that are heavy on bookkeeping
     Stalls,
     /// The embeddings of 256 short texts at once, and of one alone
     Embed,
@@ -184,6 +189,8 @@ impl Bench {
             Workload::Story => return self.measure_speculation(timer, replies::STORY),
             Workload::Json => return self.measure_constraint(timer),
             Workload::Embed => return self.measure_embedding(timer),
+            Workload::Filter => return self.measure_filter(timer),
+            Workload::Urgent => return self.measure_urgency(timer),
             Workload::Stalls => return self.measure_stalls(timer),
         };
         let round = self.fastest(|| timer.run(timer.prepare(load)?))?;

@@ -13,6 +13,8 @@ mod parked;
 mod plan;
 mod policy;
 mod queue;
+mod share;
+mod turns;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -25,6 +27,8 @@ use plan::Planner;
 pub use plan::{Chunk, ChunkKind, EXTRA_OUTPUTS, PassLimits, Planned};
 pub use policy::{Policy, Ranking};
 use queue::Queue;
+pub use share::{Contest, LessUrgentShare};
+use turns::Turns;
 
 use crate::kv::{Kv, PageMemory, Scope, Sequence};
 
@@ -67,6 +71,9 @@ pub struct Scheduler<T> {
     pins: BTreeMap<RequestId, Sequence>,
     parked: Parked,
     planner: Planner,
+    turns: Turns,
+    /// Chunks planned so far.
+    chunks_planned: u64,
     /// Entries visited, and pages' worth of tokens compared.
     visits: Cell<u64>,
 }
@@ -87,6 +94,8 @@ impl<T> Scheduler<T> {
             pins: BTreeMap::new(),
             parked: Parked::default(),
             planner: Planner::default(),
+            turns: Turns::default(),
+            chunks_planned: 0,
             visits: Cell::new(0),
         }
     }
@@ -132,6 +141,17 @@ impl<T> Scheduler<T> {
 
     pub fn running(&self) -> impl ExactSizeIterator<Item = (SequenceId, &Entry<T>)> {
         self.running.iter().map(|&id| (id, self.entry(id)))
+    }
+
+    /// The best priority among the sequences that could be in a pass.
+    fn urgent_priority(&self) -> i32 {
+        self.running().find(|(_, entry)| !entry.is_blocked).map_or(i32::MAX, |(_, entry)| entry.job.priority)
+    }
+
+    /// The running sequences that a pass is planned for. Any others get only a small share of it.
+    pub fn urgent(&self) -> impl Iterator<Item = (SequenceId, &Entry<T>)> {
+        let priority = self.urgent_priority();
+        self.running().take_while(move |(_, entry)| entry.job.priority <= priority)
     }
 
     pub fn preempted(&self) -> usize {

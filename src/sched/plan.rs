@@ -2,11 +2,14 @@
 //!
 //! Planning walks the running sequences once for each [`Stage`], a sequence at a time. It only reserves pages, so a
 //! plan that is dropped or never committed costs nothing but its time.
+//!
+//! The pass is planned for the sequences of the best priority as if they were alone. All others then share the few rows
+//! that [`PassLimits::less_urgent`] allows.
 
 use std::ops::Range;
 
 use super::admit::Claims;
-use super::{Entry, PromptOutputs, Scheduler, SequenceId, State};
+use super::{Contest, Entry, PromptOutputs, Scheduler, SequenceId, State};
 use crate::kv::PageMemory;
 use crate::model::PAGE_TOKENS;
 
@@ -15,6 +18,8 @@ const WORTH_WAITING: usize = 16;
 /// A repeated prompt, or a chat whose opening of a reply is written anew, parts from the first within this many tokens
 /// of its end.
 const UNSTEADY_TOKENS: usize = 8;
+/// Urgent prompts leave up to one of this many rows to less urgent ones, which would otherwise find the pass full.
+const ROWS_FOR_ONE_KEPT: usize = 5;
 /// Outputs in a pass beyond one per slot; each needs a whole row of logits.
 pub const EXTRA_OUTPUTS: usize = 31;
 
@@ -36,14 +41,18 @@ pub struct Chunk {
     pub outputs: Range<usize>,
     /// Another sequence parts from this one where the chunk ends, or is likely to.
     ends_at_fork: bool,
+    is_less_urgent: bool,
 }
 
-/// Prompt rows in a pass.
+/// Rows in a pass.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PassLimits {
+    /// For prompts.
     pub alone: usize,
-    /// While replies are running: few enough that they do not stall.
+    /// For prompts while replies are running: few enough that they do not stall.
     pub beside_replies: usize,
+    /// For all prompts and replies that are less urgent than others in the pass: see [`super::LessUrgentShare`].
+    pub less_urgent: usize,
 }
 
 /// What one piece of planning did.
@@ -68,9 +77,11 @@ enum Stage {
     /// Prompts take what they can from the cache.
     CatchUp,
     /// Up to half the pass goes first to prompts that can finish in it, so that a long one does not hold them up, and
-    /// to prompts that more urgent ones have long kept out.
+    /// to prompts that others have long kept out.
     EarlyPrompts,
     Prompts,
+    /// The sequences that the stages above have left out take turns.
+    LessUrgent,
 }
 
 #[derive(Default)]
@@ -82,6 +93,12 @@ pub struct Planner {
     /// Rows that are left, and how many of them are for early prompts.
     rows: usize,
     early_rows: usize,
+    /// The priority that the pass is for, and whether any less urgent sequence wants to be in it.
+    priority: i32,
+    is_contested: bool,
+    /// Prompt rows that are kept for those, and rows of any kind that they may still take.
+    kept_rows: usize,
+    less_urgent_rows: usize,
     /// The one sequence that this pass is for, if any must run alone.
     only: Option<SequenceId>,
     pub(super) claims: Claims,
@@ -117,9 +134,7 @@ impl<T> Scheduler<T> {
             if let Some(planned) = self.admit_piece(now_us, memory) {
                 return planned;
             }
-            let alone = self.running().find(|(_, entry)| entry.runs_alone).map(|(id, _)| id);
-            self.planner.only = alone;
-            self.planner.stage = Stage::Replies;
+            self.end_admission();
         }
         let Some(id) = self.next_to_visit() else {
             self.add_drafts(memory);
@@ -127,12 +142,17 @@ impl<T> Scheduler<T> {
         };
         let visit = match self.planner.stage {
             Stage::Admit => unreachable!("admission has ended"),
-            Stage::Replies => self.add_reply(id, now_us, memory),
+            Stage::Replies => self.add_reply(id, self.config.chunk_rows, now_us, memory),
             Stage::CatchUp => self.catch_up(id, memory),
             Stage::EarlyPrompts => self.add_early_prompt(id, now_us, memory),
             Stage::Prompts => self.add_prompt(id, self.planner.rows, now_us, memory),
+            Stage::LessUrgent => self.add_less_urgent(id, now_us, memory),
         };
         match visit {
+            Visit::Done if self.planner.stage == Stage::LessUrgent => {
+                self.turns.advance();
+                Planned::Working
+            }
             Visit::Done => {
                 self.planner.position += 1;
                 Planned::Working
@@ -147,39 +167,113 @@ impl<T> Scheduler<T> {
         std::mem::swap(chunks, &mut self.planner.chunks);
     }
 
+    /// The priority that the plan in the making is for; the best of all while it may still admit any sequence.
+    pub fn planned_priority(&self) -> i32 {
+        if self.planner.stage == Stage::Admit { i32::MIN } else { self.planner.priority }
+    }
+
+    /// How the chunks of the latest plan are divided, if less urgent sequences wanted to be in it.
+    pub fn contest(&self, chunks: &[Chunk]) -> Option<Contest> {
+        let rows = |are_less_urgent| {
+            let side = chunks.iter().filter(|chunk| chunk.is_less_urgent == are_less_urgent);
+            side.map(|chunk| chunk.positions.len()).sum()
+        };
+        self.planner.is_contested.then(|| Contest { urgent_rows: rows(false), less_urgent_rows: rows(true) })
+    }
+
+    fn end_admission(&mut self) {
+        let alone = self.running().find(|(_, entry)| entry.runs_alone).map(|(id, _)| id);
+        let priority = if alone.is_some() { i32::MAX } else { self.urgent_priority() };
+        let is_contested = self.running().any(|(_, entry)| entry.job.priority > priority && !entry.is_blocked);
+        self.planner.only = alone;
+        self.planner.priority = priority;
+        self.planner.is_contested = is_contested;
+        self.planner.stage = Stage::Replies;
+        // An encoder's text cannot be cut down to a few rows, so a less urgent one gets a pass to itself when it is due.
+        let needs_whole_texts = self.running().any(|(_, entry)| entry.job.prompt_outputs == PromptOutputs::Whole);
+        if is_contested && needs_whole_texts && self.planner.limits.less_urgent > 0 {
+            self.begin_less_urgent();
+        }
+    }
+
     /// Moves on to the next sequence that a stage has to do with; `None` after the last stage.
     fn next_to_visit(&mut self) -> Option<SequenceId> {
-        loop {
+        while self.planner.stage != Stage::LessUrgent {
             let wanted = if self.planner.stage == Stage::Replies { State::Decode } else { State::Prefill };
             while let Some(&id) = self.running.get(self.planner.position) {
                 let entry = self.entry(id);
+                if entry.job.priority > self.planner.priority {
+                    break;
+                }
                 if entry.state == wanted && !entry.is_blocked && self.planner.only.is_none_or(|only| only == id) {
                     return Some(id);
                 }
                 self.planner.position += 1;
             }
-            let planner = &mut self.planner;
-            planner.position = 0;
-            planner.stage = match planner.stage {
-                Stage::Admit => Stage::Replies,
-                Stage::Replies => Stage::CatchUp,
-                Stage::CatchUp => Stage::EarlyPrompts,
-                Stage::EarlyPrompts => Stage::Prompts,
-                Stage::Prompts => return None,
-            };
-            if planner.stage == Stage::CatchUp {
+            self.begin_next_stage();
+        }
+        self.turns.current().filter(|_| self.planner.less_urgent_rows > 0)
+    }
+
+    fn begin_next_stage(&mut self) {
+        let planner = &mut self.planner;
+        planner.position = 0;
+        match planner.stage {
+            Stage::Admit | Stage::LessUrgent => unreachable!("they do not walk the running sequences"),
+            Stage::Replies => {
+                planner.stage = Stage::CatchUp;
                 if planner.chunks.is_empty() {
                     planner.rows = planner.limits.alone;
                 }
+                if planner.is_contested {
+                    planner.kept_rows = planner.limits.less_urgent.min(planner.rows.div_ceil(ROWS_FOR_ONE_KEPT));
+                    planner.rows -= planner.kept_rows;
+                }
                 planner.early_rows = planner.rows / 2;
             }
+            Stage::CatchUp => planner.stage = Stage::EarlyPrompts,
+            Stage::EarlyPrompts => planner.stage = Stage::Prompts,
+            Stage::Prompts => self.begin_less_urgent(),
         }
     }
 
-    fn add_reply(&mut self, id: SequenceId, now_us: u64, memory: &mut dyn PageMemory) -> Visit {
+    fn begin_less_urgent(&mut self) {
+        let Self { planner, turns, running, entries, .. } = self;
+        planner.stage = Stage::LessUrgent;
+        planner.rows += planner.kept_rows;
+        if planner.is_contested {
+            // The urgent sequences may have ended while the pass was planned, and an empty pass would mean idleness.
+            planner.less_urgent_rows = planner.limits.less_urgent.max(usize::from(planner.chunks.is_empty()));
+        }
+        if planner.less_urgent_rows > 0 {
+            let sequences = running.iter().map(|id| (*id, &*entries[id]));
+            turns.arrange(sequences.filter(|(_, entry)| entry.job.priority > planner.priority && !entry.is_blocked));
+            self.count_visits(self.running.len());
+        }
+    }
+
+    fn add_less_urgent(&mut self, id: SequenceId, now_us: u64, memory: &mut dyn PageMemory) -> Visit {
+        let rows = self.planner.less_urgent_rows;
+        // It may have lost its slot, or ended, since the turns were arranged.
+        let visit = match self.get(id).map(|entry| entry.state) {
+            Some(State::Decode) => self.add_reply(id, rows, now_us, memory),
+            Some(State::Prefill) => match self.catch_up(id, memory) {
+                Visit::Done => self.add_prompt(id, rows.min(self.planner.rows), now_us, memory),
+                again @ Visit::Again(_) => again,
+            },
+            None | Some(State::Pending | State::Preempted | State::Completed) => Visit::Done,
+        };
+        if let Some(chunk) = self.planner.chunks.last_mut().filter(|chunk| chunk.id == id) {
+            chunk.is_less_urgent = true;
+            self.planner.less_urgent_rows = rows.saturating_sub(chunk.positions.len());
+        }
+        visit
+    }
+
+    fn add_reply(&mut self, id: SequenceId, rows: usize, now_us: u64, memory: &mut dyn PageMemory) -> Visit {
         let entry = self.entry(id);
-        let spare_rows = self.planner.rows - self.planner.limits.beside_replies / 2;
-        let more = (entry.gap().min(self.config.chunk_rows) - 1).min(spare_rows);
+        let spare_rows = self.planner.rows.saturating_sub(self.planner.limits.beside_replies / 2);
+        let more = (entry.gap().min(rows).min(self.config.chunk_rows) - 1).min(spare_rows);
         let start = entry.sequence.computed();
         if !self.add_chunk(id, start..start + 1 + more, now_us, memory) {
             return Visit::Again(self.make_room(id, now_us, memory));
@@ -273,9 +367,12 @@ impl<T> Scheduler<T> {
             if shared < from + WORTH_WAITING {
                 continue;
             }
-            if self.kv.needs_snapshots() && shared <= chunk.positions.end {
+            // A more urgent prompt is not cut short for it.
+            let may_cut = chunk.is_less_urgent || self.planner.stage != Stage::LessUrgent;
+            if may_cut && self.kv.needs_snapshots() && shared <= chunk.positions.end {
                 let shorter = other.chunk(chunk.id, chunk.positions.start..shared);
-                self.planner.chunks[index] = Chunk { ends_at_fork: true, ..shorter };
+                self.planner.chunks[index] =
+                    Chunk { ends_at_fork: true, is_less_urgent: chunk.is_less_urgent, ..shorter };
             }
             return true;
         }
@@ -287,6 +384,8 @@ impl<T> Scheduler<T> {
         let entry = self.entries.get_mut(&id).expect("running sequences exist");
         let is_reserved = self.kv.reserve(&mut entry.sequence, positions.end, memory);
         if is_reserved {
+            self.chunks_planned += 1;
+            entry.last_chunk = self.chunks_planned;
             entry.served_us = now_us;
             self.planner.chunks.push(entry.chunk(id, positions));
         }
@@ -304,10 +403,10 @@ impl<T> Scheduler<T> {
         Planned::Preempted(self.preempt_last(now_us).expect("this sequence is running"))
     }
 
-    /// Drafts get only the rows, outputs and pages that nothing else wants.
+    /// Drafts get only the rows, outputs and pages that nothing else wants. Less urgent replies get none.
     fn add_drafts(&mut self, memory: &mut dyn PageMemory) {
         let mut rows = self.planner.rows.min(self.spare_outputs());
-        let chunks = self.planner.chunks.iter_mut();
+        let chunks = self.planner.chunks.iter_mut().filter(|chunk| !chunk.is_less_urgent);
         for chunk in chunks.filter(|chunk| chunk.kind == ChunkKind::Decode && !chunk.outputs.is_empty()) {
             let entry = self.entries.get_mut(&chunk.id).expect("planned sequences exist");
             let room =
@@ -369,6 +468,7 @@ impl<T> Entry<T> {
             positions,
             outputs: first_output..end,
             ends_at_fork: end == self.fork || end == self.near_end,
+            is_less_urgent: false,
         }
     }
 }

@@ -32,3 +32,4 @@ mod speculation;
 mod steady;
 mod stopping;
 mod tools;
+mod urgency;

@@ -113,7 +113,7 @@ impl Simulation {
         let least = scheduler.peak_pages(MAX_LEN);
         Self {
             memory: FakeMemory { limit: [2 * least, rng.usize(..3) * 10], spare: least, ..FakeMemory::default() },
-            limits: PassLimits { alone: config.chunk_rows, beside_replies: config.chunk_rows / 2 },
+            limits: PassLimits { alone: config.chunk_rows, beside_replies: config.chunk_rows / 2, less_urgent: 0 },
             rng,
             scheduler,
             now_us: 0,
@@ -189,7 +189,7 @@ impl Simulation {
     fn plan(&mut self) {
         if !std::mem::replace(&mut self.is_planning, true) {
             self.look_ahead();
-            self.scheduler.begin_plan(self.limits);
+            self.scheduler.begin_plan(PassLimits { less_urgent: [0, 1, 3, 200][self.rng.usize(..4)], ..self.limits });
         }
         loop {
             match self.scheduler.plan_piece(self.now_us, &mut self.memory) {

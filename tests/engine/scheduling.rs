@@ -81,10 +81,10 @@ fn cancel_and_deadline_end_a_request_in_every_state() {
         Host::new("llama", |options| (options.slots, options.chunk_tokens, options.ageing_us) = (2, Some(50), 1 << 40));
     let submit =
         |priority, prompt| host.submit(with_priority(priority, request(tokens(prompt, prompt as u64), 500))).unwrap();
-    let (preempted, decoding) = (submit(5, 4), submit(0, 5));
+    let preempted = submit(5, 4);
     host.steps(2);
-    let (prefilling, pending) = (submit(0, 1000), submit(9, 6));
-    host.steps(1);
+    let (decoding, prefilling, pending) = (submit(0, 5), submit(0, 1000), submit(9, 6));
+    host.steps(3);
     let ids = [preempted, decoding, prefilling, pending];
     assert_eq!(
         ids.map(|id| host.status(id).unwrap().state),
@@ -122,7 +122,7 @@ fn flush_starts_a_batch_that_would_wait() {
     assert_eq!(order(&host), [1]);
 }
 
-struct Plenty;
+pub struct Plenty;
 
 impl PageMemory for Plenty {
     fn grow(&mut self, _: Tier, _: Need) -> usize {
@@ -159,7 +159,7 @@ impl Clocked {
 
     /// One pass; returns who was in it. A request ends with its prompt.
     fn pass(&mut self, now_us: u64) -> Vec<u64> {
-        self.0.begin_plan(PassLimits { alone: 10, beside_replies: 10 });
+        self.0.begin_plan(PassLimits { alone: 10, beside_replies: 10, less_urgent: 0 });
         while self.0.plan_piece(now_us, &mut Plenty) != Planned::Done {}
         let mut chunks = Vec::new();
         self.0.take_chunks(&mut chunks);
@@ -175,17 +175,14 @@ impl Clocked {
 
 #[test]
 fn ageing_lets_a_request_through_an_endless_stream_of_better_ones() {
-    // With one slot it waits in the queue; with two, it has a slot and waits for rows.
-    for (slots, policy, priority, prompt) in
-        [(1, Policy::FirstCome, 3, 10), (1, Policy::ShortestFirst, 0, 900), (2, Policy::FirstCome, 3, 10)]
-    {
-        let mut clocked = Clocked::new(slots, policy, Batching::IMMEDIATE);
+    for (policy, priority, prompt) in [(Policy::FirstCome, 3, 10), (Policy::ShortestFirst, 0, 900)] {
+        let mut clocked = Clocked::new(1, policy, Batching::IMMEDIATE);
         clocked.submit(0, priority, prompt, 0);
         let served = (1..100).find(|&turn| {
             clocked.submit(turn, 0, 10, turn * 100);
             clocked.pass(turn * 100).contains(&0)
         });
-        assert!(served.is_some_and(|turn| (5..=32).contains(&turn)), "{policy:?} with {slots} slots: {served:?}");
+        assert!(served.is_some_and(|turn| (5..=32).contains(&turn)), "{policy:?}: {served:?}");
     }
 }
 

@@ -72,9 +72,37 @@ fn run(timer: &Timer, request: &Request) -> Result<(f64, Vec<u32>)> {
     Ok(((done.tokens.len() - 1) as f64 / time.as_secs_f64(), done.tokens))
 }
 
+/// Made-up words, of which every tenth follows a common one. Like a real list, they start as many other words do.
+fn made_up_phrases(count: usize) -> Vec<String> {
+    const STARTS: [&str; 10] = ["sh", "ba", "li", "co", "da", "st", "wa", "fu", "as", "ho"];
+    const COMMON_WORDS: [&str; 5] = ["the", "a", "his", "to", "in"];
+    let phrase = |index: usize| {
+        let word = format!("{}{}{}q", STARTS[index / 100 % 10], STARTS[index / 10 % 10], STARTS[index % 10]);
+        if index.is_multiple_of(10) { format!("{} {word}", COMMON_WORDS[index / 10 % 5]) } else { word }
+    };
+    (0..count).map(phrase).collect()
+}
+
 impl Bench {
-    /// The pair of rates with the median ratio. The two run back to back, so the machine's drift cancels.
-    fn compare(&self, timer: &Timer, round: impl Fn() -> Result<[f64; 2]>) -> Result<([f64; 2], Round)> {
+    /// First with a list that the reply never meets, and then with very common words in it.
+    pub(super) fn measure_filter(&self, timer: &Timer) -> Result<(String, Round)> {
+        const COMMON: &str = "the of and a to in is was he that it his with as for had on at by but";
+        let (message, sampling) = STORY;
+        let free = Request { sampling, seed: Some(1), ..request(timer, message) };
+        let share_of_free_rate = |banned_phrases| -> Result<(f64, Round)> {
+            let filtered = Request { banned_phrases, ..free.clone() };
+            let ([free, filtered], round) =
+                self.compare(timer, || Ok([run(timer, &free)?.0, run(timer, &filtered)?.0]))?;
+            Ok((100.0 * filtered / free, round))
+        };
+        let (unmet, round) = share_of_free_rate(made_up_phrases(1000))?;
+        let common = COMMON.split(' ').map(String::from);
+        let (met, _) = share_of_free_rate(common.chain(made_up_phrases(980)).collect())?;
+        Ok((format!("{unmet:.1}% of a free reply's rate; {met:.1}% with 20 very common words banned"), round))
+    }
+
+    /// The pair of figures with the median ratio. The two run back to back, so the machine's drift cancels.
+    pub(super) fn compare(&self, timer: &Timer, round: impl Fn() -> Result<[f64; 2]>) -> Result<([f64; 2], Round)> {
         if timer.traces {
             timer.engine.start_trace()?;
         }

@@ -20,9 +20,10 @@ pub struct Scene {
     pub play: fn(&mut Stage) -> Result<()>,
 }
 
-pub const SCENES: [Scene; 6] = [
+pub const SCENES: [Scene; 7] = [
     Scene { name: "queue", play: queue },
     Scene { name: "penalties", play: penalties },
+    Scene { name: "phrases", play: phrases },
     Scene { name: "cancels", play: cancels },
     Scene { name: "branches", play: branches },
     Scene { name: "sessions", play: sessions },
@@ -115,6 +116,25 @@ fn penalties(stage: &mut Stage) -> Result<()> {
     let prompt = stage.cache_long_prompt(4096)?;
     let penalties = Penalties { dry_multiplier: 0.8, window: 4096, dry_breakers: Vec::new(), ..Penalties::default() };
     stage.engine.submit(Request { n: 64, penalties, ..request(prompt, 3) })?;
+    stage.step_to_the_end()
+}
+
+/// The replies write only three tokens, so they keep spelling banned words and have them taken back.
+fn phrases(stage: &mut Stage) -> Result<()> {
+    let prompt = stage.cache_long_prompt(1024)?;
+    let mut letters = Vec::new();
+    for text in ["a", "b", "."] {
+        letters.extend(stage.engine.tokenize(text, Default::default())?.pop());
+    }
+    let filler = (0..16_000).map(|number| format!("ab.{number}"));
+    stage.engine.submit(Request {
+        n: 64,
+        seed: Some(1),
+        sampling: Sampling::new(10.0, 0, 1.0, 0.0),
+        logit_bias: letters.into_iter().map(|token| (token, 1000.0)).collect(),
+        banned_phrases: ["a", "ab", "ba"].map(String::from).into_iter().chain(filler).collect(),
+        ..request(prompt, 8)
+    })?;
     stage.step_to_the_end()
 }
 

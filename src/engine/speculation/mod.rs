@@ -49,7 +49,7 @@ pub struct Round {
     /// The most guesses for one reply.
     most: usize,
     has_state: bool,
-    /// Prompts come before drafts and may leave them no rows, so the draft model works only while there are none.
+    /// Prompts of the same priority may leave drafts no rows, so the draft model works only while there are none.
     may_use_model: bool,
 }
 
@@ -66,7 +66,7 @@ impl Speculator {
     }
 
     pub fn begin_round(&mut self, scheduler: &Scheduler<Member>) -> Round {
-        let replies = scheduler.running().filter(|(_, entry)| entry.state == State::Decode).count();
+        let replies = scheduler.urgent().filter(|(_, entry)| entry.state == State::Decode).count();
         let estimate = self.cost.estimate(replies);
         let most = scheduler.most_further_outputs().div_ceil(replies.max(1)).min(MAX_DRAFT_TOKENS);
         Round {
@@ -75,7 +75,7 @@ impl Speculator {
             replies,
             most: most.min(self.fixed_tokens.unwrap_or(usize::MAX)),
             has_state: scheduler.kv.state_pages() > 0,
-            may_use_model: replies == scheduler.running().len(),
+            may_use_model: replies == scheduler.urgent().count(),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::pass::Abandoned;
 use super::{Phase, Stepper, Work};
 use crate::engine::member::Taken;
 use crate::engine::request::{Finish, Status};
@@ -48,7 +49,7 @@ impl Stepper {
         if cursor.chunk + 1 < self.pass.chunks.len() {
             return committed.map(|()| Work::Piece);
         }
-        self.pass.has_given_way = false;
+        self.pass.abandoned = Abandoned::default();
         self.end_pass();
         self.shared.announce(self.shared.mailbox());
         committed.map(|()| Work::PassEnded)
@@ -60,7 +61,9 @@ impl Stepper {
         let replies = chunks.iter().filter(|chunk| chunk.kind == ChunkKind::Decode);
         let decode_rows = replies.map(|chunk| chunk.positions.len()).sum();
         self.shared.mailbox().meter.count_pass(chunks.len(), rows - decode_rows, decode_rows, time.as_secs_f64());
-        if decode_rows == rows {
+        let contest = self.scheduler.contest(chunks);
+        self.pass.share.learn(contest, time);
+        if decode_rows == rows && contest.is_none_or(|contest| contest.less_urgent_rows == 0) {
             self.speculator.learn_from_pass(chunks.len(), rows, time);
         }
         self.pass.cost.learn(rows, time);

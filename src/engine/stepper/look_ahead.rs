@@ -77,7 +77,7 @@ impl Stepper {
         if self.speculator.drafter.as_mut().is_some_and(|drafter| drafter.forget_one(&self.scheduler)) {
             return Work::Piece;
         }
-        let speculating = self.scheduler.running().filter(|(_, entry)| entry.data.speculation() != Speculation::Off);
+        let speculating = self.scheduler.urgent().filter(|(_, entry)| entry.data.speculation() != Speculation::Off);
         self.to_visit.clear();
         self.to_visit.extend(speculating.map(|(id, _)| id));
         self.to_visit.reverse();

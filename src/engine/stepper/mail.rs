@@ -127,8 +127,10 @@ impl Stepper {
                     && let Some(entry) = self.scheduler.get_mut(id)
                 {
                     entry.is_blocked = false;
-                    if let Err(error) = self.matchers.check(id) {
-                        self.end_sequence(id, Finish::Failed(error));
+                    let priority = entry.job.priority;
+                    match self.matchers.check(id) {
+                        Ok(()) => self.give_way_to(priority),
+                        Err(error) => self.end_sequence(id, Finish::Failed(error)),
                     }
                 }
             }

@@ -14,7 +14,7 @@ use crate::error::{catch_panic, error};
 use crate::model::PAGE_TOKENS;
 use crate::runner::Advanced;
 use crate::sample::Adjuster;
-use crate::sched::{Chunk, ChunkKind, Entry, PassLimits, Planned, SequenceId};
+use crate::sched::{Chunk, ChunkKind, Entry, LessUrgentShare, PassLimits, Planned, SequenceId};
 use crate::{Error, Result};
 
 /// How long prompt rows may keep running replies waiting, and everything else.
@@ -51,15 +51,22 @@ impl PassCost {
     }
 }
 
+/// What passes have been abandoned for since the last one finished.
+#[derive(Default)]
+pub struct Abandoned {
+    for_cancels: bool,
+    for_urgency: bool,
+}
+
 /// Its lists are emptied when it is over, and kept for their memory.
 pub struct PlannedPass {
     pub chunks: Vec<Chunk>,
     pub batch: Batch,
     /// Its sequences that have ended while it runs. It still reads and writes their pages, and reads their adapters.
     pub retired: Vec<Retired>,
-    /// Whether a pass has been abandoned for a cancel or a more urgent request since the last one finished.
-    pub has_given_way: bool,
+    pub abandoned: Abandoned,
     pub cost: PassCost,
+    pub share: LessUrgentShare,
     pub adjuster: Adjuster,
 }
 
@@ -69,7 +76,8 @@ impl PlannedPass {
             chunks: Vec::new(),
             batch: Batch::default(),
             retired: Vec::new(),
-            has_given_way: false,
+            abandoned: Abandoned::default(),
+            share: LessUrgentShare::default(),
             cost: PassCost::default(),
             adjuster: Adjuster::new(vocabulary),
         }
@@ -90,6 +98,7 @@ impl Stepper {
         self.scheduler.begin_plan(PassLimits {
             alone: self.pass.cost.rows_within(PROMPT_TIME_ALONE, most),
             beside_replies: self.pass.cost.rows_within(PROMPT_TIME_BESIDE_REPLIES, most),
+            less_urgent: self.pass.share.rows(),
         });
         self.enter(Phase::Planning { has_changed: false })
     }
@@ -291,8 +300,8 @@ impl Stepper {
         let live_rows: usize = self.live_chunks().map(|(chunk, _)| chunk.positions.len()).sum();
         if live_rows == 0 || !matches!(self.phase, Phase::Running { .. }) {
             self.abandon_pass();
-        } else if 2 * live_rows < self.pass.batch.inputs.len() && !self.pass.has_given_way {
-            self.pass.has_given_way = true;
+        } else if 2 * live_rows < self.pass.batch.inputs.len() && !self.pass.abandoned.for_cancels {
+            self.pass.abandoned.for_cancels = true;
             self.abandon_pass();
         }
     }
@@ -304,7 +313,12 @@ impl Stepper {
     /// Abandons a long pass for a request that is more urgent than all in it. It does so only once between finished
     /// passes, so that a stream of urgent requests cannot stop all progress.
     pub(super) fn give_way_to(&mut self, priority: i32) {
-        if self.pass.chunks.is_empty() || self.pass.has_given_way || matches!(self.phase, Phase::Committing(_)) {
+        // The plan may be past admission, and no work is lost by starting it again.
+        if matches!(self.phase, Phase::Planning { .. }) && priority < self.scheduler.planned_priority() {
+            return self.abandon_pass();
+        }
+        if self.pass.chunks.is_empty() || self.pass.abandoned.for_urgency || matches!(self.phase, Phase::Committing(_))
+        {
             return;
         }
         if self.live_chunks().any(|(_, entry)| entry.job.priority <= priority) {
@@ -312,7 +326,7 @@ impl Stepper {
         }
         let rows = self.pass.chunks.iter().map(|chunk| chunk.positions.len()).sum();
         if self.pass.cost.has_long_to_go(rows, self.runner.pass_time()) {
-            self.pass.has_given_way = true;
+            self.pass.abandoned.for_urgency = true;
             self.abandon_pass();
         }
     }
