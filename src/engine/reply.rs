@@ -2,6 +2,7 @@
 //!
 //! A token joins the job at once, but becomes text only when it is *released*. Without a word filter that is at once too.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -10,7 +11,7 @@ use super::request::{Completion, Finish};
 use super::speculation::Guessing;
 use super::task::Generation;
 use crate::backend::{Batch, Output, Pick};
-use crate::filter::{Ending, NewToken, ReplyFilter, Verdict};
+use crate::filter::{Ending, Freedom, NewToken, ReplyFilter, Verdict};
 use crate::sample::{Adjuster, Choice, Context, MAX_DRAFT_TOKENS, Mask, TopToken, mask_words, random};
 use crate::sched::Job;
 use crate::text::{ReasoningProgress, ReplyParts, Text, call_format};
@@ -32,8 +33,8 @@ pub struct Reply {
     first_progress: ReasoningProgress,
     progress: ReasoningProgress,
     filter: Option<ReplyFilter>,
-    /// The positions among this pass's outputs at which the grammar allows only one token.
-    forced_positions: Vec<usize>,
+    /// What the grammar allows at each of this pass's outputs, if there is a filter too. The next one is first.
+    freedoms: VecDeque<Freedom>,
     /// Set when the job's reply is to be cut to this many tokens. Until that is done, it takes no token.
     pub rewind_to: Option<usize>,
     released_tokens: usize,
@@ -66,7 +67,7 @@ impl Reply {
             first_progress: parts.progress(),
             progress: parts.progress(),
             filter: settings.filter.clone().map(|filter| ReplyFilter::new(filter, continued, text, expected_tokens)),
-            forced_positions: Vec::with_capacity(1 + MAX_DRAFT_TOKENS),
+            freedoms: VecDeque::with_capacity(1 + MAX_DRAFT_TOKENS),
             rewind_to: None,
             released_tokens: 0,
             published_tokens: 0,
@@ -152,6 +153,11 @@ impl Reply {
         }
     }
 
+    /// Whether [`Reply::narrow`] may have anything to do.
+    pub fn narrows_masks(&self) -> bool {
+        self.filter.is_some() || self.settings.max_reasoning_tokens.is_some()
+    }
+
     /// Narrows the mask of [`Reply::output`], which has what any grammar allows. Call it for each output in order.
     pub fn narrow(&mut self, job: &Job, position: usize, text: &Text, mask: &mut Mask) {
         let guesses = &job.draft[..position + 1 - job.tokens.len()];
@@ -164,10 +170,10 @@ impl Reply {
         let Some(filter) = &self.filter else { return };
         let reply_len = position + 1 - job.prompt_len;
         if guesses.is_empty() {
-            self.forced_positions.clear();
+            self.freedoms.clear();
         }
-        if self.settings.grammar.is_some() && mask.count() == 1 {
-            self.forced_positions.push(reply_len);
+        if self.settings.grammar.is_some() {
+            self.freedoms.push_back(Freedom::of(mask.count(), mask.vocabulary()));
         }
         if filter.narrows(reply_len) {
             filter.narrow(reply_len, text.token_bytes(job.token(position)), mask);
@@ -183,15 +189,15 @@ impl Reply {
             self.logprobs.push(pick.logprob);
             self.top_tokens.extend(&pick.top[..self.settings.top_logprobs]);
         }
-        let is_forced = self.forced_positions.contains(&job.reply().len())
-            || self.progress.must_close(self.settings.max_reasoning_tokens);
-        self.take_token(job, token, is_forced, text)
+        let must_close = self.progress.must_close(self.settings.max_reasoning_tokens);
+        let freedom = self.freedoms.pop_front().unwrap_or(if must_close { Freedom::Forced } else { Freedom::Prose });
+        self.take_token(job, token, freedom, text)
     }
 
     /// Takes tokens that the grammar leaves no choice about. Returns why the reply ends if it does.
     pub fn take_forced(&mut self, job: &mut Job, tokens: impl Iterator<Item = u32>, text: &Text) -> Option<Finish> {
         for token in tokens {
-            let finish = self.take_token(job, token, true, text);
+            let finish = self.take_token(job, token, Freedom::Forced, text);
             if finish.is_some() || self.rewind_to.is_some() {
                 return finish;
             }
@@ -199,7 +205,7 @@ impl Reply {
         None
     }
 
-    fn take_token(&mut self, job: &mut Job, token: u32, is_forced: bool, text: &Text) -> Option<Finish> {
+    fn take_token(&mut self, job: &mut Job, token: u32, freedom: Freedom, text: &Text) -> Option<Finish> {
         job.tokens.push(token);
         self.guessing.lookup.learn(&job.tokens);
         let chosen_finish = self.finish_by(token, text);
@@ -213,7 +219,7 @@ impl Reply {
             (None, Some(_)) => Ending::Cut,
             (None, None) => Ending::GoesOn,
         };
-        let verdict = self.ask_filter(token, is_forced, ending, text);
+        let verdict = self.ask_filter(token, freedom, ending, text);
         self.progress = self.progress.after(text, token);
         match verdict {
             Verdict::Keep => {}
@@ -239,7 +245,7 @@ impl Reply {
         }
     }
 
-    fn ask_filter(&mut self, token: u32, is_forced: bool, ending: Ending, text: &Text) -> Verdict {
+    fn ask_filter(&mut self, token: u32, freedom: Freedom, ending: Ending, text: &Text) -> Verdict {
         let Some(filter) = &mut self.filter else { return Verdict::Keep };
         let Generation { toolset, has_constraint, .. } = &*self.settings;
         let is_answering = self.progress.is_answering();
@@ -252,7 +258,7 @@ impl Reply {
         filter.push(NewToken {
             id: token,
             bytes,
-            is_forced,
+            freedom,
             // White space at the start of an answer is dropped, and stop strings do not match within calls.
             heeds_stops: is_answering && toolset.is_none() && !bytes.trim_ascii().is_empty(),
             is_constrained: *has_constraint || must_call || self.call_reader.as_ref().is_some_and(CallReader::is_open),

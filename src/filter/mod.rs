@@ -16,4 +16,4 @@ mod scan;
 pub(crate) use cache::PhraseCache;
 pub use list::MAX_BANNED_PHRASES;
 pub(crate) use list::check_list;
-pub(crate) use reply::{Ending, FilterSettings, NewToken, ReplyFilter, Verdict};
+pub(crate) use reply::{Ending, FilterSettings, Freedom, NewToken, ReplyFilter, Verdict};

@@ -20,7 +20,7 @@ const HELD_CHOICES: usize = 8;
 /// The most times that tokens are taken back before the reply gets further than it has been.
 const MOST_TRIES: usize = 256;
 /// The most times that a reply goes back to a choice before the phrase. It may get further each time and meet the same
-/// phrase again, as when a schema requires a key that is banned.
+/// phrase again, as when a schema requires a banned key after a number.
 const MOST_DETOURS: usize = 64;
 /// Taking a word back wastes two passes. From a reply's second phrase on, tokens that spell a phrase by themselves are
 /// ruled out beforehand for this many positions, which keeps the waste on such words under 2%.
@@ -49,12 +49,32 @@ pub enum Ending {
     Cut,
 }
 
+/// How much choice the model has at a position.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Freedom {
+    Forced,
+    /// As among a grammar's options, or the digits of a number.
+    Options,
+    /// As within a string.
+    Prose,
+}
+
+impl Freedom {
+    /// Under a grammar that allows this many tokens.
+    pub fn of(allowed: usize, vocabulary: usize) -> Self {
+        match allowed {
+            1 => Self::Forced,
+            _ if 3 * allowed < vocabulary => Self::Options,
+            _ => Self::Prose,
+        }
+    }
+}
+
 pub struct NewToken<'a> {
     pub id: u32,
     /// Empty for a token that is structure and not text.
     pub bytes: &'a [u8],
-    /// Whether no other token could have come here.
-    pub is_forced: bool,
+    pub freedom: Freedom,
     /// Whether a stop string after it is sure to end the reply.
     pub heeds_stops: bool,
     /// Whether a grammar may force text after it.
@@ -76,7 +96,7 @@ pub enum Verdict {
 #[derive(Clone, Copy)]
 struct Checkpoint {
     token: u32,
-    is_forced: bool,
+    freedom: Freedom,
     /// Where the token's bytes end.
     end: usize,
     ends_at_seam: bool,
@@ -86,6 +106,10 @@ struct Checkpoint {
 }
 
 impl Checkpoint {
+    fn was_chosen(&self) -> bool {
+        self.freedom != Freedom::Forced
+    }
+
     fn is_clean(&self) -> bool {
         self.cursors.iter().all(|cursor| cursor.offset == self.end)
     }
@@ -134,7 +158,7 @@ impl ReplyFilter {
         seams.push(true);
         let start = Checkpoint {
             token: 0,
-            is_forced: true,
+            freedom: Freedom::Forced,
             end: bytes.len(),
             ends_at_seam: true,
             cursors: [Cursor::START; 2],
@@ -229,7 +253,7 @@ impl ReplyFilter {
         let before = self.last();
         let mut after = Checkpoint {
             token: token.id,
-            is_forced: token.is_forced,
+            freedom: token.freedom,
             end: self.bytes.len(),
             ends_at_seam: token.bytes.is_empty(),
             cursors: before.cursors,
@@ -258,7 +282,7 @@ impl ReplyFilter {
 
     /// How many of the held tokens come before the choices that a grammar may yet make the reply go back to.
     fn before_held_choices(&self) -> usize {
-        let choices = self.held.iter().enumerate().rev().filter(|(_, held)| !held.is_forced);
+        let choices = self.held.iter().enumerate().rev().filter(|(_, held)| held.was_chosen());
         choices.take(HELD_CHOICES).last().map_or(self.held.len(), |(index, _)| index)
     }
 
@@ -277,7 +301,7 @@ impl ReplyFilter {
         let first = self.held.partition_point(|held| held.end <= found.bytes.start);
         let shows_end = |held: &Checkpoint| held.end > found.bytes.end || held.ends_at_seam;
         let last = self.held.iter().position(|held| held.end >= found.bytes.end && shows_end(held));
-        let mut choices = (first..=last.unwrap_or(self.held.len() - 1)).filter(|&index| !self.held[index].is_forced);
+        let mut choices = (first..=last.unwrap_or(self.held.len() - 1)).filter(|&index| self.held[index].was_chosen());
         let first_choice = choices.next();
         let last_choice = choices.next_back().or(first_choice);
         let is_repeat = self.last_item.replace(found.item).is_some();
@@ -308,7 +332,9 @@ impl ReplyFilter {
     /// Refuses the last choice among the first `count` held tokens, from which there is no way on.
     fn take_detour(&mut self, count: usize) -> Verdict {
         self.detours += 1;
-        match self.held[..count].iter().rposition(|held| !held.is_forced) {
+        // Refusing the token that ends a string would only put the phrase off, and make the string run on.
+        let has_options = |&choice: &usize| self.held[choice].freedom == Freedom::Options;
+        match self.held[..count].iter().rposition(Checkpoint::was_chosen).filter(has_options) {
             Some(choice) if self.detours <= MOST_DETOURS => self.refuse(choice, true),
             _ => self.fail(),
         }

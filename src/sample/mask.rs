@@ -3,6 +3,7 @@
 /// One row's mask, laid out as [`super::mask_words`] says. It always allows some token.
 pub struct Mask<'a> {
     words: &'a mut [u32],
+    vocabulary: usize,
 }
 
 impl<'a> Mask<'a> {
@@ -10,7 +11,11 @@ impl<'a> Mask<'a> {
         if let Some(partial) = words.get_mut(vocabulary / 32) {
             *partial &= (1 << (vocabulary % 32)) - 1;
         }
-        Self { words }
+        Self { words, vocabulary }
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
     }
 
     pub fn allows(&self, token: u32) -> bool {

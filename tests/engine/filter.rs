@@ -2,7 +2,7 @@
 
 use engine::{Completion, Constraint, Encode, ErrorKind, Finish, Prompt, Request, Sampling};
 use serde_json::json;
-use testkit::host::{Host, assert_same, request, tokens};
+use testkit::host::{Host, assert_same, chat, request, tokens};
 
 const LIST: [&str; 3] = ["A", "an aa", "nan"];
 
@@ -225,6 +225,33 @@ fn a_filter_that_leaves_no_token_fails_its_request_and_spares_its_session() {
         assert!(!has_phrase(&host.detokenize(&got.tokens, false).unwrap(), &["the", "damn"]));
     }
     assert_eq!(host.run(&next_turn).prompt_tokens, tokens(3, 9));
+}
+
+#[test]
+fn a_string_is_not_drawn_out_to_put_off_a_banned_key() {
+    let host = Host::new("llama", |_| ());
+    let properties = json!({"a": {"type": "string"}, "damn": {"type": "null"}});
+    let schema = json!({"type": "object", "properties": properties, "required": ["a", "damn"]});
+    let closing = Request {
+        logit_bias: vec![(token(&host, "\""), 300.0)],
+        max_tokens: Some(30),
+        ..held_to(Constraint::JsonSchema(schema.to_string()), 1)
+    };
+    let got = run_clean(&host, &["damn"], closing);
+    assert!(matches!(&got.finish, Finish::Failed(error) if error.message.contains("banned_phrases[0]")), "{got:?}");
+}
+
+#[test]
+fn a_reply_does_not_complete_a_phrase_that_its_given_words_begin() {
+    let host = Host::new("llama", |_| ());
+    let begun = chat(&[("user", "Well?"), ("assistant", "Oh DA")], 9).prompt;
+    let replies = |phrase| -> String {
+        let choosing = |seed| held_to(Constraint::Choices(strings(&["mn.", "rk."])), seed);
+        let continuing = |seed| Request { prompt: begun.clone(), continue_final_message: true, ..choosing(seed) };
+        (0..12).map(|seed| host.run(&banning(&[phrase], continuing(seed))).text).collect()
+    };
+    assert!(replies("heck").contains("mn"));
+    assert_eq!(replies("damn"), "rk.".repeat(12));
 }
 
 #[test]

@@ -6,20 +6,38 @@ use crate::model::PAGE_TOKENS;
 use crate::sample::Mask;
 use crate::sched::{ChunkKind, Entry, SequenceId};
 
+/// How many of the batch's masks have been narrowed.
+#[derive(Clone, Copy, Default)]
+pub struct MaskCursor {
+    chunk: usize,
+    /// The next output, within that chunk and within the batch.
+    within_chunk: usize,
+    output: usize,
+}
+
 impl Stepper {
-    /// Call it once the batch has the grammars' masks.
-    pub(super) fn narrow_masks(&mut self) {
-        let PlannedPass { chunks, batch, .. } = &mut self.pass;
-        let mut outputs = batch.outputs.iter();
-        for chunk in chunks.iter().filter(|chunk| chunk.kind != ChunkKind::Pooled) {
+    /// Narrows one mask, as that takes time in proportion to the vocabulary; returns whether there was one. Call it
+    /// once the batch has the grammars' masks.
+    pub(super) fn narrow_next_mask(&mut self) -> bool {
+        let PlannedPass { chunks, batch, narrowed, .. } = &mut self.pass;
+        // A batch's pools follow all of its outputs.
+        while let Some(chunk) = chunks.get(narrowed.chunk).filter(|chunk| chunk.kind != ChunkKind::Pooled) {
+            let Some(position) = chunk.outputs.clone().nth(narrowed.within_chunk) else {
+                narrowed.chunk += 1;
+                narrowed.within_chunk = 0;
+                continue;
+            };
+            let words = batch.outputs[narrowed.output].mask.clone();
+            narrowed.within_chunk += 1;
+            narrowed.output += 1;
             let Entry { job, data: member, .. } = self.scheduler.get_mut(chunk.id).expect("planned sequences exist");
-            for (position, output) in chunk.outputs.clone().zip(&mut outputs) {
-                if let Some(reply) = member.reply().filter(|_| !output.mask.is_empty()) {
-                    let mut mask = Mask::new(&mut batch.masks[output.mask.clone()], self.runner.program.vocabulary);
-                    reply.narrow(job, position, &self.shared.text, &mut mask);
-                }
+            if let Some(reply) = member.reply().filter(|reply| reply.narrows_masks() && !words.is_empty()) {
+                let mut mask = Mask::new(&mut batch.masks[words], self.runner.program.vocabulary);
+                reply.narrow(job, position, &self.shared.text, &mut mask);
+                return true;
             }
         }
+        false
     }
 
     /// Takes back the tokens that a reply no longer wants, if there are any. No running pass may use the sequence.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::commit::CommitCursor;
 use super::endings::Retired;
+use super::filtering::MaskCursor;
 use super::{Phase, Stepper, Work};
 use crate::backend::{Batch, Limit};
 use crate::engine::adapters::HeldAdapter;
@@ -62,6 +63,7 @@ pub struct Abandoned {
 pub struct PlannedPass {
     pub chunks: Vec<Chunk>,
     pub batch: Batch,
+    pub narrowed: MaskCursor,
     /// Its sequences that have ended while it runs. It still reads and writes their pages, and reads their adapters.
     pub retired: Vec<Retired>,
     pub abandoned: Abandoned,
@@ -75,6 +77,7 @@ impl PlannedPass {
         Self {
             chunks: Vec::new(),
             batch: Batch::default(),
+            narrowed: MaskCursor::default(),
             retired: Vec::new(),
             abandoned: Abandoned::default(),
             share: LessUrgentShare::default(),
@@ -239,8 +242,7 @@ impl Stepper {
         match self.runner.advance(&self.pass.batch, has_masks, limit, &mut self.trace)? {
             Advanced::Partly => {}
             Advanced::NeedsMasks => {
-                if self.matchers.collect(limit.deadline, Some(&mut self.pass.batch.masks)) {
-                    self.narrow_masks();
+                if self.matchers.collect(limit.deadline, Some(&mut self.pass.batch.masks)) && !self.narrow_next_mask() {
                     return Ok(self.enter(Phase::Running { has_masks: true }));
                 }
             }
@@ -282,6 +284,7 @@ impl Stepper {
         self.retired.append(&mut self.pass.retired);
         self.pass.chunks.clear();
         self.pass.batch.clear();
+        self.pass.narrowed = MaskCursor::default();
         self.phase = Phase::Rebalancing;
     }
 
