@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use engine::Chat;
+use engine::json::Lenient;
 use engine::{
     AdapterChoice, AdapterId, Completion, Constraint, Embedding, Finish, Penalties, Pooling, Prompt, Request, Sampling,
     Speculation, ToolCall, ToolChoice, Tools,
 };
-use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::de::{Error as _, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -53,7 +54,7 @@ struct Fields {
     dry_base: Option<f32>,
     dry_allowed_length: Option<usize>,
     dry_breakers: Option<Vec<String>>,
-    logit_bias: Option<BTreeMap<u32, f32>>,
+    logit_bias: Option<BTreeMap<TokenKey, f32>>,
     min_tokens: Option<usize>,
     top_logprobs: Option<usize>,
     speculate: Option<SpeculationName>,
@@ -102,19 +103,32 @@ enum SpeculationName {
 /// By the names that `--adapter` gave them.
 pub type Adapters = BTreeMap<String, AdapterId>;
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Strings {
-    One(String),
-    Many(Vec<String>),
+/// A list of strings, or one alone.
+#[derive(Default)]
+pub struct Strings(pub Vec<String>);
+
+impl<'de> Deserialize<'de> for Strings {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Value::deserialize(deserializer)? {
+            Value::String(one) => Ok(Self(vec![one])),
+            other => Vec::deserialize(Lenient(other))
+                .map(Self)
+                .map_err(|_| D::Error::custom("expected a string or a list of strings")),
+        }
+    }
 }
 
-impl Strings {
-    fn into_list(self) -> Vec<String> {
-        match self {
-            Self::One(string) => vec![string],
-            Self::Many(strings) => strings,
-        }
+/// A token's id as the name of an object's member.
+#[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(try_from = "String")]
+struct TokenKey(u32);
+
+impl TryFrom<String> for TokenKey {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let id = engine::json::parse(&name).and_then(|number| u32::deserialize(Lenient(number)));
+        id.map(Self).map_err(|_| format!("{name:.80?} is not a token's id"))
     }
 }
 
@@ -139,31 +153,32 @@ impl Job {
     pub fn parse(line: &[u8], adapters: &Adapters, own: Embedding) -> Result<Self> {
         ensure!(line.len() <= MAX_LINE_BYTES, "the line is too long; the limit is {MAX_LINE_BYTES} bytes");
         let text = str::from_utf8(line).map_err(|cause| anyhow!("the line is not UTF-8: {cause}"))?;
-        ensure!(text.trim_start().starts_with('{'), "invalid JSON: a request is an object, all on one line");
-        engine::json::check_size(line)?;
-        let mut json = serde_json::Deserializer::from_str(text);
-        let fields: Fields = serde_path_to_error::deserialize(&mut json).map_err(|error| match error.inner() {
-            cause if cause.is_data() => anyhow!("{error}"),
-            cause => anyhow!("invalid JSON: {cause}"),
-        })?;
-        json.end().map_err(|cause| anyhow!("invalid JSON: {cause}"))?;
-        if fields.action.as_ref().is_some_and(|action| !matches!(action, Action::Configure)) {
-            let all: Map<String, Value> = engine::json::parse(text)?;
-            let is_stray =
-                |name: &&String| !all[*name].is_null() && !["id", "session", "action"].contains(&name.as_str());
-            if let Some(stray) = all.keys().find(is_stray) {
-                bail!("{stray} has no meaning beside this action");
-            }
+        let Value::Object(fields) = engine::json::parse(text).map_err(|cause| anyhow!("invalid JSON: {cause}"))? else {
+            bail!("invalid JSON: a request is an object, all on one line");
+        };
+        let is_setting = |(name, value): &(&String, &Value)| {
+            !value.is_null() && !["id", "session", "action"].contains(&name.as_str())
+        };
+        let setting = fields.iter().find(is_setting).map(|(name, _)| name.clone());
+        let fields = Fields::read(fields.into())?;
+        if let Some(setting) = setting
+            && fields.action.as_ref().is_some_and(|action| !matches!(action, Action::Configure))
+        {
+            bail!("{setting} has no meaning beside this action");
         }
         fields.into_job(adapters, own)
     }
 
     pub fn from_json(fields: Value, adapters: &Adapters, own: Embedding) -> Result<Self> {
-        serde_path_to_error::deserialize::<_, Fields>(fields)?.into_job(adapters, own)
+        Fields::read(fields)?.into_job(adapters, own)
     }
 }
 
 impl Fields {
+    fn read(fields: Value) -> Result<Self> {
+        Ok(serde_path_to_error::deserialize(Lenient(fields))?)
+    }
+
     fn into_job(self, adapters: &Adapters, own: Embedding) -> Result<Job> {
         let choice = ToolChoice::from_json(&self.tool_choice)?;
         let in_session = self.session.is_some();
@@ -227,7 +242,7 @@ impl Fields {
                 dry_allowed_length: self.dry_allowed_length.unwrap_or(defaults.penalties.dry_allowed_length),
                 dry_breakers: self.dry_breakers.unwrap_or(defaults.penalties.dry_breakers),
             },
-            logit_bias: self.logit_bias.into_iter().flatten().collect(),
+            logit_bias: self.logit_bias.into_iter().flatten().map(|(token, bias)| (token.0, bias)).collect(),
             min_tokens: self.min_tokens.unwrap_or_default(),
             top_logprobs: self.top_logprobs.unwrap_or_default(),
             constraint: Constraint::at_most_one([
@@ -249,9 +264,9 @@ impl Fields {
                 SpeculationName::Draft => Speculation::Draft,
             }),
             seed: self.seed,
-            stop: self.stop.map(Strings::into_list).unwrap_or_default(),
+            stop: self.stop.unwrap_or_default().0,
             stop_token_ids: self.stop_token_ids.unwrap_or_default(),
-            banned_phrases: self.banned_phrases.map(Strings::into_list).unwrap_or_default(),
+            banned_phrases: self.banned_phrases.unwrap_or_default().0,
             max_reasoning_tokens: self.max_reasoning_tokens,
             priority: self.priority.unwrap_or_default(),
             ignore_eos: self.ignore_eos.unwrap_or_default(),

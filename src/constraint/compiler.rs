@@ -188,8 +188,9 @@ fn to_lark(constraint: &Constraint) -> Result<String> {
         Constraint::Lark(source) => return Ok(clean(source)),
         Constraint::Gbnf(source) => gbnf::translate(&clean(source), &mut lark)?,
         Constraint::JsonSchema(json) => {
-            let schema = serde_json::from_str(&clean(json));
-            let schema = schema.map_err(|cause| error!(InvalidArgument, "it is not valid JSON: {cause}"))?;
+            let schema = crate::json::parse(json);
+            let mut schema = schema.map_err(|cause| error!(InvalidArgument, "it is not valid JSON: {cause}"))?;
+            crate::json::mend_schema(&mut schema);
             check_properties(&schema)?;
             lark.json(&schema)?
         }

@@ -103,7 +103,9 @@ impl Toolset {
     pub fn new(source: Tools, text: &Text) -> Result<Option<Self>> {
         crate::lark::check_size("tools", source.json.len())?;
         let refuse = |cause| error!(InvalidArgument, "tools must be a JSON list: {cause}");
-        let offered: Vec<Value> = crate::json::read(source.json.trim_start_matches('\u{feff}'), "the tools", refuse)?;
+        let mut offered = crate::json::read(&source.json, "the tools", refuse)?;
+        crate::json::mend_tools(&mut offered);
+        let offered: Vec<Value> = serde_json::from_value(offered).map_err(refuse)?;
         within("the number of tools", offered.len(), usize::from(source.choice == ToolChoice::Required), MAX_TOOLS)?;
         let mut callable: Vec<(String, Value)> = Vec::new();
         for (index, tool) in offered.iter().enumerate() {

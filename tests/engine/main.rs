@@ -14,6 +14,7 @@ mod families;
 mod faults;
 mod faulty_backend;
 mod filter;
+mod foreign_json;
 mod kernels;
 #[cfg(target_os = "linux")]
 mod pages;

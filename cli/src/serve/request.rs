@@ -6,6 +6,7 @@ use std::sync::Arc;
 use axum::body::Bytes;
 use axum::extract::FromRequest;
 use axum::http::StatusCode;
+use engine::json::Lenient;
 use engine::{Prompt, Request};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -49,9 +50,8 @@ impl FromRequest<Arc<Server>> for Body {
             }
             status => ApiError::new(status, refusal.body_text()),
         })?;
-        let mut fields: Map<String, Value> =
-            engine::json::parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-                .map_err(|cause| ApiError::invalid(format!("the body is not a JSON object: {cause}")))?;
+        let mut fields: Map<String, Value> = engine::json::parse(bytes)
+            .map_err(|cause| ApiError::invalid(format!("the body is not a JSON object: {cause}")))?;
         fields.retain(|name, value| !value.is_null() && !IGNORED.split(' ').any(|ignored| ignored == name));
         let mut body = Self { fields, model: String::new() };
         body.refuse(ONLY_FOR_RUN)?;
@@ -88,7 +88,7 @@ struct NamedSchema {
 
 impl Body {
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        let value = self.fields.shift_remove(name).map(serde_json::from_value).transpose();
+        let value = self.fields.shift_remove(name).map(|value| T::deserialize(Lenient(value))).transpose();
         value.map_err(|cause| ApiError::invalid(format!("{name}: {cause}")))
     }
 

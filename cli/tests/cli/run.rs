@@ -89,6 +89,26 @@ fn a_file_as_windows_saves_it_gives_the_same_replies() {
 }
 
 #[test]
+fn lines_as_other_languages_write_them_give_the_same_replies() {
+    let foreign = r#"{"id": 0, "tokens": [1e1, 11.0], "max_tokens": 3.0, "seed": 1e19, "priority": -1.0, "stop": {},
+        "stop_token_ids": {}, "logit_bias": {"12.0": 2.5}, "logprobs": true}
+        |{"id": 1, "session": "inn", "prompt": "a \ud83d", "max_tokens": 2, "seed": 0, "logit_bias": [], "logprobs": true}
+        |{"id": 2, "session": "inn", "action": {"rewind": 0.0}}
+        |{"id": 3, "prompt": "a", "max_tokens": 2.5}
+        |{"id": 4, "prompt": "a", "seed": 1e20}"#;
+    let got = feed(&mut tiny("run", &[]), foreign.replace('\n', "").replace('|', "\n")).results();
+    let seed = 10_000_000_000_000_000_000_u64;
+    let plain = [
+        json!({"id": 0, "tokens": [10, 11], "max_tokens": 3, "seed": seed, "logit_bias": {"12": 2.5}, "logprobs": true}),
+        json!({"id": 1, "prompt": "a \u{fffd}", "max_tokens": 2, "seed": 0, "logprobs": true}),
+    ];
+    assert_eq!(replies(&got[..2]), replies(&run(&[], plain)));
+    assert_eq!(got[2]["turns"], 0);
+    assert!(got[3]["error"].as_str().unwrap().starts_with("max_tokens: invalid type: floating point `2.5`"));
+    assert!(got[4]["error"].as_str().unwrap().starts_with("seed: invalid type"));
+}
+
+#[test]
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 fn host_layers_chooses_who_multiplies_by_the_layers_in_ram() {
     let folder = tempfile::tempdir().unwrap();

@@ -117,6 +117,7 @@ pub fn take_chat(request: &mut Request) -> Result<Option<Chat>> {
     request.prompt = Prompt::Chat(Chat::default());
     let [tools, choice, parallel, continues] = ["tools", "tool_choice", "parallel_tool_calls", CONTINUE_VARIABLE]
         .map(|name| chat.variables.remove(name).unwrap_or_default());
+    chat.variables.values_mut().for_each(crate::json::mend_integers);
     ensure!(
         continues.is_null() || continues.is_boolean(),
         InvalidArgument,
@@ -140,13 +141,15 @@ pub fn take_chat(request: &mut Request) -> Result<Option<Chat>> {
 }
 
 pub fn parse_chat(json: &str) -> Result<Chat> {
-    let json = json.trim_start_matches('\u{feff}');
     let value =
         crate::json::read(json, "the chat", |cause| error!(InvalidArgument, "the chat is not valid JSON: {cause}"))?;
-    let (messages, variables) = match value {
-        Value::Object(mut variables) => (variables.remove("messages").unwrap_or_default(), variables),
+    let (mut messages, variables) = match value {
+        Value::Object(mut variables) if !variables.is_empty() => {
+            (variables.remove("messages").unwrap_or_default(), variables)
+        }
         messages => (messages, Default::default()),
     };
+    crate::json::mend_list(&mut messages);
     let Value::Array(messages) = messages else {
         return Err(error!(InvalidArgument, "a chat must be a list of messages, or an object with one as `messages`"));
     };

@@ -24,7 +24,8 @@ pub struct Message {
 }
 
 impl Message {
-    pub fn new(value: Value) -> Result<Self> {
+    pub fn new(mut value: Value) -> Result<Self> {
+        crate::json::mend_message(&mut value);
         check_message(&value)?;
         Ok(Self::of_our_own(value))
     }
