@@ -2,7 +2,7 @@ import os
 from collections.abc import Iterator
 
 import pytest
-from servers import Server
+from servers import GRANITE, Server
 
 
 def pytest_runtest_setup() -> None:
@@ -13,4 +13,10 @@ def pytest_runtest_setup() -> None:
 @pytest.fixture(scope="session")
 def server() -> Iterator[Server]:
     with Server() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def granite() -> Iterator[Server]:
+    with Server(model=GRANITE) as started:
         yield started

@@ -13,6 +13,8 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# It is trained to call tools.
+GRANITE = "ibm-granite/granite-4.0-350m"
 PROJECT = Path(__file__).parents[3]
 CLI = os.environ.get("ENGINE_CLI", str(PROJECT / "target/debug/engine-cli"))
 # What transformers gives.
