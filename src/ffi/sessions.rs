@@ -119,8 +119,8 @@ pub unsafe extern "C" fn engine_session_interrupt(
     shown_len: u64,
     error: Option<&mut *const c_char>,
 ) -> EngineStatus {
-    // SAFETY: the text comes with its length.
     with_engine(engine, error, |engine| {
+        // SAFETY: the text comes with its length.
         engine.interrupt_session(SessionId(session), unsafe { text("shown", shown, shown_len) }?)
     })
 }

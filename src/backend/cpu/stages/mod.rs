@@ -79,9 +79,9 @@ impl Context<'_> {
     fn run_plain_stage(&self, cursor: Cursor, runner: &mut Runner) -> Option<bool> {
         let ops = &self.pass.program.ops[cursor.op..];
         let consumer = || {
-            let projected = ops.iter().find_map(|op| match op {
-                Op::Project { matrix, .. } | Op::SharedExpert { down: matrix } => Some(matrix),
-                _ => None,
+            let projected = ops.iter().find_map(|op| {
+                let (Op::Project { matrix, .. } | Op::SharedExpert { down: matrix }) = op else { return None };
+                Some(matrix)
             });
             projected.expect("a projection follows attention and gating")
         };
