@@ -82,6 +82,11 @@ fn nor_do_many_sessions_when_the_budget_halves() {
 }
 
 #[test]
+fn nor_do_many_sessions_in_a_save() {
+    assert_does_not_grow("saves", "llama", |_| ());
+}
+
+#[test]
 fn penalties_for_many_replies_come_in_small_pieces() {
     most_in_a_step("penalties", "llama", |_| (), 1);
 }

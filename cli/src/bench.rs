@@ -1,5 +1,6 @@
 //! `bench`: times fixed workloads, most of them of random tokens.
 
+mod dialogue;
 mod embed;
 mod replies;
 mod scenes;
@@ -53,6 +54,8 @@ enum Workload {
     Filter,
     /// A reply beside seven less urgent prompts or replies, against the same alone
     Urgent,
+    /// The time to prepare a session's turn, after 100 turns and after 50,000
+    Dialogue,
     /// The longest step under a budget (1 ms unless given), in scenes that are heavy on bookkeeping
     Stalls,
     /// The embeddings of 256 short texts at once, and of one alone
@@ -191,6 +194,7 @@ impl Bench {
             Workload::Embed => return self.measure_embedding(timer),
             Workload::Filter => return self.measure_filter(timer),
             Workload::Urgent => return self.measure_urgency(timer),
+            Workload::Dialogue => return timer.measure_dialogue(),
             Workload::Stalls => return self.measure_stalls(timer),
         };
         let round = self.fastest(|| timer.run(timer.prepare(load)?))?;

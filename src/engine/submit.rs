@@ -24,12 +24,15 @@ impl Shared {
     /// Gives the request its session's settings, and joins its prompt to the history. A fault in the prompt is the
     /// inner error, as it arrives as a failed completion.
     pub(super) fn join_session(&self, request: &mut Request, history: &History) -> Result<Result<Past>> {
-        let chat = take_chat(request);
+        let chat = match take_chat(request) {
+            Ok(chat) => chat,
+            Err(fault) => return Ok(Err(fault)),
+        };
         if let Some(settings) = &history.settings {
             settings.fill(request, self)?;
             request.check(self.info.vocabulary).map_err(|error| error.within("with its session's settings"))?;
         }
-        Ok(chat.and_then(|chat| Past::join(history, chat, request)))
+        Ok(Past::join(history, chat, request))
     }
 
     pub(super) fn check_room_in_queue(&self, mailbox: &Mailbox) -> Result<()> {

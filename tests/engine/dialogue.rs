@@ -366,3 +366,142 @@ fn a_long_chat_drops_turns_in_batches_and_as_one_request_would() {
     // A quarter of the context is about seven turns.
     assert!((30..=75).contains(&cuts.len()), "{cuts:?}");
 }
+
+#[test]
+fn a_long_chain_of_calls_keeps_its_question_and_loses_its_oldest_calls() {
+    let host = Host::new("llama", |options| options.context_tokens = Some(1024));
+    let prompt_after = |calls: usize, ending: &[serde_json::Value]| {
+        let mut messages =
+            vec![json!({"role": "user", "content": "Hello."}), json!({"role": "user", "content": ASK.1})];
+        for call in 0..calls {
+            let function = json!({"name": "look", "arguments": "{}"});
+            messages.push(json!({"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}));
+            messages.push(json!({"role": "tool", "tool_call_id": "a", "content": format!("Room {call} is taken.")}));
+        }
+        messages.extend_from_slice(ending);
+        let prompt = Prompt::Chat(Chat { messages, ..Chat::default() });
+        let got = host.run(&Request { prompt, drop_old_turns: true, ..chat(&[], 4) });
+        (prompt_text(&host, &got), got.dropped_messages)
+    };
+    for calls in [40, 41, 3000] {
+        let (prompt, dropped) = prompt_after(calls, &[]);
+        assert!(prompt.contains(ASK.1) && !prompt.contains("Hello"), "{prompt}");
+        let kept: Vec<usize> = (0..calls).filter(|call| prompt.contains(&format!("Room {call} "))).collect();
+        assert!(kept.len() > 2 && kept == Vec::from_iter(dropped / 2..calls), "{dropped} {kept:?}");
+    }
+    // An earlier chain goes whole.
+    let (prompt, dropped) = prompt_after(40, &[json!({"role": "user", "content": "Never mind."})]);
+    assert!(dropped == 82 && !prompt.contains("Room"), "{prompt}");
+}
+
+#[test]
+fn warming_up_and_scoring_share_the_cut_of_the_next_turn() {
+    for max_tokens in [None, Some(200)] {
+        let host = Host::new("llama", |options| options.context_tokens = Some(512));
+        let session = with_persona(&host);
+        host.configure_session(session, Request { max_tokens, drop_old_turns: true, ..Request::default() }).unwrap();
+        for line in 0..30 {
+            host.add_message(session, Role::User, &format!("Line {line}.")).unwrap();
+            let turn = host.prompt_tokens(in_session(session, Request::default())).unwrap();
+            let warm_up = Request { max_tokens: Some(0), ..Request::default() };
+            let warmed = host.prompt_tokens(in_session(session, warm_up)).unwrap();
+            let scoring = Request { continuations: vec!["Aye, that will do.".into()], ..Request::default() };
+            assert_eq!(host.run(&in_session(session, scoring)).prompt_tokens, turn);
+            // Without the words that open a reply, a warm-up may just fit where the turn does not.
+            assert!(turn.starts_with(&warmed) || warmed.len() + 16 > 512 - max_tokens.unwrap_or(128), "line {line}");
+        }
+    }
+}
+
+#[test]
+fn a_turn_straight_after_a_cancel_is_never_busy() {
+    let host = host();
+    host.set_background_duty(Some(100)).unwrap();
+    let session = with_persona(&host);
+    for round in 0..600 {
+        let id = host.submit(in_session(session, chat(&[("user", "Well?")], 1))).unwrap();
+        // The cancel is aimed at the moment at which the turn ends by itself.
+        while host.status(id).unwrap() == Default::default() {
+            std::thread::yield_now();
+        }
+        let start = std::time::Instant::now();
+        while start.elapsed().as_micros() < round % 300 {}
+        host.cancel(id).unwrap();
+        let status = host.session_status(session).unwrap();
+        assert!(!status.is_busy, "round {round}");
+        let finish = loop {
+            match host.poll_completed() {
+                Some(completion) => break completion.finish,
+                None => drop(host.wait(std::time::Duration::from_millis(10))),
+            }
+        };
+        assert_eq!(status.turns, usize::from(finish.is_complete()), "round {round}: {finish:?}");
+        host.rewind_session(session, 0).unwrap();
+    }
+}
+
+#[test]
+fn an_interrupt_cannot_keep_a_turn_that_was_refused() {
+    let host = Host::new("llama", |options| options.context_tokens = Some(256));
+    let session = with_persona(&host);
+    assert_fails(&host, in_session(session, chat(&[("user", &"No. ".repeat(200))], 4)), "too long");
+    assert!(host.interrupt_session(session, "").unwrap_err().message.contains("refused"));
+    assert_goes_on_from(&host, session, &[("system", PERSONA)]);
+}
+
+#[test]
+fn a_first_turns_system_message_joins_the_persona_that_a_call_has_set() {
+    let host = host();
+    let session = with_persona(&host);
+    let note = ("system", "It rains.");
+    for _ in 0..2 {
+        let id = host.submit(in_session(session, chat(&[note, ASK], 4))).unwrap();
+        host.cancel(id).unwrap();
+        host.finish();
+    }
+    assert_goes_on_from(&host, session, &[("system", PERSONA), note]);
+    host.rewind_session(session, 0).unwrap();
+    assert_goes_on_from(&host, session, &[("system", PERSONA)]);
+}
+
+#[test]
+fn bad_json_is_named_as_the_cause_whatever_the_settings() {
+    let host = host();
+    let session = host.create_session();
+    let tools = Tools { json: "[]".into(), choice: ToolChoice::None, parallel: false };
+    let settings = Request { tools: Some(tools), drop_old_turns: true, ..Request::default() };
+    host.configure_session(session, settings).unwrap();
+    assert_fails(&host, in_session(session, Request::new(Prompt::ChatJson("[{".into()))), "not valid JSON");
+}
+
+#[test]
+fn no_save_holds_text_that_was_edited_out() {
+    const SECRET: &str = "My real name is on the ledger.";
+    type Edit = fn(&Host, SessionId) -> engine::Result<()>;
+    let edits: [Edit; 3] = [
+        |host, session| host.edit_message(session, 1, "Hello."),
+        |host, session| host.remove_messages(session, 1, 2),
+        |host, session| host.set_session_messages(session, vec![json!({"role": "system", "content": PERSONA})]),
+    ];
+    for edit in edits {
+        let host = host();
+        let session = with_persona(&host);
+        host.run(&in_session(session, chat(&[("user", SECRET)], 4)));
+        edit(&host, session).unwrap();
+        let restored = host.restore_session(&host.save_session(session, true).unwrap()).unwrap();
+        let text = host.detokenize(&host.session_info(restored).unwrap().tokens, true).unwrap();
+        assert!(text.contains(PERSONA) && !text.contains("My"), "{text}");
+    }
+}
+
+#[test]
+fn an_interrupt_after_a_cancel_keeps_the_turns_kv_for_a_save() {
+    let host = host();
+    let session = with_persona(&host);
+    let id = host.submit(in_session(session, chat(&[ASK], 30))).unwrap();
+    host.steps(4);
+    host.cancel(id).unwrap();
+    let cancelled = host.finish().remove(0);
+    host.interrupt_session(session, "That").unwrap();
+    assert!(host.session_info(session).unwrap().tokens.starts_with(&cancelled.prompt_tokens));
+}

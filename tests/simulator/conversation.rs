@@ -35,12 +35,14 @@ pub struct ChatTurn {
     pub added: Vec<Value>,
     persona: Vec<Value>,
     persona_before: Vec<Value>,
+    /// Whether it has failed, or is still to be polled.
+    pub may_be_refused: bool,
 }
 
 #[derive(Clone, Default)]
 pub struct Conversation {
     pub persona: Vec<Value>,
-    pub persona_stands_alone: bool,
+    pub lasting_persona: usize,
     pub lines: Lines,
     /// For raw text, the tokens after each turn.
     pub raw_turns: Vec<Vec<u32>>,
@@ -105,8 +107,8 @@ impl Conversation {
             turn.persona = persona.clone();
             turn.persona_before = persona.clone();
         }
+        self.lasting_persona = persona.len();
         self.persona = persona;
-        self.persona_stands_alone = true;
     }
 
     /// The turn as it stands before its reply. `None` for raw text.
@@ -119,7 +121,7 @@ impl Conversation {
         }
         if lines.messages.is_empty() && new.first().is_some_and(|first| first["role"] == "system") {
             if lines.turns.is_empty() {
-                persona.clear();
+                persona.truncate(self.lasting_persona);
             }
             persona.push(new.remove(0));
         }
@@ -130,7 +132,8 @@ impl Conversation {
         let given = request.reply_start.as_deref().map(|text| message("assistant", text));
         let begun = given.or_else(|| request.continue_final_message.then(|| lines.reopen_last()));
         let persona_before = self.persona.clone();
-        Some(ChatTurn { request: RequestId(0), lines, begun, added: Vec::new(), persona, persona_before })
+        let added = Vec::new();
+        Some(ChatTurn { request: RequestId(0), lines, begun, added, persona, persona_before, may_be_refused: true })
     }
 
     /// The same request without a session.
@@ -186,6 +189,9 @@ impl Conversation {
 
     /// Only a reply that ended by itself adds a turn.
     pub fn end_turn(&mut self, completion: &Completion) {
+        if let Some(turn) = self.latest.as_mut().filter(|turn| turn.request == completion.id) {
+            turn.may_be_refused = matches!(completion.finish, Finish::Failed(_)) && completion.tokens.is_empty();
+        }
         if self.request.take_if(|id| *id == completion.id).is_none() {
             return;
         }

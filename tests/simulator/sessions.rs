@@ -108,7 +108,7 @@ pub fn interrupt(world: &mut World, rng: &mut Rng) {
     let shown = if one_in(rng, 4) { String::new() } else { draw_words(12, rng) };
     let outcome = world.engine.interrupt_session(id, &shown);
     world.journal.note(format!("interrupt {id:?} after {shown:?}: {outcome:?}"));
-    let Some(turn) = &conversation.latest else {
+    let Some(turn) = conversation.latest.as_ref().filter(|turn| !(turn.may_be_refused && outcome.is_err())) else {
         return assert_eq!(outcome.unwrap_err().kind, ErrorKind::InvalidArgument);
     };
     outcome.unwrap();
@@ -187,7 +187,7 @@ pub fn edit(world: &mut World, rng: &mut Rng) {
             lines.messages.truncate(index + 1);
             let ends_turn = |&end: &usize| end == index + 1 || lines.messages[end - 1]["role"] == "assistant";
             lines.turns = (1..=index + 1).filter(ends_turn).collect();
-            edited.persona_stands_alone = true;
+            edited.lasting_persona = edited.persona.len();
             world.engine.set_session_messages(id, edited.messages())
         }
     };
@@ -221,8 +221,8 @@ pub fn rewind(world: &mut World, rng: &mut Rng) {
     conversation.raw_turns.truncate(turns);
     conversation.lines.turns.truncate(turns);
     conversation.lines.messages.truncate(conversation.lines.turns.last().copied().unwrap_or(0));
-    if turns == 0 && !conversation.persona_stands_alone {
-        conversation.persona.clear();
+    if turns == 0 {
+        conversation.persona.truncate(conversation.lasting_persona);
     }
 }
 

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use engine::{
-    Budget, Constraint, Device, Engine, Finish, Penalties, Prompt, Request, RequestId, Result, Sampling, SessionId,
-    Status,
+    Budget, Completion, Constraint, Device, Engine, Finish, Penalties, Prompt, Request, RequestId, Result, Sampling,
+    Saved, SessionId, Status,
 };
 use serde_json::json;
 
@@ -20,13 +20,14 @@ pub struct Scene {
     pub play: fn(&mut Stage) -> Result<()>,
 }
 
-pub const SCENES: [Scene; 7] = [
+pub const SCENES: [Scene; 8] = [
     Scene { name: "queue", play: queue },
     Scene { name: "penalties", play: penalties },
     Scene { name: "phrases", play: phrases },
     Scene { name: "cancels", play: cancels },
     Scene { name: "branches", play: branches },
     Scene { name: "sessions", play: sessions },
+    Scene { name: "saves", play: saves },
     Scene { name: "regrowth", play: regrowth },
 ];
 
@@ -182,6 +183,35 @@ fn sessions(stage: &mut Stage) -> Result<()> {
         engine.fork_session(original)?;
     }
     stage.change_budget(stage.device_bytes() / 2)
+}
+
+/// The cache is cleared between the save and the restore, so that all of the KV has to be put back.
+fn saves(stage: &mut Stage) -> Result<()> {
+    let engine = stage.engine;
+    let world = stage.cache_long_prompt(2048)?;
+    let mut sessions = Vec::new();
+    for number in 0..64 / stage.crowd_divisor {
+        let session = engine.create_session();
+        let prompt = [&world[64..], &numbered(number), &[TOKEN; 32]].concat();
+        engine.submit(Request { session: Some(session), ..request(prompt, 0) })?;
+        sessions.push(session);
+    }
+    stage.set_up()?;
+    engine.submit_save(&sessions, true, None)?;
+    let saved = loop {
+        (stage.step)()?;
+        match engine.poll_completed() {
+            Some(Completion { finish: Finish::Failed(error), .. }) => return Err(error),
+            Some(completion) => break completion.saved,
+            None => {}
+        }
+    };
+    for session in sessions {
+        engine.close_session(session)?;
+    }
+    engine.clear_cache()?;
+    engine.submit_restore(Saved::Bytes(saved))?;
+    stage.step_to_the_end()
 }
 
 fn regrowth(stage: &mut Stage) -> Result<()> {

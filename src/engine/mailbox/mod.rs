@@ -297,11 +297,11 @@ impl Mailbox {
         self.complete_if_ended(request, now_us);
     }
 
-    /// Settles how a scheduled sequence ends: as proposed, unless a cancel or its deadline has come first.
-    pub fn settle_finish(&mut self, id: SequenceId, proposed: Finish) -> Finish {
-        match self.tickets.get_mut(&id.request).map(|ticket| &mut ticket.sequences[id.index]) {
-            Some(Whereabouts::Scheduled { ending, .. }) => ending.get_or_insert(proposed).clone(),
-            Some(Whereabouts::Unscheduled | Whereabouts::Ended(_)) | None => proposed,
+    /// How a scheduled sequence is to end, if a cancel, its deadline or a failure has settled that.
+    pub fn settled_finish(&self, id: SequenceId) -> Option<Finish> {
+        match &self.tickets.get(&id.request)?.sequences[id.index] {
+            Whereabouts::Scheduled { ending, .. } => ending.clone(),
+            Whereabouts::Unscheduled | Whereabouts::Ended(_) => None,
         }
     }
 
@@ -371,6 +371,10 @@ impl Mailbox {
         };
         if let Some(session) = ticket.session {
             self.sessions.drop_turn(session, id, ended.finish());
+            let was_refused = !ticket.has_started && matches!(ended.finish(), Finish::Failed(_));
+            if let Some(turn) = was_refused.then(|| self.sessions.forget_turn(session, id)).flatten() {
+                self.preparation.discard(Box::new(turn));
+            }
         }
         // The first sequence makes the pin, but any sequence can fail the request, and then no host will unpin it.
         if !ended.finish().is_complete() && self.pins.remove(&id) {

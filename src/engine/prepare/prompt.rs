@@ -51,8 +51,7 @@ impl Shared {
         let encode_from = |cut: usize| self.render(chat_from(dialogue, cut)?, toolset.as_ref(), opens_reply);
         let Shortened { tokens, dropped_messages } = if request.drop_old_turns {
             let context = self.sizes.context_tokens;
-            let reply_tokens = if request.only_reads() { Some(0) } else { request.max_tokens };
-            let room = context - reply_tokens.unwrap_or(context / 4).min(context / 2);
+            let room = context - window::room_for_reply(request, dialogue, context);
             window::fit(&dialogue.transcript, room - context / 4..=room, encode_from)?
         } else {
             Shortened { tokens: encode_from(0)?, dropped_messages: 0 }
@@ -79,7 +78,7 @@ impl Shared {
 
 /// The chat without the transcript's first `cut` messages.
 fn chat_from(dialogue: &Dialogue, cut: usize) -> Result<Chat> {
-    let kept = || dialogue.persona.messages.iter().chain(dialogue.transcript.from(cut));
+    let kept = || dialogue.persona.messages.iter().chain(window::kept_by(&dialogue.transcript, cut));
     let _room = claim_copy(kept().map(|message| message.bytes).sum(), kept().count())?;
     let mut messages: Vec<Value> = kept().map(|message| Value::clone(&message.value)).collect();
     if !dialogue.state.is_empty() {

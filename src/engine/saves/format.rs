@@ -42,7 +42,7 @@ struct Header {
 #[derive(Serialize, Deserialize)]
 struct SessionRecord {
     persona: Vec<usize>,
-    persona_stands_alone: bool,
+    lasting_persona: usize,
     messages: Vec<usize>,
     /// The messages after the persona, and the tokens, at the end of each.
     turns: Vec<[usize; 2]>,
@@ -124,7 +124,7 @@ pub fn write_start(histories: &[History], shared: &Shared) -> Result<Vec<u8>> {
         let mut add = |message: &Message| messages.add(&*message.value);
         sessions.push(SessionRecord {
             persona: history.persona.messages.iter().map(&mut add).collect::<Result<_>>()?,
-            persona_stands_alone: history.persona.stands_alone,
+            lasting_persona: history.persona.lasting,
             messages: history.transcript.from(0).map(add).collect::<Result<_>>()?,
             turns: history.transcript.turns().map(|mark| [mark.messages, mark.tokens]).collect(),
             is_raw: history.is_raw,
@@ -233,7 +233,7 @@ fn history(record: SessionRecord, messages: &[Message], settings: &[Arc<Settings
     interrupt::check()?;
     let persona = record.persona.into_iter().map(|index| listed(messages, index)).collect::<Result<_>>()?;
     let mut history = History {
-        persona: Persona { messages: persona, stands_alone: record.persona_stands_alone },
+        persona: Persona { messages: persona, lasting: record.lasting_persona },
         transcript: Default::default(),
         is_raw: record.is_raw,
         tokens: record.tokens.into(),

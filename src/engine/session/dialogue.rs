@@ -20,6 +20,8 @@ pub struct Dialogue {
     pub begun: Option<Message>,
     pub state: Arc<str>,
     pub variables: Map<String, Value>,
+    /// The `max_tokens` of the session's settings.
+    pub usual_max_tokens: Option<usize>,
 }
 
 /// A request's prompt, once it has been joined to its past.
@@ -64,12 +66,15 @@ impl Dialogue {
         let mut messages = Message::list(chat.messages)?;
         let system_count = if transcript.is_empty() { count_leading_system(messages.iter()) } else { 0 };
         if system_count > 0 {
-            // A host whose first turn was cancelled sends its persona again.
-            let kept = if transcript.turns().len() == 0 { &[] } else { &persona.messages[..] };
-            persona.messages = kept.iter().cloned().chain(messages.drain(..system_count)).collect();
+            // A host whose first turn was cancelled sends its system messages again.
+            if transcript.turns().len() == 0 {
+                persona.forget_what_turns_added();
+            }
+            persona.messages = persona.messages.iter().cloned().chain(messages.drain(..system_count)).collect();
         }
         if let Some(text) = request.system_message.take() {
             persona.messages = Arc::new([Message::of_text("system", text)]);
+            persona.lasting = persona.lasting.min(1);
         }
         for message in messages {
             transcript.push(message);
@@ -90,7 +95,8 @@ impl Dialogue {
             variables.insert(TIME_VARIABLE.into(), unix_time.into());
         }
         variables.entry(TIME_VARIABLE).or_insert(history.unix_time.into());
-        Ok(Self { persona, transcript, begun, state, variables })
+        let usual_max_tokens = history.settings.as_ref().and_then(|settings| settings.max_tokens);
+        Ok(Self { persona, transcript, begun, state, variables, usual_max_tokens })
     }
 }
 

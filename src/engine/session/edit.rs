@@ -78,7 +78,7 @@ fn tool_result(history: &History, text: String) -> Result<Message> {
 
 impl Session {
     fn set_persona(&mut self, messages: Arc<[Message]>) {
-        self.history.persona = Persona { messages, stands_alone: true };
+        self.history.persona = Persona::lasting(messages);
         if let Some(turn) = &mut self.turn {
             turn.note_new_persona();
         }
@@ -144,8 +144,14 @@ impl Engine {
     pub fn set_session_messages(&self, id: SessionId, messages: Vec<Value>) -> Result<()> {
         let messages = Message::list(messages)?;
         self.edit_history(id, |history| {
+            let unchanged = history.messages().zip(&messages).take_while(|(old, new)| old.value == new.value).count();
+            if history.is_raw {
+                history.tokens = Arc::default();
+            } else if unchanged < history.message_count() {
+                history.forget_tokens_from(unchanged, &self.shared.text);
+            }
             history.set_messages(messages);
-            history.persona.stands_alone = true;
+            history.persona.lasting = history.persona.messages.len();
             history.is_raw = false;
             history.transcript.mark_turns_at_replies();
             Ok(())
@@ -209,6 +215,7 @@ impl Engine {
             let mut fields = history.message(index).value.as_object().cloned().unwrap_or_default();
             fields.insert("content".into(), text.into());
             fields.shift_remove("reasoning_content");
+            history.forget_tokens_from(index, &self.shared.text);
             history.replace_message(index, Message::of_our_own(fields.into()));
             Ok(())
         })
@@ -219,6 +226,7 @@ impl Engine {
             let start = find_message(history, first)?;
             let most = history.message_count() - start;
             ensure!(count <= most, InvalidArgument, "cannot remove {count} messages from {first} on; there are {most}");
+            history.forget_tokens_from(start, &self.shared.text);
             history.remove_messages(start..start + count);
             Ok(())
         })

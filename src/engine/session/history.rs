@@ -13,7 +13,7 @@ use crate::engine::request::json_len;
 use crate::error::ensure;
 use crate::headroom::{Claim, claim};
 use crate::kv::Scope;
-use crate::text::{check_message, is_system, text_message, unix_time_now};
+use crate::text::{Text, check_message, is_system, message_text, text_message, unix_time_now};
 
 /// A message that has passed [`check_message`].
 #[derive(Clone)]
@@ -65,10 +65,16 @@ pub struct Mark {
     pub tokens: usize,
 }
 
+#[derive(Clone)]
+struct Entry {
+    message: Message,
+    exchange_start: usize,
+}
+
 /// The messages after the persona, and where each turn ends.
 #[derive(Clone, Default)]
 pub struct Transcript {
-    messages: VectorSync<Message>,
+    messages: VectorSync<Entry>,
     turns: VectorSync<Mark>,
     bytes: usize,
 }
@@ -87,11 +93,16 @@ impl Transcript {
     }
 
     pub fn at(&self, index: usize) -> &Message {
-        &self.messages[index]
+        &self.messages[index].message
+    }
+
+    /// Where the *exchange* that holds this message begins: a message, and the reply to it with its calls and results.
+    pub fn exchange_start(&self, index: usize) -> usize {
+        self.messages[index].exchange_start
     }
 
     pub fn last(&self) -> Option<&Message> {
-        self.messages.last()
+        self.messages.last().map(|entry| &entry.message)
     }
 
     pub fn from(&self, start: usize) -> impl DoubleEndedIterator<Item = &Message> + ExactSizeIterator {
@@ -104,7 +115,13 @@ impl Transcript {
 
     pub fn push(&mut self, message: Message) {
         self.bytes += message.bytes;
-        self.messages.push_back_mut(message);
+        let answered = self.messages.last().filter(|last| match message.role() {
+            "tool" => true,
+            "assistant" => last.message.role() != "assistant",
+            _ => false,
+        });
+        let exchange_start = answered.map_or(self.len(), |last| last.exchange_start);
+        self.messages.push_back_mut(Entry { message, exchange_start });
     }
 
     pub fn end_turn(&mut self, tokens: usize) {
@@ -141,9 +158,10 @@ impl Transcript {
         }
     }
 
+    /// The message keeps its role.
     fn replace(&mut self, index: usize, message: Message) {
         self.bytes = self.bytes - self.at(index).bytes + message.bytes;
-        self.messages.set_mut(index, message);
+        self.messages.set_mut(index, Entry { message, exchange_start: self.exchange_start(index) });
     }
 
     /// A turn that loses all of its messages still counts.
@@ -171,8 +189,18 @@ impl Transcript {
 #[derive(Clone, Default)]
 pub struct Persona {
     pub messages: Arc<[Message]>,
-    /// Whether it was set apart from any turn, so that it outlasts a rewind to the start.
-    pub stands_alone: bool,
+    /// How many of the first of them a call has set, and not a turn. They outlast a rewind to the start.
+    pub lasting: usize,
+}
+
+impl Persona {
+    pub fn lasting(messages: Arc<[Message]>) -> Self {
+        Self { lasting: messages.len(), messages }
+    }
+
+    pub fn forget_what_turns_added(&mut self) {
+        self.messages = self.messages.iter().take(self.lasting).cloned().collect();
+    }
 }
 
 #[derive(Clone)]
@@ -237,7 +265,7 @@ impl History {
     /// Replaces every message, and leaves no turn.
     pub fn set_messages(&mut self, mut messages: Vec<Message>) {
         let rest = messages.split_off(count_leading_system(messages.iter()));
-        self.persona.messages = messages.into();
+        self.persona = Persona { messages: messages.into(), lasting: 0 };
         self.transcript = Transcript::default();
         for message in rest {
             self.transcript.push(message);
@@ -255,11 +283,29 @@ impl History {
         let mut persona = self.persona.messages.to_vec();
         let split = persona.len();
         persona.drain(range.start.min(split)..range.end.min(split));
+        self.persona.lasting -= range.end.min(self.persona.lasting).saturating_sub(range.start);
         self.transcript.remove(range.start.saturating_sub(split)..range.end.saturating_sub(split));
         let uncovered = count_leading_system(self.transcript.from(0));
         persona.extend(self.transcript.from(0).take(uncovered).cloned());
         self.transcript.remove(0..uncovered);
         self.persona.messages = persona.into();
+    }
+
+    /// Cuts the tokens before a message that is about to change or go, so that no save holds its text.
+    pub fn forget_tokens_from(&mut self, index: usize, text: &Text) {
+        /// So much of a message's start is looked for. Where it also occurs earlier, more is cut than need be.
+        const SOUGHT_BYTES: usize = 32;
+        let words = message_text(&self.message(index).value).unwrap_or_default();
+        let words = words.trim().as_bytes();
+        let sought = &words[..words.len().min(SOUGHT_BYTES)];
+        let mut spelled = Vec::new();
+        let mut token_ends = Vec::new();
+        for &token in self.tokens.iter() {
+            spelled.extend_from_slice(text.token_bytes(token));
+            token_ends.push(spelled.len());
+        }
+        let start = (0..spelled.len()).find(|&start| spelled[start..].starts_with(sought)).unwrap_or(0);
+        self.tokens = self.tokens[..token_ends.partition_point(|&end| end <= start)].into();
     }
 
     pub fn keep_first_turns(&mut self, turns: usize) -> Result<()> {
@@ -273,9 +319,7 @@ impl History {
         self.tokens = self.tokens.iter().take(mark.tokens).copied().collect();
         if turns == 0 {
             self.is_raw = false;
-            if !self.persona.stands_alone {
-                self.persona = Persona::default();
-            }
+            self.persona.forget_what_turns_added();
         }
         Ok(())
     }

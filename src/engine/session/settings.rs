@@ -17,7 +17,7 @@ use crate::{Constraint, Result, Tools};
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
-    max_tokens: Option<usize>,
+    pub max_tokens: Option<usize>,
     min_tokens: usize,
     seed: Option<u64>,
     sampling: Sampling,

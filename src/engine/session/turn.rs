@@ -12,6 +12,7 @@ use super::history::{Message, Persona, Transcript};
 use super::{Session, Sessions};
 use crate::Result;
 use crate::engine::Engine;
+use crate::engine::mailbox::Command;
 use crate::engine::request::Finish;
 use crate::error::error;
 use crate::kv::Scope;
@@ -43,6 +44,13 @@ struct ChatTurn {
     begun: Option<Message>,
     /// What the host has added since the turn began. It follows the reply.
     added: Vec<Message>,
+    /// What the turn computed before it was dropped. An interrupt makes it the session's.
+    dropped: Option<Computed>,
+}
+
+struct Computed {
+    tokens: Arc<[u32]>,
+    scope: Scope,
 }
 
 /// What a step knows of a turn's sequence when it ends.
@@ -115,7 +123,7 @@ impl Sessions {
         if let Past::Chat(dialogue) = past {
             turn.earlier_persona = Some(std::mem::replace(&mut session.history.persona, dialogue.persona.clone()));
             let (transcript, begun) = (dialogue.transcript.clone(), dialogue.begun.clone());
-            turn.chat = Some(ChatTurn { transcript, begun, added: Vec::new() });
+            turn.chat = Some(ChatTurn { transcript, begun, added: Vec::new(), dropped: None });
         }
         session.turn.replace(turn)
     }
@@ -141,6 +149,11 @@ impl Sessions {
         }
     }
 
+    /// For a turn that has been dropped as it was refused. An interrupt must not put into the history what made it fail.
+    pub fn forget_turn(&mut self, id: SessionId, request: RequestId) -> Option<Turn> {
+        self.session_of(id, request)?.turn.take_if(|turn| turn.stage == Stage::Dropped)
+    }
+
     /// Returns whether the sequence's tokens have become the session's.
     pub fn end_turn(&mut self, id: SessionId, request: RequestId, end: &mut TurnEnd) -> bool {
         let Some(Session { history, turn: Some(turn), .. }) = self.session_of(id, request) else { return false };
@@ -158,6 +171,8 @@ impl Sessions {
         if turn.stage == Stage::Kept {
             history.tokens = end.tokens.clone();
             history.scope = end.scope;
+        } else if let Some(chat) = &mut turn.chat {
+            chat.dropped = Some(Computed { tokens: end.tokens.clone(), scope: end.scope });
         }
         turn.stage == Stage::Kept
     }
@@ -170,11 +185,17 @@ impl Sessions {
         else {
             return Err(error!(
                 InvalidArgument,
-                "session {} has no reply to interrupt: it has had no turn since it was opened or edited", id.0
+                "session {} has no reply to interrupt: it has had no turn since it was opened or edited, or its last \
+                 turn was refused",
+                id.0
             ));
         };
         if let Some(persona) = earlier_persona.take().filter(|_| *stage == Stage::Dropped) {
             history.persona = persona;
+        }
+        if let Some(Computed { tokens, scope }) = chat.dropped.take() {
+            history.tokens = tokens;
+            history.scope = scope;
         }
         *stage = Stage::Kept;
         history.transcript = chat.transcript_with(reply, history.tokens.len());
@@ -193,6 +214,7 @@ impl Engine {
         shared.change(|mailbox| {
             let request = mailbox.sessions.interrupt(id, reply)?;
             mailbox.stop_request(request, &Finish::Cancelled, shared.now_us());
+            mailbox.commands.push_back(Command::ParkSession(id));
             Ok(())
         })
     }

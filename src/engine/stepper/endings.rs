@@ -67,9 +67,9 @@ impl Stepper {
         self.matchers.stop(id);
 
         let shared = self.shared.clone();
-        let finish = shared.mailbox().settle_finish(id, finish);
+        let finish = shared.mailbox().settled_finish(id).unwrap_or(finish);
         let entry = self.scheduler.get_mut(id).expect("a retired sequence exists");
-        let (ended, turn) = conclude(&shared, id, entry, finish);
+        let (mut ended, turn) = conclude(&shared, id, entry, finish);
         self.own_work += (entry.job.tokens.len() / PAGE_TOKENS) as u64;
         self.lengths.add(entry.job.tokens.len());
 
@@ -82,13 +82,18 @@ impl Stepper {
         }
 
         // A host that sees a completion must find it in the stats and in its session too.
+        let mut mailbox = shared.mailbox();
         if let Some(FinishedTurn { session, mut end }) = turn {
-            let is_kept = shared.mailbox().sessions.end_turn(session, id.request, &mut end);
-            if is_kept {
+            // A cancel that has come meanwhile has dropped the turn, and the completion has to agree.
+            if let Some(finish) = mailbox.settled_finish(id).filter(|_| end.is_complete) {
+                ended.finish = finish;
+            }
+            if mailbox.sessions.end_turn(session, id.request, &mut end) {
+                drop(mailbox);
                 self.scheduler.park_session(session, end.scope, &end.tokens);
+                mailbox = shared.mailbox();
             }
         }
-        let mut mailbox = shared.mailbox();
         if has_run {
             self.report(&mut mailbox);
         }
