@@ -65,9 +65,10 @@ function Engine:destroy() check(C.engine_destroy(self.handle, message)) end
 
 -- A conversation whose turns take these settings.
 function Engine:session(settings)
-  local session, request = ffi.new("EngineSessionId[1]"), nil
+  local session = ffi.new("EngineSessionId[1]")
   check(C.engine_session_create(self.handle, session, message))
-  request, self.kept.request = with_defaults("EngineRequest", C.engine_request_init, settings)
+  local request, kept = with_defaults("EngineRequest", C.engine_request_init, settings)
+  self.kept.request = kept
   check(C.engine_session_configure(self.handle, session[0], request, message))
   return session[0]
 end
@@ -99,7 +100,8 @@ end
 
 -- `update` calls `on_text(piece)` and at last `on_end(completion)`, which must not keep its argument.
 function Engine:submit(settings, on_text, on_end)
-  local id, request, kept = ffi.new("EngineRequestId[1]"), with_defaults("EngineRequest", C.engine_request_init, settings)
+  local id = ffi.new("EngineRequestId[1]")
+  local request, kept = with_defaults("EngineRequest", C.engine_request_init, settings)
   request.stream = 1
   check(C.engine_submit(self.handle, request, id, message))
   return listen(self, id, { on_text = on_text, on_end = on_end, kept = kept })
