@@ -27,6 +27,7 @@ mod engine;
 mod error;
 mod ffi;
 mod filter;
+mod fitting;
 mod float_env;
 mod headroom;
 pub mod json;

@@ -5,6 +5,8 @@ use super::channels::{CHANNEL, MESSAGE};
 
 pub const NAME: &str = "{name}";
 pub const ID: &str = "{id}";
+/// Mistral's templates take no other length of id.
+pub const ID_CHARACTERS: usize = 9;
 pub const ARGUMENTS: &str = "{arguments}";
 /// The rest of a header in [`super::channels`], up to and with the token that ends it.
 pub const REST_OF_HEADER: &str = "{header}";

@@ -41,6 +41,17 @@ pub enum Place {
     Arguments,
 }
 
+impl Place {
+    /// As [`Text::way_to_answer`].
+    pub(super) fn way_to_answer(self) -> String {
+        match self {
+            Self::Header { .. } => format!("{CHANNEL}final{MESSAGE}"),
+            Self::Reasoning | Self::Arguments => format!("<|end|><|start|>assistant{CHANNEL}final{MESSAGE}"),
+            Self::Answer => String::new(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ChannelName {
     NotYet,

@@ -11,7 +11,7 @@ use minijinja::Value as TemplateValue;
 use serde_json::{Map, Value};
 
 use super::template_markers::Guard;
-use super::{MAX_TEXT_BYTES, Text, check_message, message_text};
+use super::{MAX_TEXT_BYTES, Text, message_text};
 use crate::error::ensure;
 use crate::headroom::claim;
 use crate::{Result, interrupt};
@@ -72,6 +72,11 @@ impl Chat {
     }
 }
 
+/// The assistant's words, with every typed control token marked.
+pub(super) fn marked_reply(text: &Text, words: &str) -> Result<String> {
+    Ok(Marker { text, bytes: 0, guards_markers: false }.string(words)?.to_string())
+}
+
 struct Marker<'a> {
     text: &'a Text,
     /// The size of the chat so far.
@@ -81,7 +86,6 @@ struct Marker<'a> {
 
 impl Marker<'_> {
     fn message(&mut self, message: &Value, own: &[Range<usize>], is_continued: bool) -> Result<TemplateValue> {
-        check_message(message)?;
         self.guards_markers = matches!(message["role"].as_str(), Some("user" | "tool"));
         let mut marked = Vec::new();
         for (name, value) in message.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {

@@ -10,13 +10,12 @@ use crate::error::{ensure, error};
 /// Some templates build a control token from the role, so it cannot be free text.
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
-/// Refuses what is not an object with a known role, and with text or calls.
+/// Refuses what is not an object with a known role and text. The assistant's may lack text, as OpenAI's replies do.
 pub(crate) fn check_message(message: &Value) -> Result<()> {
     ensure!(message.is_object(), InvalidArgument, "a message is an object with a role and content");
     let role = message["role"].as_str().ok_or_else(|| error!(InvalidArgument, "role must be a string"))?;
     ensure!(ROLES.contains(&role), InvalidArgument, "role \"{role:.40}\" is not one of {}", ROLES.join(", "));
-    let is_complete = !message["content"].is_null() || !message["tool_calls"].is_null();
-    ensure!(is_complete, InvalidArgument, "content is missing");
+    ensure!(role == "assistant" || !message["content"].is_null(), InvalidArgument, "content is missing");
     message_text(message).map(drop)
 }
 

@@ -163,21 +163,49 @@ impl Text {
 
     /// The chat as its template writes it, up to where the reply begins. Only the template makes control tokens.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+        for (index, message) in chat.messages.iter().enumerate() {
+            check_message(message).map_err(|error| error.within(format_args!("messages[{index}]")))?;
+        }
         self.encode_edited_chat(chat, &[])
     }
 
-    /// For a chat that we have written into. `own` has an entry for each message, or none.
+    /// For a checked chat that we have written into. `own` has an entry for each message, or none.
     pub(crate) fn encode_edited_chat(&self, chat: &Chat, own: &[OwnText]) -> Result<Vec<u32>> {
+        self.encode_prompt(&self.prompt(chat, own)?)
+    }
+
+    /// As [`Text::encode_edited_chat`], and then the first words of the answer.
+    pub(crate) fn encode_chat_and_reply_start(&self, chat: &Chat, own: &[OwnText], words: &str) -> Result<Vec<u32>> {
+        let mut marked = self.marked_prompt(chat, own)?;
+        marked += &self.way_to_answer(&self.encode_prompt(&chat::Prompt::from_marked(&marked)?)?);
+        marked += &chat::marked_reply(self, words)?;
+        self.encode_prompt(&chat::Prompt::from_marked(&marked)?)
+    }
+
+    /// What the template writes, for finding out what it does. The messages are not checked.
+    pub(crate) fn render_chat(&self, chat: &Chat) -> Result<String> {
+        Ok(self.prompt(chat, &[])?.text)
+    }
+
+    fn marked_prompt(&self, chat: &Chat, own: &[OwnText]) -> Result<String> {
         let template = self.template.as_ref();
         let template = template.ok_or_else(|| {
             error!(Unsupported, "this model has no chat template; send raw text instead, or give one")
         })?;
-        let prompt = chat::Prompt::from_marked(&template.render(chat.marked_variables(self, own)?)?)?;
+        template.render(chat.marked_variables(self, own)?)
+    }
+
+    fn prompt(&self, chat: &Chat, own: &[OwnText]) -> Result<chat::Prompt> {
+        let prompt = chat::Prompt::from_marked(&self.marked_prompt(chat, own)?)?;
         ensure!(
             prompt.is_cut_short || !chat.continues(),
             InvalidArgument,
             "the chat template leaves out the text of the last message, so it cannot be continued"
         );
+        Ok(prompt)
+    }
+
+    fn encode_prompt(&self, prompt: &chat::Prompt) -> Result<Vec<u32>> {
         self.tokenizer.encode(&prompt.text, false, |_, spelling| !prompt.was_typed(spelling))
     }
 
@@ -210,11 +238,6 @@ impl Text {
     /// [`Text::token_bytes`], with control tokens spelled out.
     pub(crate) fn token_spelling(&self, token: u32) -> &[u8] {
         self.tokenizer.bytes(token, true)
-    }
-
-    /// Whether the template writes the start of a reply. One that does not can only answer a user's message.
-    pub(crate) fn opens_replies(&self) -> bool {
-        self.chat_template().contains("add_generation_prompt")
     }
 
     /// The token with this spelling, if it is one that is matched whole.

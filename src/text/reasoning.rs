@@ -65,6 +65,17 @@ impl Text {
         self.markers.map_or("", |markers| markers.label)
     }
 
+    /// What must follow a chat's prompt for the next words to be the answer: the end of any reasoning that it opens.
+    pub(super) fn way_to_answer(&self, prompt: &[u32]) -> String {
+        match (self.channels, self.markers) {
+            (Some(channels), _) => channels.after_prompt(self, prompt).way_to_answer(),
+            (None, Some(markers)) => markers.opened_by(self, prompt).map_or(String::new(), |label| {
+                [label, self.vocabulary().spelling(markers.close), markers.separator].concat()
+            }),
+            (None, None) => String::new(),
+        }
+    }
+
     /// `None` if the model has no reasoning, or the chat's prompt ends by closing it.
     pub(crate) fn reasoning_after(&self, prompt: &[u32]) -> Option<Reasoning> {
         if let Some(channels) = self.channels {

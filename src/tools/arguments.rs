@@ -12,8 +12,8 @@ use crate::lark::Lark;
 use crate::text::Text;
 use crate::text::call_format::{QUOTE, Syntax, marker};
 
-const TAG_START: &str = "<parameter=";
-const TAG_END: &str = "\n</parameter>\n";
+pub const TAG_START: &str = "<parameter=";
+pub const TAG_END: &str = "\n</parameter>\n";
 /// The most of a string between tags that has to be on its first line.
 const MAX_FIRST_LINE: u64 = 32;
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];

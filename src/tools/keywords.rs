@@ -10,7 +10,7 @@ use super::reader::Cursor;
 use crate::Result;
 use crate::lark::Lark;
 
-const CONSTANTS: [(&str, &str); 3] = [("True", "true"), ("False", "false"), ("None", "null")];
+pub const CONSTANTS: [(&str, &str); 3] = [("True", "true"), ("False", "false"), ("None", "null")];
 /// Each letter that may follow a backslash between single quotes, and what the two stand for.
 const ESCAPES: [(char, char); 6] = [('\\', '\\'), ('\'', '\''), ('"', '"'), ('n', '\n'), ('r', '\r'), ('t', '\t')];
 
@@ -85,17 +85,5 @@ fn read_single_quoted(cursor: &mut Cursor) -> Option<String> {
         }
         let letter = cursor.take_bytes(2)?.chars().last()?;
         text.push(ESCAPES.iter().find(|(known, _)| *known == letter)?.1);
-    }
-}
-
-/// Writes an earlier call's arguments. `write_json` spells what is the same in both languages.
-pub fn write(arguments: &Value, write_json: fn(&Value, &mut String), out: &mut String) {
-    for (index, (name, value)) in arguments.as_object().into_iter().flatten().enumerate() {
-        out.extend([if index == 0 { "" } else { ", " }, name, "="]);
-        let spelled = value.to_string();
-        match CONSTANTS.iter().find(|(_, json)| *json == spelled) {
-            Some((python, _)) => out.push_str(python),
-            None => write_json(value, out),
-        }
     }
 }

@@ -2,14 +2,13 @@
 
 mod arguments;
 mod keywords;
-mod past_calls;
-mod prompt;
 mod reader;
+mod writer;
 
 use serde_json::{Value, json};
 
-pub(crate) use prompt::encode_chat;
-pub(crate) use reader::CallReader;
+pub(crate) use reader::{CallReader, call_id};
+pub(crate) use writer::{Part, example_call, write_calls};
 
 use crate::Result;
 use crate::error::{ensure, error, within};
@@ -88,7 +87,7 @@ impl ToolCall {
 pub(crate) struct Toolset {
     pub source: Tools,
     /// As the template gets them.
-    offered: Vec<Value>,
+    pub offered: Vec<Value>,
     /// Each name, and the schema of its arguments.
     callable: Vec<(String, Value)>,
     format: &'static Format,

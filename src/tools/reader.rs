@@ -6,13 +6,17 @@ use std::sync::Arc;
 use super::{ToolCall, ToolChoice, Toolset, is_name_byte};
 use crate::sample::random;
 use crate::text::Text;
-use crate::text::call_format::{ARGUMENTS, ID, NAME, REST_OF_HEADER, marker};
+use crate::text::call_format::{ARGUMENTS, ID, ID_CHARACTERS, NAME, REST_OF_HEADER, marker};
 use crate::text::channels::MESSAGE;
 
 /// Goes before a marker's spelling, which tells the token from the same letters in a string. No UTF-8 has this byte.
 const MARK: u8 = 0xff;
-/// Mistral's templates take no other length.
-const ID_CHARACTERS: usize = 9;
+
+/// The id of one of the calls that share a salt.
+pub fn call_id(salt: u64, call: usize) -> String {
+    let letter = |index| char::from_digit((random(salt, index) % 36) as u32, 36).expect("it is below the radix");
+    (call * ID_CHARACTERS..).take(ID_CHARACTERS).map(letter).collect()
+}
 
 fn spell<'a>(text: &Text, part: &'a str) -> Cow<'a, [u8]> {
     if marker(text, part).is_some() { [&[MARK], part.as_bytes()].concat().into() } else { part.as_bytes().into() }
@@ -79,10 +83,7 @@ impl CallReader {
         while before.iter().all(|part| cursor.take(part).is_some())
             && let Some((name, arguments)) = self.read_call(&mut cursor)
         {
-            let letter =
-                |index| char::from_digit((random(salt, index) % 36) as u32, 36).expect("it is below the radix");
-            let id = (calls.len() * ID_CHARACTERS..).take(ID_CHARACTERS).map(letter).collect();
-            calls.push(ToolCall { id, name, arguments });
+            calls.push(ToolCall { id: call_id(salt, calls.len()), name, arguments });
             before = format.between;
         }
         calls

@@ -21,7 +21,8 @@ const FINAL: &str = "<|channel|>final<|message|>";
 /// It shows a message's fields as they reach it, and begins the reasoning if `is_begun`.
 const TEMPLATE: &str = "{# <|channel|> <|call|> functions. message.thinking #}\
     {% for tool in tools or [] %}{{ '// ' + tool.function.description }}{% endfor %}\
-    {% for m in messages %}{{ m.thinking }}/{{ m.content }}|{% endfor %}<|start|>assistant\
+    {% for m in messages %}{{ m.thinking }}/{{ m.tool_calls[0].function.arguments if m.tool_calls else m.content }}|\
+    {% endfor %}<|start|>assistant\
     {% if is_begun %}<|channel|>analysis<|message|>{% endif %}";
 
 fn host() -> Host {
@@ -190,9 +191,8 @@ fn a_chat_with_calls_takes_the_form_that_the_template_needs() {
         host.run(&Request { prompt, n: 1, max_tokens: Some(0), ..calling(ToolChoice::Auto) })
     };
     let prompt = asked(json!([call])).prompt_tokens;
-    assert_eq!(host.detokenize(&prompt, true).unwrap(), "// // Hm.\n\nWait./|/<|end|>|<|start|>assistant");
+    assert_eq!(host.detokenize(&prompt, true).unwrap(), "// // /Wait.|Hm./{}|/<|end|>|<|start|>assistant");
     assert!(!prompt.contains(&END));
-    assert!(
-        matches!(asked(json!([call, call])).finish, Finish::Failed(error) if error.message.contains("has 2 calls"))
-    );
+    let prompt = host.detokenize(&asked(json!([call, call])).prompt_tokens, true).unwrap();
+    assert_eq!(prompt, "// // /Wait.|Hm./{}|/<|end|>|/{}|<|start|>assistant");
 }

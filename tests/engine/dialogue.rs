@@ -295,28 +295,29 @@ fn bad_input_names_its_cause_and_leaves_the_session_as_it_was() {
 
 #[test]
 fn a_template_that_wants_alternating_roles_gets_them_and_loses_no_text() {
-    let strict = "{% for m in messages[1:] %}\
+    let strict = "{{ messages[0].content }}{% for m in messages[1:] %}\
            {% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('roles must alternate') }}{% endif %}\
            [{{ m.role }}]{{ m.content }}{% endfor %}";
     let host = Host::new("llama", |options| options.chat_template = Some(strict.into()));
     let session = with_persona(&host);
     let prompt = || host.detokenize(&host.prompt_tokens(in_session(session, chat(&[], 1))).unwrap(), true).unwrap();
     host.add_message(session, Role::Assistant, "Welcome.").unwrap();
-    assert_eq!(prompt(), "[user]...[assistant]Welcome.[user]...");
+    assert_eq!(prompt(), format!("{PERSONA}[user]...[assistant]Welcome.[user]..."));
     for (role, text) in
         [(Role::Assistant, "Sit."), (Role::User, "(A bell.)"), (Role::System, "Rain."), (Role::User, "Hi.")]
     {
         host.add_message(session, role, text).unwrap();
     }
-    assert_eq!(prompt(), "[user]...[assistant]Welcome.\n\nSit.[user](A bell.)\n\nRain.\n\nHi.");
+    assert_eq!(prompt(), format!("{PERSONA}[user]...[assistant]Welcome.\n\nSit.[user](A bell.)\n\nRain.\n\nHi."));
 }
 
 #[test]
 fn the_host_can_fix_the_date_and_a_session_keeps_its_own() {
-    let template = "{{ strftime_now('%d %B %Y') }} {{ unix_time }}";
+    let template = "{{ messages[0].content }} {{ strftime_now('%d %B %Y') }} {{ unix_time }}";
     let host = Host::new("llama", |options| options.chat_template = Some(template.into()));
     let prompt = |request: Request| host.detokenize(&host.prompt_tokens(request).unwrap(), true).unwrap();
-    assert_eq!(prompt(Request { unix_time: Some(1_709_210_096), ..chat(&[ASK], 1) }), "29 February 2024 1709210096");
+    let dated = prompt(Request { unix_time: Some(1_709_210_096), ..chat(&[("user", "When?")], 1) });
+    assert_eq!(dated, "When? 29 February 2024 1709210096");
 
     let session = host.create_session();
     let created = host.session_status(session).unwrap().unix_time;

@@ -15,6 +15,7 @@ mod faults;
 mod faulty_backend;
 mod filter;
 mod foreign_json;
+mod fitting;
 mod kernels;
 #[cfg(target_os = "linux")]
 mod pages;

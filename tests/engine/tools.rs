@@ -76,7 +76,7 @@ impl Family {
             let offer =
                 if self.signs.is_empty() { "" } else { "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}" };
             let messages = "{% for m in messages %}{{ m.role }}:{{ m.content }}\
-                {% for c in m.tool_calls %}{{ c.function.arguments.to }}{% endfor %}|{% endfor %}";
+                {% for c in m.tool_calls %}{{ c.function.arguments.values() | first }}{% endfor %}|{% endfor %}";
             options.chat_template = Some(format!("{{# {} #}}{offer}{messages}", self.signs));
         })
     }
@@ -126,10 +126,11 @@ fn a_named_call_is_spelled_as_its_family_spells_it_and_comes_back_parsed() {
 
 #[test]
 fn a_template_that_reads_only_xml_tools_is_given_them() {
-    let template = "<tool_call>{% for tool in xml_tools %}{{ tool.function.name }}{% endfor %}";
+    let template =
+        "<tool_call>{% for tool in xml_tools %}{{ tool.function.name }}{% endfor %}{{ messages[0].content }}";
     let host = Host::new("llama", |options| options.chat_template = Some(template.into()));
     let got = host.run(&calling(&host, &[go()], ToolChoice::Named("go".into())));
-    assert_eq!(host.detokenize(&got.prompt_tokens, true).unwrap(), "<tool_call>go");
+    assert_eq!(host.detokenize(&got.prompt_tokens, true).unwrap(), "<tool_call>goGo.");
 }
 
 #[test]
@@ -143,7 +144,8 @@ fn earlier_calls_are_written_out_for_a_template_that_drops_them() {
     ] {
         let host = Host::new("llama", |options| {
             tiny::add_markers(folder(options), [marker], true);
-            options.chat_template = Some(format!("{{# {signs} #}}{{{{ messages[0].content }}}}"));
+            options.chat_template =
+                Some(format!("{{# {signs} #}}{{{{ messages | map(attribute='content') | join }}}}"));
         });
         let call = json!({"type": "function", "function": {"name": "go", "arguments": arguments.replace(' ', "")}});
         let messages = vec![json!({"role": "assistant", "content": marker, "tool_calls": [call, call]})];

@@ -5,7 +5,6 @@
 
 mod prompt;
 mod queue;
-mod roles;
 mod texts;
 mod threads;
 mod window;

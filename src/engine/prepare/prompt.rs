@@ -2,14 +2,14 @@
 
 use serde_json::Value;
 
-use super::roles::in_alternating_turns;
 use super::window::{self, Shortened};
+use crate::Result;
 use crate::engine::Shared;
 use crate::engine::request::{Prompt, Request};
 use crate::engine::session::{Dialogue, Past, claim_copy};
-use crate::text::{CONTINUE_VARIABLE, Chat, Encode, message_text, text_message};
-use crate::tools::{Toolset, encode_chat};
-use crate::{ErrorKind, Result};
+use crate::fitting::{Sequel, encode_chat};
+use crate::text::{Chat, Encode, message_text, text_message};
+use crate::tools::Toolset;
 
 pub struct Encoded {
     pub tokens: Vec<u32>,
@@ -47,8 +47,13 @@ impl Shared {
 
     fn encode_dialogue(&self, request: &mut Request, dialogue: &Dialogue) -> Result<Encoded> {
         let toolset = request.tools.take().map(|tools| Toolset::new(tools, &self.text)).transpose()?.flatten();
-        let opens_reply = dialogue.begun.is_none() && request.embedding.is_none() && request.max_tokens != Some(0);
-        let encode_from = |cut: usize| self.render(chat_from(dialogue, cut)?, toolset.as_ref(), opens_reply);
+        let replies = request.embedding.is_none() && request.max_tokens != Some(0);
+        let sequel = match dialogue.begun {
+            Some(_) => Sequel::RestOfReply,
+            None if replies || !request.continuations.is_empty() => Sequel::NewReply,
+            None => Sequel::Nothing,
+        };
+        let encode_from = |cut: usize| encode_chat(chat_from(dialogue, cut)?, sequel, toolset.as_ref(), &self.text);
         let Shortened { tokens, dropped_messages } = if request.drop_old_turns {
             let context = self.sizes.context_tokens;
             let room = context - window::room_for_reply(request, dialogue, context);
@@ -57,22 +62,6 @@ impl Shared {
             Shortened { tokens: encode_from(0)?, dropped_messages: 0 }
         };
         Ok(Encoded { tokens, starts_message: dialogue.begun.is_none(), dropped_messages, toolset })
-    }
-
-    /// A chat is given to the template as it is, unless the template takes only a user and an assistant in turn.
-    fn render(&self, chat: Chat, toolset: Option<&Toolset>, opens_reply: bool) -> Result<Vec<u32>> {
-        let continues = chat.variables.contains_key(CONTINUE_VARIABLE);
-        let speaks_unprompted = opens_reply && chat.messages.last().is_some_and(|last| last["role"] == "assistant");
-        let as_it_is = encode_chat(&chat, toolset, &self.text);
-        let needs_turns = match &as_it_is {
-            Err(error) => error.kind == ErrorKind::InvalidArgument,
-            Ok(_) => speaks_unprompted && !self.text.opens_replies(),
-        };
-        let Some(messages) = needs_turns.then(|| in_alternating_turns(chat.messages, continues)).flatten() else {
-            return as_it_is;
-        };
-        let in_turns = encode_chat(&Chat { messages, variables: chat.variables }, toolset, &self.text);
-        in_turns.or_else(|error| if error.kind == ErrorKind::InvalidArgument { as_it_is } else { Err(error) })
     }
 }
 
@@ -84,12 +73,8 @@ fn chat_from(dialogue: &Dialogue, cut: usize) -> Result<Chat> {
     if !dialogue.state.is_empty() {
         add_state(&mut messages, &dialogue.state)?;
     }
-    let mut variables = dialogue.variables.clone();
-    if let Some(begun) = &dialogue.begun {
-        messages.push(Value::clone(&begun.value));
-        variables.insert(CONTINUE_VARIABLE.into(), true.into());
-    }
-    Ok(Chat { messages, variables })
+    messages.extend(dialogue.begun.iter().map(|begun| Value::clone(&begun.value)));
+    Ok(Chat { messages, variables: dialogue.variables.clone() })
 }
 
 /// The state goes before the words that are being answered, or where there are none, in their place. Templates differ
