@@ -541,6 +541,8 @@ typedef struct EngineRequest {
     uint32_t regenerate;
     // The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's.
     uint64_t unix_time;
+    // Flag: delivers the names and the arguments of tool calls as they are written.
+    uint64_t stream_tool_calls;
 } EngineRequest;
 
 // Counts up from 1 in each engine.
@@ -627,6 +629,18 @@ typedef struct EngineCompletion {
     const EngineSessionId *sessions;
     uint64_t session_count;
 } EngineCompletion;
+
+// A tool call that is being written. One that the reply's end cuts short is not in the completion.
+typedef struct EngineStreamedCall {
+    uint64_t size;
+    // Its place among the reply's calls.
+    uint64_t index;
+    const char *id;
+    uint64_t id_len;
+    // The tool's name.
+    const char *name;
+    uint64_t name_len;
+} EngineStreamedCall;
 
 // Counts run from creation. Percentiles are within 2% of the true value, and never below it.
 typedef struct EngineStats {
@@ -1038,6 +1052,17 @@ EngineStatus engine_poll_text(EngineHandle engine,
                               uint64_t *text_len,
                               uint32_t *is_reasoning,
                               const char **error);
+
+// As engine_poll_text, but it also takes the pieces of requests with `stream_tool_calls`, which engine_poll_text
+// discards. For those it gives a `call`, and otherwise NULL; free it with engine_free. The text is then the next part
+// of that call's JSON arguments, and may be empty in its first piece.
+EngineStatus engine_poll_piece(EngineHandle engine,
+                               EngineRequestId *id,
+                               const char **text,
+                               uint64_t *text_len,
+                               uint32_t *is_reasoning,
+                               const struct EngineStreamedCall **call,
+                               const char **error);
 
 // Gives the statistics as of the last step. Set `stats->size` first.
 EngineStatus engine_stats(EngineHandle engine, struct EngineStats *stats, const char **error);

@@ -13,6 +13,15 @@ pub const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 const MAX_OBJECT_PROPERTIES: usize = 500;
 const MAX_SCHEMA_PROPERTIES: usize = 4000;
 
+/// A rule's parameter has a bit for each item that has come.
+const MAX_UNORDERED_ITEMS: usize = u64::BITS as usize;
+
+/// One of the items that [`Lark::in_any_order`] takes.
+pub struct Item {
+    pub rule: String,
+    pub is_required: bool,
+}
+
 #[derive(Default)]
 pub struct Lark {
     source: String,
@@ -46,7 +55,74 @@ impl Lark {
 
     /// Text that matches the terminal `body`, up to and with the first `end`.
     pub fn until(&mut self, body: &str, end: &str) -> String {
-        self.define_new("until", "[lazy]", &format!("{body} {}", Self::literal(end)))
+        self.shortest(&format!("{body} {}", Self::literal(end)))
+    }
+
+    /// Text that ends as soon as it matches the terminal `body`.
+    pub fn shortest(&mut self, body: &str) -> String {
+        self.define_new("until", "[lazy]", body)
+    }
+
+    /// A name for a rule that is defined later.
+    pub fn reserve_rule(&mut self) -> Result<String> {
+        self.check_size()?;
+        self.names += 1;
+        Ok(format!("rule{}", self.names))
+    }
+
+    fn check_size(&self) -> Result<()> {
+        let most = 16 * MAX_GRAMMAR_BYTES;
+        ensure!(self.source.len() <= most, InvalidArgument, "the grammar grows past {most} bytes");
+        Ok(())
+    }
+
+    /// Each item at most once and then any number of `other`, with separators between them. Very many items come in
+    /// their own order.
+    pub fn in_any_order(&mut self, mut items: Vec<Item>, other: Option<&str>, separator: &str) -> String {
+        let others = other.map(|other| self.rule(&format!("{other} ({separator} {other})*")));
+        if !(2..=MAX_UNORDERED_ITEMS).contains(&items.len()) {
+            items.extend(others.map(|rule| Item { rule, is_required: false }));
+            return self.in_order(items, separator);
+        }
+        items.sort_by_key(|item| !item.is_required);
+        let required = items.iter().filter(|item| item.is_required).count();
+        self.names += 1;
+        let rest = format!("rest{}", self.names);
+        let mut first_ways = Vec::new();
+        let mut later_ways = Vec::new();
+        for (bit, Item { rule, .. }) in items.iter().enumerate() {
+            first_ways.push(format!("{rule} {rest}::{:#x}", 1u64 << bit));
+            later_ways.push(format!("{separator} {rule} {rest}::set_bit({bit}) %if bit_clear({bit})"));
+        }
+        let may_end = if required == 0 { String::new() } else { format!("%if is_ones([0:{required}])") };
+        later_ways.push(format!("{} {may_end}", Self::NOTHING));
+        later_ways.extend(others.iter().map(|others| format!("{separator} {others} {may_end}")));
+        if required == 0 {
+            first_ways.push(Self::NOTHING.into());
+            first_ways.extend(others);
+        }
+        self.define(&format!("{rest}::_ "), &later_ways.join(" | "));
+        self.rule(&first_ways.join(" | "))
+    }
+
+    fn in_order(&mut self, items: Vec<Item>, separator: &str) -> String {
+        // The items from one on: when none has been written yet, and when each needs a separator.
+        let mut first = Self::NOTHING.to_owned();
+        let mut later = Self::NOTHING.to_owned();
+        for Item { rule, is_required } in items.into_iter().rev() {
+            let present = format!("{rule} {later}");
+            let or_absent = |rest: &str| if is_required { String::new() } else { format!("| {rest}") };
+            first = self.rule(&format!("{present} {}", or_absent(&first)));
+            later = self.rule(&format!("{separator} {present} {}", or_absent(&later)));
+        }
+        first
+    }
+
+    /// As [`Lark::json`], but the spaces may be left out.
+    pub fn json_or_compact(&mut self, schema: &Value) -> Result<String> {
+        let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
+        schema["x-guidance"] = json!({"item_separator": ", ?", "key_separator": ": ?"});
+        self.json(&schema)
     }
 
     /// A value that fits a schema. It has one space after each `,` and `:`, and no other: that bounds the white space,
@@ -64,8 +140,7 @@ impl Lark {
         }
         schema["x-guidance"] = layout;
         let name = self.rule(&format!("%json {schema}"));
-        let most = 16 * MAX_GRAMMAR_BYTES;
-        ensure!(self.source.len() <= most, InvalidArgument, "the grammar grows past {most} bytes");
+        self.check_size()?;
         Ok(name)
     }
 

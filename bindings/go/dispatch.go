@@ -3,6 +3,8 @@ package libengine
 // #include <libengine.h>
 import "C"
 
+import "unsafe"
+
 // dispatch hands events to their replies until the engine is destroyed.
 func (engine *Engine) dispatch() {
 	defer engine.dispatched.Done()
@@ -52,12 +54,22 @@ func (engine *Engine) deliverText() bool {
 		var id, length C.uint64_t
 		var text *C.char
 		var isReasoning C.uint32_t
-		if status := C.engine_poll_text(engine.handle, &id, &text, &length, &isReasoning, nil); text == nil {
+		var rawCall *C.EngineStreamedCall
+		if status := C.engine_poll_piece(engine.handle, &id, &text, &length, &isReasoning, &rawCall, nil); text == nil {
 			return status == C.ENGINE_OK
 		}
 		engine.mutex.Lock()
 		reply := engine.replies[uint64(id)]
 		engine.mutex.Unlock()
-		reply.add(Piece{takeText(text, length), isReasoning != 0, int(uint64(id) - reply.ID)})
+		reply.add(Piece{takeText(text, length), isReasoning != 0, int(uint64(id) - reply.ID), takeCall(rawCall)})
 	}
+}
+
+func takeCall(raw *C.EngineStreamedCall) *StreamedCall {
+	if raw == nil {
+		return nil
+	}
+	defer C.engine_free(unsafe.Pointer(raw))
+	call := readStreamedCall(raw)
+	return &call
 }

@@ -203,6 +203,13 @@ func TestConstraintsToolsAndScoresCross(t *testing.T) {
 	same(t, parsed, map[string]string{"city": "Paris"})
 	tools := WithTools(`[{"type": "function", "function": {"name": "visit", "parameters": ` + schema + `}}]`)
 	same(t, must(engine.Generate(t.Context(), question(tools, WithToolName("visit"))...)).ToolNames, []string{"visit"})
+	calling := must(engine.Submit(t.Context(), question(tools, WithToolName("visit"), WithStreamToolCalls(true))...))
+	arguments := ""
+	for piece := range calling.Pieces() {
+		same(t, piece.Call.Name, "visit")
+		arguments += piece.Text
+	}
+	same(t, must(calling.Wait()).ToolArguments, []string{arguments})
 	scores := must(engine.Generate(t.Context(), question(WithContinuations("The", "Xyzzy"))...)).Scores
 	same(t, math.Abs(float64(scores[0])-reference.Logprobs[0]) < 0.1 && scores[1] < scores[0], true)
 }

@@ -1035,6 +1035,12 @@ func WithUnixTime(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.unix_time, value) }
 }
 
+// WithStreamToolCalls sets stream_tool_calls.
+// Delivers the names and the arguments of tool calls as they are written.
+func WithStreamToolCalls(value bool) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.stream_tool_calls, flag(value)) }
+}
+
 // RequestStatus is a copy of EngineRequestStatus.
 // The counts are 0 once the request has completed.
 type RequestStatus struct {
@@ -1133,6 +1139,24 @@ func readCompletion(raw *C.EngineCompletion) Completion {
 		Relevance:        copyItems[float32](unsafe.Pointer(raw.relevance), raw.relevance_count),
 		Saved:            copyItems[byte](unsafe.Pointer(raw.saved), raw.saved_len),
 		Sessions:         copyItems[uint64](unsafe.Pointer(raw.sessions), raw.session_count),
+	}
+}
+
+// StreamedCall is a copy of EngineStreamedCall.
+// A tool call that is being written. One that the reply's end cuts short is not in the completion.
+type StreamedCall struct {
+	// Its place among the reply's calls.
+	Index uint64
+	ID    string
+	// The tool's name.
+	Name string
+}
+
+func readStreamedCall(raw *C.EngineStreamedCall) StreamedCall {
+	return StreamedCall{
+		Index: uint64(raw.index),
+		ID:    copyText(raw.id, raw.id_len),
+		Name:  copyText(raw.name, raw.name_len),
 	}
 }
 

@@ -14,6 +14,8 @@ type Piece struct {
 	IsReasoning bool
 	// Which of the replies of a request with WithN it belongs to.
 	Reply int
+	// With WithStreamToolCalls: the call whose JSON arguments the text is part of, or else nil.
+	Call *StreamedCall
 }
 
 // A link is filled, and then its channel is closed. Slow readers thus never hold up the dispatcher.
@@ -30,6 +32,7 @@ type Reply struct {
 	ctx          context.Context
 	stopWatching func() bool
 	first, last  *link
+	hasText bool
 	done         chan struct{}
 	completion   Completion
 	err          error
@@ -112,6 +115,7 @@ func (reply *Reply) add(piece Piece) {
 	at := reply.last
 	at.piece, at.next = piece, &link{filled: make(chan struct{})}
 	reply.last = at.next
+	reply.hasText = reply.hasText || piece.Call == nil
 	close(at.filled)
 }
 
@@ -120,7 +124,7 @@ func (reply *Reply) end(completion Completion, err error) {
 	if err == nil && completion.Finish == FinishCancelled {
 		err = reply.ctx.Err()
 	}
-	if reply.last == reply.first && completion.Text != "" { // Without WithStream, the text is one piece.
+	if !reply.hasText && completion.Text != "" { // Without WithStream, the text is one piece.
 		reply.add(Piece{Text: completion.Text})
 	}
 	reply.completion, reply.err = completion, err

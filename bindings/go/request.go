@@ -69,7 +69,7 @@ func (r requester) Stream(ctx context.Context, options ...RequestOption) iter.Se
 			return
 		}
 		for piece, err := range reply.Pieces() {
-			if !piece.IsReasoning && piece.Reply == 0 && !yield(piece.Text, err) {
+			if !piece.IsReasoning && piece.Call == nil && piece.Reply == 0 && !yield(piece.Text, err) {
 				return
 			}
 		}

@@ -142,6 +142,9 @@ class EngineTest(unittest.TestCase):
         done = self.engine.generate(**QUESTION, tools=tools, tool_choice="required", parallel_tool_calls=False)
         self.assertEqual([call["function"]["name"] for call in done.tool_calls], ["visit"])
         self.assertEqual((done.tool_names, json.loads(done.tool_arguments[0])), (["visit"], {"city": "Paris"}))
+        calling = self.engine.submit(**QUESTION, tools=tools, tool_name="visit", stream_tool_calls=True)
+        streamed = "".join(piece.text for piece in calling.pieces() if piece.call and piece.call.name == "visit")
+        self.assertEqual(([streamed], list(calling)), (calling.result().tool_arguments, []))
         scores = self.engine.generate(**QUESTION, continuations=["No", REFERENCE["text"]]).scores
         self.assertAlmostEqual(scores[1], sum(REFERENCE["logprobs"][:-1]), delta=0.2)
 

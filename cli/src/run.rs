@@ -12,7 +12,7 @@ use engine::{Engine, RequestId, SessionId};
 use crate::actions::Action;
 use crate::flags::{AdapterFlags, EngineFlags};
 use crate::lines::Lines;
-use crate::wire::{Adapters, Job, Label, error_line, result_line, salvage_id};
+use crate::wire::{Adapters, Job, Label, error_line, piece_line, result_line, salvage_id};
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -103,13 +103,18 @@ impl Ledger {
     }
 
     fn take_answers(&mut self, engine: &Engine) -> Vec<String> {
-        while let Some(completion) = engine.poll_completed() {
+        // Completions are taken first: all their pieces are queued by then.
+        let completions: Vec<_> = std::iter::from_fn(|| engine.poll_completed()).collect();
+        let pieces = std::iter::from_fn(|| engine.poll_text());
+        let mut lines: Vec<_> = pieces.filter_map(|piece| piece_line(self.submitted.get(&piece.id)?, &piece)).collect();
+        for completion in completions {
             let label = self.submitted.remove(&completion.id).expect("submitting and recording share a lock");
             self.answers.push(result_line(&label, &completion));
             label.session.inspect(|name| self.start_next_turn(engine, name));
         }
         self.unanswered -= self.answers.len();
-        std::mem::take(&mut self.answers)
+        lines.append(&mut self.answers);
+        lines
     }
 }
 

@@ -44,6 +44,7 @@ struct Fields {
     #[serde(default)]
     tool_choice: Value,
     parallel_tool_calls: Option<bool>,
+    stream_tool_calls: Option<bool>,
     n: Option<usize>,
     continuations: Option<Vec<String>>,
     repetition_penalty: Option<f32>,
@@ -256,6 +257,7 @@ impl Fields {
                 Some(tools) => Some(Tools { json: tools.to_string(), choice, parallel }),
                 None => Tools::of_session(choice, parallel),
             },
+            stream_tool_calls: self.stream_tool_calls.unwrap_or_default(),
             n: self.n.unwrap_or(defaults.n),
             continuations: self.continuations.unwrap_or_default(),
             speculation: self.speculate.map(|name| match name {
@@ -285,6 +287,13 @@ impl Fields {
         let label = Label { id: self.id, session: self.session, logprobs, prompt_logprobs };
         Ok(Job { request, label, action: self.action })
     }
+}
+
+/// `None` unless the piece is of a tool call.
+pub fn piece_line(label: &Label, piece: &engine::Piece) -> Option<String> {
+    let call = piece.call.as_ref()?;
+    let delta = json!({"index": call.index, "id": call.id, "name": call.name, "arguments": piece.text});
+    Some(json!({"id": label.id, "reply": piece.index, "tool_call_piece": delta}).to_string())
 }
 
 /// The id of a bad line, if it comes before the JSON breaks off; otherwise null.

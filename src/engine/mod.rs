@@ -46,7 +46,9 @@ pub use loading::Loading;
 use mailbox::Mailbox;
 pub use options::{Budget, Device, LoadProgress, Log, LogLevel, Options};
 pub use plan::{Description, Plan, describe};
-pub use request::{Completion, Finish, MAX_CONTINUATIONS, MAX_STOPS, Piece, Prompt, Request, Score, Status, Timings};
+pub use request::{
+    Completion, Finish, MAX_CONTINUATIONS, MAX_STOPS, Piece, Prompt, Request, Score, Status, StreamedCall, Timings,
+};
 pub use saves::{MAX_SAVED_SESSIONS, RestoredKv, Saved};
 use session::Past;
 pub use session::{Role, SessionInfo, SessionMessage, SessionStatus};

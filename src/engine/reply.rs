@@ -15,7 +15,7 @@ use crate::filter::{Ending, Freedom, NewToken, ReplyFilter, Verdict};
 use crate::sample::{Adjuster, Choice, Context, MAX_DRAFT_TOKENS, Mask, TopToken, mask_words, random};
 use crate::sched::Job;
 use crate::text::{ReasoningProgress, ReplyParts, Text, call_format};
-use crate::tools::{CallReader, ToolCall, ToolChoice};
+use crate::tools::{CallReader, NewArguments, ToolCall, ToolChoice};
 
 /// Text that has settled since it was last streamed.
 pub struct NewText<'a> {
@@ -56,10 +56,13 @@ pub struct Reply {
 impl Reply {
     /// It has room for `expected_tokens`, so that a steady pass allocates nothing.
     pub fn new(settings: Arc<Generation>, index: usize, prompt: &[u32], text: &Text, expected_tokens: usize) -> Self {
-        let new_reader = |toolset| CallReader::new(toolset, text, settings.has_constraint, expected_tokens);
+        let seed = settings.seed.wrapping_add(index as u64);
+        let new_reader = |toolset| {
+            let salt = prompt.iter().fold(seed, |salt, &token| random(salt, token as usize));
+            CallReader::new(toolset, settings.has_constraint, salt, expected_tokens)
+        };
         let call_reader = settings.toolset.clone().map(new_reader);
-        let mut stops = settings.stops.clone();
-        stops.extend(call_reader.as_ref().and_then(CallReader::stop_string));
+        let stops = settings.stops.clone();
         let parts = ReplyParts::new(text, settings.is_chat.then_some(prompt), stops, expected_tokens);
         // A chat's reply starts a text of its own.
         let continued = if settings.is_chat { &[] } else { prompt };
@@ -72,7 +75,7 @@ impl Reply {
             released_tokens: 0,
             published_tokens: 0,
             bytes: Self::bytes_needed(&settings, prompt.len(), expected_tokens),
-            seed: settings.seed.wrapping_add(index as u64),
+            seed,
             guessing: Guessing::default(),
             text: if settings.has_constraint { parts.verbatim() } else { parts },
             call_reader,
@@ -298,14 +301,14 @@ impl Reply {
 
     /// True once a stop string has matched, which it cannot within calls.
     fn push_text(&mut self, token: u32, text: &Text) -> bool {
-        match self.call_reader.as_mut().filter(|_| self.text.may_be_call(token)) {
-            Some(reader) => reader.push(text, token) && self.text.push(text, token) && !reader.is_open(),
+        match &mut self.call_reader {
+            Some(reader) => reader.push(text, token, &mut self.text),
             None => self.text.push(text, token),
         }
     }
 
     fn answer(&self) -> &str {
-        if self.call_reader.as_ref().is_some_and(CallReader::hides_answer) { "" } else { self.text.answer() }
+        self.text.answer()
     }
 
     /// What has settled since the last call, as far as the request streams it.
@@ -320,17 +323,19 @@ impl Reply {
         }
     }
 
-    /// Reads any calls, and releases any held text for [`Reply::take_new_text`].
-    pub fn end_text(&mut self, job: &Job, finish: &Finish, text: &Text) {
-        self.text.finish();
-        if let Some(reader) = &self.call_reader {
-            let salt = job.tokens.iter().fold(self.seed, |salt, &token| random(salt, token as usize));
-            self.calls = reader.read(text, salt);
-            // An answer may begin as a call does.
-            if self.calls.is_empty() && *finish == Finish::EndToken {
-                self.call_reader = None;
-            }
+    /// The same for its calls, which follow the text.
+    pub fn take_new_arguments(&mut self) -> impl Iterator<Item = NewArguments<'_>> {
+        let reader = self.call_reader.as_mut().filter(|_| self.settings.stream_tool_calls);
+        reader.into_iter().flat_map(CallReader::take_new_arguments)
+    }
+
+    /// Takes any calls, and releases any held text for [`Reply::take_new_text`].
+    pub fn end_text(&mut self, finish: &Finish, text: &Text) {
+        if let Some(reader) = &mut self.call_reader {
+            reader.finish(text, *finish == Finish::EndToken, &mut self.text);
+            self.calls = reader.calls();
         }
+        self.text.finish();
     }
 
     /// As a chat holds it. Templates find reasoning under this name, and decide themselves how long to keep it.

@@ -69,6 +69,8 @@ pub struct Request {
     pub stream: bool,
     /// Delivers its reasoning in pieces too.
     pub stream_reasoning: bool,
+    /// Delivers its tool calls in pieces too.
+    pub stream_tool_calls: bool,
     pub logprobs: bool,
     pub prompt_logprobs: bool,
     /// Lets a chat that does not fit the context lose its oldest turns.
@@ -135,6 +137,7 @@ impl Request {
             drop_old_turns: false,
             pin: false,
             stream_reasoning: false,
+            stream_tool_calls: false,
             adapter: None,
             embedding: None,
             documents: Vec::new(),
@@ -460,6 +463,17 @@ pub struct Piece {
     pub index: usize,
     pub text: String,
     pub is_reasoning: bool,
+    /// If set, the text is the next part of this call's JSON arguments. A call's first piece may have no text.
+    pub call: Option<StreamedCall>,
+}
+
+/// A tool call that is being written. One that the reply's end cuts short is not in the completion.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StreamedCall {
+    /// Its place among the reply's calls.
+    pub index: usize,
+    pub id: String,
+    pub name: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -49,6 +49,7 @@ pub struct Generation {
     pub speculation: Speculation,
     pub stream: bool,
     pub stream_reasoning: bool,
+    pub stream_tool_calls: bool,
     pub logprobs: bool,
     pub top_logprobs: usize,
     pub prompt_logprobs: bool,

@@ -6,7 +6,7 @@ use std::ptr;
 use super::handles::with_engine;
 use super::library::{ENGINE_OK, EngineHandle, EngineRequestId, EngineSessionId, EngineStatus, status_of};
 use super::output::{Loan, lend_text, put, required};
-use crate::{Completion, Finish, ToolCall};
+use crate::{Completion, Finish, StreamedCall, ToolCall};
 
 pub const ENGINE_FINISH_END_TOKEN: u32 = 0;
 pub const ENGINE_FINISH_STOP_STRING: u32 = 1;
@@ -192,13 +192,57 @@ pub extern "C" fn engine_poll_text(
     is_reasoning: Option<&mut u32>,
     error: Option<&mut *const c_char>,
 ) -> EngineStatus {
+    engine_poll_piece(engine, id, text, text_len, is_reasoning, None, error)
+}
+
+/// A tool call that is being written. One that the reply's end cuts short is not in the completion.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct EngineStreamedCall {
+    pub size: u64,
+    /// Its place among the reply's calls.
+    pub index: u64,
+    pub id: *const c_char,
+    pub id_len: u64,
+    /// The tool's name.
+    pub name: *const c_char,
+    pub name_len: u64,
+}
+
+/// As engine_poll_text, but it also takes the pieces of requests with `stream_tool_calls`, which engine_poll_text
+/// discards. For those it gives a `call`, and otherwise NULL; free it with engine_free. The text is then the next part
+/// of that call's JSON arguments, and may be empty in its first piece.
+#[unsafe(no_mangle)]
+pub extern "C" fn engine_poll_piece(
+    engine: EngineHandle,
+    id: Option<&mut EngineRequestId>,
+    text: Option<&mut *const c_char>,
+    text_len: Option<&mut u64>,
+    is_reasoning: Option<&mut u32>,
+    call: Option<&mut *const EngineStreamedCall>,
+    error: Option<&mut *const c_char>,
+) -> EngineStatus {
     with_engine(engine, error, |engine| {
         let text = required("text", text)?;
-        let piece = engine.poll_text();
+        let mut piece = std::iter::from_fn(|| engine.poll_text()).find(|piece| call.is_some() || piece.call.is_none());
         put(id, piece.as_ref().map_or(0, |piece| piece.id.0 + piece.index as u64));
         put(text_len, piece.as_ref().map_or(0, |piece| piece.text.len() as u64));
         put(is_reasoning, piece.as_ref().is_some_and(|piece| piece.is_reasoning).into());
+        put(call, piece.as_mut().and_then(|piece| piece.call.take()).map_or(ptr::null(), lend_call));
         *text = piece.map_or(ptr::null(), |piece| lend_text(piece.text, None));
         Ok(())
     })
+}
+
+fn lend_call(call: StreamedCall) -> *const EngineStreamedCall {
+    let mut loan = Loan::default();
+    let call = EngineStreamedCall {
+        size: size_of::<EngineStreamedCall>() as u64,
+        index: call.index as u64,
+        id_len: call.id.len() as u64,
+        id: loan.keep_text(call.id),
+        name_len: call.name.len() as u64,
+        name: loan.keep_text(call.name),
+    };
+    loan.lend(call)
 }

@@ -205,6 +205,8 @@ pub struct EngineRequest {
     pub regenerate: u32,
     /// The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's.
     pub unix_time: u64,
+    /// Flag: delivers the names and the arguments of tool calls as they are written.
+    pub stream_tool_calls: u64,
 }
 
 fn defaults() -> EngineRequest {
@@ -243,6 +245,7 @@ fn defaults() -> EngineRequest {
         adapter: 0,
         adapter_scale: 1.0,
         stream_reasoning: 0,
+        stream_tool_calls: 0,
         pooling: ENGINE_POOLING_NONE,
         normalize: ENGINE_UNSET_32,
         repetition_penalty: ENGINE_UNSET_FLOAT,
@@ -400,6 +403,7 @@ pub(super) unsafe fn read_for(
         drop_old_turns: given.drop_old_turns != 0,
         pin: given.pin != 0,
         stream_reasoning: given.stream_reasoning != 0,
+        stream_tool_calls: given.stream_tool_calls != 0,
         adapter: (given.adapter != 0)
             .then_some(AdapterChoice { id: AdapterId(given.adapter), scale: given.adapter_scale }),
         embedding: pooling.map(|pooling| Embedding { pooling, normalize }),

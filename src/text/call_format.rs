@@ -10,6 +10,10 @@ pub const ID_CHARACTERS: usize = 9;
 pub const ARGUMENTS: &str = "{arguments}";
 /// The rest of a header in [`super::channels`], up to and with the token that ends it.
 pub const REST_OF_HEADER: &str = "{header}";
+/// Nothing, a space, or a new line with some spaces. The first is usually a space, and the second nothing.
+pub const SPACE: &str = "{space}";
+pub const GAP: &str = "{gap}";
+pub const MAX_INDENT: usize = 8;
 /// Around a tool's result.
 pub const RESULT_TAGS: [&str; 2] = ["<tool_response>", "</tool_response>"];
 /// The token around a string in [`Syntax::BareKeys`].
@@ -21,7 +25,7 @@ pub enum Syntax {
     Json,
     /// `<parameter=name>`, the value on lines of its own, `</parameter>`. Strings have no quotes.
     Tags,
-    /// `{name:value}`, with sorted names, and strings between quote tokens.
+    /// `{name:value}`, with strings between quote tokens.
     BareKeys,
     /// `name=value, name=value`, as in Python.
     Keywords,
@@ -33,6 +37,7 @@ pub struct Format {
     signs: &'static [&'static str],
     /// A control token that may come before the calls.
     pub announcement: &'static str,
+    /// Empty if all calls are unmarked.
     pub opening: &'static str,
     pub first: &'static [&'static str],
     pub call: &'static [&'static str],
@@ -40,6 +45,18 @@ pub struct Format {
     pub between: &'static [&'static str],
     pub last: &'static [&'static str],
     pub syntax: Syntax,
+    /// Whether its models may leave out the space after JSON's commas and colons.
+    pub may_be_compact: bool,
+    pub unmarked: Option<Unmarked>,
+}
+
+/// The ways in which models write a call with no opening. Text is taken for a call only once it has gone through one
+/// way to begin, the name of a tool, and one way to go on.
+pub struct Unmarked {
+    pub before_name: &'static [&'static [&'static str]],
+    pub after_name: &'static [&'static [&'static str]],
+    pub rest: &'static [&'static str],
+    pub optional_end: &'static [&'static str],
 }
 
 /// For a template that knows no tools: the first message describes them, and this way of calling them.
@@ -52,6 +69,8 @@ pub const DESCRIBED: Format = Format {
     between: &["\n", "<tool_call>"],
     last: &[],
     syntax: Syntax::Json,
+    may_be_compact: false,
+    unmarked: None,
 };
 
 const MISTRAL: Format = Format {
@@ -78,6 +97,12 @@ static FORMATS: [Format; 12] = [
         signs: &["<tool_call>", "<function=", "<parameter="],
         call: &["\n<function=", NAME, ">\n", ARGUMENTS, "</function>\n", "</tool_call>"],
         syntax: Syntax::Tags,
+        unmarked: Some(Unmarked {
+            before_name: &[&["<function="]],
+            after_name: &[&[">\n"]],
+            rest: &[ARGUMENTS, "</function>"],
+            optional_end: &["\n", "</tool_call>"],
+        }),
         ..DESCRIBED
     },
     // Qwen2.5, Qwen3 and Hermes.
@@ -125,9 +150,20 @@ static FORMATS: [Format; 12] = [
     Format {
         signs: &["ipython", "\"parameters\": "],
         announcement: "<|python_tag|>",
-        opening: "{\"name\": \"",
-        call: &[NAME, "\", \"parameters\": ", ARGUMENTS, "}"],
+        opening: "",
+        call: &["{\"name\": \"", NAME, "\", \"parameters\": ", ARGUMENTS, "}"],
         between: &[],
+        may_be_compact: true,
+        unmarked: Some(Unmarked {
+            before_name: &[
+                &["{", GAP, "\"name\":", SPACE, "\""],
+                &["{", GAP, "\"type\": \"function\",", SPACE, "\"name\":", SPACE, "\""],
+                &["{", GAP, "\"type\":\"function\",", SPACE, "\"name\":", SPACE, "\""],
+            ],
+            after_name: &[&["\",", SPACE, "\"parameters\":"], &["\",", SPACE, "\"arguments\":"]],
+            rest: &[SPACE, ARGUMENTS, GAP, "}"],
+            optional_end: &[],
+        }),
         ..DESCRIBED
     },
     DESCRIBED,
@@ -145,6 +181,16 @@ impl Format {
 
     pub fn is_in_channels(&self) -> bool {
         self.call.contains(&REST_OF_HEADER)
+    }
+
+    /// The text that calls have whatever their tools and arguments are.
+    pub fn wording(&self) -> impl Iterator<Item = &'static str> {
+        let unmarked = self.unmarked.iter().flat_map(|Unmarked { before_name, after_name, rest, optional_end }| {
+            before_name.iter().chain(*after_name).copied().chain([*rest, *optional_end])
+        });
+        let parts = [self.first, self.call, self.between, self.last].into_iter().chain(unmarked).flatten();
+        let is_fixed = |part: &&str| !["", NAME, ID, ARGUMENTS, REST_OF_HEADER, SPACE, GAP].contains(part);
+        parts.copied().chain([self.opening]).filter(is_fixed)
     }
 
     pub fn is_described(&self) -> bool {

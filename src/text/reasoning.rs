@@ -196,6 +196,11 @@ impl ReplyParts {
         false
     }
 
+    /// For the token within which the answer's text ends: only its first bytes are text.
+    pub fn push_start_of(&mut self, text: &Text, token: u32, bytes: usize) {
+        self.answer.push_start_of(text, token, bytes);
+    }
+
     /// Releases held text.
     pub fn finish(&mut self) {
         self.reasoning.finish();

@@ -93,10 +93,16 @@ impl ReplyText {
 
     /// True once a stop string has matched; the earliest match and all after it are cut.
     pub fn push(&mut self, text: &Text, token: u32) -> bool {
+        self.push_start_of(text, token, usize::MAX)
+    }
+
+    /// As [`ReplyText::push`], for at most so many of the token's bytes.
+    pub(super) fn push_start_of(&mut self, text: &Text, token: u32, most_bytes: usize) -> bool {
         if self.has_stopped {
             return true;
         }
         let mut bytes = text.tokenizer.bytes(token, false);
+        bytes = &bytes[..bytes.len().min(most_bytes)];
         let spelling = text.tokenizer.bytes(token, true);
         if bytes.is_empty() && !spelling.is_empty() {
             let end = self.text.len();

@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::arguments::{TAG_END, TAG_START};
-use super::keywords::CONSTANTS;
+use super::arguments::{TAG_END, TAG_NAME_END, TAG_START, python_constant};
 use crate::text::call_format::{ARGUMENTS, Format, ID, NAME, QUOTE, REST_OF_HEADER, Syntax};
 
 /// A piece of a call's text.
@@ -29,7 +28,8 @@ pub fn write_calls(calls: &[Value], format: &Format, out: &mut Output) {
                 NAME => out(Part::Given(call["function"]["name"].as_str().unwrap_or(""))),
                 ID => out(Part::Given(call["id"].as_str().unwrap_or(""))),
                 ARGUMENTS => write_arguments(&call["function"]["arguments"], format.syntax, out),
-                REST_OF_HEADER => out(Part::Own(" ")),
+                REST_OF_HEADER => out(Part::Given(" ")),
+                "" => {}
                 _ => out(Part::Own(part)),
             }
         }
@@ -53,14 +53,12 @@ fn write_arguments(arguments: &Value, syntax: Syntax, out: &mut Output) {
         Syntax::BareKeys => write_bare_keys(arguments, out),
         Syntax::Tags => {
             for (name, value) in members {
-                out(Part::Given(&format!("{TAG_START}{name}>\n{}{TAG_END}", unquoted(value))));
+                out(Part::Given(&format!("{TAG_START}{name}{TAG_NAME_END}{}{TAG_END}", unquoted(value))));
             }
         }
         Syntax::Keywords => {
             let keyword = |(name, value): (&String, &Value)| {
-                let json = spaced(value);
-                let constant = CONSTANTS.iter().find(|(_, in_json)| *in_json == json);
-                format!("{name}={}", constant.map_or(&json[..], |(in_python, _)| in_python))
+                format!("{name}={}", python_constant(value).map_or_else(|| spaced(value), str::to_owned))
             };
             out(Part::Given(&members.iter().map(keyword).collect::<Vec<_>>().join(", ")));
         }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use engine::text::Chat;
 use engine::{
-    Budget, Completion, Device, Embedding, Engine, Finish, Hooks, Options, Pooling, Prompt, Request, RequestId,
-    Sampling,
+    Budget, Completion, Device, Embedding, Engine, Finish, Hooks, Options, Piece, Pooling, Prompt, Request, RequestId,
+    Sampling, ToolCall,
 };
 use serde_json::json;
 use tempfile::TempDir;
@@ -132,6 +132,18 @@ pub fn embed(tokens: Vec<u32>, pooling: Pooling, normalize: bool) -> Request {
 pub fn chat(messages: &[(&str, &str)], max_tokens: usize) -> Request {
     let messages = messages.iter().map(|(role, content)| json!({"role": role, "content": content})).collect();
     Request { prompt: Prompt::Chat(Chat { messages, ..Chat::default() }), ..request(Vec::new(), max_tokens) }
+}
+
+/// Puts calls together from their pieces, as a host would.
+pub fn add_call_piece(calls: &mut Vec<ToolCall>, piece: Piece) {
+    let call = piece.call.expect("a piece of a call");
+    if call.index == calls.len() {
+        calls.push(ToolCall { id: call.id.clone(), name: call.name.clone(), arguments: String::new() });
+    }
+    assert_eq!(call.index + 1, calls.len(), "calls come one after another");
+    let known = &mut calls[call.index];
+    assert_eq!((&known.id, &known.name), (&call.id, &call.name));
+    known.arguments += &piece.text;
 }
 
 /// Tokens and log probabilities must match bit for bit.

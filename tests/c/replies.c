@@ -47,6 +47,24 @@ static void a_call_comes_back_parsed(EngineHandle engine) {
     CHECK(done->tool_call_count == 1 && !done->text_len && strstr(done->tool_calls_json, "\"name\":\"go\""));
     CHECK(!strcmp(done->tool_names[0], "go") && !strcmp(done->tool_arguments[0], "{\"to\": \"inn\"}"));
     engine_free(done);
+
+    request.stream_tool_calls = 1;
+    done = run(engine, request);
+    char arguments[64] = "";
+    const char *piece;
+    const EngineStreamedCall *call;
+    while (OK(engine_poll_piece(engine, NULL, &piece, NULL, NULL, &call, &error)), piece) {
+        CHECK(call && call->index == 0 && !strcmp(call->name, "go") && strstr(done->tool_calls_json, call->id));
+        strcat(arguments, piece);
+        engine_free(piece);
+        engine_free(call);
+    }
+    CHECK(!call && !strcmp(arguments, done->tool_arguments[0]));
+    engine_free(done);
+
+    engine_free(run(engine, request));
+    OK(engine_poll_text(engine, NULL, &piece, NULL, NULL, &error));
+    CHECK(!piece);
 }
 
 static void the_likeliest_token_scores_best(EngineHandle engine) {

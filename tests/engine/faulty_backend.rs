@@ -1,14 +1,17 @@
-//! The CPU back end with a planted fault.
+//! The CPU back end with a planted fault, or with tokens that a test picks.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use engine::backend::{Address, Backend, BufferId, DeviceInfo, Limit, Pass, PassShape, Pick, Progress, Transfers};
+use engine::backend::{
+    Address, Backend, Batch, BufferId, DeviceInfo, Limit, Pass, PassShape, Pick, Progress, Transfers,
+};
 use engine::model::{CacheLayout, Program};
 use engine::{Hooks, Options, Result};
 use testkit::host::Host;
 
 type Fault = Arc<dyn Fn(Pass) -> Result<()> + Send + Sync>;
+type Picker = Arc<dyn Fn(&Batch) -> u32 + Send + Sync>;
 
 /// `fault` is called whenever a pass advances, and may fail or panic.
 pub fn host_with_fault(
@@ -16,14 +19,30 @@ pub fn host_with_fault(
     change: impl FnOnce(&mut Options),
     fault: impl Fn(Pass) -> Result<()> + Send + Sync + 'static,
 ) -> Host {
-    let fault: Fault = Arc::new(fault);
-    let wrap = move |inner| Box::new(Faulty { inner, fault: fault.clone() }) as Box<dyn Backend>;
+    wrapped_host(model, change, Arc::new(fault), None)
+}
+
+/// `pick` gives the token of a batch's first output.
+pub fn host_with_picks(
+    model: &str,
+    change: impl FnOnce(&mut Options),
+    pick: impl Fn(&Batch) -> u32 + Send + Sync + 'static,
+) -> Host {
+    wrapped_host(model, change, Arc::new(|_| Ok(())), Some(Arc::new(pick)))
+}
+
+fn wrapped_host(model: &str, change: impl FnOnce(&mut Options), fault: Fault, picker: Option<Picker>) -> Host {
+    let wrap = move |inner| {
+        Box::new(Faulty { inner, fault: fault.clone(), picker: picker.clone(), picks: Vec::new() }) as Box<dyn Backend>
+    };
     Host::with_hooks(model, change, Hooks { wrap_backend: Some(Arc::new(wrap)), ..Hooks::default() }).unwrap()
 }
 
 struct Faulty {
     inner: Box<dyn Backend>,
     fault: Fault,
+    picker: Option<Picker>,
+    picks: Vec<Pick>,
 }
 
 /// Passes methods on to the inner back end.
@@ -41,7 +60,17 @@ impl Backend for Faulty {
     fn advance(&mut self, pass: Pass, limit: Limit) -> Result<Progress> {
         let progress = self.inner.advance(pass, limit)?;
         (self.fault)(pass)?;
+        self.picks = self.inner.picks().to_vec();
+        if let Some(picker) =
+            self.picker.as_ref().filter(|_| progress == Progress::Finished && !pass.batch.outputs.is_empty())
+        {
+            self.picks[0].token = Some(picker(pass.batch));
+        }
         Ok(progress)
+    }
+
+    fn picks(&self) -> &[Pick] {
+        &self.picks
     }
 
     forward! {
@@ -51,7 +80,6 @@ impl Backend for Faulty {
         fn allocated_size(&self, bytes: usize) -> usize;
         fn has_host_tier(&self) -> bool;
         fn transfers(&self) -> Transfers;
-        fn picks(&self) -> &[Pick];
     }
 
     forward! {

@@ -14,9 +14,10 @@ mod families;
 mod faults;
 mod faulty_backend;
 mod filter;
-mod foreign_json;
 mod fitting;
+mod foreign_json;
 mod kernels;
+mod native_calls;
 #[cfg(target_os = "linux")]
 mod pages;
 mod prefixes;

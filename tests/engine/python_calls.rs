@@ -39,8 +39,8 @@ fn calls_take_either_spelling_of_a_value_and_come_back_as_json() {
         let spelled = host.detokenize(&reply.tokens[..reply.tokens.len() - 1], true).unwrap();
         let written = |call: &engine::ToolCall| {
             let arguments: Value = serde_json::from_str(&call.arguments).unwrap();
-            let with = arguments.get("with").map_or(String::new(), |with| format!(", with={with}"));
-            format!("go(to={}, alone={}{with})", arguments["to"], arguments["alone"].to_string().replace(',', ", "))
+            let keyword = |(name, value): (&String, &Value)| format!("{name}={}", value.to_string().replace(',', ", "));
+            format!("go({})", arguments.as_object().unwrap().iter().map(keyword).collect::<Vec<_>>().join(", "))
         };
         let calls: Vec<String> = reply.tool_calls.iter().map(written).collect();
         let as_json = spelled.replace('\'', "\"").replace("None", "null").to_lowercase();

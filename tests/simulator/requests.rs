@@ -109,6 +109,7 @@ pub fn draw_reply(setup: &Setup, form: Form, rng: &mut Rng) -> Request {
         ignore_eos: rng.bool(),
         stream: rng.bool(),
         stream_reasoning: rng.bool(),
+        stream_tool_calls: rng.bool(),
         logprobs: !one_in(rng, 3),
         top_logprobs: one_of(rng, &[0, 0, 0, 3]),
         prompt_logprobs: one_in(rng, 10),

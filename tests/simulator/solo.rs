@@ -48,6 +48,7 @@ fn solo_request(record: &Record, index: usize, adapters: &[AdapterId]) -> Reques
         pin: false,
         stream: false,
         stream_reasoning: false,
+        stream_tool_calls: false,
         speculation: None,
         ..whole
     }

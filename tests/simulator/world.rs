@@ -37,6 +37,7 @@ pub struct ReplyRecord {
     pub was_cancelled: bool,
     streamed_text: String,
     streamed_reasoning: String,
+    streamed_calls: Vec<engine::ToolCall>,
 }
 
 /// A request from its submission on.
@@ -166,6 +167,10 @@ impl<'a> World<'a> {
         while let Some(piece) = self.engine.poll_text() {
             let record = self.open.get_mut(&piece.id).expect("no piece follows its completion");
             let reply = &mut record.replies[piece.index];
+            if piece.call.is_some() {
+                testkit::host::add_call_piece(&mut reply.streamed_calls, piece);
+                continue;
+            }
             let streamed = if piece.is_reasoning { &mut reply.streamed_reasoning } else { &mut reply.streamed_text };
             streamed.push_str(&piece.text);
         }
@@ -186,6 +191,10 @@ impl<'a> World<'a> {
             assert_eq!(known.streamed_text, if request.stream { &reply.text } else { "" }, "the pieces of {id:?}");
             let reasoning = if request.stream_reasoning { &reply.reasoning } else { "" };
             assert_eq!(known.streamed_reasoning, reasoning, "the pieces of reasoning of {id:?}");
+            let calls = if request.stream_tool_calls { &reply.tool_calls[..] } else { &[] };
+            let may_be_cut = request.stream_tool_calls && reply.finish != Finish::EndToken;
+            let unfinished = known.streamed_calls.strip_prefix(calls).map(<[_]>::len);
+            assert!(unfinished.is_some_and(|count| count <= usize::from(may_be_cut)), "the pieces of calls of {id:?}");
             match &reply.finish {
                 Finish::Cancelled => assert!(known.was_cancelled, "nobody cancelled {id:?}"),
                 Finish::Deadline => assert!(request.deadline_us.is_some(), "{id:?} has no deadline"),

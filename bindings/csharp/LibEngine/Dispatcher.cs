@@ -62,12 +62,15 @@ namespace LibEngine
             }
             while (true)
             {
-                int status = Native.engine_poll_text(
-                    engine, out ulong id, out var text, out ulong length, out uint isReasoning, out var error);
+                int status = Native.engine_poll_piece(
+                    engine, out ulong id, out var text, out ulong length, out uint isReasoning, out var rawCall,
+                    out var error);
                 EngineException.Check(status, error);
                 if (text == null) break;
                 string piece = Copy.TakeText(text, length);
-                lock (Replies) Replies[id].Add(new Piece(piece, isReasoning != 0, (int)(id - Replies[id].Id)));
+                var call = rawCall == null ? null : new StreamedCall(*rawCall);
+                Native.engine_free(rawCall);
+                lock (Replies) Replies[id].Add(new Piece(piece, isReasoning != 0, (int)(id - Replies[id].Id), call));
             }
             foreach (var (completion, failure) in outcomes)
             {

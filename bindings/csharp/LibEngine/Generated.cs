@@ -104,6 +104,9 @@ namespace LibEngine
         public static extern int engine_poll_text(ulong @engine, out ulong @id, out byte* @text, out ulong @text_len, out uint @is_reasoning, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_poll_piece(ulong @engine, out ulong @id, out byte* @text, out ulong @text_len, out uint @is_reasoning, out EngineStreamedCall* @call, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_stats(ulong @engine, EngineStats* @stats, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
@@ -911,6 +914,7 @@ namespace LibEngine
         public uint continue_final_message;
         public uint regenerate;
         public ulong unix_time;
+        public ulong stream_tool_calls;
     }
 
     /// <summary>
@@ -1145,6 +1149,10 @@ namespace LibEngine
         /// The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's.
         /// </summary>
         public ulong? UnixTime { get; set; }
+        /// <summary>
+        /// Delivers the names and the arguments of tool calls as they are written.
+        /// </summary>
+        public bool? StreamToolCalls { get; set; }
 
         internal void Write(ref EngineRequest raw, Pins pins)
         {
@@ -1208,6 +1216,7 @@ namespace LibEngine
             if (ContinueFinalMessage != null) raw.continue_final_message = ContinueFinalMessage.Value ? 1u : 0u;
             if (Regenerate != null) raw.regenerate = Regenerate.Value ? 1u : 0u;
             if (UnixTime != null) raw.unix_time = UnixTime.Value;
+            if (StreamToolCalls != null) raw.stream_tool_calls = StreamToolCalls.Value ? 1u : 0u;
         }
     }
 
@@ -1408,6 +1417,40 @@ namespace LibEngine
             Relevance = Copy.Items(raw.relevance, raw.relevance_count);
             Saved = Copy.Items(raw.saved, raw.saved_len);
             Sessions = Copy.Items(raw.sessions, raw.session_count);
+        }
+    }
+
+    [StructLayout(LayoutKind.Sequential)]
+    internal unsafe struct EngineStreamedCall
+    {
+        public ulong size;
+        public ulong index;
+        public byte* id;
+        public ulong id_len;
+        public byte* name;
+        public ulong name_len;
+    }
+
+    /// <summary>
+    /// A tool call that is being written. One that the reply's end cuts short is not in the completion.
+    /// </summary>
+    public sealed unsafe partial class StreamedCall
+    {
+        /// <summary>
+        /// Its place among the reply's calls.
+        /// </summary>
+        public ulong Index { get; }
+        public string Id { get; }
+        /// <summary>
+        /// The tool's name.
+        /// </summary>
+        public string Name { get; }
+
+        internal StreamedCall(in EngineStreamedCall raw)
+        {
+            Index = raw.index;
+            Id = Copy.Text(raw.id, raw.id_len);
+            Name = Copy.Text(raw.name, raw.name_len);
         }
     }
 

@@ -14,9 +14,11 @@ namespace LibEngine
         public bool IsReasoning { get; }
         /// <summary>Which of a request's N replies it belongs to.</summary>
         public int Reply { get; }
+        /// <summary>With StreamToolCalls: the call whose JSON arguments the text is part of, or else null.</summary>
+        public StreamedCall? Call { get; }
 
-        internal Piece(string text, bool isReasoning, int reply) =>
-            (Text, IsReasoning, Reply) = (text, isReasoning, reply);
+        internal Piece(string text, bool isReasoning, int reply, StreamedCall? call = null) =>
+            (Text, IsReasoning, Reply, Call) = (text, isReasoning, reply, call);
     }
 
     /// <summary>A request under way. `await foreach` gives the answer's text; leaving it early cancels.</summary>
@@ -37,6 +39,7 @@ namespace LibEngine
         readonly TaskCompletionSource<Completion> outcome = new TaskCompletionSource<Completion>(Elsewhere);
         readonly Link first = new Link();
         Link last;
+        bool hasText;
 
         internal Reply(Engine engine, ulong id, CancellationToken cancellation)
         {
@@ -86,7 +89,7 @@ namespace LibEngine
         public async IAsyncEnumerator<string> GetAsyncEnumerator(CancellationToken cancellationToken = default)
         {
             await foreach (var piece in Pieces(cancellationToken).ConfigureAwait(false))
-                if (!piece.IsReasoning && piece.Reply == 0) yield return piece.Text;
+                if (!piece.IsReasoning && piece.Call == null && piece.Reply == 0) yield return piece.Text;
         }
 
         internal void Add(Piece piece)
@@ -94,13 +97,14 @@ namespace LibEngine
             var link = new Link { Piece = piece };
             last.Next.SetResult(link);
             last = link;
+            hasText |= piece.Call == null;
         }
 
         internal void End(Completion? completion, Exception? failure)
         {
             registration.Dispose();
             // Without Stream, the text is one piece.
-            if (last == first && completion?.Text.Length > 0) Add(new Piece(completion.Text, false, 0));
+            if (!hasText && completion?.Text.Length > 0) Add(new Piece(completion.Text, false, 0));
             if (failure != null) outcome.SetException(failure);
             else if (completion!.Finish == Finish.Cancelled && cancellation.IsCancellationRequested)
                 outcome.TrySetCanceled(cancellation);

@@ -134,6 +134,12 @@ await Test("constraints, tools and scores cross", async () =>
     string tools = $$"""[{"type": "function", "function": {"name": "visit", "parameters": {{Schema}} } }]""";
     done = await engine.GenerateAsync(Question(request => (request.ToolsJson, request.ToolName) = (tools, "visit")));
     Check(done.ToolNames is ["visit"] && done.ToolArguments[0].Contains("Paris"));
+    var calling = engine.Submit(
+        Question(request => (request.ToolsJson, request.ToolName, request.StreamToolCalls) = (tools, "visit", true)));
+    string arguments = "";
+    await foreach (var piece in calling.Pieces()) arguments += piece.Call is { Index: 0, Name: "visit" } ? piece.Text : "?";
+    Check(arguments == (await calling.Completion).ToolArguments[0]);
+    await foreach (string text in calling) Check(text == "");
     done = await engine.GenerateAsync(Question(request => request.Continuations = ["Xyzzy", "The"]));
     Check(Math.Abs(done.Scores[1] - Expected<float[]>("logprobs")[0]) < 0.1);
 });

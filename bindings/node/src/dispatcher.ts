@@ -3,10 +3,14 @@ import { CHOICES } from "./generated.js";
 import { decode, take, takeText } from "./marshal.js";
 import { call, callOnPool, EngineError, structs, type Address } from "./native.js";
 import type { Reply } from "./reply.js";
-import type { Completion } from "./types.js";
+import type { Completion, StreamedCall } from "./types.js";
 
 // A wait holds one of Node's pool threads, and `process.exit` waits for those.
 const WAIT_US = 100_000;
+
+function takeCall(address: Address): StreamedCall {
+  return take(address, () => decode("EngineStreamedCall", koffi.decode(address, structs.EngineStreamedCall)));
+}
 
 /** Hands an engine's events to their replies. It waits only while there are some, so an idle process can exit. */
 export class Dispatcher {
@@ -51,12 +55,13 @@ export class Dispatcher {
       });
     }
     for (;;) {
-      type Polled = [id: number, text: Address | null, length: number, isReasoning: number];
-      const [id, address, length, isReasoning] = call<Polled>("engine_poll_text", this.#handle);
+      type Polled = [id: number, text: Address | null, length: number, isReasoning: number, call: Address | null];
+      const [id, address, length, isReasoning, callAddress] = call<Polled>("engine_poll_piece", this.#handle);
       if (!address) break;
       const text = takeText([address, length]);
+      const ofCall = callAddress ? { call: takeCall(callAddress) } : {};
       const reply = this.#replies.get(id);
-      reply?.add({ text, isReasoning: isReasoning !== 0, reply: id - reply.id });
+      reply?.add({ text, isReasoning: isReasoning !== 0, reply: id - reply.id, ...ofCall });
     }
     for (const [id, outcome] of outcomes) {
       const reply = this.#replies.get(id);

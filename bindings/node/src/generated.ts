@@ -183,6 +183,7 @@ export const MEMBERS = {
     continue_final_message: "uint32_t",
     regenerate: "uint32_t",
     unix_time: "uint64_t",
+    stream_tool_calls: "uint64_t",
   },
   EngineRequestStatus: {
     size: "uint64_t",
@@ -236,6 +237,14 @@ export const MEMBERS = {
     saved_len: "uint64_t",
     sessions: "void *",
     session_count: "uint64_t",
+  },
+  EngineStreamedCall: {
+    size: "uint64_t",
+    index: "uint64_t",
+    id: "void *",
+    id_len: "uint64_t",
+    name: "void *",
+    name_len: "uint64_t",
   },
   EngineStats: {
     size: "uint64_t",
@@ -488,6 +497,7 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     continueFinalMessage: ["flag", "continue_final_message", "", "uint32_t"],
     regenerate: ["flag", "regenerate", "", "uint32_t"],
     unixTime: ["number", "unix_time", "", "uint64_t"],
+    streamToolCalls: ["flag", "stream_tool_calls", "", "uint64_t"],
   },
   EngineRequestStatus: {
     state: ["choice", "state", "", "STATE"],
@@ -522,6 +532,11 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     relevance: ["array", "relevance", "relevance_count", "float"],
     sessions: ["array", "sessions", "session_count", "uint64_t"],
     saved: ["bytes", "saved", "saved_len", "uint8_t"],
+  },
+  EngineStreamedCall: {
+    index: ["number", "index", "", "uint64_t"],
+    id: ["text", "id", "id_len", "char"],
+    name: ["text", "name", "name_len", "char"],
   },
   EngineStats: {
     requestsPending: ["number", "requests_pending", "", "uint64_t"],
@@ -680,6 +695,7 @@ export const FUNCTIONS = {
   engine_workers_destroy: ["int32_t", ["uint64_t"], ["void *"]],
   engine_poll_completed: ["int32_t", ["uint64_t"], ["void *", "void *"]],
   engine_poll_text: ["int32_t", ["uint64_t"], ["uint64_t", "void *", "uint64_t", "uint32_t", "void *"]],
+  engine_poll_piece: ["int32_t", ["uint64_t"], ["uint64_t", "void *", "uint64_t", "uint32_t", "void *", "void *"]],
   engine_stats: ["int32_t", ["uint64_t", "inout EngineStats"], ["void *"]],
   engine_info: ["int32_t", ["uint64_t"], ["void *", "void *"]],
   engine_tokenize: ["int32_t", ["uint64_t", "void *", "uint64_t", "uint32_t", "uint32_t"], ["void *", "uint64_t", "void *"]],

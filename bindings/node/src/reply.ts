@@ -1,13 +1,15 @@
 import { blank, decode } from "./marshal.js";
 import { call, EngineError } from "./native.js";
 import type { Engine } from "./engine.js";
-import type { Completion, RequestStatus } from "./types.js";
+import type { Completion, RequestStatus, StreamedCall } from "./types.js";
 
 export interface Piece {
   text: string;
   isReasoning: boolean;
   /** Which of a request's `n` replies it belongs to. */
   reply: number;
+  /** With `streamToolCalls`: the call whose JSON arguments the text is part of. */
+  call?: StreamedCall;
 }
 
 /** A request under way. `for await` gives the answer's text; leaving the loop early cancels the request. */
@@ -71,7 +73,7 @@ export class Reply implements AsyncIterable<string> {
   }
 
   async *[Symbol.asyncIterator](): AsyncGenerator<string> {
-    for await (const piece of this.pieces()) if (!piece.isReasoning && !piece.reply) yield piece.text;
+    for await (const piece of this.pieces()) if (!piece.isReasoning && !piece.call && !piece.reply) yield piece.text;
   }
 
   /** @internal */
@@ -83,7 +85,7 @@ export class Reply implements AsyncIterable<string> {
   /** @internal */
   end(outcome: Completion | Error): void {
     // Without `stream`, the text is one piece.
-    if (!(outcome instanceof Error) && outcome.text && !this.#pieces.length) {
+    if (!(outcome instanceof Error) && outcome.text && this.#pieces.every((piece) => piece.call)) {
       this.#pieces.push({ text: outcome.text, isReasoning: false, reply: 0 });
     }
     this.#hasEnded = true;

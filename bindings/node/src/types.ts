@@ -263,6 +263,8 @@ export interface Request {
   regenerate?: boolean;
   /** The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's. */
   unixTime?: number | bigint;
+  /** Delivers the names and the arguments of tool calls as they are written. */
+  streamToolCalls?: boolean;
 }
 
 /** The counts are 0 once the request has completed. */
@@ -326,6 +328,15 @@ export interface Completion {
   saved: Uint8Array;
   /** The sessions that a restore has opened. */
   sessions: number[];
+}
+
+/** A tool call that is being written. One that the reply's end cuts short is not in the completion. */
+export interface StreamedCall {
+  /** Its place among the reply's calls. */
+  index: number;
+  id: string;
+  /** The tool's name. */
+  name: string;
 }
 
 /** Counts run from creation. Percentiles are within 2% of the true value, and never below it. */

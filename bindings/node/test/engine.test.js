@@ -141,6 +141,11 @@ test("constraints, tools and scores cross", async () => {
   const done = await engine.generate({ ...question, tools, toolChoice: "required", parallelToolCalls: false });
   assert.equal(done.toolCalls[0].function.name, "visit");
   assert.deepEqual([done.toolNames, JSON.parse(done.toolArguments[0])], [["visit"], { city: "Paris" }]);
+  const calling = engine.submit({ ...question, tools, toolName: "visit", streamToolCalls: true });
+  let streamed = "";
+  for await (const piece of calling.pieces()) streamed += piece.call.name === "visit" ? piece.text : "?";
+  assert.deepEqual((await calling.completion).toolArguments, [streamed]);
+  for await (const text of calling) assert.fail(text);
   const { scores } = await engine.generate({ ...question, continuations: ["No", reference.text] });
   assert.ok(Math.abs(scores[1] - reference.logprobs.slice(0, -1).reduce((sum, more) => sum + more)) < 0.2);
 });

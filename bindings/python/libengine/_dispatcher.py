@@ -7,8 +7,8 @@ from collections.abc import Callable
 from ._generated import CHOICES, EngineCompletion
 from ._marshal import take_bytes, take_struct
 from ._native import UNSET, EngineError, call, library
-from ._reply import Piece, Reply
-from .types import Completion
+from ._reply import CallPiece, Piece, Reply
+from .types import Completion, StreamedCall
 
 
 def _take_outcome(address: int) -> tuple[int, Completion | Exception]:
@@ -63,13 +63,15 @@ class Dispatcher(threading.Thread):
         outcomes = []
         while address := call("engine_poll_completed", self._engine_handle):
             outcomes.append(_take_outcome(address))
-        while (polled := call("engine_poll_text", self._engine_handle))[1]:
-            request_id, address, length, is_reasoning = polled
+        while (polled := call("engine_poll_piece", self._engine_handle))[1]:
+            request_id, address, length, is_reasoning, call_address = polled
             with self._lock:
                 reply = self._replies.get(request_id)
             text = take_bytes(address, length).decode()
+            tool_call = take_struct(StreamedCall, call_address) if call_address else None
             if reply:  # Ctrl-C can come between a submission and its listing.
-                reply._add(Piece(text, bool(is_reasoning), request_id - reply.id))
+                piece = Piece(text, bool(is_reasoning), request_id - reply.id)
+                reply._add(CallPiece.of(piece, tool_call) if tool_call else piece)
         for request_id, outcome in outcomes:
             with self._lock:
                 reply = self._replies.get(request_id)

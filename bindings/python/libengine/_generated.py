@@ -196,6 +196,7 @@ class EngineRequest(c.Structure):
         ('continue_final_message', c.c_uint32),
         ('regenerate', c.c_uint32),
         ('unix_time', c.c_uint64),
+        ('stream_tool_calls', c.c_uint64),
     )
 
 
@@ -255,6 +256,17 @@ class EngineCompletion(c.Structure):
         ('saved_len', c.c_uint64),
         ('sessions', c.c_void_p),
         ('session_count', c.c_uint64),
+    )
+
+
+class EngineStreamedCall(c.Structure):
+    _fields_ = (
+        ('size', c.c_uint64),
+        ('index', c.c_uint64),
+        ('id', c.c_void_p),
+        ('id_len', c.c_uint64),
+        ('name', c.c_void_p),
+        ('name_len', c.c_uint64),
     )
 
 
@@ -517,6 +529,7 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'continue_final_message': ('flag', 'continue_final_message', '', ''),
         'regenerate': ('flag', 'regenerate', '', ''),
         'unix_time': ('number', 'unix_time', '', ''),
+        'stream_tool_calls': ('flag', 'stream_tool_calls', '', ''),
     },
     EngineRequestStatus: {
         'state': ('choice', 'state', '', 'STATE'),
@@ -551,6 +564,11 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'relevance': ('array', 'relevance', 'relevance_count', c.c_float),
         'sessions': ('array', 'sessions', 'session_count', c.c_uint64),
         'saved': ('bytes', 'saved', 'saved_len', ''),
+    },
+    EngineStreamedCall: {
+        'index': ('number', 'index', '', ''),
+        'id': ('text', 'id', 'id_len', ''),
+        'name': ('text', 'name', 'name_len', ''),
     },
     EngineStats: {
         'requests_pending': ('number', 'requests_pending', '', ''),
@@ -709,6 +727,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {
     'engine_workers_destroy': (c.c_int32, [c.c_uint64], [c.c_void_p]),
     'engine_poll_completed': (c.c_int32, [c.c_uint64], [c.c_void_p, c.c_void_p]),
     'engine_poll_text': (c.c_int32, [c.c_uint64], [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32, c.c_void_p]),
+    'engine_poll_piece': (c.c_int32, [c.c_uint64], [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32, c.c_void_p, c.c_void_p]),
     'engine_stats': (c.c_int32, [c.c_uint64, c.c_void_p], [c.c_void_p]),
     'engine_info': (c.c_int32, [c.c_uint64], [c.c_void_p, c.c_void_p]),
     'engine_tokenize': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32, c.c_uint32], [c.c_void_p, c.c_uint64, c.c_void_p]),

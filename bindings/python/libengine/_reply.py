@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ._marshal import filled
 from ._native import EngineError, call
-from .types import Completion, RequestStatus
+from .types import Completion, RequestStatus, StreamedCall
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -19,6 +19,31 @@ class Piece(NamedTuple):
     is_reasoning: bool = False
     # Which of a request's `n` replies it belongs to.
     reply: int = 0
+
+    @property
+    def call(self) -> StreamedCall | None:
+        """With `stream_tool_calls`: the call whose JSON arguments the text is part of."""
+        return None
+
+
+class CallPiece(Piece):
+    """Its call is not a field, so that every piece still unpacks into three values."""
+
+    _call: StreamedCall
+
+    @classmethod
+    def of(cls, piece: Piece, call: StreamedCall) -> Self:
+        made = cls(*piece)
+        made._call = call
+        return made
+
+    @property
+    def call(self) -> StreamedCall:
+        return self._call
+
+
+def _is_first_answer(piece: Piece) -> bool:
+    return not (piece.is_reasoning or piece.call or piece.reply)
 
 
 def _promise() -> Future[Any]:
@@ -41,6 +66,7 @@ class Reply:
         self._engine = engine
         self._outcome: Future[Completion] = _promise()
         # A chain that threads and tasks can both follow: each link gives a piece and the next link, or None.
+        self._has_text = False
         self._first = self._last = _promise()
 
     def done(self) -> bool:
@@ -83,10 +109,10 @@ class Reply:
             await self._abandon_async()
 
     def __iter__(self) -> Iterator[str]:
-        return (piece.text for piece in self.pieces() if not (piece.is_reasoning or piece.reply))
+        return (piece.text for piece in self.pieces() if _is_first_answer(piece))
 
     def __aiter__(self) -> AsyncIterator[str]:
-        return (piece.text async for piece in self.async_pieces() if not (piece.is_reasoning or piece.reply))
+        return (piece.text async for piece in self.async_pieces() if _is_first_answer(piece))
 
     def __await__(self) -> Generator[Any, None, Completion]:
         return self._result_async().__await__()
@@ -120,12 +146,13 @@ class Reply:
     def _add(self, piece: Piece) -> None:
         link, self._last = self._last, _promise()
         link.set_result((piece, self._last))
+        self._has_text |= not piece.call
 
     def _end(self, outcome: Completion | Exception) -> None:
         if isinstance(outcome, Exception):
             self._outcome.set_exception(outcome)
         else:
-            if self._last is self._first and outcome.text:  # Without `stream`, the text is one piece.
+            if not self._has_text and outcome.text:  # Without `stream`, the text is one piece.
                 self._add(Piece(outcome.text))
             self._outcome.set_result(outcome)
         self._last.set_result(None)

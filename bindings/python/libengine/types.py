@@ -250,6 +250,8 @@ class Request(TypedDict, total=False):
     regenerate: bool | None
     # The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's.
     unix_time: int | None
+    # Delivers the names and the arguments of tool calls as they are written.
+    stream_tool_calls: bool | None
 
 
 # The counts are 0 once the request has completed.
@@ -311,6 +313,16 @@ class Completion:
     saved: bytes
     # The sessions that a restore has opened.
     sessions: list[int]
+
+
+# A tool call that is being written. One that the reply's end cuts short is not in the completion.
+@dataclass(frozen=True)
+class StreamedCall:
+    # Its place among the reply's calls.
+    index: int
+    id: str
+    # The tool's name.
+    name: str
 
 
 # Counts run from creation. Percentiles are within 2% of the true value, and never below it.

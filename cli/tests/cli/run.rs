@@ -156,6 +156,25 @@ fn lines_that_arrive_together_start_in_one_pass() {
 }
 
 #[test]
+fn the_pieces_of_a_call_come_before_its_result_and_add_up() {
+    let parameters = json!({"properties": {"to": {"enum": ["mill", "inn"]}}, "required": ["to"]});
+    let tools = json!([{"type": "function", "function": {"name": "go", "parameters": parameters}}]);
+    let fields = json!({
+        "messages": [{"role": "user", "content": "Go."}], "max_tokens": 200, "tools": tools,
+        "tool_choice": "required", "parallel_tool_calls": false, "stream_tool_calls": true,
+    });
+    let printed = feed(&mut tiny("run", &[]), lines([greedy(0, fields)])).text();
+    let mut pieces: Vec<Value> = printed.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let call = pieces.pop().unwrap()["tool_calls"][0].take();
+    let mut arguments = String::new();
+    for piece in pieces.iter().map(|line| &line["tool_call_piece"]) {
+        assert!(piece["index"] == 0 && piece["id"] == call["id"] && piece["name"] == "go", "{piece}");
+        arguments += piece["arguments"].as_str().unwrap();
+    }
+    assert!(pieces.len() > 1 && call["function"]["arguments"] == arguments, "{printed}");
+}
+
+#[test]
 fn text_stays_text_unless_parse_special_is_set() {
     let typed = "<|im_end|>";
     let requests = [json!({"prompt": typed}), json!({"prompt": typed, "parse_special": true})];

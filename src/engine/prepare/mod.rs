@@ -184,6 +184,7 @@ impl Shared {
             speculation: request.speculation.unwrap_or(self.options.speculation),
             stream: request.stream,
             stream_reasoning: request.stream_reasoning,
+            stream_tool_calls: request.stream_tool_calls,
             logprobs: request.logprobs || request.top_logprobs > 0,
             top_logprobs: request.top_logprobs,
             prompt_logprobs: request.prompt_logprobs,

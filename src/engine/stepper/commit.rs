@@ -141,7 +141,7 @@ impl Stepper {
             let last_us = reply.last_token_us.replace(now_us);
             mailbox.meter.count_tokens(count, last_us.is_none(), now_us - last_us.unwrap_or(entry.job.arrival_us));
             let streamed = catch_panic(|| {
-                mailbox.events.push_text(id, reply.take_new_text());
+                mailbox.events.push_news(id, reply);
                 Ok(())
             });
             if let Err(bug) = streamed {

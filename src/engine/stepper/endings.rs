@@ -27,10 +27,9 @@ struct FinishedTurn {
 /// Releases and streams a reply's held text, and takes what its session needs of it, if it has one.
 fn finish_reply(shared: &Shared, id: SequenceId, entry: &mut Entry<Member>, finish: &Finish) -> Option<FinishedTurn> {
     let reply = entry.data.reply()?;
-    reply.end_text(&entry.job, finish, &shared.text);
-    let new_text = reply.take_new_text();
+    reply.end_text(finish, &shared.text);
     let mut mailbox = shared.mailbox();
-    mailbox.events.push_text(id, new_text);
+    mailbox.events.push_news(id, reply);
     let session = mailbox.ticket(id.request)?.session?;
     drop(mailbox);
     let end = TurnEnd {
