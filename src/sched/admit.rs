@@ -129,6 +129,8 @@ impl<T> Scheduler<T> {
         self.preempted -= usize::from(entry.state == State::Preempted);
         if entry.started_us.is_none() {
             entry.started_us = Some(now_us);
+            self.last_waiting_number += 1;
+            entry.waiting_number = self.last_waiting_number;
             entry.sequence = self.kv.sequence(entry.job.scope, entry.job.max_len);
         }
         entry.state = if entry.is_decoding() { State::Decode } else { State::Prefill };

@@ -116,8 +116,8 @@ pub struct Entry<T> {
     pub(super) since_us: u64,
     /// When it last got a slot or rows in a pass.
     pub(super) served_us: u64,
-    /// The number of its latest chunk among all that have been planned; 0 if it has had none.
-    pub(super) last_chunk: u64,
+    /// Orders the waits for rows: the number that it drew with its latest chunk, or else with its first slot.
+    pub(super) waiting_number: u64,
     /// Whether it has got further than ever since it last got a slot.
     pub(super) has_advanced: bool,
     /// Whether it got its slot ahead of a more urgent request, by having waited.
@@ -147,7 +147,7 @@ impl<T> Entry<T> {
             started_us: None,
             rank,
             served_us: 0,
-            last_chunk: 0,
+            waiting_number: 0,
             has_advanced: false,
             has_aged_in: false,
             has_recomputed: false,

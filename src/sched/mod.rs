@@ -72,8 +72,8 @@ pub struct Scheduler<T> {
     parked: Parked,
     planner: Planner,
     turns: Turns,
-    /// Chunks planned so far.
-    chunks_planned: u64,
+    /// The latest [`Entry::waiting_number`].
+    last_waiting_number: u64,
     /// Entries visited, and pages' worth of tokens compared.
     visits: Cell<u64>,
 }
@@ -95,7 +95,7 @@ impl<T> Scheduler<T> {
             parked: Parked::default(),
             planner: Planner::default(),
             turns: Turns::default(),
-            chunks_planned: 0,
+            last_waiting_number: 0,
             visits: Cell::new(0),
         }
     }

@@ -384,8 +384,8 @@ impl<T> Scheduler<T> {
         let entry = self.entries.get_mut(&id).expect("running sequences exist");
         let is_reserved = self.kv.reserve(&mut entry.sequence, positions.end, memory);
         if is_reserved {
-            self.chunks_planned += 1;
-            entry.last_chunk = self.chunks_planned;
+            self.last_waiting_number += 1;
+            entry.waiting_number = self.last_waiting_number;
             entry.served_us = now_us;
             self.planner.chunks.push(entry.chunk(id, positions));
         }

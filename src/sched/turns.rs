@@ -10,7 +10,7 @@ const SHORT_PROMPT_TOKENS: usize = 64;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Turn {
     priority: i32,
-    last_chunk: u64,
+    waiting_number: u64,
     /// Among the running sequences.
     position: usize,
     is_long_prompt: bool,
@@ -31,21 +31,22 @@ impl Turns {
         self.order.clear();
         self.order.extend(sequences.enumerate().map(|(position, (id, entry))| Turn {
             priority: entry.job.priority,
-            last_chunk: entry.last_chunk,
+            waiting_number: entry.waiting_number,
             position,
             // Before its first turn, it has not yet taken what it can from the cache.
-            is_long_prompt: entry.state == State::Prefill && entry.last_chunk > 0 && entry.gap() > SHORT_PROMPT_TOKENS,
+            is_long_prompt: entry.state == State::Prefill && entry.reached > 0 && entry.gap() > SHORT_PROMPT_TOKENS,
             id,
         }));
         for level in self.order.chunk_by_mut(|one, next| one.priority == next.priority) {
-            let latest = level.iter().filter(|turn| turn.is_long_prompt).map(|turn| turn.last_chunk).max().unwrap_or(0);
+            let latest =
+                level.iter().filter(|turn| turn.is_long_prompt).map(|turn| turn.waiting_number).max().unwrap_or(0);
             for prompt in level.iter_mut().filter(|turn| turn.is_long_prompt) {
-                prompt.last_chunk = latest;
+                prompt.waiting_number = latest;
             }
         }
         self.passes += 1;
         if self.passes.is_multiple_of(PASSES_A_ROUND) {
-            self.order.sort_unstable_by_key(|turn| (turn.last_chunk, turn.position));
+            self.order.sort_unstable_by_key(|turn| (turn.waiting_number, turn.position));
         } else {
             self.order.sort_unstable();
         }

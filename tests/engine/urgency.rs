@@ -174,6 +174,23 @@ fn nothing_starves_under_an_endless_stream_of_more_urgent_work() {
 }
 
 #[test]
+fn newcomers_do_not_keep_the_longest_wait_from_its_turn() {
+    let text = |priority| Ask { priority, prompt: 30, reply: 1 };
+    let mut model = Model { prompt_outputs: PromptOutputs::Whole, ..Model::new(CPU, &[]) };
+    let least_urgent = model.submit(text(2));
+    while model.passes < 400 {
+        model.submit(text(1));
+        model.run(text(0));
+        // The backlog leaves slots free, so that only turns decide.
+        while model.scheduler.ids().len() > 10 {
+            let newest = model.scheduler.ids().last().unwrap();
+            model.scheduler.remove(newest, false);
+        }
+    }
+    assert!(model.scheduler.get(least_urgent).is_none());
+}
+
+#[test]
 fn an_encoders_less_urgent_texts_get_whole_passes_at_the_same_cost() {
     let time_and_rows = |others: u64| {
         let mut model = Model { prompt_outputs: PromptOutputs::Whole, ..Model::new(CPU, &[]) };
