@@ -58,6 +58,8 @@ pub struct PhraseList {
     pub spelling_tokens: Vec<u32>,
     /// Tokens of which that is true only if a word also starts where they do.
     pub spelling_tokens_at_word_start: Vec<u32>,
+    /// The token that ends a string and does nothing more.
+    pub quote_token: Option<u32>,
 }
 
 /// The phrases that start with the text that has been read.
@@ -75,6 +77,9 @@ impl PhraseList {
         for token in 0..vocabulary as u32 {
             interrupt::check_at(token as usize)?;
             let bytes = text.token_bytes(token);
+            if bytes == b"\"" {
+                list.quote_token = Some(token);
+            }
             let Scanned::Found(found) = list.scan(&Passage::alone(bytes), Cursor::START) else { continue };
             if found.bytes.start == 0 && String::from_utf8_lossy(bytes).starts_with(joins_words) {
                 list.spelling_tokens_at_word_start.push(token);

@@ -121,6 +121,8 @@ struct Refusal {
     token: u32,
     /// Whether every way on from it is known to fail. If not, it only began a phrase once.
     is_proven: bool,
+    /// Whether the token ended a string, which a plain quote is to do in its place.
+    wants_quote: bool,
 }
 
 pub struct ReplyFilter {
@@ -219,6 +221,11 @@ impl ReplyFilter {
         let FilterSettings { list, forbidden_tokens, .. } = &*self.settings;
         mask.remove_unless_all(forbidden_tokens.iter().copied());
         mask.remove_unless_all(self.refusals_at(position).map(|refusal| refusal.token));
+        if let Some(quote) = list.quote_token
+            && self.refusals_at(position).any(|refusal| refusal.wants_quote)
+        {
+            mask.keep_only(quote);
+        }
         mask.remove_unless_all(list.spelling_tokens.iter().copied());
         // A token that ends within a character may be followed by anything.
         let is_within_word = str::from_utf8(previous).map_or(true, |previous| previous.ends_with(joins_words));
@@ -316,7 +323,7 @@ impl ReplyFilter {
         if is_repeat {
             self.wary_until = self.released + choice + WARY_TOKENS;
         }
-        self.refuse(choice, Some(choice) == last_choice)
+        self.refuse(Refusal { is_proven: Some(choice) == last_choice, ..self.refusal_of(choice) })
     }
 
     /// Every token that may come at `position`, which is the next one, has been refused.
@@ -332,17 +339,32 @@ impl ReplyFilter {
     /// Refuses the last choice among the first `count` held tokens, from which there is no way on.
     fn take_detour(&mut self, count: usize) -> Verdict {
         self.detours += 1;
-        // Refusing the token that ends a string would only put the phrase off, and make the string run on.
-        let has_options = |&choice: &usize| self.held[choice].freedom == Freedom::Options;
-        match self.held[..count].iter().rposition(Checkpoint::was_chosen).filter(has_options) {
-            Some(choice) if self.detours <= MOST_DETOURS => self.refuse(choice, true),
-            _ => self.fail(),
+        let last_choice = self.held[..count].iter().rposition(Checkpoint::was_chosen);
+        let Some(choice) = last_choice.filter(|_| self.detours <= MOST_DETOURS) else { return self.fail() };
+        if self.held[choice].freedom == Freedom::Options {
+            self.refuse(self.refusal_of(choice))
+        } else if self.goes_past_quote(choice) {
+            // A token such as `",` has also chosen what follows its string. After a plain quote that is open again.
+            self.refuse(Refusal { wants_quote: true, ..self.refusal_of(choice) })
+        } else {
+            // Refusing the token that ends a string would only put the phrase off, and make the string run on.
+            self.fail()
         }
     }
 
-    /// Takes the held tokens back from the one at `index`, which may not come there again.
-    fn refuse(&mut self, index: usize, is_proven: bool) -> Verdict {
-        let refusal = Refusal { position: self.released + index, token: self.held[index].token, is_proven };
+    /// Whether the held token at `index` has a quote before its last byte.
+    fn goes_past_quote(&self, index: usize) -> bool {
+        let start = self.held[..index].last().unwrap_or(&self.last_released).end;
+        self.bytes[start..self.held[index].end].split_last().is_some_and(|(_, rest)| rest.contains(&b'"'))
+    }
+
+    fn refusal_of(&self, index: usize) -> Refusal {
+        Refusal { position: self.released + index, token: self.held[index].token, is_proven: true, wants_quote: false }
+    }
+
+    /// Takes the held tokens back from the refused one, which may not come there again.
+    fn refuse(&mut self, refusal: Refusal) -> Verdict {
+        let index = refusal.position - self.released;
         self.refusals.retain(|earlier| earlier.position <= refusal.position);
         self.refusals.push(refusal);
         self.go_back(index)

@@ -2,7 +2,8 @@
 
 use engine::{Completion, Constraint, Encode, ErrorKind, Finish, Prompt, Request, Sampling};
 use serde_json::json;
-use testkit::host::{Host, assert_same, chat, request, tokens};
+use testkit::host::{Host, assert_same, chat, folder, request, tokens};
+use testkit::tiny;
 
 const LIST: [&str; 3] = ["A", "an aa", "nan"];
 
@@ -239,6 +240,27 @@ fn a_string_is_not_drawn_out_to_put_off_a_banned_key() {
     };
     let got = run_clean(&host, &["damn"], closing);
     assert!(matches!(&got.finish, Finish::Failed(error) if error.message.contains("banned_phrases[0]")), "{got:?}");
+}
+
+#[test]
+fn a_banned_key_is_left_out_if_it_may_be_though_the_token_that_ends_a_string_leads_to_it() {
+    let host = Host::new("llama", |options| tiny::add_markers(folder(options), [r#"x", ""#], false));
+    let run = |required: &[&str], phrase| {
+        let properties = json!({"a": {"type": "string"}, "damn": {"type": "null"}});
+        let schema =
+            json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false});
+        let leading_on = Request {
+            logit_bias: vec![(token(&host, r#"x", ""#), 300.0)],
+            max_tokens: Some(60),
+            ..held_to(Constraint::JsonSchema(schema.to_string()), 1)
+        };
+        run_clean(&host, &[phrase], leading_on)
+    };
+    assert!(run(&["a"], "heck").text.contains(r#"x", "damn""#));
+    let got = run(&["a"], "damn");
+    assert_eq!(got.finish, Finish::EndToken);
+    assert!(serde_json::from_str::<serde_json::Value>(&got.text).unwrap()["a"].is_string());
+    assert!(matches!(run(&["a", "damn"], "damn").finish, Finish::Failed(_)));
 }
 
 #[test]
