@@ -2,6 +2,8 @@
 //!
 //! With AVX-512 VBMI, 64 indices at a time are looked up in registers. Other processors load one entry at a time.
 
+use std::cell::Cell;
+
 use super::quantized::{
     BLOCK_BYTES, CELL_BYTES, Cost, InputGroup, Weights, biased_table, cell, multiply_groups, store_cell,
 };
@@ -155,6 +157,17 @@ struct Indices {
     /// `[part][octet % 2]`.
     pairs: [[[IndexPairs; 2]; 2]; 2],
     signs: [[u8; 4 * LANES]; 2],
+    /// Where an entry has both quads of an octet, the first leaves the codes of both here. Left to itself, the compiler
+    /// gathers them twice, and on Zen 5 with AVX2 one token then takes 1.5 times as long.
+    last_octet: [Cell<[u8; 4 * LANES]>; 2],
+}
+
+impl Indices {
+    #[inline(always)]
+    fn levels<S: Simd, const KIND: usize>(&self, s: S, part: usize, octet: usize, half: usize) -> S::I {
+        let entries = SPREAD_ENTRIES[Group::<KIND>::FIRST_ENTRY..].first_chunk().expect("the entries are padded");
+        self.pairs[half][part][octet % 2].gather(s, entries, octet / 2)
+    }
 }
 
 impl Lookup for Loads {
@@ -163,7 +176,11 @@ impl Lookup for Loads {
 
     #[inline(always)]
     fn block<S: Simd, const KIND: usize>(self, s: S, group: &Group<KIND>, block: usize) -> Indices {
-        let mut out = Indices { pairs: [[[IndexPairs::ZERO; _]; _]; _], signs: [[0; _]; _] };
+        let mut out = Indices {
+            pairs: [[[IndexPairs::ZERO; _]; _]; _],
+            signs: [[0; _]; _],
+            last_octet: [const { Cell::new([0; _]) }; _],
+        };
         for half in 0..2 {
             for part in 0..Group::<KIND>::CODEBOOK.parts() {
                 let [even, odd] = index_pairs(s, group, block, part, half);
@@ -177,16 +194,19 @@ impl Lookup for Loads {
     #[inline(always)]
     fn codes<S: Simd, const KIND: usize>(s: S, block: &Indices, quad: usize, half: usize) -> S::I {
         let (codebook, octet, half) = (Group::<KIND>::CODEBOOK, quad / 2, half % 2);
-        let entries = SPREAD_ENTRIES[Group::<KIND>::FIRST_ENTRY..].first_chunk().expect("the entries are padded");
         let part = quad % codebook.parts();
-        // Where an entry has both quads of an octet, the compiler gathers it once for the two.
-        let levels = block.pairs[half][part][octet % 2].gather(s, entries, octet / 2);
         let signs = s.shift_left(s.load_bytes(&block.signs[half]), 3 - octet as u32);
         let codes = if codebook.parts() == 2 {
-            s.or(levels, s.and(s.shift_right(signs, 4 * part as u32), s.splat_int(0x0808_0808)))
+            let signs = s.and(s.shift_right(signs, 4 * part as u32), s.splat_int(0x0808_0808));
+            s.or(block.levels::<S, KIND>(s, part, octet, half), signs)
+        } else if quad.is_multiple_of(2) {
+            let signs = s.and(signs, s.splat_int(0x8888_8888_u32 as i32));
+            let both = s.or(block.levels::<S, KIND>(s, part, octet, half), signs);
+            block.last_octet[half].set(s.to_bytes(both));
+            s.and(both, s.splat_int(field_mask(4) as i32))
         } else {
-            let both = s.or(levels, s.and(signs, s.splat_int(0x8888_8888_u32 as i32)));
-            s.and(s.shift_right(both, 4 * (quad % 2) as u32), s.splat_int(field_mask(4) as i32))
+            let both = s.load_bytes(&block.last_octet[half].get());
+            s.and(s.shift_right(both, 4), s.splat_int(field_mask(4) as i32))
         };
         s.look_up(&Group::<KIND>::CODES, codes)
     }

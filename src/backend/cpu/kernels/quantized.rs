@@ -42,7 +42,7 @@ pub trait Weights {
 
     fn blocks(&self) -> usize;
     fn block<S: Simd>(&self, s: S, block: usize) -> Self::Block;
-    /// The codes of columns `4 * quad..4 * quad + 4`.
+    /// The codes of columns `4 * quad..4 * quad + 4`. Each half's quads must be asked for in ascending order.
     fn codes<S: Simd>(s: S, block: &Self::Block, quad: usize, half: usize) -> S::I;
     /// The scale (`field` 0) or the minimum (1) of a span, counted through the group.
     fn scale<S: Simd>(&self, s: S, span: usize, field: usize, half: usize) -> S::F;
