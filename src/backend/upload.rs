@@ -5,9 +5,10 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use super::{Address, Backend};
 use crate::Result;
+use crate::error::ensure;
 use crate::pool::Pool;
 use crate::weights::packed::{Layout, STRIP};
-use crate::weights::{BLOCK, FileBytes, Tensor, TensorData};
+use crate::weights::{BLOCK, FileBytes, Tensor, TensorData, WeightType};
 
 /// Tensors that share one buffer, each at a multiple of 256 bytes.
 #[derive(Clone, Default)]
@@ -38,7 +39,7 @@ impl Written {
 #[derive(Debug, Default)]
 struct StripBuffers {
     read: Vec<u8>,
-    /// For rows that are padded, or quantized on load.
+    /// For rows that are padded, or converted on load.
     converted: Vec<u8>,
     values: Vec<f32>,
 }
@@ -149,6 +150,17 @@ impl Bundle {
     }
 }
 
+fn check_fits_f16(values: &[f32]) -> Result<()> {
+    // Comparing bits finds the largest magnitude with vector instructions.
+    let largest = f32::from_bits(values.iter().fold(0, |most, value| value.abs().to_bits().max(most)));
+    ensure!(
+        largest <= half::f16::MAX.to_f32(),
+        BadFile,
+        "a BF16 matrix holds a weight of magnitude {largest}, and this family's must be within F16's range of 65504"
+    );
+    Ok(())
+}
+
 fn pack_strip(
     data: &TensorData,
     layout: Layout,
@@ -175,6 +187,9 @@ fn pack_strip(
             out[..row.len()].copy_from_slice(row);
         } else {
             data.kind.decode(row, &mut values[..data.columns]);
+            if layout.kind == WeightType::F16 {
+                check_fits_f16(values)?;
+            }
             layout.kind.encode(values, out);
         }
     }

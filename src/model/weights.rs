@@ -73,6 +73,9 @@ pub struct Weights {
     pub container: Container,
     /// Where a family's files depart from the usual names: a name or its first dotted parts, and what they call it.
     pub renames: &'static [(&'static str, &'static str)],
+    /// For a family that loses too much when a product's input is rounded to bf16. Its BF16 matrices are held as F16,
+    /// whose products keep more of their input. The embedding and the head gain too little, and stay as they are.
+    pub holds_bf16_as_f16: bool,
     quantize: Option<WeightType>,
     unused: BTreeMap<String, FileTensor>,
     taken: Vec<FileTensor>,
@@ -87,6 +90,7 @@ impl Weights {
         Self {
             container,
             renames: &[],
+            holds_bf16_as_f16: false,
             quantize,
             unused: BTreeMap::new(),
             taken: Vec::new(),
@@ -275,7 +279,7 @@ impl Weights {
 
     /// A small matrix that steers, such as a router; it is never quantized on load.
     pub fn precise_matrix(&mut self, name: Name, rows: usize, columns: usize) -> Result<Matrix> {
-        self.list_matrix(name, [rows, columns], RowOrder::Plain, None)
+        self.list_matrix(name, [rows, columns], RowOrder::Plain, None, self.holds_bf16_as_f16)
     }
 
     /// A matrix that stays in its file and is read a row at a time, without listing it.
@@ -284,13 +288,13 @@ impl Weights {
     }
 
     pub fn matrix(&mut self, name: Name, rows: usize, columns: usize, order: RowOrder) -> Result<Matrix> {
-        self.list_matrix(name, [rows, columns], order, self.quantize)
+        self.list_matrix(name, [rows, columns], order, self.quantize, self.holds_bf16_as_f16)
     }
 
     /// An embedding or output head. Four bits would cost these more accuracy than any other matrix.
     pub fn token_matrix(&mut self, name: Name, rows: usize, columns: usize) -> Result<Matrix> {
         let quantize = self.quantize.map(|kind| if kind == WeightType::Q4_0 { WeightType::Q8_0 } else { kind });
-        self.list_matrix(name, [rows, columns], RowOrder::Plain, quantize)
+        self.list_matrix(name, [rows, columns], RowOrder::Plain, quantize, false)
     }
 
     /// A vector's values, without listing it.
@@ -351,8 +355,11 @@ impl Weights {
     pub fn dominant_type(&self) -> WeightType {
         let parameters = |kind: &WeightType| -> usize {
             let count = |tensor: &Tensor| match tensor {
-                Tensor::Matrix { data, stored } if stored == kind => data.rows * data.columns,
-                Tensor::Matrix { .. } | Tensor::Vector(_) => 0,
+                Tensor::Matrix { data, stored } => {
+                    let precision = if tensor.is_bf16_as_f16() { WeightType::Bf16 } else { *stored };
+                    if precision == *kind { data.rows * data.columns } else { 0 }
+                }
+                Tensor::Vector(_) => 0,
             };
             self.listed.iter().map(count).sum()
         };
@@ -395,14 +402,18 @@ impl Weights {
         shape: [usize; 2],
         order: RowOrder,
         quantize: Option<WeightType>,
+        bf16_as_f16: bool,
     ) -> Result<Matrix> {
         let [rows, columns] = shape;
         let mut data = self.take_matrix(name, shape, rows.div_ceil(STRIP))?;
         if order != RowOrder::Plain {
             data.order = order;
         }
-        let stored =
-            quantize.filter(|_| !data.kind.is_quantized() && columns.is_multiple_of(BLOCK)).unwrap_or(data.kind);
+        let stored = match quantize {
+            Some(kind) if !data.kind.is_quantized() && columns.is_multiple_of(BLOCK) => kind,
+            _ if bf16_as_f16 && data.kind == WeightType::Bf16 => WeightType::F16,
+            _ => data.kind,
+        };
         Ok(Matrix { id: self.list(Tensor::Matrix { data, stored }), kind: stored, rows, columns })
     }
 

@@ -194,7 +194,11 @@ impl WeightType {
             let largest = || f32::from_bits(values.iter().fold(0, |most, value| value.abs().to_bits().max(most)));
             match self {
                 Self::F32 => codes.copy_from_slice(bytemuck::cast_slice(values)),
-                Self::F16 => store_each(values, codes, |value| f16::from_f32(value).to_le_bytes()),
+                Self::F16 => {
+                    let halves = &mut [f16::ZERO; BLOCK][..values.len()];
+                    halves.convert_from_f32_slice(values);
+                    codes.copy_from_slice(bytemuck::cast_slice(halves));
+                }
                 Self::Bf16 => store_each(values, codes, |value| bf16::from_f32(value).to_le_bytes()),
                 Self::Q8_0 => {
                     let inverse = store_scale(largest() / 127.0);

@@ -103,7 +103,7 @@ impl<'a> Rows<'a> {
 /// One entry of a model's tensor list.
 #[derive(Clone)]
 pub enum Tensor {
-    /// Packed as `stored`: the file's own type, or the type it is quantized to on load.
+    /// Packed as `stored`: the file's own type, or the type it is converted to on load.
     Matrix {
         data: TensorData,
         stored: WeightType,
@@ -112,6 +112,10 @@ pub enum Tensor {
 }
 
 impl Tensor {
+    pub fn is_bf16_as_f16(&self) -> bool {
+        matches!(self, Self::Matrix { data, stored: WeightType::F16 } if data.kind == WeightType::Bf16)
+    }
+
     /// Bytes that it takes on the device.
     pub fn device_bytes(&self) -> usize {
         match self {

@@ -39,6 +39,16 @@ fn go_on(host: &Host, sessions: &[SessionId]) -> Vec<Completion> {
     sessions.iter().map(|&session| turn(host, session, request(tokens(5, 9), 6))).collect()
 }
 
+/// Builds that multiplied Granite's BF16 matrices as they are wrote no such words, and their KV has other bits.
+#[test]
+fn a_save_tells_whether_bf16_matrices_were_held_as_f16() {
+    let tells = |name| {
+        let host = Host::new(name, |_| ());
+        String::from_utf8_lossy(&save(&host, &village(&host, 1))).contains("weights as stored, BF16 as F16;")
+    };
+    assert_eq!(["granite3", "llama"].map(tells), [true, false]);
+}
+
 const ASK: &str = "A room for the night, and hay for my horse, and a seat by the fire, please.";
 
 #[test]

@@ -8,7 +8,7 @@ use testkit::tiny::{self, Tiny};
 use testkit::tiny_gguf::{self, Gguf};
 use testkit::{Reference, Rig, Row};
 
-use crate::support::{Folder, load_file};
+use crate::support::{Folder, assert_refused, load_file};
 
 /// Keys and values are rounded to f16, and the expected values to four places.
 const F32_TOLERANCE: f32 = 0.01;
@@ -66,6 +66,23 @@ fn folders_match_transformers_on_the_cpu_in_their_own_type() {
         assert_eq!(model.info.weight_type.name(), tiny::get(name).dtype);
         assert_matches(&mut cpu(), &model, name);
     }
+}
+
+#[test]
+fn granite_in_bf16_is_as_close_to_transformers_as_in_f32() {
+    let expected = tiny::get("granite3");
+    let model = Folder::new("granite3").load().unwrap();
+    let error = error(&run(&mut cpu(), &model, &expected.tokens), expected);
+    assert!(error < F32_TOLERANCE, "{error}");
+}
+
+#[test]
+fn a_bf16_weight_that_granite_cannot_hold_as_f16_is_refused() {
+    let mut huge = tiny::get("granite3").clone();
+    huge.tensors.iter_mut().find(|tensor| tensor.name.contains("o_proj")).unwrap().center = 70_000.0;
+    let folder = Folder::of(&huge);
+    let created = engine::Engine::create(&engine::Options::new(folder.0.path()), &mut |_| true);
+    assert_refused(created, engine::ErrorKind::BadFile, "F16's range");
 }
 
 #[test]

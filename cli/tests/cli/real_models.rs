@@ -80,9 +80,9 @@ fn smollm2_matches_transformers_on_the_cpu() {
 fn granite_matches_transformers_on_the_cpu() {
     let Some(cases) = cases(GRANITE) else { return };
     let command = || cli(&["run", GRANITE, "--device", "cpu"]);
-    check(&mut command(), &cases[1..], 0.03);
-    // The text that offers tools is sensitive to rounding: its error is 0.05 in BF16, and 0.006 with weights in F32.
-    check(&mut command(), &cases[..1], 0.07);
+    check(&mut command(), &cases[1..], 0.01);
+    // The text that offers tools is sensitive to rounding: its error is 0.05 if the products' inputs are in bf16.
+    check(&mut command(), &cases[..1], 0.015);
 }
 
 #[test]

@@ -20,12 +20,13 @@ impl Identity {
             model.tensors.iter().any(|tensor| matches!(tensor, Tensor::Matrix { stored: WeightType::Bf16, .. }));
         let device = runner.backend().info().arithmetic_for(uses_bf16);
         let weights = options.quantize.map_or("as stored", |kind| kind.name());
+        let conversion = if model.tensors.iter().any(Tensor::is_bf16_as_f16) { ", BF16 as F16" } else { "" };
         // LongRoPE's frequencies depend on the engine's context.
         let angles: Vec<f32> = runner.program.ropes.iter().flat_map(|rope| &rope.frequencies).copied().collect();
         let angles = blake3::hash(bytemuck::cast_slice(&angles)).to_string();
         let cache = &runner.sizes.cache;
         let arithmetic = format!(
-            "{}; {device}; weights {weights}; angles {angles:.16}; {:?} pages of {} bytes",
+            "{}; {device}; weights {weights}{conversion}; angles {angles:.16}; {:?} pages of {} bytes",
             env!("CARGO_PKG_VERSION"),
             cache.kv_type,
             cache.page_bytes

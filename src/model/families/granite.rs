@@ -68,6 +68,9 @@ fn program(config: &Config, weights: &mut Weights, has_rope: bool, dense_size: &
     if weights.container == Container::Folder {
         weights.rename_endings(&RENAMES)?;
     }
+    // With inputs in bf16, Granite 4.0 350M's log probabilities are off by 0.05 on a chat with a tool. Every kind of
+    // product and every layer has a share in that.
+    weights.holds_bf16_as_f16 = true;
     let mut decoder = Decoder::new(config, weights)?;
     (0..decoder.layer_count).try_for_each(|layer| refuse_mamba(config, layer))?;
     decoder.block_scale = config.optional_positive("residual_multiplier")?.unwrap_or(1.0);
