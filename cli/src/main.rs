@@ -33,7 +33,7 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Downloads a model unless it is cached, and prints its path
     Fetch {
-        /// A hub name: owner/repo, or owner/repo/file.gguf
+        /// A hub name: owner/repo, owner/repo:Q4_K_M or owner/repo/file.gguf, with any @revision after the repo
         model: PathBuf,
     },
 }

@@ -45,7 +45,7 @@ pub use hooks::{Hooks, WrapBackend};
 pub use loading::Loading;
 use mailbox::Mailbox;
 pub use options::{Budget, Device, LoadProgress, Log, LogLevel, Options};
-pub use plan::{Description, Plan, describe};
+pub use plan::{Description, Plan, check_headers, describe};
 pub use request::{
     Completion, Finish, MAX_CONTINUATIONS, MAX_STOPS, Piece, Prompt, Request, Score, Status, StreamedCall, Timings,
 };

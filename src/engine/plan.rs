@@ -1,10 +1,13 @@
 //! What a model is and what it would need on a device, told without reading its weights.
 
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
 use serde::Serialize;
 
 use super::Options;
 use crate::kv::{PerTier, Tier};
-use crate::model::{self, ModelInfo, PAGE_TOKENS};
+use crate::model::{self, ModelInfo, PAGE_TOKENS, Source};
 use crate::runner::Sizes;
 use crate::system::on_large_stack;
 use crate::tier::Tiers;
@@ -28,6 +31,14 @@ pub fn describe(options: &Options) -> crate::Result<Description> {
         end_tokens: model.text.end_tokens().to_vec(),
         has_chat_template: model.text.has_chat_template(),
     })
+}
+
+/// Gives the error that loading the folder or GGUF file at `path` would give, before its weights are there.
+///
+/// `weights` has a source for each safetensors or GGUF file, by the path that the file will have. Only their starts are
+/// read, up to about twice a header's length. A folder's other files must be in place.
+pub fn check_headers(path: &Path, weights: &BTreeMap<PathBuf, Source>) -> crate::Result<()> {
+    on_large_stack(|| model::check_headers(path, weights))
 }
 
 /// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.

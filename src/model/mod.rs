@@ -6,6 +6,7 @@
 //! gguf/ ───┘                                  └─ the container's tokenizer ─ Text
 //! ```
 
+mod access;
 mod adapter;
 mod cache_layout;
 mod config;
@@ -33,6 +34,11 @@ pub use program::{
 };
 pub use purpose::{Embedding, ModelKind, Pooling};
 pub use source::Source;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use access::Access;
 
 use crate::Result;
 use crate::error::ensure;
@@ -87,7 +93,20 @@ pub fn load(source: impl Into<Source>, quantize: Option<WeightType>) -> Result<M
 
 /// [`load`], up to the part that costs the most.
 pub(crate) fn open(source: &Source, quantize: Option<WeightType>) -> Result<(Model<()>, UnreadText)> {
-    source.folder().map_or_else(|| gguf::open(source, quantize), |folder| folder::open(folder, quantize))
+    open_with(source, quantize, Access::Whole)
+}
+
+/// All of [`load`]'s checks but those of tensors' values. `weights` stands for the files that hold tensors.
+pub(crate) fn check_headers(path: &Path, weights: &BTreeMap<PathBuf, Source>) -> Result<()> {
+    let (_, text) = open_with(&path.into(), None, Access::HeadersOnly(weights))?;
+    text.read().map(drop)
+}
+
+fn open_with(source: &Source, quantize: Option<WeightType>, access: Access) -> Result<(Model<()>, UnreadText)> {
+    match source.folder() {
+        Some(folder) => folder::open(folder, quantize, access),
+        None => gguf::open(source, quantize, access),
+    }
 }
 
 pub(crate) struct UnreadText {

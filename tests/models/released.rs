@@ -171,3 +171,21 @@ fn suppressed_tokens_are_never_written() {
         assert!(tokens.len() == 40 && tokens.iter().all(|&token| token >= 200), "{tokens:?}");
     }
 }
+
+#[test]
+fn every_family_passes_the_check_of_its_headers_without_its_weights() {
+    for name in tiny::NAMES {
+        let folder = Folder::new(name);
+        let path = folder.path("model.safetensors");
+        let mut header = std::fs::read(&path).unwrap();
+        let len = header.len() as u64;
+        header.truncate((8 + u64::from_le_bytes(header[..8].try_into().unwrap())) as usize);
+        let source = Source::reader(len, move |offset, out| std::io::Read::read(&mut &header[offset as usize..], out));
+        let folder = folder.remove("model.safetensors");
+        assert_eq!(engine::check_headers(folder.0.path(), &[(path, source)].into()), Ok(()), "{name}");
+    }
+    for name in testkit::tiny_gguf::NAMES {
+        let source = Source::memory(Gguf::new(name, WeightType::F16).to_bytes());
+        assert_eq!(engine::check_headers("a.gguf".as_ref(), &[("a.gguf".into(), source)].into()), Ok(()), "{name}");
+    }
+}

@@ -3,7 +3,8 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use engine::weights::WeightType;
@@ -15,12 +16,20 @@ use testkit::tiny_gguf::Gguf;
 use crate::{Ended, cli, feed};
 
 const SHARD: &str = "model-00002.safetensors";
+/// A file with this in its name is always sent whole.
+const IGNORES_RANGES: &str = "no-ranges";
+const PADDING_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Debug)]
+struct Download {
+    file: String,
+    bytes: Range<usize>,
+}
 
 struct Hub {
     endpoint: String,
     home: TempDir,
-    /// Each request's file, and the byte that it started at.
-    downloads: Arc<Mutex<Vec<(String, usize)>>>,
+    downloads: Arc<Mutex<Vec<Download>>>,
 }
 
 /// A model in two shards, among files that are not needed.
@@ -42,18 +51,39 @@ impl Hub {
     fn start() -> Self {
         let (listener, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
         let files = home.path().join("served");
-        write_repository(&files);
         let hub =
             Self { endpoint: format!("http://{}", listener.local_addr().unwrap()), home, downloads: Arc::default() };
+        write_repository(&hub.commit("c0ffee"));
+        hub.move_branch("main", "c0ffee");
         let downloads = hub.downloads.clone();
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 let lines = BufReader::new(&stream).lines().map_while(Result::ok);
                 let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-                stream.write_all(&respond(&head, &files, &mut downloads.lock().unwrap())).unwrap();
+                // A client may leave once it has a file's header.
+                let _ = stream.write_all(&respond(&head, &files, &mut downloads.lock().unwrap()));
             }
         });
         hub
+    }
+
+    /// The folder of the files that it serves at a commit.
+    fn commit(&self, commit: &str) -> PathBuf {
+        let folder = self.home.path().join("served").join(commit);
+        fs::create_dir_all(&folder).unwrap();
+        folder
+    }
+
+    fn move_branch(&self, branch: &str, commit: &str) {
+        fs::write(self.home.path().join("served").join(branch), commit).unwrap();
+    }
+
+    fn cached(&self, path: &str) -> PathBuf {
+        self.home.path().join("hub/models--maker--tiny/snapshots").join(path)
+    }
+
+    fn fetch(&self, name: &str, token: &str) -> PathBuf {
+        self.cli(&["fetch", name], token).text().trim_end().into()
     }
 
     fn cli(&self, arguments: &[&str], token: &str) -> Ended {
@@ -63,38 +93,58 @@ impl Hub {
     }
 }
 
-fn respond(head: &[String], files: &Path, downloads: &mut Vec<(String, usize)>) -> Vec<u8> {
-    let response = |status: u32, len: usize, body: &[u8]| {
-        [format!("HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {len}\r\n\r\n").as_bytes(), body].concat()
+/// `served` has a folder for each commit, and a file for each branch that names its commit.
+fn respond(head: &[String], served: &Path, downloads: &mut Vec<Download>) -> Vec<u8> {
+    let response = |status: &str, len: usize, body: &[u8]| {
+        [format!("HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {len}\r\n\r\n").as_bytes(), body].concat()
     };
     let header = |name| head.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(name)?.to_owned()));
     let path = head[0].split(' ').nth(1).unwrap();
     if header("authorization: bearer ").as_deref() != Some("secret") {
-        return response(401, 0, b"");
+        return response("401 -", 0, b"");
     }
-    if path == "/api/models/maker/tiny/revision/main" {
-        let names = fs::read_dir(files).unwrap().map(|file| json!({"rfilename": file.unwrap().file_name().to_str()}));
-        let listing = json!({"sha": "c0ffee", "siblings": Value::from_iter(names)}).to_string();
-        return response(200, listing.len(), listing.as_bytes());
+    if let Some(revision) = path.strip_prefix("/api/models/maker/tiny/revision/") {
+        let commit = fs::read_to_string(served.join(revision)).unwrap_or(revision.into());
+        let Ok(files) = fs::read_dir(served.join(&commit)) else { return response("404 -", 0, b"") };
+        let names = files.map(|file| json!({"rfilename": file.unwrap().file_name().to_str()}));
+        let listing = json!({"sha": commit, "siblings": Value::from_iter(names)}).to_string();
+        return response("200 -", listing.len(), listing.as_bytes());
     }
-    let Some(file) = path.strip_prefix("/maker/tiny/resolve/c0ffee/") else { return response(404, 0, b"") };
-    let start = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-    downloads.push((file.into(), start));
-    let bytes = &fs::read(files.join(file)).unwrap()[start..];
-    let sent = if file == SHARD && start == 0 { &bytes[..1000] } else { bytes };
-    response(if start > 0 { 206 } else { 200 }, bytes.len(), sent)
+    let Some(path) = path.strip_prefix("/maker/tiny/resolve/") else { return response("404 -", 0, b"") };
+    let (bytes, file) = (fs::read(served.join(path)).unwrap(), path.split_once('/').unwrap().1);
+    let Some(range) = header("range: bytes=") else {
+        downloads.push(Download { file: file.into(), bytes: 0..bytes.len() });
+        return response("200 -", bytes.len(), if file == SHARD { &bytes[..1000] } else { &bytes });
+    };
+    if file.contains(IGNORES_RANGES) {
+        return response("200 -", bytes.len(), &bytes);
+    }
+    let (first, last) = range.split_once('-').unwrap();
+    let range = first.parse().unwrap()..last.parse().map_or(bytes.len(), |last: usize| bytes.len().min(last + 1));
+    downloads.push(Download { file: file.into(), bytes: range.clone() });
+    let status = format!("206 -\r\nContent-Range: bytes {}-{}/{}", range.start, range.end - 1, bytes.len());
+    response(&status, range.len(), &bytes[range])
+}
+
+/// A GGUF file with a header of over a megabyte, and far more than that of padding at its end.
+fn large_gguf(name: &str) -> Gguf {
+    let mut gguf = Gguf::new(name, WeightType::F16);
+    gguf.set("general.description", "long ".repeat(300_000));
+    gguf.tensors.last_mut().unwrap().bytes.extend(vec![0; PADDING_BYTES]);
+    gguf
 }
 
 #[test]
 fn a_download_resumes_takes_only_what_is_needed_and_then_needs_no_hub() {
     let hub = Hub::start();
     hub.cli(&["fetch", "maker/tiny"], "secret").assert_fails_with(SHARD);
-    let folder = hub.home.path().join("hub/models--maker--tiny/snapshots/c0ffee");
-    assert_eq!(hub.cli(&["fetch", "maker/tiny"], "secret").text().trim_end(), folder.to_str().unwrap());
-    assert!(fs::read(folder.join(SHARD)).unwrap() == fs::read(hub.home.path().join("served").join(SHARD)).unwrap());
+    let folder = hub.cached("c0ffee");
+    assert_eq!(hub.fetch("maker/tiny", "secret"), folder);
+    assert!(fs::read(folder.join(SHARD)).unwrap() == fs::read(hub.commit("c0ffee").join(SHARD)).unwrap());
     let downloads = hub.downloads.lock().unwrap().clone();
-    assert!(downloads.contains(&(SHARD.into(), 999)) && !folder.join("unneeded.gguf").exists(), "{downloads:?}");
-    assert_eq!(downloads.len(), fs::read_dir(folder).unwrap().count() + 1);
+    assert!(downloads.iter().any(|download| download.file == SHARD && download.bytes.start == 999), "{downloads:?}");
+    assert!(downloads.iter().all(|download| download.file != "unneeded.gguf"), "{downloads:?}");
+    assert_eq!(downloads.iter().filter(|download| download.file == "tokenizer.json").count(), 1);
     // The hub would refuse this token.
     assert!(hub.cli(&["run", "maker/tiny", "--device", "cpu"], "expired").results()[0]["text"].is_string());
 }
@@ -104,12 +154,13 @@ fn an_encoder_that_was_cached_without_its_modules_gets_them_or_is_known_to_have_
     for has_modules in [true, false] {
         let hub = Hub::start();
         let root = hub.home.path().join("hub/models--maker--tiny");
-        let (served, cached) = (hub.home.path().join("served"), root.join("snapshots/c0ffee"));
+        let (served, cached) = (hub.commit("decade"), hub.cached("decade"));
+        hub.move_branch("main", "decade");
         for folder in [&served, &cached] {
             testkit::tiny_encoder::get("xlm-roberta").write(folder);
         }
         fs::create_dir(root.join("refs")).unwrap();
-        fs::write(root.join("refs/main"), "c0ffee").unwrap();
+        fs::write(root.join("refs/main"), "decade").unwrap();
         if has_modules {
             fs::write(served.join("modules.json"), "[]").unwrap();
         }
@@ -124,27 +175,124 @@ fn an_encoder_that_was_cached_without_its_modules_gets_them_or_is_known_to_have_
 #[test]
 fn one_gguf_file_is_fetched_by_name() {
     let hub = Hub::start();
-    assert!(hub.cli(&["fetch", "maker/tiny/unneeded.gguf"], "secret").text().ends_with("c0ffee/unneeded.gguf\n"));
-    assert_eq!(hub.downloads.lock().unwrap().len(), 1);
+    // Their loaders read small tensors, such as divisors, which the check must do without.
+    for (file, name) in [("a.gguf", "llama-biased"), ("b.gguf", "gemma4"), (&format!("{IGNORES_RANGES}.gguf"), "phi3")]
+    {
+        large_gguf(name).write(&hub.commit("c0ffee").join(file));
+        assert_eq!(hub.fetch(&format!("maker/tiny/{file}"), "secret"), hub.cached("c0ffee").join(file));
+    }
+    assert_eq!(fs::read_dir(hub.cached("c0ffee")).unwrap().count(), 3);
+    let mut adapter = Gguf::new("llama", WeightType::F16);
+    adapter.set("adapter.type", "lora");
+    adapter.write(&hub.commit("c0ffee").join("adapter.gguf"));
+    assert!(hub.fetch("maker/tiny/adapter.gguf", "secret").exists());
     hub.cli(&["fetch", "maker/tiny/other.gguf"], "secret").assert_fails_with("try maker/tiny/unneeded.gguf");
 }
 
 #[test]
 fn a_type_names_its_file_with_all_its_parts_and_then_needs_no_hub() {
     let hub = Hub::start();
-    let served = hub.home.path().join("served");
+    let served = hub.commit("c0ffee");
     for (index, part) in Gguf::new("llama", WeightType::Q4_0).split(2).iter().enumerate() {
         part.write(&served.join(format!("Tiny-Q4_0-0000{}-of-00002.gguf", index + 1)));
     }
-    for other in ["Tiny-UD-Q4_0", "mmproj-Tiny-Q4_0", "Tiny-Q4_0_4_8", "Tiny-BF16", "Tiny-Q8_0", "Other.Q8_0"] {
-        fs::write(served.join(format!("{other}.gguf")), "").unwrap();
+    for other in ["Tiny-UD-Q4_0", "mmproj-Tiny-Q4_0", "Tiny-Q4_0_4_8", "Tiny-BF16"] {
+        Gguf::new("llama", WeightType::Q4_0).write(&served.join(format!("{other}.gguf")));
     }
+    // That this file is in the cache must not make it the choice for the plain type.
+    assert!(hub.fetch("maker/tiny:UD-Q4_0", "secret").ends_with("Tiny-UD-Q4_0.gguf"));
     for token in ["secret", "expired"] {
-        assert!(hub.cli(&["run", "maker/tiny:q4_0", "--device", "cpu"], token).results()[0]["text"].is_string());
+        assert!(hub.fetch("maker/tiny:q4_0", token).ends_with("Tiny-Q4_0-00001-of-00002.gguf"));
     }
-    assert_eq!(hub.downloads.lock().unwrap().len(), 2);
-    for absent_or_ambiguous in ["maker/tiny:F16", "maker/tiny:Q8_0"] {
-        hub.cli(&["fetch", absent_or_ambiguous], "secret").assert_fails_with("try maker/tiny/Tiny-BF16.gguf");
+    assert!(hub.cli(&["run", "maker/tiny:q4_0", "--device", "cpu"], "expired").results()[0]["text"].is_string());
+    assert_eq!(fs::read_dir(hub.cached("c0ffee")).unwrap().count(), 3);
+    hub.cli(&["fetch", "maker/tiny:F16"], "secret").assert_fails_with("try maker/tiny/Tiny-BF16.gguf");
+}
+
+/// Both commits have both types, and `main` is at the first.
+fn hub_with_two_commits() -> Hub {
+    let hub = Hub::start();
+    for commit in ["c0ffee", "decade"] {
+        for kind in [WeightType::Q4_0, WeightType::Q8_0] {
+            Gguf::new("llama", kind).write(&hub.commit(commit).join(format!("Tiny-{}.gguf", kind.name())));
+        }
+    }
+    hub
+}
+
+#[test]
+fn a_type_stays_cached_when_another_is_fetched_from_a_later_commit() {
+    for is_from_another_tool in [false, true] {
+        let hub = hub_with_two_commits();
+        let first = hub.fetch("maker/tiny:Q4_0", "secret");
+        if is_from_another_tool {
+            fs::remove_dir_all(hub.cached("../.engine-cli")).unwrap();
+        }
+        hub.move_branch("main", "decade");
+        let second = hub.fetch("maker/tiny:Q8_0", "secret");
+        assert!(first.starts_with(hub.cached("c0ffee")) && second.starts_with(hub.cached("decade")));
+        assert_eq!(hub.fetch("maker/tiny:Q4_0", "expired"), first);
+        assert_eq!(hub.fetch("maker/tiny/Tiny-Q4_0.gguf", "expired"), first);
+        assert_eq!(hub.fetch("maker/tiny:Q8_0", "expired"), second);
+    }
+}
+
+#[test]
+fn a_pinned_revision_is_fetched_and_cached_apart_from_main() {
+    let hub = hub_with_two_commits();
+    hub.move_branch("v2.0", "decade");
+    for token in ["secret", "expired"] {
+        assert_eq!(hub.fetch("maker/tiny@decade:Q4_0", token), hub.cached("decade/Tiny-Q4_0.gguf"));
+        assert_eq!(hub.fetch("maker/tiny@v2.0/Tiny-Q8_0.gguf", token), hub.cached("decade/Tiny-Q8_0.gguf"));
+    }
+    assert_eq!(hub.fetch("maker/tiny:Q4_0", "secret"), hub.cached("c0ffee/Tiny-Q4_0.gguf"));
+    // A commit that has been fetched as `main` is found by its hash.
+    assert_eq!(hub.fetch("maker/tiny@c0ffee:Q4_0", "expired"), hub.cached("c0ffee/Tiny-Q4_0.gguf"));
+    hub.cli(&["fetch", "maker/tiny@v3:Q4_0"], "secret").assert_fails_with("revision/v3 answers 404");
+}
+
+#[test]
+fn a_gguf_file_that_would_not_load_is_refused_from_its_headers() {
+    const TQ1_0: u32 = 34;
+    type Fault = fn(&mut Gguf);
+    let faults: [(Fault, &str); 5] = [
+        (|gguf| gguf.set("general.architecture", "mamba"), "\"mamba\" is not supported"),
+        (|gguf| gguf.set("llama.made_up", 1), "llama.made_up is not supported"),
+        (|gguf| gguf.set("tokenizer.ggml.pre", "made-up"), "pre-tokenizer \"made-up\""),
+        (|gguf| gguf.tensors.last_mut().unwrap().kind = TQ1_0, "has type TQ1_0"),
+        (|gguf| gguf.tensors.last_mut().unwrap().name = "other.weight".into(), "is missing"),
+    ];
+    for (fault, cause) in faults {
+        let (hub, mut gguf) = (Hub::start(), large_gguf("llama"));
+        fault(&mut gguf);
+        gguf.write(&hub.commit("c0ffee").join("Whole-F16.gguf"));
+        for (index, part) in gguf.split(2).iter().enumerate() {
+            part.write(&hub.commit("c0ffee").join(format!("Split-0000{}-of-00002.gguf", index + 1)));
+        }
+        for name in ["maker/tiny:F16", "maker/tiny/Split-00002-of-00002.gguf"] {
+            hub.cli(&["fetch", name], "secret").assert_fails_with(cause);
+        }
+        let downloads = hub.downloads.lock().unwrap();
+        assert!(downloads.iter().all(|download| download.bytes.end < PADDING_BYTES), "{downloads:?}");
+        assert!(!hub.cached("c0ffee").exists());
+    }
+}
+
+#[test]
+fn a_folder_that_would_not_load_is_refused_from_its_settings_and_headers() {
+    for (setting, value, cause) in [
+        ("model_type", json!("mamba"), "\"mamba\" is not supported"),
+        ("quantization_config", json!({"quant_method": "fp8"}), "quantization_config"),
+        ("intermediate_size", json!(32), "but the model's settings need"),
+    ] {
+        let (hub, mut model) = (Hub::start(), tiny::get("llama").clone());
+        model.config[setting] = value;
+        model.write(&hub.commit("decade"));
+        hub.cli(&["fetch", "maker/tiny@decade"], "secret").assert_fails_with(cause);
+        let len = fs::read(hub.commit("decade").join("model.safetensors")).unwrap().len();
+        let downloads = hub.downloads.lock().unwrap();
+        let mut weights = downloads.iter().filter(|download| download.file == "model.safetensors");
+        assert!(weights.all(|download| download.bytes.end < len / 2), "{downloads:?}");
     }
 }
 

@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use super::AdapterFiles;
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::model::access::Access;
 use crate::model::weights::{Container, Weights};
 use crate::model::{file, folder};
 
@@ -33,7 +34,7 @@ pub fn open(folder: &Path) -> Result<AdapterFiles> {
     let settings = file::read_json(&path)?;
     let scaling = scaling(settings).map_err(|error| error.within(path.display()))?;
     let mut tensors = Weights::new(Container::Folder, None);
-    folder::read_tensors(&folder.join(TENSORS), &mut tensors)?;
+    folder::read_tensors(&folder.join(TENSORS), Access::Whole, &mut tensors)?;
     Ok(AdapterFiles { tensors, suffixes: [".lora_A.weight", ".lora_B.weight"], scaling, is_permuted: false })
 }
 

@@ -11,6 +11,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
+use super::access::Access;
 use super::config::Config;
 use super::weights::{Container, Weights};
 use super::{Description, Model, UnreadText, families, file};
@@ -21,7 +22,7 @@ pub use tensors::read_file as read_tensors;
 
 type Settings = Map<String, Value>;
 
-pub fn open(folder: &Path, quantize: Option<WeightType>) -> Result<(Model<()>, UnreadText)> {
+pub fn open(folder: &Path, quantize: Option<WeightType>, access: Access) -> Result<(Model<()>, UnreadText)> {
     let config_path = folder.join("config.json");
     ensure!(
         file::exists(&config_path),
@@ -45,7 +46,7 @@ pub fn open(folder: &Path, quantize: Option<WeightType>) -> Result<(Model<()>, U
     }
 
     let mut weights = Weights::new(Container::Folder, quantize);
-    tensors::read(folder, &mut weights)?;
+    tensors::read(folder, access, &mut weights)?;
     let folder = folder.to_owned();
     Description { name: model_name(&folder), family, config, weights }
         .into_model(move |rows| text::read(&folder, &settings, family.is_encoder(), rows))

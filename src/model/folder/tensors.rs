@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::model::access::Access;
 use crate::model::file::{self, MAX_SETTINGS_BYTES};
 use crate::model::weights::{MXFP4_SUFFIXES, Weights};
 use crate::weights::WeightType;
@@ -38,9 +39,9 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-pub fn read(folder: &Path, weights: &mut Weights) -> Result<()> {
-    if file::exists(&folder.join(SINGLE)) {
-        return read_file(&folder.join(SINGLE), weights);
+pub fn read(folder: &Path, access: Access, weights: &mut Weights) -> Result<()> {
+    if access.has(&folder.join(SINGLE)) {
+        return read_file(&folder.join(SINGLE), access, weights);
     }
     ensure!(
         file::exists(&folder.join(INDEX)),
@@ -52,13 +53,13 @@ pub fn read(folder: &Path, weights: &mut Weights) -> Result<()> {
     for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
         let is_in_folder = Path::new(shard).file_name().is_some_and(|name| name == shard.as_str());
         ensure!(is_in_folder, BadFile, "{INDEX} names \"{shard:.200}\", which is not a file in the model's folder");
-        read_file(&folder.join(shard), weights)?;
+        read_file(&folder.join(shard), access, weights)?;
     }
     Ok(())
 }
 
-pub fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
-    let bytes = file::open(path)?;
+pub fn read_file(path: &Path, access: Access, weights: &mut Weights) -> Result<()> {
+    let bytes = access.open(&path.into())?;
     let path = path.display();
     let truncated = || error!(BadFile, "{path} is truncated, or not as long as its header says; download it again");
     let mut head = bytes.read_start(size_of::<u64>())?;
@@ -77,6 +78,7 @@ pub fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
     if header.data_len() != data_bytes {
         return Err(truncated());
     }
+    let bytes = access.tensor_bytes(&bytes)?;
     for (full_name, tensor) in header.tensors().into_iter().collect::<BTreeMap<_, _>>() {
         let mut name = full_name.as_str();
         while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {

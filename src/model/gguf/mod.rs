@@ -14,8 +14,9 @@ use std::sync::Arc;
 use reader::TensorEntry;
 pub use reader::{Header, Value, read_header};
 
+use super::access::Access;
 use super::weights::{Container, Weights};
-use super::{Description, Model, Source, UnreadText, families, file};
+use super::{Description, Model, Source, UnreadText, families};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::headroom::claim;
@@ -25,8 +26,8 @@ use crate::weights::{FileBytes, WeightType};
 const TYPE_NAMES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS \
     IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - TQ1_0 TQ2_0 - - - MXFP4";
 
-pub fn open(source: &Source, quantize: Option<WeightType>) -> Result<(Model<()>, UnreadText)> {
-    let bytes = source.bytes()?;
+pub fn open(source: &Source, quantize: Option<WeightType>, access: Access) -> Result<(Model<()>, UnreadText)> {
+    let bytes = access.open(source)?;
     let header_bytes = Arc::new(read_header(&bytes).map_err(|error| error.within(source))?);
     let header = Header::parse(&header_bytes)?;
     let mut weights = Weights::new(Container::Gguf, quantize);
@@ -35,20 +36,21 @@ pub fn open(source: &Source, quantize: Option<WeightType>) -> Result<(Model<()>,
         let paths = parts::paths(source, place).map_err(|error| error.within(source))?;
         if place.0 > 0 {
             // Starting again from a file that is not the first part would never end.
-            add_part(&paths, 0, &mut weights)?;
-            return open(&Source::from(&paths[0]), quantize);
+            add_part(&paths, 0, access, &mut weights)?;
+            return open(&Source::from(&paths[0]), quantize, access);
         }
-        (1..paths.len()).try_for_each(|index| add_part(&paths, index, &mut weights))?;
+        (1..paths.len()).try_for_each(|index| add_part(&paths, index, access, &mut weights))?;
     }
-    describe(source, &header, header_bytes.clone(), &bytes, weights).map_err(|error| error.within(source))
+    describe(source, &header, header_bytes.clone(), &access.tensor_bytes(&bytes)?, weights)
+        .map_err(|error| error.within(source))
 }
 
-fn add_part(paths: &[PathBuf], index: usize, weights: &mut Weights) -> Result<()> {
-    let bytes = file::open(&paths[index])?;
+fn add_part(paths: &[PathBuf], index: usize, access: Access, weights: &mut Weights) -> Result<()> {
+    let bytes = access.open(&Source::from(&paths[index]))?;
     let added = read_header(&bytes).and_then(|header_bytes| {
         let header = Header::parse(&header_bytes)?;
         parts::check_place(&header, (index, paths.len()))?;
-        add_tensors(&header, &bytes, weights)
+        add_tensors(&header, &access.tensor_bytes(&bytes)?, weights)
     });
     added.map_err(|error| error.within(paths[index].display()))
 }
