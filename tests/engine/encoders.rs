@@ -119,6 +119,24 @@ fn a_models_files_decide_its_pooling_normalization_and_length() {
 }
 
 #[test]
+fn without_a_length_of_its_own_an_encoder_takes_its_tokenizers() {
+    for (name, own, of_tokenizer, expected) in [
+        ("bert", json!({}), json!(48), 48),
+        ("bert", json!({"max_seq_length": null}), json!(48), 48),
+        ("bert", json!({"max_seq_length": 160}), json!(48), 160),
+        ("bert", json!({}), json!(512), 200),
+        // What transformers writes for no limit.
+        ("bert", json!({}), json!(1e30), 200),
+        ("bert-reranker", json!({}), json!(48), 48),
+    ] {
+        let mut model = get(name).clone();
+        model.files.insert("sentence_bert_config.json".into(), own);
+        model.files.insert("tokenizer_config.json".into(), json!({"model_max_length": of_tokenizer}));
+        assert_eq!(model.host(|_| {}).info().context_tokens, expected, "{name} with {of_tokenizer}");
+    }
+}
+
+#[test]
 fn a_decoder_takes_only_its_pooling_from_those_files() {
     let with_files = |files: serde_json::Value| {
         Host::new("llama", |options| {

@@ -43,6 +43,7 @@ pub fn open(folder: &Path, quantize: Option<WeightType>, access: Access) -> Resu
     // A decoder has other uses, so nothing that its files say about embeddings keeps it from loading.
     if family.is_encoder() {
         modules?;
+        modules::read_length(folder, &mut config)?;
     }
 
     let mut weights = Weights::new(Container::Folder, quantize);

@@ -10,8 +10,8 @@ use super::text::optional_settings;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::model::config::Config;
-use crate::model::file;
 use crate::model::purpose::{NORMALIZES, POOLING, TEXT_TOKENS};
+use crate::model::{MAX_CONTEXT_TOKENS, file};
 
 pub const SENTENCE_SETTINGS: &str = "sentence_bert_config.json";
 
@@ -35,9 +35,6 @@ struct Module {
 
 /// Adds what they say to `config`. A module that is not implemented would change the vectors, so it is refused.
 pub fn read(folder: &Path, config: &mut Config) -> Result<()> {
-    if let Some(tokens) = optional_settings(folder, SENTENCE_SETTINGS)?.remove(TEXT_TOKENS) {
-        config.set(TEXT_TOKENS, tokens);
-    }
     let path = folder.join("modules.json");
     if !file::exists(&path) {
         return Ok(());
@@ -58,6 +55,19 @@ pub fn read(folder: &Path, config: &mut Config) -> Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+/// Adds the length of an encoder's texts to `config`. Later versions of sentence-transformers save it only as the
+/// tokenizer's limit, which is a huge number if there is none.
+pub fn read_length(folder: &Path, config: &mut Config) -> Result<()> {
+    let mut tokens = optional_settings(folder, SENTENCE_SETTINGS)?.remove(TEXT_TOKENS);
+    if tokens.as_ref().is_none_or(Value::is_null) {
+        let is_limit =
+            |tokens: &Value| tokens.as_f64().is_some_and(|tokens| (1.0..=MAX_CONTEXT_TOKENS as f64).contains(&tokens));
+        tokens = optional_settings(folder, "tokenizer_config.json")?.remove("model_max_length").filter(is_limit);
+    }
+    config.set(TEXT_TOKENS, tokens);
     Ok(())
 }
 
