@@ -163,6 +163,9 @@ fn what_is_not_plain_lora_is_refused_by_name() {
     }
     assert_refused(changed(&|adapter| adapter.tensors[0].center = f32::NAN), BadFile, "not finite");
     assert_refused(load(&host, &ADAPTERS["patterns"]), InvalidArgument, "for another model");
+    let mut gated_query = ADAPTERS["plain"].clone();
+    gated_query.tensors.retain(|tensor| tensor.name.contains("layers.1.self_attn.q_proj"));
+    assert_refused(load(&Host::new("qwen3.5", |_| {}), &gated_query), Unsupported, "q_proj is not supported");
     let model = Gguf::new("llama", WeightType::F16).to_bytes();
     assert_refused(host.load_adapter(Source::memory(model)), InvalidArgument, "not an adapter");
     let gguf = Source::memory(ADAPTERS["plain"].to_gguf().to_bytes());

@@ -84,6 +84,8 @@ struct AdapterFiles {
 /// The matrices of a model that an adapter may name.
 pub struct Targets {
     architecture: String,
+    /// The rows of such queries take turns with a gate's in the files, and no adapter adds to that gate.
+    has_gated_queries: bool,
     /// By layer and role, each with its head size if it is rotated.
     matrices: HashMap<(usize, Role), (Matrix, Option<usize>)>,
 }
@@ -120,7 +122,8 @@ impl Targets {
                 }
             }
         }
-        Self { architecture: model.info.architecture.clone(), matrices }
+        let has_gated_queries = program.ops.iter().any(|op| matches!(op, Op::Attend { is_gated: true, .. }));
+        Self { architecture: model.info.architecture.clone(), has_gated_queries, matrices }
     }
 
     /// The adapter, and a hash of all that it adds to the model.
@@ -200,6 +203,12 @@ impl Targets {
                 supported.join(", ")
             ));
         }
+        ensure!(
+            !self.has_gated_queries || named().all(|(_, roles)| !roles.contains(&Role::Query)),
+            Unsupported,
+            "adapting {module} is not supported in a {} model; train the adapter without that module",
+            self.architecture
+        );
         let matrices = |roles: &[Role]| roles.iter().map(|&role| self.matrices.get(&(layer, role)).copied()).collect();
         let shape_of = |parts: &[(Matrix, _)]| [parts.iter().map(|(matrix, _)| matrix.rows).sum(), parts[0].0.columns];
         let candidates: Vec<Vec<_>> = named().filter_map(|(_, roles)| matrices(roles)).collect();
