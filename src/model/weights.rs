@@ -15,6 +15,9 @@ pub const MAX_TENSORS: usize = 1 << 16;
 pub const MXFP4_SUFFIXES: [&str; 2] = ["_blocks", "_scales"];
 /// The largest vector, or small F32 tensor such as a convolution's, that [`Weights::sample_in_file_order`] keeps whole.
 const MOST_SAMPLE_BYTES: usize = 512 << 10;
+/// How the GGUF names end of larger tensors that are read whole too: experts' biases, and an encoder's positions.
+const LARGE_VECTOR_ENDINGS: [&str; 2] = ["_exps.bias", "position_embd.weight"];
+const MOST_LARGE_VECTOR_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Container {
@@ -331,11 +334,13 @@ impl Weights {
 
     /// Takes from a host's read function, in one sweep, all that a family may then read in any order.
     pub fn sample_in_file_order(&self) -> Result<()> {
-        let mut tensors: Vec<_> = self.unused.values().collect();
-        tensors.sort_by_key(|tensor| tensor.bytes.position_in_reader());
-        for FileTensor { bytes, kind, shape, .. } in tensors {
-            let may_be_read_whole = shape.len() == 1 || *kind == WeightType::F32;
-            bytes.sample_ahead(may_be_read_whole && bytes.len() <= MOST_SAMPLE_BYTES)?;
+        let mut tensors: Vec<_> = self.unused.iter().collect();
+        tensors.sort_by_key(|(_, tensor)| tensor.bytes.position_in_reader());
+        for (name, FileTensor { bytes, kind, shape, .. }) in tensors {
+            let is_large_vector = LARGE_VECTOR_ENDINGS.iter().any(|ending| name.ends_with(ending));
+            let may_be_read_whole = is_large_vector || shape.len() == 1 || *kind == WeightType::F32;
+            let most_bytes = if is_large_vector { MOST_LARGE_VECTOR_BYTES } else { MOST_SAMPLE_BYTES };
+            bytes.sample_ahead(may_be_read_whole && bytes.len() <= most_bytes)?;
         }
         Ok(())
     }

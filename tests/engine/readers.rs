@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use engine::{Completion, ErrorKind, Finish, Home, Loading, Options, Request, Source, WeightType};
 use testkit::host::{Host, assert_same, ram, request, tokens};
+use testkit::tiny_encoder;
 use testkit::tiny_gguf::{self, Gguf};
 
 /// A member of an archive that notes what it is asked for.
@@ -48,6 +49,13 @@ impl Archive {
 
     fn calls(&self) -> usize {
         self.offsets.lock().unwrap().len()
+    }
+
+    /// How often a call after the header's has gone back in the file.
+    fn turns_back(&self) -> usize {
+        let offsets = self.offsets.lock().unwrap();
+        let after_header = &offsets[offsets.iter().rposition(|&offset| offset == 0).unwrap()..];
+        after_header.windows(2).filter(|pair| pair[1] < pair[0]).count()
     }
 
     fn in_memory(&self) -> Host {
@@ -91,16 +99,30 @@ fn every_family_loads_in_two_sweeps_and_answers_as_from_memory() {
         fastrand::Rng::with_seed(1).shuffle(&mut gguf.tensors);
         let archive = Archive::new(&gguf);
         let host = load(archive.source(), |_| ()).unwrap();
-        let offsets = archive.offsets.lock().unwrap().clone();
-        let after_header = &offsets[offsets.iter().rposition(|&offset| offset == 0).unwrap()..];
-        let turns_back = after_header.windows(2).filter(|pair| pair[1] < pair[0]).count();
-        assert_eq!(turns_back, 1, "{name}: {offsets:?}");
+        let calls = archive.calls();
+        assert_eq!(archive.turns_back(), 1, "{name}");
 
         let reference = archive.in_memory();
         assert_eq!(host.info().model.fingerprint, reference.info().model.fingerprint);
         assert_same(&answer(&host), &answer(&reference));
-        assert!(name.starts_with("gemma4") || archive.calls() == offsets.len(), "{name} is read after its load");
+        assert!(name.starts_with("gemma4") || archive.calls() == calls, "{name} is read after its load");
     }
+}
+
+#[test]
+fn an_encoder_with_many_positions_loads_in_two_sweeps_and_embeds_as_from_memory() {
+    let model = tiny_encoder::get("bert");
+    let mut gguf = model.to_gguf();
+    let positions = gguf.tensors.iter_mut().find(|tensor| tensor.name == "position_embd.weight").unwrap();
+    positions.shape[0] *= 16;
+    positions.bytes = positions.bytes.repeat(16);
+    let rows = positions.shape[0];
+    gguf.set("bert.context_length", rows);
+    let archive = Archive::new(&gguf);
+    let host = load(archive.source(), |_| ()).unwrap();
+    assert_eq!(archive.turns_back(), 1);
+    let embeddings = |host: &Host| tiny_encoder::results(&host.run_all(&model.requests()));
+    assert_eq!(embeddings(&host), embeddings(&archive.in_memory()));
 }
 
 #[test]
