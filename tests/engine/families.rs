@@ -2,9 +2,14 @@
 
 use std::time::Duration;
 
-use engine::{Budget, Completion, Request, SessionId};
-use testkit::host::{Host, assert_same, ram, request, tokens};
-use testkit::tiny;
+use engine::{
+    Budget, Completion, Device, Engine, ErrorKind, Finish, ModelKind, Options, Pooling, Request, SessionId, Source,
+    WeightType,
+};
+use serde_json::json;
+use testkit::host::{Host, assert_same, embed, ram, request, tokens};
+use testkit::tiny_gguf::Gguf;
+use testkit::{tiny, tiny_encoder};
 
 const MODELS: [&str; 7] = ["gemma4", "qwen3.5", "qwen3-moe", "qwen3.5-moe", "gemma4-moe", "gpt-oss", "lfm2-moe"];
 
@@ -135,5 +140,45 @@ fn a_mixture_of_experts_replies_the_same_under_a_budget_far_below_its_size() {
         assert_same(&host.run_all(&requests), &expected);
         let stats = host.stats();
         assert!(stats.ram_bytes <= budget && stats.layer_bytes_in_file > file_bytes * 3 / 4, "{name}: {stats:?}");
+    }
+}
+
+#[test]
+fn any_value_of_a_familys_gguf_keys_is_refused_or_runs() {
+    let decoders = ["ministral3", "smollm3", "granite4-moe", "qwen3.5-moe", "gemma4-moe", "gpt-oss", "lfm2-moe"];
+    let mut files = decoders.map(|name| Gguf::new(name, WeightType::F16)).to_vec();
+    files.push(tiny_encoder::get("bert").to_gguf());
+    let (mut refused, mut ran) = (0, 0);
+    for gguf in files {
+        let architecture = gguf.keys["general.architecture"].as_str().unwrap();
+        for key in gguf.keys.keys().filter(|key| key.starts_with(architecture)) {
+            for value in [json!(0), json!(1), json!(3), json!(u32::MAX), json!(1e-30), json!([0]), json!(true)] {
+                let mut changed = gguf.clone();
+                changed.set(key, value.clone());
+                let options = Options {
+                    device: Device::Cpu,
+                    threads: Some(1),
+                    ..Options::new(Source::memory(changed.to_bytes()))
+                };
+                match Engine::create(&options, &mut |_| true).and_then(|engine| run_briefly(&engine)) {
+                    Ok(()) => ran += 1,
+                    Err(error) => {
+                        assert_ne!(error.kind, ErrorKind::Internal, "{key} is {value}: {error}");
+                        refused += 1;
+                    }
+                }
+            }
+        }
+    }
+    assert!(refused > 100 && ran > 100, "{refused} were refused, and {ran} ran");
+}
+
+fn run_briefly(engine: &Engine) -> engine::Result<()> {
+    let is_decoder = engine.info().model.kind == ModelKind::Decoder;
+    engine.submit(if is_decoder { request(tokens(3, 1), 2) } else { embed(tokens(3, 1), Pooling::Mean, true) })?;
+    while engine.step(None)? > 0 {}
+    match engine.poll_completed().unwrap().finish {
+        Finish::Failed(error) => Err(error),
+        _ => Ok(()),
     }
 }
