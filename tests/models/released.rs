@@ -82,6 +82,37 @@ fn a_gemma_file_that_misdescribes_its_tokenizer_gives_the_same_tokens() {
 }
 
 #[test]
+fn end_tokens_that_a_gguf_file_does_not_name_still_end_a_reply() {
+    const NORMAL: u8 = 1;
+    const CONTROL: u8 = 3;
+    // Widely used Gemma 4 files call `<eos>` normal.
+    for (name, spelling, kind, is_end) in [
+        ("gemma4", "<eos>", NORMAL, true),
+        ("gemma4", "<turn|>", NORMAL, true),
+        ("gpt-oss", "<|endoftext|>", CONTROL, true),
+        ("lfm2", "<|endoftext|>", CONTROL, false),
+    ] {
+        let mut gguf = Gguf::new(name, WeightType::F16);
+        if name == "gemma4" {
+            gguf.set_tokenizer("gemma", Some("gemma4"));
+            gguf.set("tokenizer.ggml.model", "gemma4");
+        }
+        let mut tokens = gguf.keys["tokenizer.ggml.tokens"].as_array().unwrap().clone();
+        let mut kinds = gguf.keys["tokenizer.ggml.token_type"].as_array().unwrap().clone();
+        let id = tokens.iter().position(|token| token == spelling).unwrap_or(tokens.len());
+        tokens.resize(tokens.len().max(id + 1), json!(spelling));
+        kinds.resize(tokens.len(), json!(kind));
+        kinds[id] = json!(kind);
+        gguf.set("tokenizer.ggml.tokens", tokens);
+        gguf.set("tokenizer.ggml.token_type", kinds);
+        gguf.set("tokenizer.ggml.eos_token_id", 5);
+        let text = load(&gguf).text;
+        assert_eq!(text.end_tokens().contains(&(id as u32)), is_end, "{spelling} in {name}");
+        assert_eq!(text.encode(spelling, WITH_SPECIAL).unwrap().last(), Some(&(id as u32)), "{spelling} in {name}");
+    }
+}
+
+#[test]
 fn granite_with_mamba_layers_is_refused_by_name() {
     for kind in ["mamba", "linear_attention"] {
         let folder = Folder::new("granite4").set("config.json", "layer_types", json!(["attention", kind]));

@@ -12,7 +12,7 @@ use crate::text::{
 /// Converters often record one end token of several, so control tokens with these spellings end a reply too.
 const END_SPELLINGS: &str =
     "<|im_end|> <|eot_id|> <|eom_id|> <|end_of_text|> <end_of_turn> <eos> <|end|> <turn|> <|tool_response>";
-/// It ends a reply in Qwen and Phi, but not in every model that has it.
+/// It ends a reply in Qwen, Phi and gpt-oss, but not in every model that has it.
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
@@ -73,9 +73,10 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
     }
 
     let mut end_tokens: Vec<u32> = [token("eos")?, token("eot")?, token("eom")?].into_iter().flatten().collect();
+    let has_end_of_text = is_phi || rules.composes || architecture == Some("gpt-oss");
     let spelled = END_SPELLINGS
         .split(' ')
-        .chain((is_phi || rules.composes).then_some(END_OF_TEXT))
+        .chain(has_end_of_text.then_some(END_OF_TEXT))
         .filter_map(|spelling| vocabulary.id(spelling));
     end_tokens.extend(spelled.filter(|&id| vocabulary.kind(id) == TokenKind::Control));
 
@@ -114,17 +115,9 @@ fn read_vocabulary(header: &Header, model: &str, rules: &mut Rules) -> Result<Vo
     for (id, (spelling, kind)) in (0..).zip(spellings.zip(types)) {
         // Normal, unknown, control, user-defined, unused and byte, from 1.
         let kind = match kind.integer::<u8>() {
-            // Some exports of Gemma 3 call its turn markers normal.
-            Some(1 | 4) if matches!(spelling.string(), Some("<start_of_turn>" | "<end_of_turn>")) => TokenKind::Control,
+            Some(1 | 4) if spelling.string().is_some_and(|text| is_gemma_marker(text, model)) => TokenKind::Control,
             Some(1 | 6) => TokenKind::Ordinary,
             Some(2 | 3) => TokenKind::Control,
-            // The converter gives this type to Gemma 4's channel and tool tokens, so that llama.cpp prints them.
-            Some(4)
-                if model == "gemma4"
-                    && spelling.string().is_some_and(|text| text.starts_with("<|") || text.ends_with("|>")) =>
-            {
-                TokenKind::Control
-            }
             Some(4) => TokenKind::Added,
             Some(0 | 5) => continue,
             _ => return Err(error!(BadFile, "token {id} has an unknown type")),
@@ -137,6 +130,14 @@ fn read_vocabulary(header: &Header, model: &str, rules: &mut Rules) -> Result<Vo
         }
     }
     Ok(vocabulary)
+}
+
+/// Many of Gemma's files give these another type than control. The converter calls a marker normal unless the
+/// tokenizer's settings name it, and calls Gemma 4's channel and tool tokens user-defined, so that llama.cpp prints them.
+fn is_gemma_marker(spelling: &str, model: &str) -> bool {
+    let inside = spelling.strip_prefix('<').and_then(|rest| rest.strip_suffix('>')).unwrap_or_default();
+    matches!(inside, "start_of_turn" | "end_of_turn" | "eos")
+        || (model == "gemma4" && (inside.starts_with('|') || inside.ends_with('|')))
 }
 
 fn listed_merges(header: &Header, vocabulary: &Vocabulary) -> Result<Merges> {
