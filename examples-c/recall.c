@@ -21,7 +21,7 @@ static const char *const FACTS[] = {
 static const char *const QUESTIONS[] = {
     "Are there dangerous animals around here?",
     "Where can I get some honey?",
-    "Can I cross the river tonight?",
+    "Is there a boat tonight?",
 };
 
 static EngineHandle load(const char *model) {
