@@ -349,6 +349,8 @@ struct Outcome<'a> {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     top_logprobs: Vec<Vec<(u32, f32)>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    prompt_top_logprobs: Vec<Vec<(u32, f32)>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<Value>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     scores: Vec<Score>,
@@ -401,6 +403,7 @@ fn outcome<'a>(label: &'a Label, completion: &'a Completion) -> Result<Outcome<'
         logprobs: (label.logprobs || !completion.logprobs.is_empty()).then_some(&completion.logprobs),
         prompt_logprobs: label.prompt_logprobs.then_some(&completion.prompt_logprobs),
         top_logprobs: completion.top_logprobs.iter().map(pairs).collect(),
+        prompt_top_logprobs: completion.prompt_top_logprobs.iter().map(pairs).collect(),
         tool_calls: completion.tool_calls.iter().map(ToolCall::to_json).collect(),
         scores: completion.scores.iter().map(|score| Score { logprob: score.logprob, tokens: score.tokens }).collect(),
         others: completion.others.iter().map(|other| outcome(label, other)).collect::<Result<_, _>>()?,

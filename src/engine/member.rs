@@ -117,7 +117,10 @@ impl Member {
                 batch.pooled_before.extend(sum);
                 return positions.len();
             }
-            (Produced::Reply(_) | Produced::Score { .. }, Some(&next)) => Output::new(row, Choice::Given(next), true),
+            (Produced::Reply(reply), Some(&next)) => {
+                Output { top_tokens: reply.settings.top_logprobs, ..Output::new(row, Choice::Given(next), true) }
+            }
+            (Produced::Score { .. }, Some(&next)) => Output::new(row, Choice::Given(next), true),
             // Nothing follows a continuation, so its last row only shows that it has been computed.
             (Produced::Score { .. }, None) => Output::new(row, Choice::Greedy, false),
             (Produced::Reply(reply), None) => reply.output(job, position, row, text, adjuster, batch),
@@ -145,7 +148,7 @@ impl Member {
         let Some(token) = pick.token else { return Some(Finish::Failed(not_finite(position))) };
         let is_scored = position + 1 < job.tokens.len();
         match &mut self.produced {
-            Produced::Reply(reply) if is_scored => reply.prompt_logprobs.push(pick.logprob),
+            Produced::Reply(reply) if is_scored => reply.take_score(pick),
             Produced::Reply(reply) => return reply.take_pick(job, token, pick, text),
             Produced::Score { logprob } if is_scored => *logprob += pick.logprob,
             Produced::Score { .. } => return Some(Finish::MaxTokens),

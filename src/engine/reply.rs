@@ -48,7 +48,9 @@ pub struct Reply {
     logprobs: Vec<f32>,
     /// `[token][top_logprobs]`.
     top_tokens: Vec<TopToken>,
-    pub prompt_logprobs: Vec<f32>,
+    prompt_logprobs: Vec<f32>,
+    /// `[prompt token from the second on][top_logprobs]`.
+    prompt_top_tokens: Vec<TopToken>,
     pub first_token_us: Option<u64>,
     pub last_token_us: Option<u64>,
 }
@@ -66,6 +68,7 @@ impl Reply {
         let parts = ReplyParts::new(text, settings.is_chat.then_some(prompt), stops, expected_tokens);
         // A chat's reply starts a text of its own.
         let continued = if settings.is_chat { &[] } else { prompt };
+        let scored_tokens = if settings.prompt_logprobs { prompt.len() } else { 0 };
         Self {
             first_progress: parts.progress(),
             progress: parts.progress(),
@@ -84,7 +87,8 @@ impl Reply {
             streamed_answer_bytes: 0,
             logprobs: Vec::with_capacity(if settings.logprobs { expected_tokens } else { 0 }),
             top_tokens: Vec::with_capacity(settings.top_logprobs * expected_tokens),
-            prompt_logprobs: Vec::with_capacity(if settings.prompt_logprobs { prompt.len() } else { 0 }),
+            prompt_logprobs: Vec::with_capacity(scored_tokens),
+            prompt_top_tokens: Vec::with_capacity(settings.top_logprobs * scored_tokens),
             first_token_us: None,
             last_token_us: None,
             settings,
@@ -97,7 +101,9 @@ impl Reply {
         let each_token = size_of::<u32>() + size_of::<f32>();
         let each_reply_token = TEXT_BYTES_A_TOKEN + settings.top_logprobs * size_of::<TopToken>();
         let stop_bytes: usize = settings.stops.iter().map(String::len).sum();
+        let scored_tokens = if settings.prompt_logprobs { prompt_len } else { 0 };
         (prompt_len + expected_tokens) * each_token
+            + scored_tokens * settings.top_logprobs * size_of::<TopToken>()
             + expected_tokens * each_reply_token
             + stop_bytes * (1 + size_of::<usize>())
             + settings.filter.as_ref().map_or(0, |_| ReplyFilter::bytes_needed(expected_tokens))
@@ -195,6 +201,12 @@ impl Reply {
         let must_close = self.progress.must_close(self.settings.max_reasoning_tokens);
         let freedom = self.freedoms.pop_front().unwrap_or(if must_close { Freedom::Forced } else { Freedom::Prose });
         self.take_token(job, token, freedom, text)
+    }
+
+    /// Takes the answer for a token of the prompt.
+    pub fn take_score(&mut self, pick: &Pick) {
+        self.prompt_logprobs.push(pick.logprob);
+        self.prompt_top_tokens.extend(&pick.top[..self.settings.top_logprobs]);
     }
 
     /// Takes tokens that the grammar leaves no choice about. Returns why the reply ends if it does.
@@ -356,7 +368,9 @@ impl Reply {
         self.keep_logprobs(self.released_tokens);
         completion.text = self.answer().to_owned();
         completion.reasoning = self.text.reasoning().to_owned();
-        completion.top_logprobs = self.top_tokens.chunks(self.settings.top_logprobs.max(1)).map(Vec::from).collect();
+        let rows = |top: &[TopToken]| top.chunks(self.settings.top_logprobs.max(1)).map(Vec::from).collect();
+        completion.top_logprobs = rows(&self.top_tokens);
+        completion.prompt_top_logprobs = rows(&self.prompt_top_tokens);
         completion.logprobs = self.logprobs;
         completion.prompt_logprobs = self.prompt_logprobs;
         completion.tool_calls = self.calls;

@@ -417,6 +417,8 @@ pub struct Completion {
     pub others: Vec<Completion>,
     /// One per prompt token from the second on, if asked for.
     pub prompt_logprobs: Vec<f32>,
+    /// For each of those, if `top_logprobs` was asked for too: the likeliest tokens in its place, in order.
+    pub prompt_top_logprobs: Vec<Vec<TopToken>>,
     pub cached_tokens: usize,
     /// Messages left out to fit the context: the first so many after the system prompt.
     pub dropped_messages: usize,
@@ -440,6 +442,7 @@ impl Completion {
             prompt_tokens: Vec::new(),
             logprobs: Vec::new(),
             prompt_logprobs: Vec::new(),
+            prompt_top_logprobs: Vec::new(),
             cached_tokens: 0,
             dropped_messages: 0,
             preemptions: 0,

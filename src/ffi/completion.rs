@@ -90,6 +90,11 @@ pub struct EngineCompletion {
     /// The sessions that a restore has opened.
     pub sessions: *const EngineSessionId,
     pub session_count: u64,
+    /// If the request has both `prompt_logprobs` and `top_logprobs`: that many of the likeliest tokens for each of
+    /// `prompt_logprobs`, one run after another.
+    pub prompt_top_tokens: *const u32,
+    pub prompt_top_logprobs: *const f32,
+    pub prompt_top_count: u64,
 }
 
 fn lend(mut completion: Completion) -> *const EngineCompletion {
@@ -114,6 +119,7 @@ fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loa
         Finish::Failed(error) => (ENGINE_FINISH_FAILED, Some(error)),
     };
     let (top, calls, scores) = (completion.top_logprobs.concat(), completion.tool_calls, completion.scores);
+    let prompt_top = completion.prompt_top_logprobs.concat();
     let calls_json = calls.iter().map(ToolCall::to_json).collect::<serde_json::Value>().to_string();
     let (names, arguments): (Vec<_>, Vec<_>) =
         calls.into_iter().map(|call| (loan.keep_text(call.name), loan.keep_text(call.arguments))).unzip();
@@ -162,6 +168,9 @@ fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loa
         saved: loan.keep(completion.saved),
         session_count: completion.sessions.len() as u64,
         sessions: loan.keep(completion.sessions.iter().map(|session| session.0).collect()),
+        prompt_top_tokens: loan.keep(prompt_top.iter().map(|top| top.token).collect()),
+        prompt_top_logprobs: loan.keep(prompt_top.iter().map(|top| top.logprob).collect()),
+        prompt_top_count: prompt_top.len() as u64,
     }
 }
 

@@ -99,7 +99,9 @@ static void replies_come_in_a_chain(EngineHandle engine) {
 static void samplers_apply(EngineHandle engine) {
     EngineRequest request = token_request(9, 40);
     request.top_logprobs = 2;
+    request.prompt_logprobs = 1;
     const EngineCompletion *plain = run(engine, request);
+    CHECK(plain->prompt_top_count == 2 * 8 && plain->prompt_top_logprobs[2 * 7] >= plain->prompt_logprobs[7]);
     CHECK(plain->top_count == 2 && plain->top_tokens[2 * 39] == plain->tokens[39]);
     CHECK(plain->top_logprobs[0] == plain->logprobs[0]);
     request.bias_tokens = plain->tokens;

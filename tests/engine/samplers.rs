@@ -145,6 +145,18 @@ fn each_penalty_follows_its_definition() {
 }
 
 #[test]
+fn a_scored_prompt_has_the_likeliest_tokens_at_each_place() {
+    let (host, prompt) = (Host::new("llama", |_| ()), tokens(8, 1));
+    let logits = logits_after_each(&host, &prompt);
+    let got = host.run(&Request { top_logprobs: 3, prompt_logprobs: true, ..request(prompt, 0) });
+    assert_eq!(got.prompt_top_logprobs.len(), 7);
+    for (row, logits) in got.prompt_top_logprobs.iter().zip(&logits) {
+        assert!(row.iter().map(|top| top.token as usize).eq(ranked(logits)[..3].iter().copied()));
+        assert!((f64::from(row[0].logprob) - softmax(logits)[row[0].token as usize].ln()).abs() < 1e-4);
+    }
+}
+
+#[test]
 fn top_logprobs_are_the_models_own_whatever_is_banned() {
     let (host, prompt) = (Host::new("llama", |_| ()), tokens(8, 1));
     let logits = logits_after_each(&host, &prompt).pop().unwrap();

@@ -71,7 +71,7 @@ fn assert_is_same(got: &Completion, alone: &Completion, name: &str) {
     }
     compare!(
         finish prompt_tokens tokens text reasoning logprobs top_logprobs prompt_logprobs tool_calls embedding scores
-        relevance dropped_messages
+        relevance dropped_messages prompt_top_logprobs
     );
 }
 
@@ -82,7 +82,7 @@ fn assert_is_start(got: &Completion, alone: &Completion, request: &Request, name
             assert!(whole.starts_with(part), "{field} of {name}: {part:?} does not start its solo run's {whole:?}");
         )+};
     }
-    compare!(prompt_tokens tokens logprobs top_logprobs prompt_logprobs);
+    compare!(prompt_tokens tokens logprobs top_logprobs prompt_logprobs prompt_top_logprobs);
     // A cut releases what might have become a stop string or a call, and may split a character.
     if request.stop.is_empty() && request.tools.is_none() {
         let whole_characters = got.text.trim_end_matches(char::REPLACEMENT_CHARACTER);

@@ -10,9 +10,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Server;
+use super::body::Body;
 use super::dispatch::Running;
 use super::error::{Result, ensure};
-use super::request::Body;
 
 const MAX_INPUTS: usize = 2048;
 
@@ -27,6 +27,12 @@ pub async fn embed(State(server): State<Arc<Server>>, mut body: Body) -> Result<
     let (model, encoding) = (body.model.clone(), body.take("encoding_format")?.unwrap_or(Encoding::Float));
     let dimensions: Option<usize> = body.take("dimensions")?;
     body.refuse("deadline_us documents")?;
+    // vLLM's -1 stands for the model's context.
+    if body.peek("truncate_prompt_tokens")? == Some(-1) {
+        body.remove("truncate_prompt_tokens");
+        body.set_from("truncate_prompt_tokens", "truncate", true)?;
+    }
+    ensure!(body.take("add_special_tokens")? != Some(false), "add_special_tokens can only be true for an embedding");
     body.set_default("pooling", "model");
     let requests = body.into_requests("input", MAX_INPUTS, &server)?;
     let normalizes = requests[0].embedding.is_some_and(|embedding| embedding.normalize);

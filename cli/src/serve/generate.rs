@@ -1,70 +1,117 @@
-//! Chat completions and completions, whole or streamed, and their prompts as token ids.
+//! Runs the requests of a chat, a completion or a response, and answers whole or as a stream. A [`Writer`] gives the
+//! answer the shape of its path.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::State;
 use axum::response::sse::{self, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
-use engine::Request;
+use engine::{Completion, Piece, Request};
 use futures_util::{StreamExt, stream};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::Server;
+use super::body::Body;
 use super::dispatch::{Event, Running};
-use super::error::{Result, ensure};
-use super::reply::{Form, Writer};
-use super::request::Body;
+use super::error::{ApiError, Result};
+use super::{Server, chat, settings};
 
-const MAX_CHOICES: usize = 256;
-/// OpenAI's default for a completion. A chat has none.
-const COMPLETION_TOKENS: u64 = 16;
+/// What a reply has grown by.
+#[derive(Clone, Copy)]
+pub enum Delta<'a> {
+    Reasoning(&'a str),
+    Text(&'a str),
+    /// A call begins.
+    Call {
+        id: &'a str,
+        name: &'a str,
+    },
+    /// More of the latest call's arguments.
+    Arguments(&'a str),
+}
 
-#[derive(Default, Deserialize)]
-struct StreamOptions {
-    include_usage: Option<bool>,
+impl<'a> Delta<'a> {
+    fn of_piece(piece: &'a Piece) -> Self {
+        if piece.is_reasoning { Self::Reasoning(&piece.text) } else { Self::Text(&piece.text) }
+    }
+
+    /// A whole reply, as if it had been streamed.
+    pub fn of_reply(reply: &'a Completion) -> impl Iterator<Item = Self> {
+        let reasoning = (!reply.reasoning.is_empty()).then_some(Self::Reasoning(&reply.reasoning));
+        let text = (!reply.text.is_empty()).then_some(Self::Text(&reply.text));
+        reasoning.into_iter().chain(text).chain(Self::of_calls(reply))
+    }
+
+    pub fn of_calls(reply: &'a Completion) -> impl Iterator<Item = Self> {
+        let calls = reply.tool_calls.iter();
+        calls.flat_map(|call| [Self::Call { id: &call.id, name: &call.name }, Self::Arguments(&call.arguments)])
+    }
+}
+
+/// `place` is a request's place among those of the order, and `index` a reply's among the `n` of its request.
+pub trait Writer: Send + 'static {
+    fn whole(self, completions: &[Completion]) -> Value;
+    fn delta(&mut self, place: usize, index: usize, delta: Delta) -> Vec<sse::Event>;
+    fn ending(&mut self, place: usize, completion: &Completion) -> Vec<sse::Event>;
+    /// The last events of a stream, once every request has ended or one has failed.
+    fn closing(&mut self, failure: Option<ApiError>) -> Vec<sse::Event>;
 }
 
 /// An HTTP request, read but not yet submitted.
-struct Order {
-    requests: Vec<Request>,
-    form: Form,
-    model: String,
-    /// `None` unless it streams.
-    stream: Option<StreamOptions>,
+pub struct Order {
+    pub requests: Vec<Request>,
+    pub delivery: Delivery,
+}
+
+#[derive(Clone, Copy)]
+pub struct Delivery {
+    pub streams: bool,
+    has_reasoning: bool,
+}
+
+impl Delivery {
+    pub fn take(body: &mut Body) -> Result<Self> {
+        Ok(Self {
+            streams: body.take("stream")?.unwrap_or(false),
+            has_reasoning: body.take("include_reasoning")?.unwrap_or(true),
+        })
+    }
+
+    fn leave_out_unwanted(self, completion: &mut Completion) {
+        if !self.has_reasoning {
+            completion.reasoning.clear();
+            completion.others.iter_mut().for_each(|other| other.reasoning.clear());
+        }
+    }
 }
 
 impl Order {
-    fn read(server: &Server, mut body: Body, is_chat: bool) -> Result<Self> {
-        let options = body.take("stream_options")?.unwrap_or_default();
-        let (stream, model) = (body.take("stream")?.unwrap_or(false).then_some(options), body.model.clone());
-        body.translate_settings()?;
-        if is_chat {
-            body.translate_chat()?;
-            return Ok(Self { requests: vec![body.into_request(server)?], form: Form::Chat, model, stream });
-        }
-        let (echo, logprobs) = (body.take("echo")?.unwrap_or(false), body.take::<u64>("logprobs")?);
-        ensure!(!echo || stream.is_none(), "echo cannot be streamed");
-        body.set_default("max_tokens", COMPLETION_TOKENS);
-        if let Some(count) = logprobs {
-            body.set("logprobs", true);
-            body.set("top_logprobs", count);
-            body.set("prompt_logprobs", echo);
-        }
-        let requests = body.into_requests("prompt", MAX_CHOICES, server)?;
-        Ok(Self { requests, form: Form::Text { echo }, model, stream })
+    pub fn of_chat(server: &Server, mut body: Body) -> Result<Self> {
+        let delivery = Delivery::take(&mut body)?;
+        chat::translate(&mut body)?;
+        settings::translate(&mut body, &server.dispatch.engine, None)?;
+        Ok(Self { requests: vec![body.into_request(server)?], delivery })
     }
 
-    async fn answer(mut self, server: Arc<Server>) -> Result<Response> {
-        let mut writer = Writer::new(server.clone(), self.form, self.model, &self.requests);
-        let Some(options) = self.stream else {
-            let completions = Running::submit(&server, self.requests)?.completions().await?;
+    /// Each request's prompt, as the model would see it.
+    pub async fn prompt_tokens(self, server: &Arc<Server>) -> Result<Vec<Vec<u32>>> {
+        server
+            .tokenizing(|engine| self.requests.into_iter().map(|request| engine.prompt_tokens(request)).collect())
+            .await
+    }
+
+    pub async fn answer(self, server: &Arc<Server>, mut writer: impl Writer) -> Result<Response> {
+        let Self { mut requests, delivery } = self;
+        if !delivery.streams {
+            let mut completions = Running::submit(server, requests)?.completions().await?;
+            completions.iter_mut().for_each(|completion| delivery.leave_out_unwanted(completion));
             return Ok(Json(writer.whole(&completions)).into_response());
-        };
-        self.requests.iter_mut().for_each(|request| (request.stream, request.stream_reasoning) = (true, true));
-        let mut running = Running::submit(&server, self.requests)?;
+        }
+        for request in &mut requests {
+            request.stream = true;
+            request.stream_reasoning = delivery.has_reasoning;
+        }
+        let mut running = Running::submit(server, requests)?;
         // The status waits for the first event, so that a prompt that is refused gets its own.
         let first = running.next().await?;
         let later = stream::unfold(Some(running), async |running| {
@@ -73,39 +120,14 @@ impl Order {
             let goes_on = matches!(next, Ok(Some(_)));
             Some((next, goes_on.then_some(running)))
         });
-        let lines = stream::iter([Ok(first)]).chain(later).flat_map(move |next| {
+        let events = stream::iter([Ok(first)]).chain(later).flat_map(move |next| {
             stream::iter(match next {
-                Ok(Some((place, Event::Piece(piece)))) => writer.piece(place, &piece),
+                Ok(Some((place, Event::Piece(piece)))) => writer.delta(place, piece.index, Delta::of_piece(&piece)),
                 Ok(Some((place, Event::Ended(completion)))) => writer.ending(place, &completion),
-                Ok(None) => Vec::from_iter((options.include_usage == Some(true)).then(|| writer.usage_chunk())),
-                Err(error) => vec![error.body()],
+                Ok(None) => writer.closing(None),
+                Err(error) => writer.closing(Some(error)),
             })
         });
-        let lines = lines.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
-        let events = lines.map(|line| Ok::<_, Infallible>(sse::Event::default().data(line)));
-        Ok(Sse::new(events).keep_alive(KeepAlive::new()).into_response())
+        Ok(Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::new()).into_response())
     }
-
-    /// In the shape that vLLM gives, by which its router finds the replica that has a prefix.
-    async fn render(self, server: Arc<Server>) -> Result<Vec<Value>> {
-        let render = move |request| Ok(json!({"token_ids": server.dispatch.engine.prompt_tokens(request)?}));
-        let rendering = tokio::task::spawn_blocking(move || self.requests.into_iter().map(render).collect());
-        rendering.await.expect("the engine catches its panics")
-    }
-}
-
-pub async fn chat(State(server): State<Arc<Server>>, body: Body) -> Result<Response> {
-    Order::read(&server, body, true)?.answer(server).await
-}
-
-pub async fn complete(State(server): State<Arc<Server>>, body: Body) -> Result<Response> {
-    Order::read(&server, body, false)?.answer(server).await
-}
-
-pub async fn render_chat(State(server): State<Arc<Server>>, body: Body) -> Result<Json<Value>> {
-    Ok(Json(Order::read(&server, body, true)?.render(server).await?.remove(0)))
-}
-
-pub async fn render_prompts(State(server): State<Arc<Server>>, body: Body) -> Result<Json<Vec<Value>>> {
-    Order::read(&server, body, false)?.render(server).await.map(Json)
 }

@@ -1,15 +1,22 @@
 //! `serve`: OpenAI's HTTP API. The main thread talks to clients, and one other steps the engine.
 
+mod body;
+mod chat;
+mod completions;
 mod dispatch;
 mod embeddings;
 mod error;
 mod generate;
 mod guard;
+mod idle_fields;
+mod logprobs;
 mod metrics;
 mod reply;
-mod request;
 mod rerank;
+mod responses;
 mod routes;
+mod settings;
+mod tokenize;
 
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -31,6 +38,7 @@ use crate::wire::Adapters;
 use dispatch::Dispatch;
 use guard::Guard;
 use metrics::Metrics;
+use responses::RecentItems;
 
 /// How long a connection may go without sending a request. Clients and proxies give up idle ones sooner.
 const IDLE: Duration = Duration::from_secs(120);
@@ -50,6 +58,9 @@ pub struct Serve {
     /// The largest request body
     #[arg(long, value_name = "BYTES", default_value = "8M", value_parser = crate::flags::bytes)]
     max_body: usize,
+    /// Reads control tokens that are spelled in the prompts of /v1/completions, for clients that format chats themselves
+    #[arg(long)]
+    parse_special: bool,
     /// How long running requests may go on after Ctrl-C or SIGTERM
     #[arg(long, value_name = "N", default_value_t = 30)]
     drain_seconds: u64,
@@ -67,7 +78,26 @@ struct Server {
     adapters: Adapters,
     metrics: Metrics,
     max_body_bytes: usize,
+    /// The default for the field `parse_special`.
+    parses_special: bool,
+    recent_items: RecentItems,
     started: u64,
+}
+
+impl Server {
+    /// Does work that takes as long as a text is, away from the thread that serves every connection.
+    async fn tokenizing<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&engine::Engine) -> engine::Result<T> + Send + 'static,
+    ) -> error::Result<T> {
+        let server = self.clone();
+        let working = tokio::task::spawn_blocking(move || work(&server.dispatch.engine));
+        Ok(working.await.expect("the engine catches its panics")?)
+    }
+}
+
+fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:032x}", fastrand::u128(..))
 }
 
 fn unix_time() -> u64 {
@@ -77,7 +107,7 @@ fn unix_time() -> u64 {
 impl Serve {
     pub fn execute(self) -> Result<()> {
         let guard = self.guard.clone().for_address(self.host)?;
-        // The one blocking thread tokenizes for routers.
+        // The one blocking thread tokenizes.
         let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).enable_all().build()?;
         // A port that is taken is better found before the load than after it.
         let address = SocketAddr::new(self.host, self.port);
@@ -89,6 +119,8 @@ impl Serve {
             dispatch: Dispatch::new(engine),
             metrics: Metrics::new()?,
             max_body_bytes: self.max_body,
+            parses_special: self.parse_special,
+            recent_items: RecentItems::default(),
             started: unix_time(),
         });
 

@@ -1,19 +1,33 @@
-//! Writes completions and pieces as OpenAI's objects.
+//! Writes completions and pieces as the `choices` of a chat or a completion.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use engine::{Completion, Engine, Finish, Piece, Prompt, Request, ToolCall};
-use serde_json::{Map, Value, json};
+use axum::response::sse;
+use engine::{Completion, Finish, Prompt, Request, ToolCall};
+use serde_json::{Value, json};
 
-use super::{Server, unix_time};
+use super::error::ApiError;
+use super::generate::{Delta, Writer};
+use super::{Server, logprobs, new_id, unix_time};
 
-/// What OpenAI gives for a token that cannot occur, as JSON has no infinity.
-const LEAST_LOGPROB: f32 = -9999.0;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub enum Form {
-    Chat,
-    Text { echo: bool },
+    /// A request with `functions` gets its call as `function_call`.
+    Chat {
+        has_old_calls: bool,
+    },
+    Text {
+        echo: bool,
+    },
+}
+
+/// What the request asks of its answer.
+pub struct Shape {
+    pub form: Form,
+    pub model: String,
+    pub has_usage_chunk: bool,
+    pub has_token_ids: bool,
 }
 
 /// The `n` replies of one request.
@@ -45,25 +59,32 @@ impl Usage {
     }
 }
 
+/// A reply that has ended.
+#[derive(Clone, Copy)]
+struct Ended<'a> {
+    /// The first reply of its request, which holds what is known of the prompt.
+    first: &'a Completion,
+    reply: &'a Completion,
+}
+
 /// The answer to one HTTP request. Reply `i` of the prompt at `place` is the choice `place * n + i`.
-pub struct Writer {
+pub struct ChoiceWriter {
     server: Arc<Server>,
-    form: Form,
+    shape: Shape,
     id: String,
     created: u64,
-    model: String,
     n: usize,
     has_logprobs: bool,
     /// What goes before each prompt's replies.
     echoes: Vec<String>,
-    /// Whether each choice has had a chunk.
-    has_begun: Vec<bool>,
+    /// For each choice that has had a chunk, the number of calls that it has begun.
+    begun_calls: HashMap<usize, usize>,
     usage: Usage,
 }
 
-impl Writer {
-    pub fn new(server: Arc<Server>, form: Form, model: String, requests: &[Request]) -> Self {
-        let echo = |request: &Request| match (form, &request.prompt) {
+impl ChoiceWriter {
+    pub fn new(server: Arc<Server>, shape: Shape, requests: &[Request]) -> Self {
+        let echo = |request: &Request| match (shape.form, &request.prompt) {
             (Form::Text { echo: true }, Prompt::Text(text)) => text.clone(),
             (Form::Text { echo: true }, Prompt::Tokens(ids)) => {
                 server.dispatch.engine.detokenize(ids, false).unwrap_or_default()
@@ -71,164 +92,161 @@ impl Writer {
             _ => String::new(),
         };
         Self {
-            id: format!("{}-{:032x}", if form == Form::Chat { "chatcmpl" } else { "cmpl" }, fastrand::u128(..)),
+            id: new_id(if matches!(shape.form, Form::Chat { .. }) { "chatcmpl-" } else { "cmpl-" }),
             created: unix_time(),
             n: requests[0].n,
             has_logprobs: requests[0].logprobs || requests[0].top_logprobs > 0,
             echoes: requests.iter().map(echo).collect(),
-            has_begun: Vec::new(),
+            begun_calls: HashMap::new(),
             usage: Usage::default(),
             server,
-            form,
-            model,
+            shape,
         }
     }
 
+    fn is_chat(&self) -> bool {
+        matches!(self.shape.form, Form::Chat { .. })
+    }
+
+    fn has_old_calls(&self) -> bool {
+        matches!(self.shape.form, Form::Chat { has_old_calls: true })
+    }
+
     fn envelope(&self, chat_object: &str, choices: Vec<Value>) -> Value {
-        let object = if self.form == Form::Chat { chat_object } else { "text_completion" };
-        let mut envelope = json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
+        let object = if self.is_chat() { chat_object } else { "text_completion" };
+        let mut envelope = json!({"id": self.id, "object": object, "created": self.created, "model": self.shape.model});
         envelope["choices"] = choices.into();
         envelope
     }
 
-    /// `content` is the field that holds the reply, with its value.
-    fn choice(
-        &self,
-        index: usize,
-        (field, content): (&str, Value),
-        ended: Option<(&Completion, &Completion)>,
-    ) -> Value {
+    /// `field` is the one that holds the reply, and `content` its value.
+    fn choice(&self, index: usize, field: &str, content: Value, ended: Option<Ended>) -> Value {
+        let mut choice = json!({"index": index, field: content, "logprobs": null, "finish_reason": null});
+        let Some(Ended { first, reply }) = ended else { return choice };
         let engine = &self.server.dispatch.engine;
-        let logprobs = ended.filter(|_| self.has_logprobs).map(|(first, reply)| match self.form {
-            Form::Chat => chat_logprobs(engine, reply),
-            Form::Text { echo } => text_logprobs(engine, echo.then_some(first), reply),
-        });
-        let finish_reason = ended.map(|(_, reply)| match reply.finish {
+        if self.has_logprobs {
+            choice["logprobs"] = match self.shape.form {
+                Form::Chat { .. } => json!({"content": logprobs::of_tokens(engine, reply), "refusal": null}),
+                Form::Text { echo } => logprobs::of_text(engine, echo.then_some(first), reply),
+            };
+        }
+        let finish_reason = match reply.finish {
+            Finish::EndToken if !reply.tool_calls.is_empty() && self.has_old_calls() => "function_call",
             Finish::EndToken if !reply.tool_calls.is_empty() => "tool_calls",
             Finish::EndToken | Finish::StopString => "stop",
             _ => "length",
-        });
-        json!({"index": index, field: content, "logprobs": logprobs, "finish_reason": finish_reason})
+        };
+        choice["finish_reason"] = finish_reason.into();
+        if self.shape.has_token_ids {
+            choice["token_ids"] = json!(reply.tokens);
+            choice["prompt_token_ids"] = json!(first.prompt_tokens);
+        }
+        choice
     }
 
-    pub fn whole(&mut self, completions: &[Completion]) -> Value {
+    fn message(&self, reply: &Completion) -> Value {
+        let has_content = !reply.text.is_empty() || reply.tool_calls.is_empty();
+        let mut message = json!({"role": "assistant", "content": has_content.then_some(&reply.text), "refusal": null});
+        if !reply.reasoning.is_empty() {
+            message["reasoning_content"] = reply.reasoning.as_str().into();
+        }
+        match &reply.tool_calls[..] {
+            [] => {}
+            [call, ..] if self.has_old_calls() => message["function_call"] = call.to_json()["function"].take(),
+            calls => message["tool_calls"] = calls.iter().map(ToolCall::to_json).collect(),
+        }
+        message
+    }
+
+    /// A chat's choice opens with a chunk that has its role.
+    fn chunks(&mut self, index: usize, delta: Value, ended: Option<Ended>) -> Vec<sse::Event> {
         let mut choices = Vec::new();
-        for (completion, echo) in completions.iter().zip(&self.echoes) {
-            self.usage.add(completion);
-            for reply in replies(completion) {
-                let content = match self.form {
-                    Form::Chat => ("message", message(reply)),
+        if self.is_chat() {
+            if !self.begun_calls.contains_key(&index) {
+                choices.push(self.choice(index, "delta", json!({"role": "assistant", "content": ""}), None));
+            }
+            self.begun_calls.entry(index).or_default();
+            choices.push(self.choice(index, "delta", delta, ended));
+        } else {
+            choices.push(self.choice(index, "text", delta["content"].as_str().unwrap_or_default().into(), ended));
+        }
+        choices.into_iter().map(|choice| event(&self.envelope("chat.completion.chunk", vec![choice]))).collect()
+    }
+
+    fn call_delta(&self, mut call: Value) -> Value {
+        if self.has_old_calls() {
+            json!({"function_call": call["function"].take()})
+        } else {
+            json!({"tool_calls": [call]})
+        }
+    }
+}
+
+impl Writer for ChoiceWriter {
+    fn whole(mut self, completions: &[Completion]) -> Value {
+        let mut choices = Vec::new();
+        for (first, echo) in completions.iter().zip(&self.echoes) {
+            self.usage.add(first);
+            for reply in replies(first) {
+                let (field, content) = match self.shape.form {
+                    Form::Chat { .. } => ("message", self.message(reply)),
                     Form::Text { .. } => ("text", format!("{echo}{}", reply.text).into()),
                 };
-                choices.push(self.choice(choices.len(), content, Some((completion, reply))));
+                choices.push(self.choice(choices.len(), field, content, Some(Ended { first, reply })));
             }
         }
         let mut whole = self.envelope("chat.completion", choices);
         whole["usage"] = self.usage.to_json();
+        // vLLM has them here for a chat, and in each choice for a completion.
+        if self.shape.has_token_ids && self.is_chat() {
+            whole["prompt_token_ids"] = json!(completions[0].prompt_tokens);
+        }
         whole
     }
 
-    /// A chat's choice opens with a chunk that has its role.
-    fn chunks(&mut self, index: usize, delta: Value, ended: Option<(&Completion, &Completion)>) -> Vec<Value> {
-        self.has_begun.resize(self.has_begun.len().max(index + 1), false);
-        let opens = self.form == Form::Chat && !std::mem::replace(&mut self.has_begun[index], true);
-        let opening = opens.then(|| self.choice(index, ("delta", json!({"role": "assistant", "content": ""})), None));
-        let content = match self.form {
-            Form::Chat => ("delta", delta),
-            Form::Text { .. } => ("text", delta["content"].as_str().unwrap_or_default().into()),
+    fn delta(&mut self, place: usize, index: usize, delta: Delta) -> Vec<sse::Event> {
+        let index = place * self.n + index;
+        let begun_calls = self.begun_calls.get(&index).copied().unwrap_or(0);
+        let fields = match delta {
+            Delta::Reasoning(text) => json!({"reasoning_content": text}),
+            Delta::Text(text) => json!({"content": text}),
+            Delta::Call { id, name } => self.call_delta(
+                json!({"index": begun_calls, "id": id, "type": "function", "function": {"name": name, "arguments": ""}}),
+            ),
+            Delta::Arguments(text) => self.call_delta(json!({"index": begun_calls - 1, "function": {"arguments": text}})),
         };
-        let choices = opening.into_iter().chain([self.choice(index, content, ended)]);
-        choices.map(|choice| self.envelope("chat.completion.chunk", vec![choice])).collect()
-    }
-
-    pub fn piece(&mut self, place: usize, piece: &Piece) -> Vec<Value> {
-        let field = if piece.is_reasoning { "reasoning_content" } else { "content" };
-        self.chunks(place * self.n + piece.index, json!({field: piece.text}), None)
-    }
-
-    /// For each reply: its tool calls, each whole, and a last chunk with its logprobs and why it ended.
-    pub fn ending(&mut self, place: usize, completion: &Completion) -> Vec<Value> {
-        self.usage.add(completion);
-        let mut chunks = Vec::new();
-        for (index, reply) in (place * self.n..).zip(replies(completion)) {
-            for (number, mut call) in reply.tool_calls.iter().map(ToolCall::to_json).enumerate() {
-                call["index"] = number.into();
-                chunks.extend(self.chunks(index, json!({"tool_calls": [call]}), None));
-            }
-            chunks.extend(self.chunks(index, json!({}), Some((completion, reply))));
+        let chunks = self.chunks(index, fields, None);
+        if matches!(delta, Delta::Call { .. }) {
+            self.begun_calls.insert(index, begun_calls + 1);
         }
         chunks
     }
 
-    pub fn usage_chunk(&self) -> Value {
-        let mut chunk = self.envelope("chat.completion.chunk", Vec::new());
-        chunk["usage"] = self.usage.to_json();
-        chunk
+    /// Each reply has a last chunk, with its logprobs and why it ended.
+    fn ending(&mut self, place: usize, first: &Completion) -> Vec<sse::Event> {
+        self.usage.add(first);
+        let mut chunks = Vec::new();
+        for (index, reply) in replies(first).enumerate() {
+            chunks.extend(Delta::of_calls(reply).flat_map(|delta| self.delta(place, index, delta)));
+            chunks.extend(self.chunks(place * self.n + index, json!({}), Some(Ended { first, reply })));
+        }
+        chunks
+    }
+
+    fn closing(&mut self, failure: Option<ApiError>) -> Vec<sse::Event> {
+        let mut events = Vec::new();
+        if let Some(failure) = failure {
+            events.push(event(&failure.body()));
+        } else if self.shape.has_usage_chunk {
+            let mut chunk = self.envelope("chat.completion.chunk", Vec::new());
+            chunk["usage"] = self.usage.to_json();
+            events.push(event(&chunk));
+        }
+        events.push(sse::Event::default().data("[DONE]"));
+        events
     }
 }
 
-fn message(reply: &Completion) -> Value {
-    let has_content = !reply.text.is_empty() || reply.tool_calls.is_empty();
-    let mut message = json!({"role": "assistant", "content": has_content.then_some(&reply.text), "refusal": null});
-    if !reply.reasoning.is_empty() {
-        message["reasoning_content"] = reply.reasoning.as_str().into();
-    }
-    if !reply.tool_calls.is_empty() {
-        message["tool_calls"] = reply.tool_calls.iter().map(ToolCall::to_json).collect();
-    }
-    message
-}
-
-/// Each token of a reply but an end token, with its log probability and the most likely tokens in its place.
-fn scored(reply: &Completion) -> impl Iterator<Item = ((u32, f32), impl Iterator<Item = (u32, f32)>)> {
-    let shown = reply.tokens.len().saturating_sub(usize::from(reply.finish == Finish::EndToken));
-    reply.tokens[..shown].iter().zip(&reply.logprobs).enumerate().map(|(at, (&token, &logprob))| {
-        let top = reply.top_logprobs.get(at).into_iter().flatten();
-        ((token, logprob.max(LEAST_LOGPROB)), top.map(|top| (top.token, top.logprob.max(LEAST_LOGPROB))))
-    })
-}
-
-/// So that no two look alike, a control token is spelled out, and part of a character is written as its bytes.
-fn spelling(engine: &Engine, token: u32) -> String {
-    let bytes = engine.token_bytes(token);
-    match str::from_utf8(bytes) {
-        Ok("") => engine.detokenize(&[token], true).unwrap_or_default(),
-        Ok(text) => text.to_owned(),
-        Err(_) => format!("bytes:{}", bytes.escape_ascii()),
-    }
-}
-
-fn chat_logprobs(engine: &Engine, reply: &Completion) -> Value {
-    let entry = |(token, logprob): (u32, f32)| json!({"token": spelling(engine, token), "logprob": logprob, "bytes": engine.token_bytes(token)});
-    let content = scored(reply).map(|(chosen, top)| {
-        let mut chosen = entry(chosen);
-        chosen["top_logprobs"] = top.map(entry).collect();
-        chosen
-    });
-    json!({"content": content.collect::<Value>(), "refusal": null})
-}
-
-/// An echoed prompt comes first. Nothing predicts its first token, and it has no lists of likely tokens.
-fn text_logprobs(engine: &Engine, echoed: Option<&Completion>, reply: &Completion) -> Value {
-    let (mut tokens, mut logprobs, mut tops) = (Vec::new(), Vec::new(), Vec::new());
-    if let Some(first) = echoed {
-        tokens.extend(&first.prompt_tokens);
-        logprobs.extend([None].into_iter().chain(first.prompt_logprobs.iter().map(|x| Some(x.max(LEAST_LOGPROB)))));
-        tops.resize(tokens.len(), Value::Null);
-    }
-    for ((token, logprob), top) in scored(reply) {
-        tokens.push(token);
-        logprobs.push(Some(logprob));
-        let top = top.chain([(token, logprob)]).map(|(token, logprob)| (spelling(engine, token), logprob.into()));
-        tops.push(top.collect::<Map<_, _>>().into());
-    }
-    // Offsets count characters, each of which has one byte that does not continue another.
-    let characters = |token: u32| engine.token_bytes(token).iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
-    let offsets = tokens.iter().scan(0, |offset, &token| Some(std::mem::replace(offset, *offset + characters(token))));
-    json!({
-        "tokens": tokens.iter().map(|&token| spelling(engine, token)).collect::<Value>(),
-        "token_logprobs": logprobs,
-        "top_logprobs": tops,
-        "text_offset": offsets.collect::<Value>(),
-    })
+fn event(chunk: &Value) -> sse::Event {
+    sse::Event::default().data(chunk.to_string())
 }

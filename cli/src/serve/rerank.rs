@@ -8,9 +8,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Server;
+use super::body::Body;
 use super::dispatch::Running;
 use super::error::{Result, ensure};
-use super::request::Body;
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string, or an object with one as text")]

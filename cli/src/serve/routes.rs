@@ -5,14 +5,14 @@ use std::sync::Arc;
 use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::from_fn_with_state;
-use axum::routing::{get, post};
+use axum::routing::{any, get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use super::error::ApiError;
 use super::guard::{self, Guard};
-use super::{Server, embeddings, generate, metrics, rerank};
+use super::{Server, completions, embeddings, metrics, rerank, responses, tokenize};
 
 pub fn router(server: Arc<Server>, guard: Guard) -> Router {
     let guard = Arc::new(guard);
@@ -23,17 +23,29 @@ pub fn router(server: Arc<Server>, guard: Guard) -> Router {
         .allow_methods([Method::GET, Method::POST])
         .expose_headers(Any);
     Router::new()
-        .route("/v1/chat/completions", post(generate::chat))
-        .route("/v1/chat/completions/render", post(generate::render_chat))
-        .route("/v1/completions", post(generate::complete))
-        .route("/v1/completions/render", post(generate::render_prompts))
+        .route("/v1/chat/completions", post(completions::chat))
+        .route("/v1/chat/completions/render", post(completions::render_chat))
+        .route("/v1/completions", post(completions::complete))
+        .route("/v1/completions/render", post(completions::render_prompts))
+        .route("/v1/responses", post(responses::respond))
+        .route("/v1/responses/input_tokens", post(responses::count_input))
+        .route("/v1/responses/{*rest}", any(responses::not_kept))
         .route("/v1/embeddings", post(embeddings::embed))
         .route("/v1/rerank", post(rerank::rerank))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*name}", get(show_model))
+        .route("/tokenize", post(tokenize::tokenize))
+        .route("/detokenize", post(tokenize::detokenize))
+        .route("/tokenizer_info", get(tokenize::info))
+        // The other paths that llama-server or vLLM has for the same shapes.
+        .route("/chat/completions", post(completions::chat))
+        .route("/responses", post(responses::respond))
+        .route("/rerank", post(rerank::rerank))
+        .route("/models", get(list_models))
         .route("/metrics", get(metrics::report))
         .route_layer(from_fn_with_state(guard.clone(), guard::check_key))
-        .route("/health", get(async || Json(json!({"status": "ok"}))))
+        .route("/health", get(health))
+        .route("/v1/health", get(health))
         .fallback(async |uri: Uri| {
             ApiError::new(StatusCode::NOT_FOUND, format!("nothing is at {:.200}; try /v1/models", uri.path()))
         })
@@ -45,6 +57,10 @@ pub fn router(server: Arc<Server>, guard: Guard) -> Router {
         .layer(from_fn_with_state(guard, guard::check_caller))
         .layer(from_fn_with_state(server.clone(), metrics::count_response))
         .with_state(server)
+}
+
+async fn health() -> Json<Value> {
+    Json(json!({"status": "ok"}))
 }
 
 fn model(server: &Server, name: &str) -> Value {

@@ -4,6 +4,11 @@ from collections.abc import Iterator
 import pytest
 from servers import GRANITE, Server
 
+# No client may report to its makers.
+os.environ.update(
+    LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1"
+)
+
 
 def pytest_runtest_setup() -> None:
     if "LIBENGINE_SKIP_REAL_MODELS" in os.environ:

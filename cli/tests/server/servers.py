@@ -67,6 +67,16 @@ class Endpoint:
     def ask(self, path: str, body: Any = None, headers: dict[str, str] | None = None, method: str = "") -> Answer:
         return answer_on(self.send(path, body, headers, method))
 
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        answer = self.ask(path, body)
+        assert answer.status == 200, answer.text
+        return json.loads(answer.text)
+
+    def refusal(self, path: str, body: dict[str, Any]) -> str:
+        answer = self.ask(path, body)
+        assert answer.status == 400, answer.text
+        return str(json.loads(answer.text)["error"]["message"])
+
 
 def answer_on(connection: HTTPConnection) -> Answer:
     response = connection.getresponse()

@@ -107,6 +107,14 @@ def test_an_echo_scores_the_prompt(server: Server) -> None:
     assert all(choice["text"].startswith(token, at) for token, at in zip(logprobs["tokens"], logprobs["text_offset"]))
 
 
+def test_an_echo_has_the_likeliest_tokens_of_the_prompt_and_keeps_an_end_token(server: Server) -> None:
+    ids = CAPITAL["prompt_tokens"] + CAPITAL["tokens"][:-1]
+    (choice,) = server.post("/v1/completions", TELL | {"prompt": ids, "echo": True, "logprobs": 2})["choices"]
+    assert len(choice["logprobs"]["tokens"]) == len(ids) + 1
+    tops = [sorted(top.values()) for top in choice["logprobs"]["top_logprobs"][len(CAPITAL["prompt_tokens"]) :]]
+    assert [best - second for second, best in tops] == pytest.approx(CAPITAL["margins"], abs=0.3)
+
+
 def test_a_schema_and_json_mode_give_json(server: Server) -> None:
     parsed = server.client.chat.completions.parse(**ASK, response_format=Weather)
     assert isinstance(parsed.choices[0].message.parsed, Weather)
@@ -169,6 +177,19 @@ def test_reasoning_comes_apart_whole_or_streamed(tmp_path: Path) -> None:
         brief = chats.create(**ASK, reasoning_effort="low", extra_body=settings | {"max_reasoning_tokens": 0})
         assert brief.choices[0].message.content and "reasoning_content" not in brief.to_json()
         assert "reasoning_content" not in chats.create(**ASK, reasoning_effort="none", max_tokens=2).to_json()
+        hidden = chats.create(**ASK, reasoning_effort="low", extra_body=settings | {"include_reasoning": False})
+        assert hidden.choices[0].message.content == expected["text"] and "reasoning_content" not in hidden.to_json()
+
+        ask = {"model": "any", "input": ASK["messages"], "extra_body": settings}
+        for summary, field in [(None, "content"), ("auto", "summary")]:
+            with thinker.client.responses.stream(**ask, reasoning={"effort": "low", "summary": summary}) as events:
+                deltas = [event.delta for event in events if "reasoning" in event.type and "delta" in event.type]
+            assert "".join(deltas) == expected["reasoning"]
+            response = thinker.client.responses.create(**ask, reasoning={"effort": "low", "summary": summary})
+            assert getattr(response.output[0], field)[0].text == expected["reasoning"]
+            assert response.output_text == expected["text"]
+        closing_token = 2
+        assert response.usage.output_tokens_details.reasoning_tokens == expected["tokens"].index(closing_token)
 
 
 def test_embeddings_are_those_of_run_in_either_encoding(server: Server) -> None:
