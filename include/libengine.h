@@ -201,6 +201,9 @@
 // A save or a restore has succeeded.
 #define ENGINE_FINISH_DONE 7
 
+// It ended with an end token, but its answer or a call does not fit its schema. `schema_error` says why.
+#define ENGINE_FINISH_SCHEMA_MISMATCH 8
+
 // It writes text, scores continuations, and gives embeddings.
 #define ENGINE_MODEL_KIND_DECODER 0
 
@@ -628,6 +631,14 @@ typedef struct EngineCompletion {
     // The sessions that a restore has opened.
     const EngineSessionId *sessions;
     uint64_t session_count;
+    // If the request has both `prompt_logprobs` and `top_logprobs`: that many of the likeliest tokens for each of
+    // `prompt_logprobs`, one run after another.
+    const uint32_t *prompt_top_tokens;
+    const float *prompt_top_logprobs;
+    uint64_t prompt_top_count;
+    // Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit.
+    const char *schema_error;
+    uint64_t schema_error_len;
 } EngineCompletion;
 
 // A tool call that is being written. One that the reply's end cuts short is not in the completion.

@@ -33,6 +33,7 @@ mod headroom;
 pub mod json;
 mod lark;
 mod runner;
+mod schema;
 mod tools;
 
 #[cfg(feature = "internals")]

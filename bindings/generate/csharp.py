@@ -5,7 +5,14 @@ from xml.sax.saxutils import escape
 from .header import NOTICE, Field, Header, Kind, Struct, Variable, choice_type, pascal
 from .wording import comment, in_writing_order
 
-_TYPES = {"uint64_t": "ulong", "int64_t": "long", "uint32_t": "uint", "int32_t": "int", "uint8_t": "byte", "char": "byte"}
+_TYPES = {
+    "uint64_t": "ulong",
+    "int64_t": "long",
+    "uint32_t": "uint",
+    "int32_t": "int",
+    "uint8_t": "byte",
+    "char": "byte",
+}
 
 
 def _raw_type(variable: Variable) -> str:

@@ -46,7 +46,7 @@ def _setting(struct: Struct, field: Field, header: Header) -> list[str]:
         Kind.CHOICE: f"set(&{member}, value)",
         Kind.FLAG: f"set(&{member}, flag(value))",
         Kind.TEXT: f"{member}, {count} = in.text(value)",
-        Kind.JSON: f"{member}, {count} = in.json(value)",
+        Kind.JSON: f"{member}, {count} = in.{'schema' if field.member == 'json_schema' else 'json'}(value)",
         Kind.TEXTS: f"{member}, raw.{field.lens}, {count} = in.texts(value)",
         Kind.ARRAY: f"{member}, {count} = (*C.{field.base})(pin(in, value)), C.uint64_t(len(value))",
         Kind.BYTES: f"{member}, {count} = in.bytes(value)",

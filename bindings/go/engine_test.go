@@ -214,6 +214,19 @@ func TestConstraintsToolsAndScoresCross(t *testing.T) {
 	same(t, math.Abs(float64(scores[0])-reference.Logprobs[0]) < 0.1 && scores[1] < scores[0], true)
 }
 
+func TestAMismatchCrossesAndAStructIsNoSchema(t *testing.T) {
+	twice := `{"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "contains": true, "maxContains": 1}`
+	done := must(engine.Generate(t.Context(), question(WithJSONSchema(twice))...))
+	same(t, done.Finish == FinishSchemaMismatch && strings.HasPrefix(done.SchemaError, "json_schema: "), true)
+	type terse struct {
+		Name string `json:"name,omitempty"`
+	}
+	for _, value := range []any{struct{ Name string }{}, terse{}, &terse{}} {
+		_, err := engine.Generate(t.Context(), question(WithJSONSchema(value))...)
+		same(t, err != nil && strings.Contains(err.Error(), "not a JSON Schema"), true)
+	}
+}
+
 func TestBannedPhrasesAndStopTokensCross(t *testing.T) {
 	text := must(engine.Generate(t.Context(), question(WithBannedPhrases("rome", "PARIS"), WithMaxTokens(12))...)).Text
 	same(t, strings.HasPrefix(text, "The capital of France is ") && !strings.Contains(text, "Paris"), true)

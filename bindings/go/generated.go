@@ -283,6 +283,8 @@ const (
 	FinishFailed Finish = C.ENGINE_FINISH_FAILED
 	// A save or a restore has succeeded.
 	FinishDone Finish = C.ENGINE_FINISH_DONE
+	// It ended with an end token, but its answer or a call does not fit its schema. `schema_error` says why.
+	FinishSchemaMismatch Finish = C.ENGINE_FINISH_SCHEMA_MISMATCH
 )
 
 func (value Finish) String() string {
@@ -295,6 +297,7 @@ func (value Finish) String() string {
 		5: "deadline",
 		6: "failed",
 		7: "done",
+		8: "schema_mismatch",
 	})
 }
 
@@ -904,7 +907,7 @@ func WithN(value uint64) RequestOption {
 // At most one of these five holds the answer to a form; each may have 256 KiB. Only a reply that ends with
 // ENGINE_FINISH_END_TOKEN is whole. One that is invalid or unsupported arrives as a failed completion.
 func WithJSONSchema(value any) RequestOption {
-	return func(raw *C.EngineRequest, in *inputs) { raw.json_schema, raw.json_schema_len = in.json(value) }
+	return func(raw *C.EngineRequest, in *inputs) { raw.json_schema, raw.json_schema_len = in.schema(value) }
 }
 
 // WithRegex sets regex.
@@ -1109,36 +1112,45 @@ type Completion struct {
 	Saved []byte
 	// The sessions that a restore has opened.
 	Sessions []uint64
+	// If the request has both `prompt_logprobs` and `top_logprobs`: that many of the likeliest tokens for each of
+	// `prompt_logprobs`, one run after another.
+	PromptTopTokens   []uint32
+	PromptTopLogprobs []float32
+	// Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit.
+	SchemaError string
 }
 
 func readCompletion(raw *C.EngineCompletion) Completion {
 	return Completion{
-		ID:               uint64(raw.id),
-		Finish:           Finish(raw.finish),
-		Text:             copyText(raw.text, raw.text_len),
-		Tokens:           copyItems[uint32](unsafe.Pointer(raw.tokens), raw.token_count),
-		PromptTokens:     copyItems[uint32](unsafe.Pointer(raw.prompt_tokens), raw.prompt_token_count),
-		Logprobs:         copyItems[float32](unsafe.Pointer(raw.logprobs), raw.logprob_count),
-		PromptLogprobs:   copyItems[float32](unsafe.Pointer(raw.prompt_logprobs), raw.prompt_logprob_count),
-		CachedTokens:     uint64(raw.cached_tokens),
-		DroppedMessages:  uint64(raw.dropped_messages),
-		Preemptions:      uint64(raw.preemptions),
-		QueuedUs:         uint64(raw.queued_us),
-		FirstTokenUs:     uint64(raw.first_token_us),
-		TotalUs:          uint64(raw.total_us),
-		Reasoning:        copyText(raw.reasoning, raw.reasoning_len),
-		Embedding:        copyItems[float32](unsafe.Pointer(raw.embedding), raw.embedding_count),
-		TopTokens:        copyRows[uint32](unsafe.Pointer(raw.top_tokens), raw.token_count, raw.top_count),
-		TopLogprobs:      copyRows[float32](unsafe.Pointer(raw.top_logprobs), raw.token_count, raw.top_count),
-		ToolCalls:        json.RawMessage(copyText(raw.tool_calls_json, raw.tool_calls_json_len)),
-		ToolNames:        copyTexts(raw.tool_names, raw.tool_call_count),
-		ToolArguments:    copyTexts(raw.tool_arguments, raw.tool_call_count),
-		Scores:           copyItems[float32](unsafe.Pointer(raw.scores), raw.score_count),
-		ScoreTokenCounts: copyItems[uint32](unsafe.Pointer(raw.score_token_counts), raw.score_count),
-		Others:           readOthers(raw.next),
-		Relevance:        copyItems[float32](unsafe.Pointer(raw.relevance), raw.relevance_count),
-		Saved:            copyItems[byte](unsafe.Pointer(raw.saved), raw.saved_len),
-		Sessions:         copyItems[uint64](unsafe.Pointer(raw.sessions), raw.session_count),
+		ID:                uint64(raw.id),
+		Finish:            Finish(raw.finish),
+		Text:              copyText(raw.text, raw.text_len),
+		Tokens:            copyItems[uint32](unsafe.Pointer(raw.tokens), raw.token_count),
+		PromptTokens:      copyItems[uint32](unsafe.Pointer(raw.prompt_tokens), raw.prompt_token_count),
+		Logprobs:          copyItems[float32](unsafe.Pointer(raw.logprobs), raw.logprob_count),
+		PromptLogprobs:    copyItems[float32](unsafe.Pointer(raw.prompt_logprobs), raw.prompt_logprob_count),
+		CachedTokens:      uint64(raw.cached_tokens),
+		DroppedMessages:   uint64(raw.dropped_messages),
+		Preemptions:       uint64(raw.preemptions),
+		QueuedUs:          uint64(raw.queued_us),
+		FirstTokenUs:      uint64(raw.first_token_us),
+		TotalUs:           uint64(raw.total_us),
+		Reasoning:         copyText(raw.reasoning, raw.reasoning_len),
+		Embedding:         copyItems[float32](unsafe.Pointer(raw.embedding), raw.embedding_count),
+		TopTokens:         copyRows[uint32](unsafe.Pointer(raw.top_tokens), raw.token_count, raw.top_count),
+		TopLogprobs:       copyRows[float32](unsafe.Pointer(raw.top_logprobs), raw.token_count, raw.top_count),
+		ToolCalls:         json.RawMessage(copyText(raw.tool_calls_json, raw.tool_calls_json_len)),
+		ToolNames:         copyTexts(raw.tool_names, raw.tool_call_count),
+		ToolArguments:     copyTexts(raw.tool_arguments, raw.tool_call_count),
+		Scores:            copyItems[float32](unsafe.Pointer(raw.scores), raw.score_count),
+		ScoreTokenCounts:  copyItems[uint32](unsafe.Pointer(raw.score_token_counts), raw.score_count),
+		Others:            readOthers(raw.next),
+		Relevance:         copyItems[float32](unsafe.Pointer(raw.relevance), raw.relevance_count),
+		Saved:             copyItems[byte](unsafe.Pointer(raw.saved), raw.saved_len),
+		Sessions:          copyItems[uint64](unsafe.Pointer(raw.sessions), raw.session_count),
+		PromptTopTokens:   copyItems[uint32](unsafe.Pointer(raw.prompt_top_tokens), raw.prompt_top_count),
+		PromptTopLogprobs: copyItems[float32](unsafe.Pointer(raw.prompt_top_logprobs), raw.prompt_top_count),
+		SchemaError:       copyText(raw.schema_error, raw.schema_error_len),
 	}
 }
 

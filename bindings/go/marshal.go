@@ -6,6 +6,7 @@ import "C"
 import (
 	"encoding/json"
 	"fmt"
+	"reflect"
 	"runtime"
 	"slices"
 	"strconv"
@@ -103,6 +104,15 @@ func (in *inputs) json(value any) (*C.char, C.uint64_t) {
 		in.fail(&Error{ErrInvalidArgument, fmt.Sprintf("a setting cannot be written as JSON: %v", err)})
 	}
 	return in.text(string(encoded))
+}
+
+// schema refuses a struct that is written as {}, which the library would take for a schema that allows anything.
+func (in *inputs) schema(value any) (*C.char, C.uint64_t) {
+	text, length := in.json(value)
+	if reflect.Indirect(reflect.ValueOf(value)).Kind() == reflect.Struct && copyText(text, length) == "{}" {
+		in.fail(&Error{ErrInvalidArgument, fmt.Sprintf("json_schema: a %T is not a JSON Schema", value)})
+	}
+	return text, length
 }
 
 func (in *inputs) texts(texts []string) (**C.char, *C.uint64_t, C.uint64_t) {

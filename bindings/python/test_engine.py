@@ -148,6 +148,20 @@ class EngineTest(unittest.TestCase):
         scores = self.engine.generate(**QUESTION, continuations=["No", REFERENCE["text"]]).scores
         self.assertAlmostEqual(scores[1], sum(REFERENCE["logprobs"][:-1]), delta=0.2)
 
+    def test_a_mismatch_crosses_and_a_models_class_is_converted(self) -> None:
+        twice = {"items": {"const": 1}, "minItems": 2, "maxItems": 2, "contains": True, "maxContains": 1}
+        done = self.engine.generate(**QUESTION, json_schema={"type": "array", **twice})
+        self.assertEqual((done.finish, done.schema_error[:13]), ("schema_mismatch", "json_schema: "))
+
+        class Model:
+            @staticmethod
+            def model_json_schema() -> object:
+                return {"properties": {"n": {"const": 7}}, "required": ["n"], "maxProperties": 1, "type": "object"}
+
+        self.assertEqual(self.engine.generate(**QUESTION, json_schema=Model).text, '{"n": 7}')
+        tools = [{"type": "function", "function": {"name": "count", "parameters": Model}}]
+        self.assertEqual(self.engine.generate(**QUESTION, tools=tools, tool_name="count").tool_arguments, ['{"n": 7}'])
+
     def test_biases_alternatives_and_several_replies_cross(self) -> None:
         done = self.engine.generate(**QUESTION, top_logprobs=3, speculation="lookup")
         self.assertEqual([(len(row), row[0]) for row in done.top_tokens], [(3, token) for token in REFERENCE["tokens"]])

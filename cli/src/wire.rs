@@ -352,6 +352,8 @@ struct Outcome<'a> {
     prompt_top_logprobs: Vec<Vec<(u32, f32)>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    schema_error: Option<&'a str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     scores: Vec<Score>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -378,12 +380,14 @@ fn outcome<'a>(label: &'a Label, completion: &'a Completion) -> Result<Outcome<'
     let (finish_reason, finish_detail) = match &completion.finish {
         Finish::EndToken if !completion.tool_calls.is_empty() => ("stop", "tool_calls"),
         Finish::EndToken => ("stop", "end_token"),
+        Finish::StopString if completion.schema_error.is_some() => ("error", "stop_string"),
         Finish::StopString => ("stop", "stop_string"),
         Finish::MaxTokens => ("length", "max_tokens"),
         Finish::ContextFull => ("length", "context_full"),
         Finish::Cancelled => ("cancelled", "cancelled"),
         Finish::Deadline => ("cancelled", "deadline"),
         Finish::Done => ("stop", "done"),
+        Finish::SchemaMismatch => ("error", "schema_mismatch"),
         Finish::Failed(error) => return Err(error),
     };
     let engine::Timings { queued_us, first_token_us, total_us } = completion.timings;
@@ -405,6 +409,7 @@ fn outcome<'a>(label: &'a Label, completion: &'a Completion) -> Result<Outcome<'
         top_logprobs: completion.top_logprobs.iter().map(pairs).collect(),
         prompt_top_logprobs: completion.prompt_top_logprobs.iter().map(pairs).collect(),
         tool_calls: completion.tool_calls.iter().map(ToolCall::to_json).collect(),
+        schema_error: completion.schema_error.as_deref(),
         scores: completion.scores.iter().map(|score| Score { logprob: score.logprob, tokens: score.tokens }).collect(),
         others: completion.others.iter().map(|other| outcome(label, other)).collect::<Result<_, _>>()?,
         dropped_messages: completion.dropped_messages,

@@ -12,18 +12,21 @@ use super::vocabulary::Vocabulary;
 use super::{Constraint, Matcher, gbnf};
 use crate::error::{ensure, error};
 use crate::headroom::claim;
-use crate::lark::{Lark, check_properties};
+use crate::lark::{Detail, Lark};
 use crate::sample::mask_words;
 use crate::system::on_stack;
 use crate::text::channels::Answer;
 use crate::text::{Reasoning, Text};
 use crate::tools::Toolset;
-use crate::{Result, interrupt};
+use crate::{ErrorKind, Result, interrupt, schema};
 
 /// llguidance recurses through rules and brackets. The deepest grammars take under half of this.
 const STACK_BYTES_PER_SOURCE_BYTE: usize = 4096;
+/// A schema's grammar may have more rules than the schema has bytes.
+const STACK_BYTES_PER_RULE: usize = 8192;
 /// llguidance aborts if it cannot allocate, so room for its work is claimed first.
 const HEAP_BYTES_PER_SOURCE_BYTE: usize = 512;
+const HEAP_BYTES_PER_RULE: usize = 2048;
 const TRIE_BYTES_PER_TOKEN: usize = 512;
 
 /// All that a reply's grammar depends on.
@@ -51,6 +54,11 @@ impl GrammarSource {
     pub fn bytes(&self) -> usize {
         self.constraint.as_ref().map_or(0, Constraint::bytes)
             + self.toolset.as_ref().map_or(0, |toolset| toolset.source.json.len())
+    }
+
+    /// The schema of the answer, as the request wrote it.
+    pub fn json_schema(&self) -> Option<&str> {
+        if let Some(Constraint::JsonSchema(json)) = &self.constraint { Some(json) } else { None }
     }
 
     /// The request's fields that an error is about.
@@ -121,10 +129,29 @@ impl Compiler {
     }
 
     fn first_matcher(&self, source: &GrammarSource) -> Result<Matcher> {
+        let has_schemas = source.json_schema().is_some() || source.toolset.is_some();
+        let mut looser = [Detail::Plain, Detail::Outline].into_iter().filter(|_| has_schemas);
+        let mut detail = Detail::Full;
+        loop {
+            let grammars = self.grammars(source, detail)?;
+            interrupt::check()?;
+            let rules: usize =
+                grammars.iter().flat_map(|part| &part.lark_grammar).map(|lark| lark.lines().count()).sum();
+            let more_rules = rules.saturating_sub(source.bytes() / 4);
+            let _room = claim(HEAP_BYTES_PER_RULE * more_rules, "compiling a grammar")?;
+            let start = || self.start(source, grammars);
+            // Every thread of ours has room for a thousand.
+            let matcher = if more_rules > 1000 { on_stack(STACK_BYTES_PER_RULE * rules, start) } else { start() };
+            match (matcher, looser.next()) {
+                (Err(error), Some(next)) if error.kind == ErrorKind::InvalidArgument => detail = next,
+                (matcher, _) => return matcher,
+            }
+        }
+    }
+
+    fn start(&self, source: &GrammarSource, grammars: Vec<GrammarWithLexer>) -> Result<Matcher> {
         let end_token = self.text.usual_end_token();
         let end_token = end_token.ok_or_else(|| error!(Unsupported, "this model has no token that ends a reply"))?;
-        let grammars = self.grammars(source)?;
-        interrupt::check()?;
         let tries = self.tries.get_or_build(|| {
             let _room = claim(TRIE_BYTES_PER_TOKEN * self.vocabulary, "the vocabulary tries")?;
             ParserMaker::new(Arc::new(Vocabulary::new(self.text.clone(), self.vocabulary, end_token)?))
@@ -147,14 +174,15 @@ impl Compiler {
     }
 
     /// The reply's grammar, which refers to the constraint's if there is more to it.
-    fn grammars(&self, source: &GrammarSource) -> Result<Vec<GrammarWithLexer>> {
+    fn grammars(&self, source: &GrammarSource, detail: Detail) -> Result<Vec<GrammarWithLexer>> {
         let named =
             |name: &str, lark| GrammarWithLexer { name: Some(name.into()), ..GrammarWithLexer::from_lark(lark) };
-        let answer = source.constraint.as_ref().map(to_lark).transpose()?.map(|lark| named("answer", lark));
+        let answer = source.constraint.as_ref().map(|constraint| to_lark(constraint, detail));
+        let answer = answer.transpose()?.map(|lark| named("answer", lark));
         if source.toolset.is_none() && source.reasoning.is_none() {
             return Ok(answer.into_iter().collect());
         }
-        let mut lark = Lark::default();
+        let mut lark = Lark::with_detail(detail);
         let reference = answer.as_ref().map(|_| "@answer");
         let start = match (self.text.channels, &source.toolset) {
             (Some(channels), Some(toolset)) => {
@@ -182,18 +210,13 @@ fn reasoning_grammar(Reasoning { open, close, separator }: Reasoning, has_constr
     open.map_or(rest.clone(), |open| format!("({} {rest})?", Lark::token(open)))
 }
 
-fn to_lark(constraint: &Constraint) -> Result<String> {
-    let (mut lark, clean) = (Lark::default(), |text: &str| text.trim_start_matches('\u{feff}').to_owned());
+fn to_lark(constraint: &Constraint, detail: Detail) -> Result<String> {
+    let mut lark = Lark::with_detail(detail);
+    let clean = |text: &str| text.trim_start_matches('\u{feff}').to_owned();
     let start = match constraint {
         Constraint::Lark(source) => return Ok(clean(source)),
         Constraint::Gbnf(source) => gbnf::translate(&clean(source), &mut lark)?,
-        Constraint::JsonSchema(json) => {
-            let schema = crate::json::parse(json);
-            let mut schema = schema.map_err(|cause| error!(InvalidArgument, "it is not valid JSON: {cause}"))?;
-            crate::json::mend_schema(&mut schema);
-            check_properties(&schema)?;
-            lark.json(&schema)?
-        }
+        Constraint::JsonSchema(json) => lark.json(&schema::parse(json)?)?,
         // `\d` and `\w` are ASCII, as in JSON Schema.
         Constraint::Regex(pattern) => format!("/{}/", regex_to_lark(&format!("(?:{pattern})"), "dw")),
         Constraint::Choices(choices) => lark.terminal(&Lark::one_of(choices.iter().map(String::as_str))),

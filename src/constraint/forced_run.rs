@@ -10,6 +10,7 @@ use crate::error::error;
 use crate::{Result, interrupt};
 
 const MAX_FORCED_BYTES: usize = 16 << 10;
+const MAX_FORCED_ITEMS: usize = 50_000;
 /// Nearly all runs are shorter, and are seen to end without a copy of the parser.
 const SHORT_RUN_BYTES: usize = 128;
 
@@ -22,7 +23,7 @@ pub fn check(parser: &mut TokenParser) -> Result<()> {
     // Only a parser that has taken the bytes can tell whether the reply may end after them.
     let (mut ahead, trie) = (parser.parser.clone(), parser.token_env.tok_trie());
     let most_bytes = ahead.get_bytes().len() + MAX_FORCED_BYTES;
-    let most_items = ahead.stats().all_items + parser.limits.step_max_items;
+    let most_items = ahead.stats().all_items + MAX_FORCED_ITEMS;
     while ahead.get_bytes().len() <= most_bytes && ahead.stats().all_items <= most_items {
         interrupt::check()?;
         if ahead.is_accepting() {
@@ -35,9 +36,8 @@ pub fn check(parser: &mut TokenParser) -> Result<()> {
     }
     Err(error!(
         InvalidArgument,
-        "it forces more than {MAX_FORCED_BYTES} bytes or {} parser items in a row; a rule may have no way out, or a \
-         lexeme's repeat may begin as the text after it does",
-        parser.limits.step_max_items
+        "it forces more than {MAX_FORCED_BYTES} bytes or {MAX_FORCED_ITEMS} parser items in a row; a rule may have no way out, or a \
+         lexeme's repeat may begin as the text after it does"
     ))
 }
 

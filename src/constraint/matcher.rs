@@ -15,6 +15,23 @@ use crate::{Error, Result};
 /// The most of llguidance's message that an error quotes; it may hold the whole grammar.
 const MAX_CAUSE_CHARACTERS: usize = 400;
 
+const TOO_INTRICATE: &str = "its expressions are too large or intricate to follow";
+const TOO_AMBIGUOUS: &str = "it leaves too many ways open at one place";
+/// For those of llguidance's messages that speak of its own options and limits.
+const OUR_WORDS: [(&str, &str); 11] = [
+    ("initial lexer configuration", TOO_INTRICATE),
+    ("lexer precomputation failed", TOO_INTRICATE),
+    ("fuel exhausted", TOO_INTRICATE),
+    ("relevance check fuel", TOO_INTRICATE),
+    ("lexer error", TOO_INTRICATE),
+    ("too many expressions", TOO_INTRICATE),
+    ("too many states", TOO_INTRICATE),
+    ("grammar size (number of symbols)", "it has too many rules"),
+    ("Too many items", TOO_AMBIGUOUS),
+    ("Current row has", TOO_AMBIGUOUS),
+    ("coerce_one_of", "%json cannot follow a oneOf whose options overlap; use anyOf, or the request's json_schema"),
+];
+
 pub struct Matcher {
     parser: TokenParser,
     /// The tokens that must come next. The parser is already past them.
@@ -35,6 +52,9 @@ enum DraftMatcher {
 
 pub(super) fn refusal(cause: impl Display) -> Error {
     let cause = format!("{cause:#}");
+    if let Some((_, ours)) = OUR_WORDS.iter().find(|(theirs, _)| cause.contains(theirs)) {
+        return error!(InvalidArgument, "{ours}");
+    }
     // Lines with a gutter quote the source.
     let lines =
         cause.lines().filter(|line| !line.get(4..).is_some_and(|rest| rest.starts_with(" | ")) && line.trim() != "^");

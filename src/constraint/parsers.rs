@@ -20,7 +20,9 @@ use crate::{Result, interrupt};
 /// A state takes up to 2 KB.
 const MAX_LEXER_STATES: usize = 100_000;
 /// Each optional property of an object takes a few.
-const MAX_ITEMS_IN_ROW: usize = 4000;
+const MAX_ITEMS_IN_ROW: usize = 8000;
+/// Where a GBNF grammar's lexemes are single characters, the parser takes part in the walk over the whole vocabulary.
+const MAX_ITEMS_IN_MASK: usize = 2_000_000;
 
 /// It holds the vocabulary tries, which all of its parsers share.
 pub struct ParserMaker {
@@ -44,6 +46,7 @@ impl ParserMaker {
         *factory.quiet().limits_mut() = ParserLimits {
             max_lexer_states: MAX_LEXER_STATES,
             max_items_in_row: MAX_ITEMS_IN_ROW,
+            step_max_items: MAX_ITEMS_IN_MASK,
             verbose_errors: false,
             ..ParserLimits::default()
         };

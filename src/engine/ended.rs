@@ -7,6 +7,7 @@ use super::member::{Member, Produced};
 use super::request::{Completion, Finish, Score, Timings};
 use super::saves::Transferred;
 use super::task::Task;
+use crate::error::catch_panic;
 use crate::sched::{Entry, RequestId};
 
 pub struct EndedSequence {
@@ -25,6 +26,7 @@ struct Results {
     cached_tokens: usize,
     dropped_messages: usize,
     preemptions: u32,
+    schema_error: Option<String>,
     timings: Timings,
 }
 
@@ -48,6 +50,7 @@ impl EndedSequence {
         let continuation_tokens = entry.job.prompt_len - prompt_len;
         // Continuations come back as one completion, with one prompt.
         let prompt_len = if continuation_tokens > 0 && index > 0 { 0 } else { prompt_len };
+        let is_unchecked = matches!(&entry.data.produced, Produced::Reply(reply) if reply.has_schemas());
         let results = Results {
             prompt: entry.job.tokens[..prompt_len].to_vec(),
             reply: entry.job.reply().to_vec(),
@@ -55,6 +58,7 @@ impl EndedSequence {
             cached_tokens: entry.cached_tokens.min(prompt_len),
             dropped_messages: request.dropped_messages,
             preemptions: entry.preemptions,
+            schema_error: is_unchecked.then(|| "the reply was stopped before it could be checked".to_owned()),
             timings: Timings {
                 queued_us: since_arrival(entry.started_us.unwrap_or(now_us)),
                 first_token_us: first_token_us.map_or(0, since_arrival),
@@ -63,6 +67,30 @@ impl EndedSequence {
             produced: std::mem::take(&mut entry.data.produced),
         };
         Self { finish, results: Some(Box::new(results)), transferred: None }
+    }
+
+    /// Whether it is to go through [`EndedSequence::check`]. One that is cancelled or has failed ends at once instead.
+    pub fn needs_check(&self) -> bool {
+        self.finish.is_complete() && self.results.as_ref().is_some_and(|results| results.schema_error.is_some())
+    }
+
+    /// The size of the schemas that a check reads.
+    pub fn schema_bytes(&self) -> usize {
+        match self.results.as_ref().map(|results| &results.produced) {
+            Some(Produced::Reply(reply)) => reply.settings.grammar.as_ref().map_or(0, |grammar| grammar.bytes()),
+            _ => 0,
+        }
+    }
+
+    /// Holds the reply against its schemas. A preparation thread does this.
+    pub fn check(&mut self) {
+        let Some(results) = &mut self.results else { return };
+        let Produced::Reply(reply) = &results.produced else { return };
+        let checked = catch_panic(|| Ok(reply.check_schemas(&self.finish)));
+        results.schema_error = checked.unwrap_or_else(|bug| Err(bug.message)).err();
+        if results.schema_error.is_some() && self.finish == Finish::EndToken {
+            self.finish = Finish::SchemaMismatch;
+        }
     }
 
     /// About the memory that its results take.
@@ -89,6 +117,7 @@ impl EndedSequence {
         completion.dropped_messages = results.dropped_messages;
         completion.preemptions = results.preemptions;
         completion.timings = results.timings;
+        completion.schema_error = results.schema_error;
         match results.produced {
             Produced::Reply(reply) => reply.write_into(&mut completion),
             Produced::Score { logprob } => {

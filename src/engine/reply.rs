@@ -14,6 +14,7 @@ use crate::backend::{Batch, Output, Pick};
 use crate::filter::{Ending, Freedom, NewToken, ReplyFilter, Verdict};
 use crate::sample::{Adjuster, Choice, Context, MAX_DRAFT_TOKENS, Mask, TopToken, mask_words, random};
 use crate::sched::Job;
+use crate::schema;
 use crate::text::{ReasoningProgress, ReplyParts, Text, call_format};
 use crate::tools::{CallReader, NewArguments, ToolCall, ToolChoice};
 
@@ -348,6 +349,32 @@ impl Reply {
             self.calls = reader.calls();
         }
         self.text.finish();
+    }
+
+    /// The schema that the answer must fit. A reply of calls has no answer.
+    fn answer_schema(&self) -> Option<&str> {
+        self.settings.grammar.as_ref()?.json_schema().filter(|_| self.calls.is_empty())
+    }
+
+    /// Whether it has anything for [`Reply::check_schemas`].
+    pub fn has_schemas(&self) -> bool {
+        self.answer_schema().is_some() || !self.calls.is_empty()
+    }
+
+    /// Says why the ended reply does not fit its schemas. It is too slow for a step.
+    pub fn check_schemas(&self, finish: &Finish) -> Result<(), String> {
+        if let Some(toolset) = &self.settings.toolset {
+            self.calls.iter().try_for_each(|call| toolset.check(call))?;
+        }
+        let Some(json) = self.answer_schema() else { return Ok(()) };
+        let schema = schema::parse(json).map_err(|error| error.message)?;
+        // The start of a number is a number too, but it may not be the one that was meant.
+        let may_go_on = self.answer().ends_with(|last: char| last.is_ascii_digit());
+        match (schema::check(&schema, self.answer()), finish) {
+            (outcome, Finish::EndToken) => outcome.map_err(|cause| format!("json_schema: {cause}")),
+            (Ok(()), _) if !may_go_on => Ok(()),
+            _ => Err("json_schema: the reply was cut short".to_owned()),
+        }
     }
 
     /// As a chat holds it. Templates find reasoning under this name, and decide themselves how long to keep it.

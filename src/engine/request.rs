@@ -362,12 +362,14 @@ pub enum Finish {
     Failed(Error),
     /// A save or a restore has succeeded.
     Done,
+    /// It ended with an end token, but its answer or a call does not fit its schema. `schema_error` says why.
+    SchemaMismatch,
 }
 
 impl Finish {
     /// Whether the reply ended by itself, which is when it becomes part of its session.
     pub fn is_complete(&self) -> bool {
-        matches!(self, Self::EndToken | Self::StopString | Self::MaxTokens | Self::ContextFull)
+        matches!(self, Self::EndToken | Self::StopString | Self::MaxTokens | Self::ContextFull | Self::SchemaMismatch)
     }
 }
 
@@ -408,6 +410,8 @@ pub struct Completion {
     pub top_logprobs: Vec<Vec<TopToken>>,
     /// The calls that are whole. They are not part of `text`.
     pub tool_calls: Vec<ToolCall>,
+    /// Why the answer does not fit the request's JSON schema, or a call its tool's. `None` if all fit.
+    pub schema_error: Option<String>,
     /// One per continuation, once all are scored.
     pub scores: Vec<Score>,
     /// One per document, once all are scored: the reranker's logit, which is higher for a better match.
@@ -449,6 +453,7 @@ impl Completion {
             timings: Timings::default(),
             top_logprobs: Vec::new(),
             tool_calls: Vec::new(),
+            schema_error: None,
             scores: Vec::new(),
             relevance: Vec::new(),
             others: Vec::new(),

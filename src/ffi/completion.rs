@@ -19,6 +19,8 @@ pub const ENGINE_FINISH_DEADLINE: u32 = 5;
 pub const ENGINE_FINISH_FAILED: u32 = 6;
 /// A save or a restore has succeeded.
 pub const ENGINE_FINISH_DONE: u32 = 7;
+/// It ended with an end token, but its answer or a call does not fit its schema. `schema_error` says why.
+pub const ENGINE_FINISH_SCHEMA_MISMATCH: u32 = 8;
 
 /// How a request ended. Only `error` and `next` are ever NULL.
 #[derive(Clone, Copy)]
@@ -95,6 +97,9 @@ pub struct EngineCompletion {
     pub prompt_top_tokens: *const u32,
     pub prompt_top_logprobs: *const f32,
     pub prompt_top_count: u64,
+    /// Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit.
+    pub schema_error: *const c_char,
+    pub schema_error_len: u64,
 }
 
 fn lend(mut completion: Completion) -> *const EngineCompletion {
@@ -116,6 +121,7 @@ fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loa
         Finish::Cancelled => (ENGINE_FINISH_CANCELLED, None),
         Finish::Deadline => (ENGINE_FINISH_DEADLINE, None),
         Finish::Done => (ENGINE_FINISH_DONE, None),
+        Finish::SchemaMismatch => (ENGINE_FINISH_SCHEMA_MISMATCH, None),
         Finish::Failed(error) => (ENGINE_FINISH_FAILED, Some(error)),
     };
     let (top, calls, scores) = (completion.top_logprobs.concat(), completion.tool_calls, completion.scores);
@@ -171,6 +177,8 @@ fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loa
         prompt_top_tokens: loan.keep(prompt_top.iter().map(|top| top.token).collect()),
         prompt_top_logprobs: loan.keep(prompt_top.iter().map(|top| top.logprob).collect()),
         prompt_top_count: prompt_top.len() as u64,
+        schema_error_len: completion.schema_error.as_ref().map_or(0, String::len) as u64,
+        schema_error: loan.keep_text(completion.schema_error.unwrap_or_default()),
     }
 }
 

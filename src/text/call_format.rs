@@ -1,5 +1,7 @@
 //! How each family writes its tool calls. One description gives both the grammar and the reader.
 
+use serde_json::Value;
+
 use super::Text;
 use super::channels::{CHANNEL, MESSAGE};
 
@@ -18,6 +20,17 @@ pub const MAX_INDENT: usize = 8;
 pub const RESULT_TAGS: [&str; 2] = ["<tool_response>", "</tool_response>"];
 /// The token around a string in [`Syntax::BareKeys`].
 pub const QUOTE: &str = "<|\"|>";
+/// Around an argument in [`Syntax::Tags`].
+pub const TAG_START: &str = "<parameter=";
+pub const TAG_NAME_END: &str = ">\n";
+pub const TAG_END: &str = "\n</parameter>\n";
+/// As Python and as JSON spell them. Templates print constants as Python does, so models write both.
+pub const CONSTANTS: [(&str, &str); 3] = [("True", "true"), ("False", "false"), ("None", "null")];
+
+pub fn python_constant(value: &Value) -> Option<&'static str> {
+    let in_json = matches!(value, Value::Null | Value::Bool(_)).then(|| value.to_string())?;
+    CONSTANTS.iter().find(|(_, other)| *other == in_json).map(|(in_python, _)| *in_python)
+}
 
 /// How a call's arguments are written.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,11 +1,11 @@
 //! The grammar of a reply that may call tools.
 
-use super::arguments::ArgumentRules;
 use super::{ToolChoice, Toolset};
 use crate::Result;
 use crate::error::ensure;
 use crate::lark::Lark;
-use crate::text::call_format::{ARGUMENTS, GAP, ID, ID_CHARACTERS, MAX_INDENT, NAME, SPACE, Unmarked, marker};
+use crate::schema::Notation;
+use crate::text::call_format::{ARGUMENTS, GAP, ID, ID_CHARACTERS, MAX_INDENT, NAME, QUOTE, SPACE, Unmarked, marker};
 use crate::text::channels::{Answer, Channels};
 use crate::text::{Reasoning, Text};
 
@@ -90,10 +90,10 @@ impl Toolset {
     }
 
     fn callees(&self, text: &Text, lark: &mut Lark) -> Result<Vec<Callee<'_>>> {
-        let mut rules = ArgumentRules::new(self.format, text, lark);
         let mut callees = Vec::new();
         for tool in &self.callable {
-            let arguments = rules.of_tool(&tool.schema).map_err(|error| error.within(&tool.name))?;
+            let notation = Notation::of_call(self.format, marker(text, QUOTE), &tool.tagged_types);
+            let arguments = lark.arguments(&tool.schema, notation).map_err(|error| error.within(&tool.name))?;
             callees.push(Callee { name: &tool.name, arguments });
         }
         Ok(callees)

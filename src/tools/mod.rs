@@ -1,11 +1,8 @@
 //! Tool calls: offered through the model's template, held to their schemas, and read back in the OpenAI shape.
 
-mod arguments;
 mod cursor;
 mod grammar;
 mod reader;
-mod shape;
-mod strings;
 mod transcriber;
 mod writer;
 
@@ -16,9 +13,9 @@ pub(crate) use writer::{Part, example_call, write_calls};
 
 use crate::Result;
 use crate::error::{ensure, error, within};
+use crate::schema::TaggedTypes;
 use crate::text::Text;
-use crate::text::call_format::{Format, Syntax};
-use transcriber::TaggedTypes;
+use crate::text::call_format::{Format, Syntax, TAG_END, TAG_START};
 
 const MAX_TOOLS: usize = 256;
 const MAX_NAME_BYTES: usize = 128;
@@ -74,7 +71,7 @@ impl ToolChoice {
 pub struct ToolCall {
     pub id: String,
     pub name: String,
-    /// A JSON object that fits the tool's schema.
+    /// A JSON object. It fits the tool's schema unless the completion has a `schema_error`.
     pub arguments: String,
 }
 
@@ -121,7 +118,7 @@ impl Toolset {
             let (name, schema) = read_tool(tool).map_err(|error| error.within(format_args!("tools[{index}]")))?;
             ensure!(callable.iter().all(|other| other.name != name), InvalidArgument, "two tools are named {name}");
             let tagged_types =
-                if format.syntax == Syntax::Tags { TaggedTypes::new(&schema) } else { TaggedTypes::default() };
+                if format.syntax == Syntax::Tags { TaggedTypes::new(&schema)? } else { TaggedTypes::default() };
             callable.push(Tool { name, schema, tagged_types });
         }
         if let ToolChoice::Named(wanted) = &source.choice {
@@ -132,9 +129,17 @@ impl Toolset {
         Ok(can_call.then_some(Self { source, offered, callable, format }))
     }
 
+    /// Says why a call's arguments do not fit its tool's schema.
+    pub fn check(&self, call: &ToolCall) -> Result<(), String> {
+        let Some(Tool { name, schema, .. }) = self.callable.iter().find(|tool| tool.name == call.name) else {
+            return Err(format!("no tool is named {:.80?}", call.name));
+        };
+        crate::schema::check(schema, &call.arguments).map_err(|cause| format!("the call of {name}: {cause}"))
+    }
+
     /// The text that calls have whatever their tools and arguments are.
     pub fn wording(&self) -> impl Iterator<Item = &'static str> {
-        let around_arguments = [arguments::TAG_START, arguments::TAG_END];
+        let around_arguments = [TAG_START, TAG_END];
         self.format.wording().chain(around_arguments.into_iter().filter(|_| self.format.syntax == Syntax::Tags))
     }
 }
@@ -148,27 +153,32 @@ fn read_tool(tool: &Value) -> Result<(String, Value)> {
         InvalidArgument,
         "the name {name:.80?} must be 1 to {MAX_NAME_BYTES} letters, digits, dots, hyphens or underscores"
     );
-    let mut schema = match &tool["function"]["parameters"] {
-        Value::Null => json!({"properties": {}}),
-        schema @ Value::Object(_) => schema.clone(),
+    let schema = read_parameters(&tool["function"]["parameters"]).map_err(|error| error.within(name))?;
+    Ok((name.to_owned(), schema))
+}
+
+/// The schema of a tool's arguments, normalized.
+fn read_parameters(parameters: &Value) -> Result<Value> {
+    let given = match parameters {
+        Value::Null => &json!({}),
+        Value::Object(_) => crate::schema::recognize(parameters)?,
         _ => return Err(error!(InvalidArgument, "parameters must be a JSON Schema")),
     };
+    let mut schema = crate::schema::normalize(given)?;
+    let kind = &schema["type"];
     ensure!(
-        schema["type"].is_null() || schema["type"] == "object",
+        kind.is_null() || kind == "object" || kind.as_array().is_some_and(|kinds| kinds.contains(&"object".into())),
         InvalidArgument,
         "parameters must have the type object"
     );
-    crate::lark::check_properties(&schema)?;
     schema["type"] = "object".into();
     // A function has no use for arguments that it does not list.
-    let lists_none = schema["properties"].as_object().is_none_or(|listed| listed.is_empty())
-        && schema["required"].as_array().is_none_or(Vec::is_empty)
-        && ["$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"]
-            .iter()
-            .all(|other| schema[other].is_null());
-    if lists_none && schema["additionalProperties"].is_null() {
+    let is_empty = |value: &Value| *value == json!({}) || *value == json!([]);
+    let says_nothing = |(keyword, value): (&String, &Value)| keyword == "type" || is_empty(value);
+    if schema.as_object().is_some_and(|keywords| keywords.iter().all(says_nothing))
+        && schema["additionalProperties"].is_null()
+    {
         schema["additionalProperties"] = false.into();
-        schema["properties"] = schema.get("properties").cloned().unwrap_or_else(|| json!({}));
     }
-    Ok((name.to_owned(), schema))
+    Ok(schema)
 }

@@ -4,41 +4,11 @@ use std::fmt::Write;
 
 use serde_json::Value;
 
-use super::arguments::{CONSTANTS, TAG_END, TAG_NAME_END, TAG_START, has_bare_text};
 use super::cursor::{Cursor, MARK, Miss};
-use super::shape::{Shape, argument_lists, shapes};
-use crate::text::call_format::{QUOTE, Syntax};
+use crate::schema::{TaggedArgument, TaggedTypes, Types};
+use crate::text::call_format::{CONSTANTS, QUOTE, Syntax, TAG_END, TAG_NAME_END, TAG_START};
 
 const TAGS_END: &str = "</function>";
-
-/// What each of a tool's arguments may be. Between tags, only this tells the string `1` from the number.
-#[derive(Default)]
-pub struct TaggedTypes {
-    /// A name comes once for each list of arguments that has it, and `None` stands for any that is not listed.
-    arguments: Vec<(Option<String>, Vec<Shape>)>,
-}
-
-impl TaggedTypes {
-    pub fn new(schema: &Value) -> Self {
-        let mut types = Self::default();
-        for list in argument_lists(schema) {
-            let listed = list.members.into_iter().map(|member| (Some(member.name), member.schema));
-            for (name, own_schema) in listed.chain(list.others.map(|others| (None, others))) {
-                let shapes = shapes(&own_schema, schema);
-                match types.arguments.iter_mut().find(|(other, _)| *other == name) {
-                    Some((_, known)) => known.extend(shapes),
-                    None => types.arguments.push((name, shapes)),
-                }
-            }
-        }
-        types
-    }
-
-    fn find(&self, name: &[u8]) -> Option<usize> {
-        let find = |wanted| self.arguments.iter().position(|(name, _)| name.as_ref().map(String::as_bytes) == wanted);
-        find(Some(name)).or_else(|| find(None))
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Place {
@@ -141,11 +111,11 @@ impl Transcriber {
                     push_escaped(cursor.take_character()?, json);
                     return Ok(self.place);
                 }
-                let argument = types.find(name).filter(|&argument| has_bare_text(&types.arguments[argument].1));
+                let argument = types.find(name).filter(|&argument| types[argument].has_bare_text);
                 ("\": ", argument.map_or(Place::Value, |argument| Place::Undecided { start: cursor.offset, argument }))
             }
             Place::Undecided { start, argument } => {
-                return self.step_in_undecided(cursor, start, &types.arguments[argument].1, json);
+                return self.step_in_undecided(cursor, start, &types[argument], json);
             }
             Place::End => ("", Place::End),
         };
@@ -200,11 +170,11 @@ impl Transcriber {
         &self,
         cursor: &mut Cursor,
         start: usize,
-        shapes: &[Shape],
+        argument: &TaggedArgument,
         json: &mut String,
     ) -> Result<Place, Miss> {
         let held = &cursor.bytes[start..cursor.offset];
-        if may_begin_other_value(held, shapes) {
+        if may_begin_other_value(held, argument.other_types) {
             if !cursor.take_if_there(TAG_END)? {
                 cursor.take_character()?;
                 return Ok(self.place);
@@ -212,7 +182,7 @@ impl Transcriber {
             let held = String::from_utf8_lossy(held);
             let spelled = CONSTANTS.iter().find(|(in_python, _)| *in_python == held).map_or(&*held, |(_, json)| json);
             let value = serde_json::from_str::<Value>(spelled).ok().filter(|value| !value.is_string());
-            if value.is_some_and(|value| shapes.iter().any(|shape| shape.may_hold(&value))) {
+            if value.is_some_and(|value| argument.may_hold(&value)) {
                 json.push_str(spelled);
                 return Ok(Place::BetweenTags);
             }
@@ -223,21 +193,16 @@ impl Transcriber {
     }
 }
 
-fn may_begin_other_value(held: &[u8], shapes: &[Shape]) -> bool {
+fn may_begin_other_value(held: &[u8], types: Types) -> bool {
     let begins_word = |word: &str| word.as_bytes().starts_with(held);
-    shapes.iter().any(|shape| match (shape, held.first()) {
-        _ if shape.is_string() => false,
-        (_, None) | (Shape::Json(_), _) => true,
+    match held {
+        [] => types != Types::NONE,
+        [b'[', ..] => types.has_any(Types::ARRAY),
+        [b'{', ..] => types.has_any(Types::OBJECT),
         // Each earlier byte was looked at when it came.
-        (Shape::Number(_) | Shape::Constant(Value::Number(_)), Some(_)) => {
-            b"0123456789+-.eE".contains(&held[held.len() - 1])
-        }
-        (Shape::List(_), Some(first)) => *first == b'[',
-        (Shape::Object(_), Some(first)) => *first == b'{',
-        (Shape::Constant(_) | Shape::String(_), Some(_)) => {
-            CONSTANTS.iter().any(|(in_python, in_json)| begins_word(in_python) || begins_word(in_json))
-        }
-    })
+        [b'-' | b'0'..=b'9', ..] => types.has_any(Types::NUMBER) && b"0123456789+-.eE".contains(&held[held.len() - 1]),
+        _ => CONSTANTS.iter().any(|(in_python, in_json)| begins_word(in_python) || begins_word(in_json)),
+    }
 }
 
 fn push_escaped(character: char, json: &mut String) {

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::arguments::{TAG_END, TAG_NAME_END, TAG_START, python_constant};
 use crate::text::call_format::{ARGUMENTS, Format, ID, NAME, QUOTE, REST_OF_HEADER, Syntax};
+use crate::text::call_format::{TAG_END, TAG_NAME_END, TAG_START, python_constant};
 
 /// A piece of a call's text.
 pub enum Part<'a> {

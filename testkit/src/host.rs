@@ -160,6 +160,7 @@ pub fn assert_same(got: &[Completion], expected: &[Completion]) {
             bits,
             completion.top_logprobs.clone(),
             completion.tool_calls.clone(),
+            completion.schema_error.clone(),
         )
     };
     assert_eq!(got.len(), expected.len());

@@ -14,6 +14,10 @@ static void each_constraint_holds(EngineHandle engine) {
     EngineRequest schema = plain, regex = plain, lark = plain, gbnf = plain, choices = plain;
     schema.json_schema = "{\"const\": {\"a\": [1, 2]}}";
     says(engine, schema, "{\"a\": [1, 2]}");
+    schema.json_schema = "{\"const\": [1, 1], \"uniqueItems\": true}";
+    const EngineCompletion *unfit = run(engine, schema);
+    CHECK(unfit->finish == ENGINE_FINISH_SCHEMA_MISMATCH && strstr(unfit->schema_error, "unique"));
+    engine_free(unfit);
     regex.regex = "x{3}, and no more";
     regex.regex_len = 4;
     says(engine, regex, "xxx");

@@ -111,7 +111,7 @@ fn a_faulty_or_explosive_grammar_is_refused_with_its_cause_while_others_go_on() 
     let doubling = lines(60, &|n| format!("r{n} ::= r{0} r{0}\n", n + 1));
     let cases = [
         (Lark("start: start".into()), "allows no token"),
-        (Gbnf("root ::= root".into()), "allows no token"),
+        (Gbnf("root ::= root".into()), "no way to end"),
         (Lark("start: missing".into()), "missing"),
         (Gbnf("root ::= missing".into()), "rule missing is not defined"),
         (Gbnf("a ::= \"a\"".into()), "rule root is not defined"),
@@ -121,9 +121,8 @@ fn a_faulty_or_explosive_grammar_is_refused_with_its_cause_while_others_go_on() 
         (Lark(format!("start: {}", "(".repeat(100_000))), "lark: "),
         (Lark("start: \"a\" start".into()), "lark: "),
         (Gbnf(format!("root ::= r0\n{doubling}r60 ::= \"a\"")), "gbnf: "),
-        (Gbnf("root ::= list \" done\"\nlist ::= \"cat\" (\" dog\")* | list \" dog!\"".into()), "in a row"),
         (Lark("start: A \" done\"\nA: \"cat\" (\" dog\")*".into()), "more than 16384 bytes"),
-        (Gbnf(format!("root ::= \"{}\" root", "abc def ".repeat(500))), "more than 16384 bytes"),
+        (Gbnf(format!("root ::= \"{}\"{{5}}", "abc def ".repeat(500))), "more than 16384 bytes"),
         (Lark(format!("start: \"{}\" <[1]> start", "abc def ".repeat(50))), "more than 16384 bytes"),
         (
             JsonSchema(
@@ -131,19 +130,15 @@ fn a_faulty_or_explosive_grammar_is_refused_with_its_cause_while_others_go_on() 
             ),
             "in a row",
         ),
-        (JsonSchema(optional_properties(501).to_string()), "an object's properties is 501"),
-        (JsonSchema(json!({"allOf": vec![optional_properties(450); 9]}).to_string()), "a schema's properties is 4050"),
         (Regex("(a".into()), "unclosed group"),
         (Regex("(a)\\1".into()), "backreferences"),
         (Regex("((a{1000}){1000}){1000}".into()), "regex: "),
         (JsonSchema("{".into()), "not valid JSON"),
         (JsonSchema("[".repeat(100_000)), "not valid JSON"),
         (JsonSchema("3".into()), "must be an object"),
-        (JsonSchema("false".into()), "Unsatisfiable"),
-        (JsonSchema(json!({"type": "array", "uniqueItems": true}).to_string()), "uniqueItems"),
-        (JsonSchema(json!({"type": "integer", "minimum": 2, "maximum": 1}).to_string()), "minimum"),
+        (JsonSchema("false".into()), "no value fits it"),
+        (JsonSchema(json!({"type": "integer", "minimum": 2, "maximum": 1}).to_string()), "no value fits it"),
         (JsonSchema(json!({"$ref": "#/$defs/absent"}).to_string()), "absent"),
-        (JsonSchema(json!({"$ref": "#"}).to_string()), "json_schema: "),
     ];
     host.budget = Some(Duration::from_millis(1));
     let id = host.submit_all(&other)[0];
@@ -154,7 +149,7 @@ fn a_faulty_or_explosive_grammar_is_refused_with_its_cause_while_others_go_on() 
         let Finish::Failed(error) = &done.finish else { panic!("case {index} gave {done:?}") };
         println!("{error}");
         assert!(error.kind == ErrorKind::InvalidArgument && error.message.contains(words), "case {index}: {error}");
-        assert!(error.message.len() < 500);
+        assert!(error.message.len() < 500 && !["limits.", "fuel"].iter().any(|word| error.message.contains(word)));
     }
     let too_long = host.submit(held(Regex("a".repeat(MAX_GRAMMAR_BYTES + 1)), 1)).unwrap_err();
     assert!(too_long.message.contains("the limit is 262144"));
@@ -218,9 +213,9 @@ fn a_long_run_within_the_limit_or_with_a_way_out_is_followed() {
 }
 
 #[test]
-fn an_object_with_the_most_properties_can_be_written_to_its_end() {
+fn an_object_with_very_many_properties_can_be_written_to_its_end() {
     let host = Host::new("llama", |_| ());
-    let got = host.run(&Request { n: 8, ..held(JsonSchema(optional_properties(500).to_string()), 2000) });
+    let got = host.run(&Request { n: 8, ..held(JsonSchema(optional_properties(600).to_string()), 2000) });
     assert!(got.others.iter().chain([&got]).all(|reply| reply.finish == Finish::EndToken), "{got:?}");
     assert!(got.others.iter().any(|reply| reply.text.contains(", ")), "{got:?}");
 }

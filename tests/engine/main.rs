@@ -28,6 +28,7 @@ mod samplers;
 mod saves;
 mod scheduler_model;
 mod scheduling;
+mod schemas;
 mod scoring;
 mod scratch;
 mod sessions;

@@ -314,7 +314,11 @@ fn faulty_tools_are_refused_with_their_cause() {
         (vec![named("a")], ToolChoice::Named("b".into()), "not in tools"),
         (vec![], ToolChoice::Required, "the number of tools is 0"),
         (vec![with(json!({"type": "string"}))], ToolChoice::Auto, "type object"),
-        (vec![tool("a", json!({"b": {"not": {}}}), &[])], ToolChoice::Auto, "not"),
+        (
+            vec![tool("a", json!({"b": {"not": {}}}), &["b"])],
+            ToolChoice::Auto,
+            "a: no value fits it, as none can stand at /b",
+        ),
     ] {
         let finish = host.run(&calling(&host, &tools, choice)).finish;
         assert!(matches!(&finish, Finish::Failed(error) if error.message.contains(words)), "{words}: {finish:?}");

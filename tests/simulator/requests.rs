@@ -166,6 +166,10 @@ fn draw_constraint(rng: &mut Rng) -> Constraint {
     let schema = json!({"type": "object", "properties": properties, "required": ["is the ferry in"]});
     let constraints = [
         Constraint::JsonSchema(schema.to_string()),
+        // Only the check of the finished value can tell whether these fit.
+        Constraint::JsonSchema(
+            json!({"type": "integer", "minimum": 0, "maximum": 9, "not": {"multipleOf": 2}}).to_string(),
+        ),
         Constraint::Regex(format!("[a-d]{{2,{}}} at the river [0-9]+", rng.u8(2..60))),
         Constraint::Choices(vec!["fight".into(), "flee to the mill".into(), "flee é".into()]),
         Constraint::Lark("start: \"[\" (start | /[a-c]+,/)* \"]\"".into()),

@@ -18,7 +18,12 @@ pub fn compare_all(setup: &Setup, ended: &[Ended]) {
             let was_cut = match &reply.finish {
                 Finish::Cancelled | Finish::Deadline => true,
                 Finish::Failed(error) => error.kind == ErrorKind::OutOfMemory,
-                Finish::EndToken | Finish::StopString | Finish::MaxTokens | Finish::ContextFull | Finish::Done => false,
+                Finish::EndToken
+                | Finish::StopString
+                | Finish::MaxTokens
+                | Finish::ContextFull
+                | Finish::SchemaMismatch
+                | Finish::Done => false,
             };
             if was_cut && reply.tokens.is_empty() && reply.prompt_logprobs.is_empty() {
                 assert!(reply.text.is_empty() && reply.embedding.is_empty() && reply.scores.is_empty(), "{name}");

@@ -202,7 +202,11 @@ impl<'a> World<'a> {
                     assert!(self.may_run_out_of_memory(&record, error), "{id:?} had to finish: {error}");
                 }
                 Finish::Failed(error) => assert!(error.kind != ErrorKind::Internal, "{id:?}: {error}"),
-                Finish::EndToken | Finish::StopString | Finish::MaxTokens | Finish::ContextFull => {}
+                Finish::EndToken
+                | Finish::StopString
+                | Finish::MaxTokens
+                | Finish::ContextFull
+                | Finish::SchemaMismatch => {}
                 Finish::Done => panic!("{id:?} is no save or restore"),
             }
         }

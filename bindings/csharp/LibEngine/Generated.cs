@@ -393,6 +393,10 @@ namespace LibEngine
         /// A save or a restore has succeeded.
         /// </summary>
         Done = 7,
+        /// <summary>
+        /// It ended with an end token, but its answer or a call does not fit its schema. `schema_error` says why.
+        /// </summary>
+        SchemaMismatch = 8,
     }
 
     public enum ModelKind
@@ -1299,6 +1303,11 @@ namespace LibEngine
         public ulong saved_len;
         public ulong* sessions;
         public ulong session_count;
+        public uint* prompt_top_tokens;
+        public float* prompt_top_logprobs;
+        public ulong prompt_top_count;
+        public byte* schema_error;
+        public ulong schema_error_len;
     }
 
     /// <summary>
@@ -1388,6 +1397,16 @@ namespace LibEngine
         /// The sessions that a restore has opened.
         /// </summary>
         public ulong[] Sessions { get; }
+        /// <summary>
+        /// If the request has both `prompt_logprobs` and `top_logprobs`: that many of the likeliest tokens for each of
+        /// `prompt_logprobs`, one run after another.
+        /// </summary>
+        public uint[] PromptTopTokens { get; }
+        public float[] PromptTopLogprobs { get; }
+        /// <summary>
+        /// Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit.
+        /// </summary>
+        public string SchemaError { get; }
 
         internal Completion(in EngineCompletion raw)
         {
@@ -1417,6 +1436,9 @@ namespace LibEngine
             Relevance = Copy.Items(raw.relevance, raw.relevance_count);
             Saved = Copy.Items(raw.saved, raw.saved_len);
             Sessions = Copy.Items(raw.sessions, raw.session_count);
+            PromptTopTokens = Copy.Items(raw.prompt_top_tokens, raw.prompt_top_count);
+            PromptTopLogprobs = Copy.Items(raw.prompt_top_logprobs, raw.prompt_top_count);
+            SchemaError = Copy.Text(raw.schema_error, raw.schema_error_len);
         }
     }
 

@@ -131,6 +131,11 @@ await Test("constraints, tools and scores cross", async () =>
         """;
     var done = await engine.GenerateAsync(Question(request => request.JsonSchema = Schema));
     Check((string?)JsonNode.Parse(done.Text)!["city"] == "Paris");
+    const string Twice = """
+        {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "contains": true, "maxContains": 1}
+        """;
+    done = await engine.GenerateAsync(Question(request => request.JsonSchema = Twice));
+    Check(done.Finish == Finish.SchemaMismatch && done.SchemaError.StartsWith("json_schema: "));
     string tools = $$"""[{"type": "function", "function": {"name": "visit", "parameters": {{Schema}} } }]""";
     done = await engine.GenerateAsync(Question(request => (request.ToolsJson, request.ToolName) = (tools, "visit")));
     Check(done.ToolNames is ["visit"] && done.ToolArguments[0].Contains("Paris"));

@@ -13,9 +13,19 @@ export function text(name: string, value: unknown): [Uint8Array, number] {
   return [bytes, bytes.length - 1];
 }
 
+interface StandardSchema {
+  "~standard"?: { jsonSchema?: { input(options: { target: string }): unknown } };
+}
+
+/** Writes a schema object that can convert itself, as zod's can, where a schema belongs. The library refuses others. */
+function convertSchema(this: Raw, key: string, value: unknown): unknown {
+  const converter = (this[key] as StandardSchema | null | undefined)?.["~standard"]?.jsonSchema;
+  return converter && (key === "" || key === "parameters") ? converter.input({ target: "draft-2020-12" }) : value;
+}
+
 /** A string is taken to be JSON already. */
 export function json(name: string, value: unknown): [Uint8Array, number] {
-  return text(name, typeof value === "string" ? value : JSON.stringify(value));
+  return text(name, typeof value === "string" ? value : JSON.stringify(value, convertSchema));
 }
 
 const ARRAYS = { uint32_t: Uint32Array, float: Float32Array };

@@ -12,7 +12,7 @@ export type Pooling = "none" | "mean" | "last" | "first" | "model";
 export type ToolChoice = "auto" | "none" | "required";
 export type State = "pending" | "prefill" | "decode" | "preempted" | "completed";
 export type WorkerPriority = "normal" | "low" | "lowest" | "high";
-export type Finish = "end_token" | "stop_string" | "max_tokens" | "context_full" | "cancelled" | "deadline" | "failed" | "done";
+export type Finish = "end_token" | "stop_string" | "max_tokens" | "context_full" | "cancelled" | "deadline" | "failed" | "done" | "schema_mismatch";
 export type ModelKind = "decoder" | "encoder" | "reranker";
 export type RestoredKv = "not_saved" | "used" | "other_model" | "other_arithmetic" | "no_room";
 export type Tier = "device" | "ram" | "file";
@@ -328,6 +328,14 @@ export interface Completion {
   saved: Uint8Array;
   /** The sessions that a restore has opened. */
   sessions: number[];
+  /**
+   * If the request has both `prompt_logprobs` and `top_logprobs`: that many of the likeliest tokens for each of
+   * `prompt_logprobs`, one run after another.
+   */
+  promptTopTokens: number[];
+  promptTopLogprobs: number[];
+  /** Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit. */
+  schemaError: string;
 }
 
 /** A tool call that is being written. One that the reply's end cuts short is not in the completion. */

@@ -150,6 +150,16 @@ test("constraints, tools and scores cross", async () => {
   assert.ok(Math.abs(scores[1] - reference.logprobs.slice(0, -1).reduce((sum, more) => sum + more)) < 0.2);
 });
 
+test("a mismatch crosses, and a library's schema object is converted or refused", async () => {
+  const twice = { type: "array", items: { const: 1 }, minItems: 2, maxItems: 2, contains: true, maxContains: 1 };
+  const done = await engine.generate({ ...question, jsonSchema: twice });
+  assert.deepEqual([done.finish, done.schemaError.startsWith("json_schema: ")], ["schema_mismatch", true]);
+  const standard = { "~standard": { vendor: "any", jsonSchema: { input: () => ({ const: 7 }) } } };
+  assert.equal((await engine.generate({ ...question, jsonSchema: standard })).text, "7");
+  const older = { _def: { typeName: "ZodObject" } };
+  await assert.rejects(engine.generate({ ...question, jsonSchema: older }), /such as zod/);
+});
+
 test("banned phrases and stop tokens cross", async () => {
   const { text } = await engine.generate({ ...question, maxTokens: 12, bannedPhrases: ["rome", "PARIS"] });
   assert.ok(text.startsWith("The capital of France is ") && !text.includes("Paris"), text);

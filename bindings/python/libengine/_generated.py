@@ -18,7 +18,7 @@ CHOICES = {
     'TOOL_CHOICE': {'auto': 0, 'none': 1, 'required': 2},
     'STATE': {'pending': 0, 'prefill': 1, 'decode': 2, 'preempted': 3, 'completed': 4},
     'WORKER_PRIORITY': {'normal': 0, 'low': 1, 'lowest': 2, 'high': 3},
-    'FINISH': {'end_token': 0, 'stop_string': 1, 'max_tokens': 2, 'context_full': 3, 'cancelled': 4, 'deadline': 5, 'failed': 6, 'done': 7},
+    'FINISH': {'end_token': 0, 'stop_string': 1, 'max_tokens': 2, 'context_full': 3, 'cancelled': 4, 'deadline': 5, 'failed': 6, 'done': 7, 'schema_mismatch': 8},
     'MODEL_KIND': {'decoder': 0, 'encoder': 1, 'reranker': 2},
     'RESTORED_KV': {'not_saved': 0, 'used': 1, 'other_model': 2, 'other_arithmetic': 3, 'no_room': 4},
     'TIER': {'device': 0, 'ram': 1, 'file': 2},
@@ -256,6 +256,11 @@ class EngineCompletion(c.Structure):
         ('saved_len', c.c_uint64),
         ('sessions', c.c_void_p),
         ('session_count', c.c_uint64),
+        ('prompt_top_tokens', c.c_void_p),
+        ('prompt_top_logprobs', c.c_void_p),
+        ('prompt_top_count', c.c_uint64),
+        ('schema_error', c.c_void_p),
+        ('schema_error_len', c.c_uint64),
     )
 
 
@@ -563,6 +568,9 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'others': ('others', 'next', '', ''),
         'relevance': ('array', 'relevance', 'relevance_count', c.c_float),
         'sessions': ('array', 'sessions', 'session_count', c.c_uint64),
+        'prompt_top_tokens': ('array', 'prompt_top_tokens', 'prompt_top_count', c.c_uint32),
+        'prompt_top_logprobs': ('array', 'prompt_top_logprobs', 'prompt_top_count', c.c_float),
+        'schema_error': ('text', 'schema_error', 'schema_error_len', ''),
         'saved': ('bytes', 'saved', 'saved_len', ''),
     },
     EngineStreamedCall: {

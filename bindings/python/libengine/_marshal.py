@@ -19,6 +19,18 @@ def text(value: str | os.PathLike[str]) -> tuple[bytes, int]:
     return encoded, len(encoded)
 
 
+def _schema(value: Any) -> Any:
+    """The JSON Schema of a pydantic model's class. Any other value stays as it is."""
+    return value.model_json_schema() if isinstance(value, type) and hasattr(value, "model_json_schema") else value
+
+
+def _tool(tool: Any) -> Any:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    if not isinstance(function, dict) or "parameters" not in function:
+        return tool
+    return {**tool, "function": {**function, "parameters": _schema(function["parameters"])}}
+
+
 def json_text(value: Any) -> tuple[bytes, int]:
     """A string is taken to be JSON already."""
     return text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
@@ -37,6 +49,10 @@ def choice(name: str, group: str, value: str) -> int:
 
 def _write(raw: Any, name: str, value: Any) -> None:
     kind, member, count, detail = FIELDS[type(raw)][name]
+    if name == "json_schema":
+        value = _schema(value)
+    elif name == "tools" and isinstance(value, list):
+        value = [_tool(tool) for tool in value]
     if kind == "choice":
         setattr(raw, member, choice(name, detail, value))
         return

@@ -18,7 +18,7 @@ Pooling = Literal['none', 'mean', 'last', 'first', 'model']
 ToolChoice = Literal['auto', 'none', 'required']
 State = Literal['pending', 'prefill', 'decode', 'preempted', 'completed']
 WorkerPriority = Literal['normal', 'low', 'lowest', 'high']
-Finish = Literal['end_token', 'stop_string', 'max_tokens', 'context_full', 'cancelled', 'deadline', 'failed', 'done']
+Finish = Literal['end_token', 'stop_string', 'max_tokens', 'context_full', 'cancelled', 'deadline', 'failed', 'done', 'schema_mismatch']
 ModelKind = Literal['decoder', 'encoder', 'reranker']
 RestoredKv = Literal['not_saved', 'used', 'other_model', 'other_arithmetic', 'no_room']
 Tier = Literal['device', 'ram', 'file']
@@ -313,6 +313,12 @@ class Completion:
     saved: bytes
     # The sessions that a restore has opened.
     sessions: list[int]
+    # If the request has both `prompt_logprobs` and `top_logprobs`: that many of the likeliest tokens for each of
+    # `prompt_logprobs`, one run after another.
+    prompt_top_tokens: list[int]
+    prompt_top_logprobs: list[float]
+    # Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit.
+    schema_error: str
 
 
 # A tool call that is being written. One that the reply's end cuts short is not in the completion.

@@ -20,7 +20,8 @@ fn scored<'a>(tokens: &'a [u32], logprobs: &'a [f32], tops: &'a [Vec<TopToken>])
 }
 
 fn without_end_token(reply: &Completion) -> &[u32] {
-    &reply.tokens[..reply.tokens.len().saturating_sub(usize::from(reply.finish == Finish::EndToken))]
+    let has_end_token = matches!(reply.finish, Finish::EndToken | Finish::SchemaMismatch);
+    &reply.tokens[..reply.tokens.len().saturating_sub(usize::from(has_end_token))]
 }
 
 fn number(token: &TopToken) -> Value {

@@ -133,10 +133,14 @@ impl ChoiceWriter {
         let finish_reason = match reply.finish {
             Finish::EndToken if !reply.tool_calls.is_empty() && self.has_old_calls() => "function_call",
             Finish::EndToken if !reply.tool_calls.is_empty() => "tool_calls",
+            Finish::SchemaMismatch | Finish::StopString if reply.schema_error.is_some() => "error",
             Finish::EndToken | Finish::StopString => "stop",
             _ => "length",
         };
         choice["finish_reason"] = finish_reason.into();
+        if let Some(schema_error) = &reply.schema_error {
+            choice["schema_error"] = schema_error.as_str().into();
+        }
         if self.shape.has_token_ids {
             choice["token_ids"] = json!(reply.tokens);
             choice["prompt_token_ids"] = json!(first.prompt_tokens);

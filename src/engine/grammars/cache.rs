@@ -20,6 +20,10 @@ impl NamedGrammar {
         Self { digest: source.digest(), source }
     }
 
+    pub fn json_schema(&self) -> Option<&str> {
+        self.source.json_schema()
+    }
+
     pub fn bytes(&self) -> usize {
         self.source.bytes()
     }

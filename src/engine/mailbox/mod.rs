@@ -20,7 +20,7 @@ use super::adapters::Adapters;
 use super::controls::Controls;
 use super::ended::{EndedRequest, EndedSequence};
 use super::grammars::BuiltMatcher;
-use super::prepare::PreparationQueue;
+use super::prepare::{Lane, Preparation, PreparationQueue, Urgency};
 use super::request::{Finish, Status};
 use super::saves::{Restoring, Transferred};
 use super::session::Sessions;
@@ -291,7 +291,9 @@ impl Mailbox {
                     }
                     self.endings.push_back(Ending { id: SequenceId { request, index }, finish: finish.clone() });
                 }
-                Whereabouts::Scheduled { ending: Some(_), .. } | Whereabouts::Ended(_) => {}
+                Whereabouts::Scheduled { ending: Some(_), .. }
+                | Whereabouts::BeingChecked(_)
+                | Whereabouts::Ended(_) => {}
             }
         }
         self.complete_if_ended(request, now_us);
@@ -301,7 +303,7 @@ impl Mailbox {
     pub fn settled_finish(&self, id: SequenceId) -> Option<Finish> {
         match &self.tickets.get(&id.request)?.sequences[id.index] {
             Whereabouts::Scheduled { ending, .. } => ending.clone(),
-            Whereabouts::Unscheduled | Whereabouts::Ended(_) => None,
+            Whereabouts::Unscheduled | Whereabouts::BeingChecked(_) | Whereabouts::Ended(_) => None,
         }
     }
 
@@ -321,10 +323,23 @@ impl Mailbox {
 
     /// For a sequence that the scheduler has given up.
     pub fn end_sequence(&mut self, id: SequenceId, ended: EndedSequence, now_us: u64) {
+        let last_status = self.tickets.get(&id.request).map(|ticket| ticket.sequence_status(id.index));
         self.set_status(id, Status::COMPLETED);
+        let Some((ticket, last_status)) = self.tickets.get_mut(&id.request).zip(last_status) else { return };
+        ticket.bytes += ended.bytes();
+        self.counts.bytes += ended.bytes();
+        if ended.needs_check() {
+            ticket.sequences[id.index] = Whereabouts::BeingChecked(last_status);
+            let urgency = Urgency { priority: ticket.priority, id };
+            self.preparation.add(Lane::for_check(ended.schema_bytes()), urgency, Preparation::Check(id, ended));
+        } else {
+            self.end_checked(id, ended, now_us);
+        }
+    }
+
+    /// For a sequence that has been checked against its schemas, or needs no check.
+    pub fn end_checked(&mut self, id: SequenceId, ended: EndedSequence, now_us: u64) {
         if let Some(ticket) = self.tickets.get_mut(&id.request) {
-            ticket.bytes += ended.bytes();
-            self.counts.bytes += ended.bytes();
             ticket.sequences[id.index] = Whereabouts::Ended(ended);
         }
         self.complete_if_ended(id.request, now_us);
@@ -360,7 +375,9 @@ impl Mailbox {
         }
         let sequences = ticket.sequences.into_iter().map(|sequence| match sequence {
             Whereabouts::Ended(ended) => ended,
-            Whereabouts::Unscheduled | Whereabouts::Scheduled { .. } => unreachable!("the request has ended"),
+            Whereabouts::Unscheduled | Whereabouts::Scheduled { .. } | Whereabouts::BeingChecked(_) => {
+                unreachable!("the request has ended")
+            }
         });
         let ended = EndedRequest {
             id,
@@ -401,8 +418,11 @@ impl Mailbox {
             }
             // A panic may have lost an ending that a step had taken.
             for sequence in self.ticket(request).into_iter().flat_map(|ticket| &mut ticket.sequences) {
-                if let Whereabouts::Scheduled { ending, .. } = sequence {
-                    *ending = None;
+                match sequence {
+                    Whereabouts::Scheduled { ending, .. } => *ending = None,
+                    // The next round fails it, without waiting for its check.
+                    Whereabouts::BeingChecked(_) => *sequence = Whereabouts::Unscheduled,
+                    Whereabouts::Unscheduled | Whereabouts::Ended(_) => {}
                 }
             }
         }

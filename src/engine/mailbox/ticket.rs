@@ -14,6 +14,8 @@ pub enum Whereabouts {
         status: Status,
         ending: Option<Finish>,
     },
+    /// It has ended, and a preparation thread is checking it against its schemas. This was its last status.
+    BeingChecked(Status),
     Ended(EndedSequence),
 }
 
@@ -65,7 +67,7 @@ impl Ticket {
     pub fn sequence_status(&self, index: usize) -> Status {
         match &self.sequences[index] {
             Whereabouts::Unscheduled => Status { prompt_tokens: self.prompt_tokens, ..Status::default() },
-            Whereabouts::Scheduled { status, .. } => *status,
+            Whereabouts::Scheduled { status, .. } | Whereabouts::BeingChecked(status) => *status,
             Whereabouts::Ended(_) => Status::COMPLETED,
         }
     }

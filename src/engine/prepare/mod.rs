@@ -52,6 +52,10 @@ impl Shared {
                 let built = order.build(&self.grammars);
                 self.change(|mailbox| mailbox.matchers.push_back(built));
             }
+            Preparation::Check(id, mut ended) => {
+                ended.check();
+                self.change(|mailbox| mailbox.end_checked(id, ended, self.now_us()));
+            }
             Preparation::Transfer(transfer) => self.transfer(*transfer),
             Preparation::Free(garbage) => drop(garbage),
             Preparation::LimitGrammars { bytes } => self.grammars.keep_within(bytes),

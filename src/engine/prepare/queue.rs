@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::Submitted;
+use crate::engine::ended::EndedSequence;
 use crate::engine::grammars::MatcherOrder;
 use crate::engine::mailbox::Ready;
 use crate::engine::saves::Transfer;
@@ -24,6 +25,8 @@ pub enum Preparation {
     /// Shows that the request's grammar compiles, and caches it.
     Compile(Box<Ready>),
     BuildMatcher(MatcherOrder),
+    /// Holds an ended reply against its schemas.
+    Check(SequenceId, EndedSequence),
     Transfer(Box<Transfer>),
     /// Frees what would take too long to free in a step.
     Free(Vec<Box<dyn Send>>),
@@ -40,6 +43,9 @@ pub enum Lane {
     Grammar {
         size_class: u32,
     },
+    Check {
+        size_class: u32,
+    },
     /// Saves and restores, in the order that they came.
     Transfer,
 }
@@ -51,6 +57,10 @@ impl Lane {
 
     pub fn for_grammar(bytes: usize) -> Self {
         Self::Grammar { size_class: size_class(bytes, SMALL_GRAMMAR_BYTES) }
+    }
+
+    pub fn for_check(schema_bytes: usize) -> Self {
+        Self::Check { size_class: size_class(schema_bytes, SMALL_GRAMMAR_BYTES) }
     }
 
     /// Even a small grammar may have to build the vocabulary tries.

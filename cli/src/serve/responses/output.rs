@@ -224,21 +224,27 @@ impl ItemWriter {
     }
 
     fn end(&mut self, reply: &Completion) {
-        let is_complete = matches!(reply.finish, Finish::EndToken | Finish::StopString);
+        let has_ended = matches!(reply.finish, Finish::EndToken | Finish::StopString | Finish::SchemaMismatch);
+        let mismatch = reply.schema_error.as_deref().filter(|_| has_ended);
+        let is_complete = has_ended && mismatch.is_none();
         if is_complete && !self.has_answer {
             self.begin(Kind::Message);
         }
         if let Some(item) = self.open.as_mut().filter(|_| self.shape.has_logprobs) {
             item.logprobs = logprobs::of_tokens(&self.server.dispatch.engine, reply);
         }
-        let status = if is_complete { "completed" } else { "incomplete" };
-        self.close(status);
-        self.response["status"] = status.into();
-        if is_complete {
+        self.close(if is_complete { "completed" } else { "incomplete" });
+        let status = if let Some(message) = mismatch {
+            self.response["error"] = json!({"code": "schema_mismatch", "message": message});
+            "failed"
+        } else if is_complete {
             self.response["completed_at"] = unix_time().into();
+            "completed"
         } else {
             self.response["incomplete_details"] = json!({"reason": "max_output_tokens"});
-        }
+            "incomplete"
+        };
+        self.response["status"] = status.into();
         self.response["usage"] = usage(&self.server.dispatch.engine, reply);
         self.emit_response(status);
     }

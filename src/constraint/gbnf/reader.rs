@@ -1,36 +1,34 @@
-//! Translates GBNF into Lark.
-//!
-//! GBNF has no lexer, and llguidance is fast only with one. So each rule, and each run of items, that leads to no
-//! recursion becomes one terminal.
+//! Reads GBNF.
 
 use std::collections::HashMap;
 
 use crate::error::{ensure, error};
-use crate::lark::Lark;
+use crate::lark::Count;
 use crate::{Error, Result, interrupt};
 
-/// Of brackets and repeats. llguidance takes 30.
-const MAX_DEPTH: usize = 12;
+/// Of brackets and repeats.
+const MAX_DEPTH: usize = 100;
+const ANY_CHARACTER: &str = "(?s:.)";
 
-enum Node<'a> {
-    /// A string or a class of characters, already in Lark.
-    Atom(String),
+pub enum Node<'a> {
+    Text(String),
+    /// One character, as an expression.
+    Class(String),
     Rule(&'a str),
     Sequence(Vec<Node<'a>>),
     Choice(Vec<Node<'a>>),
-    /// With its operator in Lark.
-    Repeat(Box<Node<'a>>, String),
+    Repeat(Box<Node<'a>>, Count),
 }
 
-/// Adds the grammar to `lark`, and returns the name of its root.
-pub fn translate(source: &str, lark: &mut Lark) -> Result<String> {
+/// The rules by their names.
+pub fn read(source: &str) -> Result<HashMap<&str, Node<'_>>> {
     let mut reader = Reader { source, rest: source };
     let mut rules = HashMap::new();
     while !reader.skip_blanks().is_empty() {
         let name = reader.rule_head().ok_or_else(|| reader.fault("expected a name and ::="))?;
         ensure!(rules.insert(name, reader.choice(0)?).is_none(), InvalidArgument, "rule {name:.80} is defined twice");
     }
-    Ok(Writer { rules: &rules, written: HashMap::new(), lark }.rule("root")?.source)
+    Ok(rules)
 }
 
 #[derive(Clone, Copy)]
@@ -121,7 +119,7 @@ impl<'a> Reader<'a> {
             while !self.take("\"") {
                 text.push(self.character()?);
             }
-            return Ok(Node::Atom(Lark::literal(&text)));
+            return Ok(Node::Text(text));
         }
         if self.take("[") {
             let mut class = String::from(if self.take("^") { "^" } else { "" });
@@ -131,10 +129,14 @@ impl<'a> Reader<'a> {
                     class += &format!("-\\x{{{:x}}}", u32::from(self.character()?));
                 }
             }
-            return Ok(Node::Atom(format!("/[{class}]/")));
+            return Ok(match &class[..] {
+                "" => Node::Choice(Vec::new()),
+                "^" => Node::Class(ANY_CHARACTER.into()),
+                _ => Node::Class(format!("[{class}]")),
+            });
         }
         if self.take(".") {
-            return Ok(Node::Atom("/(?s:.)/".into()));
+            return Ok(Node::Class(ANY_CHARACTER.into()));
         }
         match self.name() {
             "" => Err(self.fault("expected a string, a class of characters, a name or (")),
@@ -163,9 +165,11 @@ impl<'a> Reader<'a> {
         Ok(character)
     }
 
-    fn operator(&mut self) -> Result<Option<String>> {
-        if let Some(operator) = ["*", "+", "?"].into_iter().find(|operator| self.take_symbol(operator)) {
-            return Ok(Some(operator.into()));
+    fn operator(&mut self) -> Result<Option<Count>> {
+        for (operator, count) in [("*", Count::ANY), ("+", Count::at_least(1)), ("?", Count::OPTIONAL)] {
+            if self.take_symbol(operator) {
+                return Ok(Some(count));
+            }
         }
         if !self.take("{") {
             return Ok(None);
@@ -173,7 +177,8 @@ impl<'a> Reader<'a> {
         let least = self.number();
         let most = if self.take_symbol(",") { self.number() } else { least };
         match least.filter(|_| self.take_symbol("}")) {
-            Some(least) => Ok(Some(Lark::repeats(least, most))),
+            Some(least) if most.is_some_and(|most| most < least) => Err(self.fault("in {m,n}, n is less than m")),
+            Some(least) => Ok(Some(Count { least, most })),
             None => Err(self.fault("expected {m}, {m,} or {m,n}")),
         }
     }
@@ -182,67 +187,5 @@ impl<'a> Reader<'a> {
         self.skip_blanks();
         let digits = self.take_while(|character| character.is_ascii_digit());
         (!digits.is_empty()).then(|| digits.parse().unwrap_or(u64::MAX))
-    }
-}
-
-#[derive(Clone)]
-struct Written {
-    source: String,
-    /// Whether it may be part of a terminal.
-    is_regular: bool,
-}
-
-struct Writer<'a> {
-    rules: &'a HashMap<&'a str, Node<'a>>,
-    written: HashMap<&'a str, Written>,
-    lark: &'a mut Lark,
-}
-
-impl<'a> Writer<'a> {
-    fn rule(&mut self, name: &'a str) -> Result<Written> {
-        if let Some(written) = self.written.get(name) {
-            return Ok(written.clone());
-        }
-        let node = self.rules.get(name).ok_or_else(|| error!(InvalidArgument, "rule {name:.80} is not defined"))?;
-        // Whatever meets the rule while it is being written is recursive, and so is the rule itself.
-        let mut rule = Written { source: format!("named{}", self.written.len()), is_regular: false };
-        self.written.insert(name, rule.clone());
-        let body = self.node(node)?;
-        if body.is_regular {
-            rule = Written { source: self.lark.terminal(&body.source), is_regular: true };
-            self.written.insert(name, rule.clone());
-        } else {
-            self.lark.define(&rule.source, &body.source);
-        }
-        Ok(rule)
-    }
-
-    fn node(&mut self, node: &'a Node<'a>) -> Result<Written> {
-        interrupt::check()?;
-        match node {
-            Node::Atom(source) => Ok(Written { source: source.clone(), is_regular: true }),
-            Node::Rule(name) => self.rule(name),
-            Node::Sequence(items) if items.is_empty() => Ok(Written { source: Lark::NOTHING.into(), is_regular: true }),
-            Node::Sequence(items) => self.join(items, " "),
-            Node::Choice(options) => {
-                self.join(options, " | ").map(|all| Written { source: format!("({})", all.source), ..all })
-            }
-            Node::Repeat(item, operator) => {
-                let is_repeat = matches!(**item, Node::Repeat(..));
-                let Written { source, is_regular } = self.node(item)?;
-                let source = if is_repeat { format!("({source}){operator}") } else { source + operator };
-                Ok(Written { source, is_regular })
-            }
-        }
-    }
-
-    fn join(&mut self, nodes: &'a [Node<'a>], separator: &str) -> Result<Written> {
-        let parts = nodes.iter().map(|node| self.node(node)).collect::<Result<Vec<_>>>()?;
-        let is_regular = parts.iter().all(|part| part.is_regular);
-        let runs = parts.chunk_by(|a, b| a.is_regular == b.is_regular).map(|run| {
-            let source = run.iter().map(|part| &part.source[..]).collect::<Vec<_>>().join(separator);
-            if run[0].is_regular && !is_regular { self.lark.terminal(&source) } else { source }
-        });
-        Ok(Written { source: runs.collect::<Vec<_>>().join(separator), is_regular })
     }
 }

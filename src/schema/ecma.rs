@@ -1,0 +1,184 @@
+//! Reads a schema's patterns. They are JavaScript's expressions, whose syntax is looser than Rust's and whose `\d` and
+//! `\w` are ASCII. What only Rust or Python has, such as `(?i)`, keeps its meaning there, as pydantic passes it on.
+
+use fancy_regex::Expr;
+
+use crate::Result;
+use crate::error::error;
+
+const WORD: &str = "0-9A-Za-z_";
+const NO_CHARACTER: &str = r"[^\s\S]";
+const SURROGATES: std::ops::RangeInclusive<u32> = 0xD800..=0xDFFF;
+
+pub fn parse(pattern: &str) -> Result<Expr> {
+    let tree = Expr::parse_tree(&translate(pattern));
+    let refuse = |cause| error!(InvalidArgument, "{pattern:.80?} is not a regular expression: {cause}");
+    tree.map(|tree| tree.expr).map_err(|cause| match cause {
+        // Its position is in the translation.
+        fancy_regex::Error::ParseError(_, cause) => refuse(cause.to_string()),
+        other => refuse(other.to_string()),
+    })
+}
+
+/// The same expression for the `fancy-regex` crate.
+pub fn translate(pattern: &str) -> String {
+    let mut reader = Reader { rest: pattern };
+    let mut result = String::new();
+    let dot_is_anything = pattern.contains("(?s");
+    while let Some(character) = reader.next() {
+        match character {
+            '\\' if reader.rest.starts_with(|next| "bBAzk123456789".contains(next)) => result.push('\\'),
+            '\\' if reader.take("Z") => result.push('$'),
+            '\\' => match reader.escape() {
+                Item::Character(code) if SURROGATES.contains(&code) => result += NO_CHARACTER,
+                Item::Character(code) => result += &spell(code),
+                Item::Set(set) => result += &set,
+            },
+            '[' => result += &reader.class(),
+            '.' if !dot_is_anything => result += r"[^\n\r\x{2028}\x{2029}]",
+            '{' if !reader.is_at_count() => result += r"\{",
+            _ => result.push(character),
+        }
+    }
+    result
+}
+
+enum Item {
+    Character(u32),
+    /// In Rust's syntax, which is the same inside a class and outside.
+    Set(String),
+}
+
+fn spell(code: u32) -> String {
+    match char::from_u32(code) {
+        Some(plain) if plain.is_ascii_alphanumeric() => plain.into(),
+        _ => format!("\\x{{{code:x}}}"),
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Reader<'a> {
+    rest: &'a str,
+}
+
+impl Reader<'_> {
+    fn next(&mut self) -> Option<char> {
+        let character = self.rest.chars().next()?;
+        self.rest = &self.rest[character.len_utf8()..];
+        Some(character)
+    }
+
+    fn take(&mut self, prefix: &str) -> bool {
+        self.rest.strip_prefix(prefix).map(|rest| self.rest = rest).is_some()
+    }
+
+    /// After a `{`, which is otherwise itself.
+    fn is_at_count(&self) -> bool {
+        let after = self.rest.trim_start_matches(|next: char| next.is_ascii_digit() || next == ',');
+        after.starts_with('}') && self.rest.starts_with(|next: char| next.is_ascii_digit() || next == ',')
+    }
+
+    fn hex(&mut self, digits: usize) -> Option<u32> {
+        let text = self.rest.get(..digits).filter(|text| text.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+        let code = u32::from_str_radix(text, 16).ok()?;
+        self.rest = &self.rest[digits..];
+        Some(code)
+    }
+
+    /// What is between `{` and `}`.
+    fn braced(&mut self) -> Option<&str> {
+        let (inside, rest) = self.rest.strip_prefix('{')?.split_once('}')?;
+        self.rest = rest;
+        Some(inside)
+    }
+
+    /// After `\u` or `\x`. Two halves of a surrogate pair are one character.
+    fn code(&mut self, digits: usize) -> Option<u32> {
+        if let Some(inside) = self.braced() {
+            return u32::from_str_radix(inside, 16).ok();
+        }
+        let high = self.hex(digits)?;
+        let mut ahead = *self;
+        if (0xD800..0xDC00).contains(&high)
+            && ahead.take("\\u")
+            && let Some(low @ 0xDC00..0xE000) = ahead.hex(4)
+        {
+            *self = ahead;
+            return Some(0x10000 + ((high - 0xD800) << 10) + (low - 0xDC00));
+        }
+        Some(high)
+    }
+
+    /// After a backslash.
+    fn escape(&mut self) -> Item {
+        let Some(letter) = self.next() else { return Item::Set("\\".to_owned()) };
+        let code = match letter {
+            'd' => return Item::Set("[0-9]".to_owned()),
+            'D' => return Item::Set("[^0-9]".to_owned()),
+            'w' => return Item::Set(format!("[{WORD}]")),
+            'W' => return Item::Set(format!("[^{WORD}]")),
+            's' | 'S' => return Item::Set(format!("\\{letter}")),
+            'p' | 'P' => match self.braced() {
+                Some(name) => return Item::Set(format!("\\{letter}{{{name}}}")),
+                None => None,
+            },
+            'u' => self.code(4),
+            'x' => self.code(2),
+            'c' => self.next().map(|control| u32::from(control) % 32),
+            '0' => Some(0),
+            'b' => Some(8),
+            't' => Some(9),
+            'n' => Some(10),
+            'v' => Some(11),
+            'f' => Some(12),
+            'r' => Some(13),
+            _ => None,
+        };
+        Item::Character(code.unwrap_or(letter.into()))
+    }
+
+    fn item(&mut self) -> Option<Item> {
+        let character = self.next()?;
+        Some(if character == '\\' { self.escape() } else { Item::Character(character.into()) })
+    }
+
+    /// After a `[`.
+    fn class(&mut self) -> String {
+        let is_negated = self.take("^");
+        let mut items = String::new();
+        while !self.take("]") {
+            match self.item() {
+                // The parser will say that it is not closed.
+                None => return "[".to_owned(),
+                Some(Item::Set(set)) => items += &set,
+                Some(Item::Character(first)) => items += &self.range(first),
+            }
+        }
+        match (items.is_empty(), is_negated) {
+            (true, true) => r"[\s\S]".to_owned(),
+            (true, false) => NO_CHARACTER.to_owned(),
+            (false, true) => format!("[^{items}]"),
+            (false, false) => format!("[{items}]"),
+        }
+    }
+
+    /// The range that starts with `first`, or that alone. No text holds a surrogate, so they are left out.
+    fn range(&mut self, first: u32) -> String {
+        let mut last = first;
+        let mut ahead = *self;
+        if ahead.take("-")
+            && !ahead.rest.starts_with(']')
+            && let Some(Item::Character(code)) = ahead.item()
+        {
+            *self = ahead;
+            last = code;
+        }
+        match (SURROGATES.contains(&first), SURROGATES.contains(&last)) {
+            (true, true) => String::new(),
+            (true, false) => format!("{}-{}", spell(SURROGATES.end() + 1), spell(last)),
+            (false, true) => format!("{}-{}", spell(first), spell(SURROGATES.start() - 1)),
+            (false, false) if first == last => spell(first),
+            (false, false) => format!("{}-{}", spell(first), spell(last)),
+        }
+    }
+}
