@@ -84,6 +84,14 @@ function Engine:set_state(session, text)
   check(C.engine_session_set_state_message(self.handle, session, text, #text, message))
 end
 
+function Engine:state(session)
+  local info = ffi.new("const EngineSessionInfo *[1]")
+  check(C.engine_session_info(self.handle, session, info, message))
+  local text = ffi.string(info[0].state_message, info[0].state_message_len)
+  C.engine_free(info[0])
+  return text
+end
+
 -- The text of a message; -1 is the last.
 function Engine:message(session, index)
   local found = ffi.new("const EngineMessage *[1]")

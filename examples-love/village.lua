@@ -93,7 +93,10 @@ function Village:load(path)
       person.session, person.request, person.rest = done.sessions[index - 1], nil, REST_SECONDS
       person.text, person.is_answering = "", false
     end
-    self:set_time_of_day(self.time_of_day)
+    local state = self.engine:state(self.people[1].session)
+    for index, text in ipairs(TIMES_OF_DAY) do
+      if text == state then self:set_time_of_day(index) end
+    end
     self.notice = "Loaded."
   end)
 end

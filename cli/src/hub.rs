@@ -47,19 +47,20 @@ fn fetch(name: &Name) -> Result<PathBuf> {
     let cache = Cache::of(&name.repo)?;
     let listings = cache.listings(&name.revision);
     let mut cached = listings.iter().filter_map(|listing| Model::find(name, listing, &cache).ok());
-    let Some(model) = cached.find(Model::is_complete) else { return download(name, &cache) };
+    let Some(model) = cached.find(Model::is_complete) else { return download(name, &name.revision, &cache) };
     if !model.may_lack_modules(&cache) {
         return Ok(model.path());
     }
-    download(name, &cache).or_else(|cause| {
+    // From the cached commit, since a newer one may have other weights.
+    download(name, &model.listing.sha, &cache).or_else(|cause| {
         note(format_args!("{MODULES} could not be fetched, so the model's own pooling is unknown: {cause:#}"));
         Ok(model.path())
     })
 }
 
-fn download(name: &Name, cache: &Cache) -> Result<PathBuf> {
+fn download(name: &Name, revision: &str, cache: &Cache) -> Result<PathBuf> {
     let client = Client::new()?;
-    let listing = client.read(&format!("api/models/{}/revision/{}", name.repo, name.revision))?;
+    let listing = client.read(&format!("api/models/{}/revision/{revision}", name.repo))?;
     let listing: Listing = serde_json::from_slice(&listing).context("the hub's list of files")?;
     ensure!(is_plain(&listing.sha), "the hub's commit {:?} is not a hash", listing.sha);
     let model = Model::find(name, &listing, cache)?;

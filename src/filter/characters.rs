@@ -6,7 +6,7 @@ use unicode_normalization::char::{decompose_compatible, is_combining_mark};
 #[derive(Clone, Copy)]
 pub enum Reading {
     Plain,
-    /// With escapes undone, as a host sees a JSON string once it has parsed it.
+    /// With escapes undone, as a host sees a string of JSON, or of a call in Python's syntax, once it is parsed.
     Json,
 }
 
@@ -57,7 +57,7 @@ fn first_escape(bytes: &[u8]) -> Read {
         Some(b'n') => '\n',
         Some(b'r') => '\r',
         Some(b't') => '\t',
-        Some(&byte @ (b'"' | b'\\' | b'/')) => byte.into(),
+        Some(&byte @ (b'"' | b'\'' | b'\\' | b'/')) => byte.into(),
         Some(_) => return Read::Character { character: '\\', bytes: 1 },
     };
     Read::Character { character, bytes: 2 }

@@ -236,6 +236,7 @@ mod tests {
             ("damn", r#""one\ndamn""#),
             ("damn", r#""d\u0061m\u004E""#),
             ("go home", r#""go\thome""#),
+            ("I'm an AI", r"say(words='I\'m an AI')"),
             ("💩", r#""a\ud83d\udca9""#),
             ("bad", r"C:\bad"),
             ("damn", r"\ud83ddamn it all"),

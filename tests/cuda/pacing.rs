@@ -133,10 +133,10 @@ fn a_frames_budget_is_used_by_plain_decoding() {
 }
 
 #[test]
-fn a_frames_budget_is_used_under_a_schema() {
-    let schema = r#"{"type": "string", "pattern": "^[a-z]{200,}$"}"#;
-    let request = Request { constraint: Some(Constraint::JsonSchema(schema.into())), ..reply() };
-    Game::new("llama", |_| ()).assert_budget_is_used("schema", request, |stats| stats.batches);
+fn a_frames_budget_is_used_under_a_constraint() {
+    // A schema's reply would also wait for its check, which does not go by the virtual clock.
+    let request = Request { constraint: Some(Constraint::Regex("[a-z]{200,}".into())), ..reply() };
+    Game::new("llama", |_| ()).assert_budget_is_used("constraint", request, |stats| stats.batches);
 }
 
 #[test]

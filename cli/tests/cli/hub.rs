@@ -155,8 +155,9 @@ fn an_encoder_that_was_cached_without_its_modules_gets_them_or_is_known_to_have_
         let hub = Hub::start();
         let root = hub.home.path().join("hub/models--maker--tiny");
         let (served, cached) = (hub.commit("decade"), hub.cached("decade"));
-        hub.move_branch("main", "decade");
-        for folder in [&served, &cached] {
+        let newer = hub.commit("facade");
+        hub.move_branch("main", "facade");
+        for folder in [&served, &cached, &newer] {
             testkit::tiny_encoder::get("xlm-roberta").write(folder);
         }
         fs::create_dir(root.join("refs")).unwrap();
@@ -166,7 +167,7 @@ fn an_encoder_that_was_cached_without_its_modules_gets_them_or_is_known_to_have_
         }
         let refused = hub.cli(&["fetch", "maker/tiny"], "expired");
         assert!(refused.code == Some(0) && refused.stderr.contains("pooling is unknown"), "{refused:?}");
-        hub.cli(&["fetch", "maker/tiny"], "secret").text();
+        assert_eq!(hub.fetch("maker/tiny", "secret"), cached);
         assert_eq!(cached.join("modules.json").exists(), has_modules);
         assert_eq!(hub.cli(&["fetch", "maker/tiny"], "expired").stderr, "");
     }

@@ -6,6 +6,7 @@
 const HEX: &str = "[0-9a-fA-F]";
 const TIME: &str = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
 const LABEL: &str = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?";
+const SHORT_LABEL: &str = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,29}[a-zA-Z0-9])?";
 const POINTER: &str = r#"(/([^/~"\\\x00-\x1f]|~[01])*)*"#;
 
 /// None of them matches a character that JSON escapes. `None` for a format that is only an annotation.
@@ -17,9 +18,11 @@ pub fn regex(format: &str) -> Option<String> {
         "duration" => duration(),
         "email" => {
             let letter = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]";
-            format!(r"{letter}(\.?{letter}){{0,63}}@({LABEL}\.)+[a-zA-Z]{{2,24}}")
+            let local = format!(r"{letter}{{1,64}}|{letter}(\.?{letter}){{0,31}}");
+            format!(r"({local})@(({LABEL}\.){{1,2}}|({SHORT_LABEL}\.){{1,5}})[a-zA-Z]{{2,24}}")
         }
-        "hostname" => format!(r"{LABEL}(\.{LABEL})*"),
+        // A whole name may have 253 characters, and an address 254.
+        "hostname" => format!(r"{LABEL}(\.{LABEL}){{0,2}}|{SHORT_LABEL}(\.{SHORT_LABEL}){{0,6}}"),
         "ipv4" => ipv4(),
         "ipv6" => ipv6(),
         "uuid" => uuid(HEX, HEX),

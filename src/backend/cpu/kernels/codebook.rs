@@ -4,12 +4,10 @@
 
 use std::cell::Cell;
 
-use super::quantized::{
-    BLOCK_BYTES, CELL_BYTES, Cost, InputGroup, Weights, biased_table, cell, multiply_groups, store_cell,
-};
+use super::quantized::{CELL_BYTES, Cost, InputGroup, Weights, biased_table, cell, multiply_groups};
 use super::tile::Lanes;
 use crate::backend::cpu::simd::{GATHER_ENTRIES, IndexPairs, LANES, Simd};
-use crate::weights::codebook::{Cells, Codebook, ENTRIES, ENTRY_COUNT, OCTETS};
+use crate::weights::codebook::{Cells, Codebook, ENTRIES, ENTRY_COUNT};
 use crate::weights::packed::{GROUP_BLOCKS, STRIP, field_mask};
 use crate::weights::{Format, WeightType};
 
@@ -246,7 +244,9 @@ mod in_registers {
     use std::arch::x86_64::__m512i;
 
     use super::*;
+    use crate::backend::cpu::kernels::quantized::{BLOCK_BYTES, store_cell};
     use crate::backend::cpu::simd::Vbmi;
+    use crate::weights::codebook::OCTETS;
 
     #[repr(align(64))]
     struct Aligned<T>(T);
