@@ -44,6 +44,8 @@ pub struct Reply {
     text: ReplyParts,
     call_reader: Option<CallReader>,
     calls: Vec<ToolCall>,
+    /// Whether it has ended without a call that it had begun, or had to make.
+    is_call_cut: bool,
     streamed_reasoning_bytes: usize,
     streamed_answer_bytes: usize,
     logprobs: Vec<f32>,
@@ -84,6 +86,7 @@ impl Reply {
             text: if settings.has_constraint { parts.verbatim() } else { parts },
             call_reader,
             calls: Vec::new(),
+            is_call_cut: false,
             streamed_reasoning_bytes: 0,
             streamed_answer_bytes: 0,
             logprobs: Vec::with_capacity(if settings.logprobs { expected_tokens } else { 0 }),
@@ -345,7 +348,7 @@ impl Reply {
     /// Takes any calls, and releases any held text for [`Reply::take_new_text`].
     pub fn end_text(&mut self, finish: &Finish, text: &Text) {
         if let Some(reader) = &mut self.call_reader {
-            reader.finish(text, *finish == Finish::EndToken, &mut self.text);
+            self.is_call_cut = reader.finish(text, *finish == Finish::EndToken, &mut self.text);
             self.calls = reader.calls();
         }
         self.text.finish();
@@ -358,13 +361,16 @@ impl Reply {
 
     /// Whether it has anything for [`Reply::check_schemas`].
     pub fn has_schemas(&self) -> bool {
-        self.answer_schema().is_some() || !self.calls.is_empty()
+        self.answer_schema().is_some() || !self.calls.is_empty() || self.is_call_cut
     }
 
     /// Says why the ended reply does not fit its schemas. It is too slow for a step.
     pub fn check_schemas(&self, finish: &Finish) -> Result<(), String> {
         if let Some(toolset) = &self.settings.toolset {
             self.calls.iter().try_for_each(|call| toolset.check(call))?;
+        }
+        if self.is_call_cut {
+            return Err("tools: the reply was cut short before its call was whole".to_owned());
         }
         let Some(json) = self.answer_schema() else { return Ok(()) };
         let schema = schema::parse(json).map_err(|error| error.message)?;

@@ -3,7 +3,8 @@
 //! A small schema can make a validator work or recurse without bound, and the crate has no limits of its own. So each
 //! reference gets a keyword of ours that counts the work and looks at the stack, and unwinds when either is used up.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -43,10 +44,29 @@ pub fn check(schema: &Value, json: &str) -> Result<(), String> {
         .map_err(|error| cannot_tell(&error.message))?;
     let value: Value = serde_json::from_str(json).map_err(|cause| format!("it is not valid JSON: {cause}"))?;
     let schema = normalize_with(schema, &add_our_keywords).map_err(|error| cannot_tell(&error.message))?;
+    let bounds = rounded_numbers(&schema);
+    if rounded_numbers(&value).iter().any(|number| bounds.contains(number)) {
+        return Err(cannot_tell("it has a number past 64 bits that is too near one in the schema"));
+    }
     fill_statics().map_err(cannot_tell)?;
     catch_unwind(AssertUnwindSafe(|| validate(&schema, &value))).unwrap_or_else(|stopped| {
         Err(cannot_tell(stopped.downcast_ref::<GaveUp>().map_or("the validator failed", |GaveUp(cause)| cause)))
     })
+}
+
+/// The bits of the numbers that may have been written as integers past 64 bits, and were rounded as they were read.
+fn rounded_numbers(value: &Value) -> HashSet<u64> {
+    const ROUNDED: Range<f64> = i64::MAX as f64..1e38;
+    match value {
+        Value::Array(items) => items.iter().flat_map(rounded_numbers).collect(),
+        Value::Object(members) => members.values().flat_map(rounded_numbers).collect(),
+        _ => value
+            .as_f64()
+            .filter(|number| value.is_f64() && ROUNDED.contains(&number.abs()))
+            .map(f64::to_bits)
+            .into_iter()
+            .collect(),
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -83,7 +103,7 @@ fn add_our_keywords(schema: &mut Map<String, Value>) {
         let mut translated = Map::new();
         for (pattern, inner) in patterns {
             // Two spellings may become one.
-            let both = translated.entry(ecma::translate(&pattern)).or_insert(true.into());
+            let both = translated.entry(ecma::for_matching(&pattern)).or_insert(true.into());
             *both = if *both == true { inner } else { json!({"allOf": [both, inner]}) };
         }
         schema.insert("patternProperties".to_owned(), translated.into());
@@ -218,7 +238,7 @@ impl Pattern {
             if cached.len() == CACHED_PATTERNS {
                 cached.clear();
             }
-            let mut builder = RegexBuilder::new(&ecma::translate(&self.pattern));
+            let mut builder = RegexBuilder::new(&ecma::for_matching(&self.pattern));
             let regex = builder.backtrack_limit(MAX_BACKTRACKS).delegate_size_limit(MAX_PATTERN_BYTES).build()?;
             cached.insert(self.pattern.clone(), regex);
         }

@@ -1,5 +1,7 @@
-//! Reads a schema's patterns. They are JavaScript's expressions, whose syntax is looser than Rust's and whose `\d` and
-//! `\w` are ASCII. What only Rust or Python has, such as `(?i)`, keeps its meaning there, as pydantic passes it on.
+//! Reads a schema's patterns. They are JavaScript's expressions, whose syntax is looser than Rust's and whose `\d`,
+//! `\w` and `\b` are ASCII. What only Rust or Python has, such as `(?i)`, keeps its meaning there, as pydantic passes it on.
+
+use std::ops::RangeInclusive;
 
 use fancy_regex::Expr;
 
@@ -7,11 +9,15 @@ use crate::Result;
 use crate::error::error;
 
 const WORD: &str = "0-9A-Za-z_";
+const SPACE: &str = r"\t-\r \x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}\x{feff}";
+/// An automaton has a copy of what is repeated for each time, so it cannot take a count much larger than this.
+const MAX_UNROLLED_COUNT: u64 = 8;
 const NO_CHARACTER: &str = r"[^\s\S]";
-const SURROGATES: std::ops::RangeInclusive<u32> = 0xD800..=0xDFFF;
+const SURROGATES: RangeInclusive<u32> = 0xD800..=0xDFFF;
+const FIRST_LOW_SURROGATE: u32 = 0xDC00;
 
 pub fn parse(pattern: &str) -> Result<Expr> {
-    let tree = Expr::parse_tree(&translate(pattern));
+    let tree = Expr::parse_tree(&translate(pattern, u64::MAX));
     let refuse = |cause| error!(InvalidArgument, "{pattern:.80?} is not a regular expression: {cause}");
     tree.map(|tree| tree.expr).map_err(|cause| match cause {
         // Its position is in the translation.
@@ -20,14 +26,32 @@ pub fn parse(pattern: &str) -> Result<Expr> {
     })
 }
 
-/// The same expression for the `fancy-regex` crate.
-pub fn translate(pattern: &str) -> String {
+/// The same expression for the `fancy-regex` crate to match with.
+pub fn for_matching(pattern: &str) -> String {
+    translate(pattern, MAX_UNROLLED_COUNT)
+}
+
+/// What is repeated more than `max_count` times gets an empty lookahead, for which the crate counts in a loop.
+fn translate(pattern: &str, max_count: u64) -> String {
     let mut reader = Reader { rest: pattern };
     let mut result = String::new();
     let dot_is_anything = pattern.contains("(?s");
-    while let Some(character) = reader.next() {
+    // Places in the result.
+    let mut open_groups = Vec::new();
+    let mut item_start = 0;
+    loop {
+        let previous_item = std::mem::replace(&mut item_start, result.len());
+        if let Some(class) = reader.surrogate_pairs() {
+            result += &class;
+            continue;
+        }
+        let Some(character) = reader.next() else { return result };
         match character {
-            '\\' if reader.rest.starts_with(|next| "bBAzk123456789".contains(next)) => result.push('\\'),
+            '\\' if reader.take("b") => result += &format!("(?:(?<=[{WORD}])(?![{WORD}])|(?<![{WORD}])(?=[{WORD}]))"),
+            '\\' if reader.take("B") => result += &format!("(?:(?<=[{WORD}])(?=[{WORD}])|(?<![{WORD}])(?![{WORD}]))"),
+            '\\' if reader.rest.starts_with(|next| "Azk123456789".contains(next)) => {
+                result.extend(['\\'].into_iter().chain(reader.next()));
+            }
             '\\' if reader.take("Z") => result.push('$'),
             '\\' => match reader.escape() {
                 Item::Character(code) if SURROGATES.contains(&code) => result += NO_CHARACTER,
@@ -37,10 +61,26 @@ pub fn translate(pattern: &str) -> String {
             '[' => result += &reader.class(),
             '.' if !dot_is_anything => result += r"[^\n\r\x{2028}\x{2029}]",
             '{' if !reader.is_at_count() => result += r"\{",
+            '{' if reader.largest_count() > max_count => {
+                result.insert_str(previous_item, "(?:");
+                result += "(?=)){";
+            }
+            '(' => {
+                open_groups.push(result.len());
+                result.push('(');
+            }
+            ')' => {
+                item_start = open_groups.pop().unwrap_or(item_start);
+                result.push(')');
+            }
             _ => result.push(character),
         }
     }
-    result
+}
+
+/// The character that two surrogates stand for.
+fn joined(high: u32, low: u32) -> u32 {
+    0x10000 + ((high - SURROGATES.start()) << 10) + (low - FIRST_LOW_SURROGATE)
 }
 
 enum Item {
@@ -78,6 +118,41 @@ impl Reader<'_> {
         after.starts_with('}') && self.rest.starts_with(|next: char| next.is_ascii_digit() || next == ',')
     }
 
+    /// After the `{` of a count.
+    fn largest_count(&self) -> u64 {
+        let counts = self.rest.split('}').next().unwrap_or_default().split(',');
+        counts.filter_map(|count| count.parse().ok()).max().unwrap_or(0)
+    }
+
+    /// `\uXXXX`, or a class of one range of them, if all are among `allowed`.
+    fn surrogates(&mut self, allowed: RangeInclusive<u32>) -> Option<RangeInclusive<u32>> {
+        let is_class = self.take("[");
+        let first = self.take("\\u").then(|| self.hex(4))??;
+        let last = if is_class && self.take("-\\u") { self.hex(4)? } else { first };
+        let is_closed = !is_class || self.take("]");
+        (is_closed && allowed.contains(&first) && allowed.contains(&last) && first <= last).then_some(first..=last)
+    }
+
+    /// JavaScript matches a character past U+FFFF, such as an emoji, as a high surrogate and then a low one.
+    fn surrogate_pairs(&mut self) -> Option<String> {
+        let mut ahead = *self;
+        let highs = ahead.surrogates(*SURROGATES.start()..=FIRST_LOW_SURROGATE - 1)?;
+        let lows = ahead.surrogates(FIRST_LOW_SURROGATE..=*SURROGATES.end())?;
+        *self = ahead;
+        let range = |high| format!("{}-{}", spell(joined(high, *lows.start())), spell(joined(high, *lows.end())));
+        Some(format!("[{}]", highs.map(range).collect::<String>()))
+    }
+
+    /// A set such as `[:alpha:]`, within a class.
+    fn posix_set(&mut self) -> Option<String> {
+        let name = self.rest.strip_prefix("[:")?;
+        let after = name.trim_start_matches(|next: char| next.is_ascii_lowercase() || next == '^');
+        let rest = after.strip_prefix(":]").filter(|_| after.len() < name.len())?;
+        let set = self.rest[..self.rest.len() - rest.len()].to_owned();
+        self.rest = rest;
+        Some(set)
+    }
+
     fn hex(&mut self, digits: usize) -> Option<u32> {
         let text = self.rest.get(..digits).filter(|text| text.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
         let code = u32::from_str_radix(text, 16).ok()?;
@@ -104,7 +179,7 @@ impl Reader<'_> {
             && let Some(low @ 0xDC00..0xE000) = ahead.hex(4)
         {
             *self = ahead;
-            return Some(0x10000 + ((high - 0xD800) << 10) + (low - 0xDC00));
+            return Some(joined(high, low));
         }
         Some(high)
     }
@@ -117,7 +192,8 @@ impl Reader<'_> {
             'D' => return Item::Set("[^0-9]".to_owned()),
             'w' => return Item::Set(format!("[{WORD}]")),
             'W' => return Item::Set(format!("[^{WORD}]")),
-            's' | 'S' => return Item::Set(format!("\\{letter}")),
+            's' => return Item::Set(format!("[{SPACE}]")),
+            'S' => return Item::Set(format!("[^{SPACE}]")),
             'p' | 'P' => match self.braced() {
                 Some(name) => return Item::Set(format!("\\{letter}{{{name}}}")),
                 None => None,
@@ -138,6 +214,9 @@ impl Reader<'_> {
     }
 
     fn item(&mut self) -> Option<Item> {
+        if let Some(set) = self.posix_set() {
+            return Some(Item::Set(set));
+        }
         let character = self.next()?;
         Some(if character == '\\' { self.escape() } else { Item::Character(character.into()) })
     }

@@ -365,7 +365,7 @@ fn require_flagged_properties(part: &mut Part) {
 /// zod gives times that have no zone a pattern that says so, and also a format that demands one. It means the pattern.
 fn drop_contradicted_time_format(part: &mut Part) -> Result<()> {
     let text = |keyword: &str| part.result.get(keyword).and_then(Value::as_str);
-    if let (Some(format @ ("time" | "date-time")), Some(pattern)) = (text("format"), text("pattern"))
+    if let (Some(format @ ("date" | "time" | "date-time")), Some(pattern)) = (text("format"), text("pattern"))
         && grammar::contradict(format, pattern)?
     {
         part.result.shift_remove("format");

@@ -1,14 +1,28 @@
 //! Tells a schema from what is often passed in its place. The standard ignores keys that it does not know, so nearly
 //! any object is a schema that allows everything, and the mistake would go unnoticed.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::normalize::is_constraining;
 use crate::Result;
 use crate::error::{ensure, error};
 
-const ANNOTATIONS: [&str; 9] =
-    ["$comment", "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "nullable"];
+const ANNOTATIONS: [&str; 14] = [
+    "$anchor",
+    "$comment",
+    "id",
+    "title",
+    "description",
+    "default",
+    "examples",
+    "deprecated",
+    "readOnly",
+    "writeOnly",
+    "nullable",
+    "contentEncoding",
+    "contentMediaType",
+    "contentSchema",
+];
 /// Only a schema has these.
 const SIGNS: [&str; 4] = ["$schema", "$id", "$defs", "definitions"];
 /// The keys of what OpenAI's interfaces put around a schema.
@@ -26,13 +40,13 @@ pub fn recognize(value: &Value) -> Result<&Value> {
     }
     refuse_library_object(members)?;
     // A struct's zero value may have a field that is named as a keyword is.
-    let is_zero =
-        |value: &Value| value.is_null() || value == "" || value == 0 || value.as_array().is_some_and(Vec::is_empty);
-    let has_sign =
-        members.iter().any(|(key, value)| (is_constraining(key) || SIGNS.contains(&key.as_str())) && !is_zero(value));
+    let is_zero = |value: &Value| [Value::Null, json!(""), json!(0), json!(false), json!([])].contains(value);
+    let is_zero_struct = members.len() > 1 && members.values().all(is_zero);
+    let has_sign = !is_zero_struct && members.keys().any(|key| is_constraining(key) || SIGNS.contains(&key.as_str()));
     let is_known =
         |key: &str| ANNOTATIONS.contains(&key) || key.starts_with("x-") || is_constraining(key) || SIGNS.contains(&key);
-    let stray = members.iter().find(|(key, value)| !is_known(key) || (*value == "" && *key != "const"));
+    let stray =
+        members.iter().find(|(key, value)| !is_known(key) || (is_zero_struct && *value == "" && *key != "const"));
     match stray.map(|(key, _)| key) {
         Some(key) if !has_sign => Err(error!(
             InvalidArgument,

@@ -43,6 +43,14 @@ const ENFORCED: &str = r##"
 {"type": "string", "pattern": "^[\\w-.[]+\\/\\:{a}[^]\\u00e9\\ud83d\\ude00$"} ¦ "a-.[/:{a}\né😀" ¦ "é/:{a}xé😀"
 {"type": "string", "pattern": "(?i)^ab\\Z"} ¦ "Ab" ¦ "Abc"
 {"type": "string", "pattern": "^[\"\\\\]+$"} ¦ "\"\\" ¦ "a"
+{"type": "string", "pattern": "^[[:alpha:]]{3}$"} ¦ "abC" ¦ ":]]]" · "a1c"
+{"type": "string", "pattern": "^[\\uD83C-\\uD83E][\\uDC00-\\uDFFF]$"} ¦ "😀" ¦ "a"
+{"type": "string", "pattern": "^\\S$"} ¦ "a" ¦ " " · "\t"
+{"type": "string", "pattern": "^([\\p{L}\\p{Z}\\p{N}_.:/=+\\-@]{1,256})$"} ¦ "é 1" ¦ "" · "a!"
+{"type": "string", "pattern": "^(ab|c){9,8000}.{0,8000}$"} ¦ "abcccccccc!" ¦ "abc"
+{"type": "object", "patternProperties": {"^[\\p{L}\\p{N}]{1,500}$": {"type": "null"}}} ¦ {} · {"a": null} ¦ {"a": 1}
+{"minimum": 0, "unit": "m"} ¦ 1 ¦ -1
+{"const": null, "foo": 1} ¦ null ¦ 1
 {"type": "string", "format": "date"} ¦ "2024-02-29" · "2000-02-29" ¦ "2023-02-29" · "1900-02-29" · "2024-04-31"
 {"type": "string", "format": "date-time"} ¦ "2024-01-31T23:59:59.5+02:00" ¦ "2024-01-31T23:59:59"
 {"type": "string", "format": "time", "pattern": "^\\d\\d:\\d\\d$"} ¦ "09:30" ¦ "09:30:00Z"
@@ -88,6 +96,7 @@ const CHECKED: &str = r##"
 {"type": "string", "pattern": "^(a|b)\\1$"} ¦ "aa" ¦ "ab"
 {"type": "string", "pattern": "^((?!ab).)*$"} ¦ "ba" ¦ "cab"
 {"type": "string", "pattern": "(?<!x)\\by"} ¦ "a y" ¦ "ay"
+{"type": "string", "pattern": "^.\\b"} ¦ "a" ¦ "é"
 {"type": "string", "format": "regex"} ¦ "a+" ¦ "("
 {"type": "integer", "not": {"multipleOf": 2}} ¦ 3 ¦ 4
 {"not": {"items": {"type": "null"}}} ¦ [1] ¦ [null]
@@ -199,7 +208,13 @@ fn what_is_no_schema_is_refused_with_its_place() {
         let message = to_lark(&schema.to_string()).unwrap_err().message;
         assert!(message.contains(words), "{schema}: {message}");
     }
-    for schema in [json!({}), json!(true), json!({"description": "Anything.", "x-own": 1})] {
+    for schema in [
+        json!({}),
+        json!(true),
+        json!({"description": "Anything.", "x-own": 1}),
+        json!({"description": ""}),
+        json!({"title": "x", "id": "y"}),
+    ] {
         assert!(Language::of(&to_lark(&schema.to_string()).unwrap()).has("[1]"));
     }
 }
@@ -219,4 +234,10 @@ fn a_check_that_would_take_too_long_gives_up_and_says_so() {
         let verdict = checked(&schema, &format!("\"{}\"", "a".repeat(60)));
         assert!(verdict.as_ref().err().is_none_or(|why| why.starts_with("it could not be checked")), "{verdict:?}");
     }
+}
+
+#[test]
+fn an_integer_that_was_rounded_on_reading_is_not_said_to_fit() {
+    let schema = parse(r#"{"const": 18446744073709551617}"#).unwrap();
+    assert!(checked(&schema, "18446744073709552000").unwrap_err().contains("past 64 bits"));
 }

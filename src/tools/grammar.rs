@@ -89,14 +89,19 @@ impl Toolset {
         Ok(lark.rule(&body))
     }
 
+    /// A tool that no arguments fit is left out, since a host cannot mend the tools of others.
     fn callees(&self, text: &Text, lark: &mut Lark) -> Result<Vec<Callee<'_>>> {
         let mut callees = Vec::new();
+        let mut first_error = None;
         for tool in &self.callable {
             let notation = Notation::of_call(self.format, marker(text, QUOTE), &tool.tagged_types);
-            let arguments = lark.arguments(&tool.schema, notation).map_err(|error| error.within(&tool.name))?;
-            callees.push(Callee { name: &tool.name, arguments });
+            match lark.arguments(&tool.schema, notation) {
+                Ok(arguments) => callees.push(Callee { name: &tool.name, arguments }),
+                Err(error) => first_error = first_error.or(Some(error.within(&tool.name))),
+            }
+            crate::interrupt::check()?;
         }
-        Ok(callees)
+        first_error.filter(|_| callees.is_empty()).map_or(Ok(callees), Err)
     }
 }
 

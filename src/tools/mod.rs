@@ -153,6 +153,10 @@ fn read_tool(tool: &Value) -> Result<(String, Value)> {
         InvalidArgument,
         "the name {name:.80?} must be 1 to {MAX_NAME_BYTES} letters, digits, dots, hyphens or underscores"
     );
+    let function = tool["function"].as_object().filter(|_| tool["function"]["parameters"].is_null());
+    if let Some((key, _)) = function.into_iter().flatten().find(|(_, value)| value["properties"].is_object()) {
+        return Err(error!(InvalidArgument, "{name} has its schema in {key:.80?}; it goes in \"parameters\""));
+    }
     let schema = read_parameters(&tool["function"]["parameters"]).map_err(|error| error.within(name))?;
     Ok((name.to_owned(), schema))
 }

@@ -258,14 +258,20 @@ impl CallReader {
         }
     }
 
-    /// Gives `parts` the held text. `is_whole` if the reply has ended by itself.
-    pub fn finish(&mut self, text: &Text, is_whole: bool, parts: &mut ReplyParts) {
+    /// Gives `parts` the held text. `is_whole` if the reply has ended by itself. Returns whether a call that had begun,
+    /// or that the request demands, is missing.
+    pub fn finish(&mut self, text: &Text, is_whole: bool, parts: &mut ReplyParts) -> bool {
         let was_text = match self.stage {
             Stage::Text | Stage::OnlyText => is_whole || !self.has_constraint,
             Stage::BeforeHead | Stage::Arguments => is_whole && self.whole_calls() == 0,
         };
         if was_text {
             self.release(text, usize::MAX, parts);
+        }
+        let has_begun = self.is_open() && !was_text;
+        match self.whole_calls() {
+            0 => has_begun || self.toolset.source.choice != ToolChoice::Auto,
+            whole_calls => whole_calls < self.calls.len(),
         }
     }
 

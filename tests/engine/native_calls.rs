@@ -373,6 +373,7 @@ fn a_string_streams_before_its_call_is_whole() {
         let mut calls = Vec::new();
         std::iter::from_fn(|| model.host.poll_text()).for_each(|piece| add_call_piece(&mut calls, piece));
         assert!(cut.tool_calls.is_empty() && cut.text.is_empty());
+        assert!(cut.schema_error.is_some_and(|cause| cause.contains("cut short")));
         assert_eq!((&calls[0].id, &calls[0].name[..]), (&whole.tool_calls[0].id, "go"));
         assert_eq!(calls[0].arguments.replace(' ', ""), r#"{"to":"zzzzz"#);
     }
@@ -448,4 +449,11 @@ fn a_name_that_holds_its_familys_sign_is_quoted() {
     ] {
         assert_eq!(arguments_of(&Model::new(template).write(spelled, &request).unwrap()), [json!({"a:b=c": 1})]);
     }
+}
+
+#[test]
+fn a_tool_that_no_arguments_fit_leaves_the_others_usable() {
+    let request = offering(&object(json!({"to": {"enum": []}}), &["to"]), ToolChoice::Required);
+    let spelled = "<tool_call>\n{\"name\": \"gone\", \"arguments\": {}}\n</tool_call>";
+    assert_eq!(Model::new(HERMES).write(spelled, &request).unwrap().tool_calls[0].name, "gone");
 }

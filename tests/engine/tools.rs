@@ -313,6 +313,11 @@ fn faulty_tools_are_refused_with_their_cause() {
         (vec![named("a"), named("a")], ToolChoice::Auto, "two tools are named a"),
         (vec![named("a")], ToolChoice::Named("b".into()), "not in tools"),
         (vec![], ToolChoice::Required, "the number of tools is 0"),
+        (
+            vec![json!({"type": "function", "function": {"name": "a", "input_schema": {"properties": {}}}})],
+            ToolChoice::Auto,
+            "input_schema",
+        ),
         (vec![with(json!({"type": "string"}))], ToolChoice::Auto, "type object"),
         (
             vec![tool("a", json!({"b": {"not": {}}}), &["b"])],

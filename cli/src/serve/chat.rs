@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
+use engine::{Engine, Prompt, Request};
 use serde_json::{Map, Value, json};
 
 use super::body::{Body, read};
 use super::error::{ApiError, Result, ensure};
 
-pub fn translate(body: &mut Body) -> Result<()> {
+pub fn translate(body: &mut Body, engine: &Engine) -> Result<()> {
     let mut messages: Vec<Value> = body.require("messages")?;
     let mut last_old_call = String::new();
     for (index, message) in messages.iter_mut().enumerate() {
@@ -21,7 +22,7 @@ pub fn translate(body: &mut Body) -> Result<()> {
         }
     }
     body.set("messages", messages);
-    translate_variables(body)?;
+    translate_variables(body, engine)?;
     translate_verbosity(body)?;
     translate_tools(body)
 }
@@ -64,7 +65,16 @@ fn translate_old_call(message: &mut Map<String, Value>, index: usize, last_id: &
     }
 }
 
-fn translate_variables(body: &mut Body) -> Result<()> {
+/// Whether a chat's prompt changes when it has documents.
+fn template_shows_documents(engine: &Engine) -> bool {
+    let prompt_with = |documents: Value| {
+        let chat = json!({"messages": [{"role": "user", "content": "Hello"}], "documents": documents});
+        engine.prompt_tokens(Request { prompt: Prompt::ChatJson(chat.to_string()), ..Request::default() }).ok()
+    };
+    prompt_with(json!([{"doc_id": 1, "title": "A", "text": "B"}])) != prompt_with(json!([]))
+}
+
+fn translate_variables(body: &mut Body, engine: &Engine) -> Result<()> {
     let mut variables: Map<String, Value> = body.take("template_variables")?.unwrap_or_default();
     variables.extend(body.take::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default());
     body.unnest("reasoning", &[("effort", "reasoning_effort"), ("enabled", "enable_thinking")])?;
@@ -76,6 +86,10 @@ fn translate_variables(body: &mut Body) -> Result<()> {
         variables.insert("reasoning_effort".into(), effort.into());
     }
     if let Some(documents) = body.take::<Vec<Map<String, Value>>>("documents")? {
+        ensure!(
+            documents.is_empty() || template_shows_documents(engine),
+            "this model's template does not show documents; put their text in a message"
+        );
         variables.insert("documents".into(), json!(documents));
     }
     // A reply that continues a message has no opening anyway, and vLLM's clients have to send the two together.

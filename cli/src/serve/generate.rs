@@ -1,6 +1,7 @@
 //! Runs the requests of a chat, a completion or a response, and answers whole or as a stream. A [`Writer`] gives the
 //! answer the shape of its path.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -31,8 +32,16 @@ pub enum Delta<'a> {
 }
 
 impl<'a> Delta<'a> {
-    fn of_piece(piece: &'a Piece) -> Self {
-        if piece.is_reasoning { Self::Reasoning(&piece.text) } else { Self::Text(&piece.text) }
+    /// `begins_call` tells whether the piece is the first of a call.
+    fn of_piece(piece: &'a Piece, begins_call: bool) -> impl Iterator<Item = Self> {
+        let call =
+            piece.call.as_ref().filter(|_| begins_call).map(|call| Self::Call { id: &call.id, name: &call.name });
+        let text = match piece.call {
+            Some(_) => Self::Arguments(&piece.text),
+            None if piece.is_reasoning => Self::Reasoning(&piece.text),
+            None => Self::Text(&piece.text),
+        };
+        call.into_iter().chain((!piece.text.is_empty()).then_some(text))
     }
 
     /// A whole reply, as if it had been streamed.
@@ -42,7 +51,7 @@ impl<'a> Delta<'a> {
         reasoning.into_iter().chain(text).chain(Self::of_calls(reply))
     }
 
-    pub fn of_calls(reply: &'a Completion) -> impl Iterator<Item = Self> {
+    fn of_calls(reply: &'a Completion) -> impl Iterator<Item = Self> {
         let calls = reply.tool_calls.iter();
         calls.flat_map(|call| [Self::Call { id: &call.id, name: &call.name }, Self::Arguments(&call.arguments)])
     }
@@ -88,7 +97,7 @@ impl Delivery {
 impl Order {
     pub fn of_chat(server: &Server, mut body: Body) -> Result<Self> {
         let delivery = Delivery::take(&mut body)?;
-        chat::translate(&mut body)?;
+        chat::translate(&mut body, &server.dispatch.engine)?;
         settings::translate(&mut body, &server.dispatch.engine, None)?;
         Ok(Self { requests: vec![body.into_request(server)?], delivery })
     }
@@ -109,6 +118,7 @@ impl Order {
         }
         for request in &mut requests {
             request.stream = true;
+            request.stream_tool_calls = true;
             request.stream_reasoning = delivery.has_reasoning;
         }
         let mut running = Running::submit(server, requests)?;
@@ -120,9 +130,15 @@ impl Order {
             let goes_on = matches!(next, Ok(Some(_)));
             Some((next, goes_on.then_some(running)))
         });
+        let mut begun_calls = HashSet::new();
         let events = stream::iter([Ok(first)]).chain(later).flat_map(move |next| {
             stream::iter(match next {
-                Ok(Some((place, Event::Piece(piece)))) => writer.delta(place, piece.index, Delta::of_piece(&piece)),
+                Ok(Some((place, Event::Piece(piece)))) => {
+                    let begins_call =
+                        piece.call.as_ref().is_some_and(|call| begun_calls.insert((place, piece.index, call.index)));
+                    let deltas = Delta::of_piece(&piece, begins_call);
+                    deltas.flat_map(|delta| writer.delta(place, piece.index, delta)).collect()
+                }
                 Ok(Some((place, Event::Ended(completion)))) => writer.ending(place, &completion),
                 Ok(None) => writer.closing(None),
                 Err(error) => writer.closing(Some(error)),

@@ -231,7 +231,6 @@ impl Writer for ChoiceWriter {
         self.usage.add(first);
         let mut chunks = Vec::new();
         for (index, reply) in replies(first).enumerate() {
-            chunks.extend(Delta::of_calls(reply).flat_map(|delta| self.delta(place, index, delta)));
             chunks.extend(self.chunks(place * self.n + index, json!({}), Some(Ended { first, reply })));
         }
         chunks

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use engine::{Encode, Engine};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::body::{Body, is_same, read};
 use super::error::{ApiError, Result, ensure};
@@ -27,6 +27,8 @@ const SPELLINGS: [(&str, &str); 14] = [
     ("guided_choice", "choices"),
     ("guided_grammar", "grammar"),
 ];
+/// What OpenAI has beside a schema. None of them changes a reply.
+const LABELS: [&str; 3] = ["name", "description", "strict"];
 const MAX_PENALTY_WINDOW: usize = 4096;
 
 /// `default_max_tokens` is for a request that says nothing of its length.
@@ -125,6 +127,8 @@ struct ResponseFormat {
     schema: Option<Value>,
     /// Where OpenAI's chats have it.
     json_schema: Option<NamedSchema>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -138,7 +142,14 @@ enum FormatKind {
 
 fn translate_constraints(body: &mut Body) -> Result<()> {
     let any_object = json!({"type": "object"});
-    if let Some(ResponseFormat { kind, schema, json_schema }) = body.take("response_format")? {
+    if let Some(ResponseFormat { kind, schema, json_schema, others }) = body.take("response_format")? {
+        if let Some((name, _)) =
+            others.iter().find(|(name, value)| !LABELS.contains(&name.as_str()) && !value.is_null())
+        {
+            return Err(ApiError::invalid(format!(
+                "response_format has {name:.80?}; a schema goes in its json_schema"
+            )));
+        }
         let schemas: Vec<Value> = schema.into_iter().chain(json_schema.and_then(NamedSchema::into_schema)).collect();
         ensure!(
             kind != FormatKind::Text || schemas.is_empty(),
@@ -175,7 +186,7 @@ fn translate_constraints(body: &mut Body) -> Result<()> {
 
 /// OpenAI's `{name, description, strict, schema}`.
 #[derive(Deserialize)]
-struct NamedSchema(serde_json::Map<String, Value>);
+struct NamedSchema(Map<String, Value>);
 
 impl NamedSchema {
     /// Some clients leave out the wrapper, and give the schema itself.
@@ -183,7 +194,7 @@ impl NamedSchema {
         if let Some(schema) = self.0.shift_remove("schema").filter(|schema| !schema.is_null()) {
             return Some(schema);
         }
-        self.0.retain(|name, _| !["name", "description", "strict"].contains(&name.as_str()));
+        self.0.retain(|name, _| !LABELS.contains(&name.as_str()));
         (!self.0.is_empty()).then(|| self.0.into())
     }
 }

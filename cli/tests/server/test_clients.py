@@ -48,7 +48,7 @@ def test_the_sdk_streams_a_call_in_a_chat(granite: Server) -> None:
         (choice,) = stream.get_final_completion().choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, call.function.parsed_arguments) == ("tool_calls", Weather(city="Rome"))
-    assert "".join(parts) == call.function.arguments
+    assert len(parts) > 2 and "".join(parts) == call.function.arguments
 
 
 def test_the_sdk_streams_a_call_in_a_response_and_sends_its_output(granite: Server) -> None:
@@ -57,7 +57,7 @@ def test_the_sdk_streams_a_call_in_a_response_and_sends_its_output(granite: Serv
         parts = [event.delta for event in stream if event.type == "response.function_call_arguments.delta"]
         (call,) = stream.get_final_response().output
     assert (call.name, call.parsed_arguments) == ("get_weather", Weather(city="Rome"))
-    assert "".join(parts) == call.arguments
+    assert len(parts) > 2 and "".join(parts) == call.arguments
     output = {"type": "function_call_output", "call_id": call.call_id, "output": FORECAST}
     answer = responses.parse(**SETTINGS, input=[WEATHER_QUESTION, call, output], tools=[TOOL], max_output_tokens=16)
     assert "hail" in answer.output_text.lower()

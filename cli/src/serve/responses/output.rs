@@ -264,7 +264,6 @@ impl Writer for ItemWriter {
     }
 
     fn ending(&mut self, _: usize, reply: &Completion) -> Vec<sse::Event> {
-        Delta::of_calls(reply).for_each(|delta| self.add(delta));
         self.end(reply);
         std::mem::take(&mut self.events)
     }
