@@ -32,7 +32,7 @@ type Reply struct {
 	ctx          context.Context
 	stopWatching func() bool
 	first, last  *link
-	hasText bool
+	hasText      bool
 	done         chan struct{}
 	completion   Completion
 	err          error

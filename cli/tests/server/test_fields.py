@@ -146,6 +146,8 @@ def test_functions_are_called_and_answered_in_their_old_form(server: Server) -> 
         ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "only function tools"),
         ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": TOOLS}}}, "not in tools"),
         ({"logit_bias": {"-5": 1}}, "logit_bias"),
+        ({"documents": [{"text": "Oslo is cold."}]}, "does not show documents"),
+        ({"response_format": {"type": "json_schema", "properties": {}}}, 'has "properties"'),
     ],
     ids=lambda value: str(value)[:40],
 )
