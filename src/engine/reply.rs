@@ -189,7 +189,7 @@ impl Reply {
             self.freedoms.push_back(Freedom::of(mask.count(), mask.vocabulary()));
         }
         if filter.narrows(reply_len) {
-            filter.narrow(reply_len, text.token_bytes(job.token(position)), mask);
+            filter.narrow(reply_len, mask);
         }
     }
 

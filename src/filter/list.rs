@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::characters::{fold, is_invisible, joins_words};
+use super::characters::{fold, is_invisible};
 use super::scan::{Cursor, Passage, Scanned};
 use crate::error::{ensure, within};
 use crate::text::Text;
@@ -54,10 +54,8 @@ pub struct PhraseList {
     folded: Vec<u8>,
     /// In the order of their bytes.
     phrases: Vec<Phrase>,
-    /// Tokens that hold a whole phrase, if a word ends where they do.
+    /// Tokens that hold a whole phrase, if words start and end where they do.
     pub spelling_tokens: Vec<u32>,
-    /// Tokens of which that is true only if a word also starts where they do.
-    pub spelling_tokens_at_word_start: Vec<u32>,
     /// The token that ends a string and does nothing more.
     pub quote_token: Option<u32>,
 }
@@ -80,10 +78,7 @@ impl PhraseList {
             if bytes == b"\"" {
                 list.quote_token = Some(token);
             }
-            let Scanned::Found(found) = list.scan(&Passage::alone(bytes), Cursor::START) else { continue };
-            if found.bytes.start == 0 && String::from_utf8_lossy(bytes).starts_with(joins_words) {
-                list.spelling_tokens_at_word_start.push(token);
-            } else {
+            if let Scanned::Found(_) = list.scan(&Passage::alone(bytes), Cursor::START) {
                 list.spelling_tokens.push(token);
             }
         }

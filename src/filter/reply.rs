@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::characters::{Reading, joins_words};
+use super::characters::Reading;
 use super::list::{MAX_PHRASE_BYTES, PhraseList};
 use super::scan::{Cursor, Found, Passage, Scanned};
 use crate::Error;
@@ -216,8 +216,8 @@ impl ReplyFilter {
     }
 
     /// Takes the tokens that would be taken back out of a mask. It never empties one: a refused token that is picked
-    /// all the same shows a dead end. `previous` are the bytes of the token before.
-    pub fn narrow(&self, position: usize, previous: &[u8], mask: &mut Mask) {
+    /// all the same shows a dead end.
+    pub fn narrow(&self, position: usize, mask: &mut Mask) {
         let FilterSettings { list, forbidden_tokens, .. } = &*self.settings;
         mask.remove_unless_all(forbidden_tokens.iter().copied());
         mask.remove_unless_all(self.refusals_at(position).map(|refusal| refusal.token));
@@ -226,12 +226,8 @@ impl ReplyFilter {
         {
             mask.keep_only(quote);
         }
+        // Also after a letter, or a model that may not write " Paris" would write "ofParis".
         mask.remove_unless_all(list.spelling_tokens.iter().copied());
-        // A token that ends within a character may be followed by anything.
-        let is_within_word = str::from_utf8(previous).map_or(true, |previous| previous.ends_with(joins_words));
-        if !is_within_word {
-            mask.remove_unless_all(list.spelling_tokens_at_word_start.iter().copied());
-        }
     }
 
     /// Takes the reply's next token.

@@ -10,6 +10,12 @@ use crate::error::error;
 
 const WORD: &str = "0-9A-Za-z_";
 const SPACE: &str = r"\t-\r \x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}\x{feff}";
+const NOT_DIGIT: &str = r"\x{0}-\x{2f}\x{3a}-\x{10ffff}";
+const NOT_WORD: &str = r"\x{0}-\x{2f}\x{3a}-\x{40}\x{5b}-\x{5e}\x{60}\x{7b}-\x{10ffff}";
+const NOT_SPACE: &str = concat!(
+    r"\x{0}-\x{8}\x{e}-\x{1f}\x{21}-\x{9f}\x{a1}-\x{167f}\x{1681}-\x{1fff}\x{200b}-\x{2027}\x{202a}-\x{202e}",
+    r"\x{2030}-\x{205e}\x{2060}-\x{2fff}\x{3001}-\x{fefe}\x{ff00}-\x{10ffff}",
+);
 /// An automaton has a copy of what is repeated for each time, so it cannot take a count much larger than this.
 const MAX_UNROLLED_COUNT: u64 = 8;
 const NO_CHARACTER: &str = r"[^\s\S]";
@@ -56,7 +62,7 @@ fn translate(pattern: &str, max_count: u64) -> String {
             '\\' => match reader.escape() {
                 Item::Character(code) if SURROGATES.contains(&code) => result += NO_CHARACTER,
                 Item::Character(code) => result += &spell(code),
-                Item::Set(set) => result += &set,
+                Item::Set(set) => result += &format!("[{set}]"),
             },
             '[' => result += &reader.class(),
             '.' if !dot_is_anything => result += r"[^\n\r\x{2028}\x{2029}]",
@@ -85,7 +91,7 @@ fn joined(high: u32, low: u32) -> u32 {
 
 enum Item {
     Character(u32),
-    /// In Rust's syntax, which is the same inside a class and outside.
+    /// What stands for it within a class. The validator reads patterns as JavaScript's again, so classes cannot nest.
     Set(String),
 }
 
@@ -188,12 +194,12 @@ impl Reader<'_> {
     fn escape(&mut self) -> Item {
         let Some(letter) = self.next() else { return Item::Set("\\".to_owned()) };
         let code = match letter {
-            'd' => return Item::Set("[0-9]".to_owned()),
-            'D' => return Item::Set("[^0-9]".to_owned()),
-            'w' => return Item::Set(format!("[{WORD}]")),
-            'W' => return Item::Set(format!("[^{WORD}]")),
-            's' => return Item::Set(format!("[{SPACE}]")),
-            'S' => return Item::Set(format!("[^{SPACE}]")),
+            'd' => return Item::Set("0-9".to_owned()),
+            'w' => return Item::Set(WORD.to_owned()),
+            's' => return Item::Set(SPACE.to_owned()),
+            'D' => return Item::Set(NOT_DIGIT.to_owned()),
+            'W' => return Item::Set(NOT_WORD.to_owned()),
+            'S' => return Item::Set(NOT_SPACE.to_owned()),
             'p' | 'P' => match self.braced() {
                 Some(name) => return Item::Set(format!("\\{letter}{{{name}}}")),
                 None => None,

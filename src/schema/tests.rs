@@ -49,6 +49,7 @@ const ENFORCED: &str = r##"
 {"type": "string", "pattern": "^([\\p{L}\\p{Z}\\p{N}_.:/=+\\-@]{1,256})$"} ¦ "é 1" ¦ "" · "a!"
 {"type": "string", "pattern": "^(ab|c){9,8000}.{0,8000}$"} ¦ "abcccccccc!" ¦ "abc"
 {"type": "object", "patternProperties": {"^[\\p{L}\\p{N}]{1,500}$": {"type": "null"}}} ¦ {} · {"a": null} ¦ {"a": 1}
+{"type": "object", "patternProperties": {"^[\\w.]\\W[\\S][^\\D]$": {}}, "additionalProperties": false} ¦ {"a-é1": 1} ¦ {"a_b1": 1} · {"a- 1": 1} · {"a-bc": 1}
 {"minimum": 0, "unit": "m"} ¦ 1 ¦ -1
 {"const": null, "foo": 1} ¦ null ¦ 1
 {"type": "string", "format": "date"} ¦ "2024-02-29" · "2000-02-29" ¦ "2023-02-29" · "1900-02-29" · "2024-04-31"

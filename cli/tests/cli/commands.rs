@@ -64,8 +64,12 @@ fn bench_runs_every_workload_and_writes_its_files() {
     let folder = tempfile::tempdir().unwrap();
     let printed = feed(tiny("bench", &["--rounds", "1", "--csv", "steps.csv"]).current_dir(&folder), "").text();
     let names: Vec<_> = printed.lines().filter_map(|line| line.split_whitespace().next()).collect();
-    let workloads = "prefill decode deep squad crowd town return frame backlog load edit story json stalls";
-    assert_eq!(names.join(" "), format!("{workloads} queue penalties cancels branches sessions regrowth"));
+    let workloads = "prefill decode deep squad crowd town return frame backlog load edit story json filter";
+    let scenes = "queue penalties phrases cancels branches sessions saves regrowth";
+    assert_eq!(
+        names.join(" "),
+        format!("{workloads} urgent prompts, prompts, replies, dialogue stalls {scenes} embed")
+    );
     assert!(fs::read_to_string(folder.path().join("steps.csv")).unwrap().starts_with("step,step_us\n0,"));
 
     let profile =

@@ -48,7 +48,7 @@ TYPES: list[tuple[Any, str]] = [
     (EmailStr, "ann@mill.org"),
     (UUID, "a UUID"),
     (UUID4, "a UUID"),
-    (HttpUrl, "https://mill.org"),
+    (HttpUrl, '{"value": "https://mill.org"}'),
     (AnyUrl, "ftp://mill.org"),
     (datetime, "5 March 2024 at noon"),
     (AwareDatetime, "2024-03-05 09:30"),

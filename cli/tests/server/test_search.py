@@ -15,13 +15,13 @@ REFERENCE = json.loads((PROJECT / "tests/fixtures/minilm.json").read_text())
 def test_an_encoder_embeds_in_its_own_way_and_writes_no_text() -> None:
     reference = REFERENCE[EMBEDDER]
     with Server(model=EMBEDDER) as server:
-        embedded = server.client.embeddings.create(model=EMBEDDER, input=reference["texts"])
+        embedded = server.client.embeddings.create(model=EMBEDDER, input=reference["texts"], encoding_format="float")
         for entry, expected in zip(embedded.data, reference["embeddings"], strict=True):
             assert entry.embedding == pytest.approx(expected, abs=2e-4)
         with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
             server.client.embeddings.create(model=EMBEDDER, input="wolf " * 300)
-        cut = server.client.embeddings.create(model=EMBEDDER, input="wolf " * 300, extra_body={"truncate": True})
-        assert cut.usage.prompt_tokens == 256
+        cut = server.post("/v1/embeddings", {"input": "wolf " * 300, "truncate": True})
+        assert cut["usage"]["prompt_tokens"] == 256
         with pytest.raises(openai.BadRequestError, match="cannot generate"):
             server.client.chat.completions.create(model=EMBEDDER, messages=[{"role": "user", "content": "Hi"}])
         refusal = server.ask("/v1/rerank", {"query": "a", "documents": ["b"]})

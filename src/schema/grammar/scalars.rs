@@ -147,7 +147,8 @@ impl Builder<'_> {
         };
         let mut unwanted = Vec::new();
         if !case.types.has_any(Types::INTEGER) {
-            unwanted.push(terms.regex(r"-?[0-9]+(\.0+)?")?);
+            // With an exponent or many digits, it may be read as a whole number too.
+            unwanted.push(terms.regex(r"-?[0-9]+(\.0+)?|-?[0-9.]{17,}.*|.*[eE].*")?);
         }
         for value in case.forbidden_values().filter(|value| value.is_number()) {
             let zeros = if Types::of(value) == Types::INTEGER { r"(\.0+)?" } else { "0*" };
