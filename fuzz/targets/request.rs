@@ -2,6 +2,9 @@
 #![no_main]
 
 #[expect(dead_code)]
+#[path = "../../cli/src/actions.rs"]
+mod actions;
+#[expect(dead_code)]
 #[path = "../../cli/src/lines.rs"]
 mod lines;
 #[expect(dead_code)]
@@ -48,7 +51,7 @@ fn write_seeds() {
 libfuzzer_sys::fuzz_target!(init: write_seeds(), |line: &[u8]| {
     wire::salvage_id(line);
     let own = engine::Embedding { pooling: engine::Pooling::Last, normalize: true };
-    if let Ok(wire::Job { request, label }) = wire::Job::parse(line, &wire::Adapters::new(), own) {
+    if let Ok(wire::Job { request, label, .. }) = wire::Job::parse(line, &wire::Adapters::new(), own) {
         let max_tokens = Some(request.max_tokens.unwrap_or(usize::MAX).min(12));
         if let Some(completion) = complete(&HOST, Request { max_tokens, ..request }) {
             wire::result_line(&label, &completion);
