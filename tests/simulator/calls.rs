@@ -27,6 +27,7 @@ const CALLS: &[(u32, Call)] = &[
     (2, controls::pause_briefly),
     (2, controls::set_threads),
     (1, controls::set_duty),
+    (1, controls::run_neighbour),
     (5, set_budget),
     (1, set_layer_priority),
     (2, evict_layers),

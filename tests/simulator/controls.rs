@@ -2,6 +2,7 @@
 
 use engine::{ErrorKind, Options, Source, WeightType, WorkerOptions, Workers};
 use fastrand::Rng;
+use testkit::host::{Host, assert_same, request, tokens};
 use testkit::tiny_gguf::{self, Gguf};
 
 use crate::setup::{AMPLE_BYTES, one_in, one_of};
@@ -65,4 +66,16 @@ pub fn set_duty(world: &mut World, rng: &mut Rng) {
         world.journal.note(format!("set the duty to {percent:?}"));
         world.engine.set_background_duty(percent).unwrap();
     }
+}
+
+/// A second engine takes the shared workers, perhaps in the middle of the first one's pass.
+pub fn run_neighbour(world: &mut World, rng: &mut Rng) {
+    let Some(workers) = &world.setup.options.workers else { return };
+    world.journal.note("a second engine runs on the workers".into());
+    let neighbour = Host::new("llama", |options| {
+        options.workers = Some(workers.clone());
+        options.threads = Some(MOST_THREADS);
+    });
+    let request = request(tokens(rng.usize(1..40), 1), 3);
+    assert_same(&[neighbour.run(&request)], &[Host::new("llama", |_| ()).run(&request)]);
 }
