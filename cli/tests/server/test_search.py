@@ -18,8 +18,9 @@ def test_an_encoder_embeds_in_its_own_way_and_writes_no_text() -> None:
         embedded = server.client.embeddings.create(model=EMBEDDER, input=reference["texts"], encoding_format="float")
         for entry, expected in zip(embedded.data, reference["embeddings"], strict=True):
             assert entry.embedding == pytest.approx(expected, abs=2e-4)
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError, match="too long") as refusal:
             server.client.embeddings.create(model=EMBEDDER, input="wolf " * 300)
+        assert refusal.value.code == "context_length_exceeded"
         cut = server.post("/v1/embeddings", {"input": "wolf " * 300, "truncate": True})
         assert cut["usage"]["prompt_tokens"] == 256
         with pytest.raises(openai.BadRequestError, match="cannot generate"):
