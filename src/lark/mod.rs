@@ -68,7 +68,9 @@ impl Lark {
 
     /// Returns its name, as do the next three.
     pub fn rule(&mut self, body: &str) -> String {
-        self.define_new("rule", "", body)
+        let name = self.new_rule_name();
+        self.define(&name, body);
+        name
     }
 
     pub fn terminal(&mut self, body: &str) -> String {

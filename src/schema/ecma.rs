@@ -20,7 +20,8 @@ const NOT_SPACE: &str = concat!(
 const MAX_UNROLLED_COUNT: u64 = 8;
 const NO_CHARACTER: &str = r"[^\s\S]";
 const SURROGATES: RangeInclusive<u32> = 0xD800..=0xDFFF;
-const FIRST_LOW_SURROGATE: u32 = 0xDC00;
+const HIGH_SURROGATES: RangeInclusive<u32> = 0xD800..=0xDBFF;
+const LOW_SURROGATES: RangeInclusive<u32> = 0xDC00..=0xDFFF;
 
 pub fn parse(pattern: &str) -> Result<Expr> {
     let tree = Expr::parse_tree(&translate(pattern, u64::MAX));
@@ -86,7 +87,7 @@ fn translate(pattern: &str, max_count: u64) -> String {
 
 /// The character that two surrogates stand for.
 fn joined(high: u32, low: u32) -> u32 {
-    0x10000 + ((high - SURROGATES.start()) << 10) + (low - FIRST_LOW_SURROGATE)
+    0x10000 + ((high - HIGH_SURROGATES.start()) << 10) + (low - LOW_SURROGATES.start())
 }
 
 enum Item {
@@ -142,8 +143,8 @@ impl Reader<'_> {
     /// JavaScript matches a character past U+FFFF, such as an emoji, as a high surrogate and then a low one.
     fn surrogate_pairs(&mut self) -> Option<String> {
         let mut ahead = *self;
-        let highs = ahead.surrogates(*SURROGATES.start()..=FIRST_LOW_SURROGATE - 1)?;
-        let lows = ahead.surrogates(FIRST_LOW_SURROGATE..=*SURROGATES.end())?;
+        let highs = ahead.surrogates(HIGH_SURROGATES)?;
+        let lows = ahead.surrogates(LOW_SURROGATES)?;
         *self = ahead;
         let range = |high| format!("{}-{}", spell(joined(high, *lows.start())), spell(joined(high, *lows.end())));
         Some(format!("[{}]", highs.map(range).collect::<String>()))
@@ -180,9 +181,9 @@ impl Reader<'_> {
         }
         let high = self.hex(digits)?;
         let mut ahead = *self;
-        if (0xD800..0xDC00).contains(&high)
+        if HIGH_SURROGATES.contains(&high)
             && ahead.take("\\u")
-            && let Some(low @ 0xDC00..0xE000) = ahead.hex(4)
+            && let Some(low) = ahead.hex(4).filter(|low| LOW_SURROGATES.contains(low))
         {
             *self = ahead;
             return Some(joined(high, low));

@@ -26,7 +26,7 @@ use crate::lark::Lark;
 /// Reads the text that a request gives as its schema.
 pub fn parse(json: &str) -> Result<Value> {
     let refuse = |cause| error!(InvalidArgument, "it is not valid JSON: {cause}");
-    let value = crate::json::read(json.trim_start_matches('\u{feff}'), "a schema", refuse)?;
+    let value = crate::json::read(json, "a schema", refuse)?;
     let mut schema = recognize(&value)?.clone();
     crate::json::mend_schema(&mut schema);
     Ok(schema)

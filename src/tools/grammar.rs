@@ -91,17 +91,21 @@ impl Toolset {
 
     /// A tool that no arguments fit is left out, since a host cannot mend the tools of others.
     fn callees(&self, text: &Text, lark: &mut Lark) -> Result<Vec<Callee<'_>>> {
+        let quote_token = marker(text, QUOTE);
         let mut callees = Vec::new();
         let mut first_error = None;
         for tool in &self.callable {
-            let notation = Notation::of_call(self.format, marker(text, QUOTE), &tool.tagged_types);
+            let notation = Notation::of_call(self.format, quote_token, &tool.tagged_types);
             match lark.arguments(&tool.schema, notation) {
                 Ok(arguments) => callees.push(Callee { name: &tool.name, arguments }),
                 Err(error) => first_error = first_error.or(Some(error.within(&tool.name))),
             }
             crate::interrupt::check()?;
         }
-        first_error.filter(|_| callees.is_empty()).map_or(Ok(callees), Err)
+        match first_error {
+            Some(error) if callees.is_empty() => Err(error),
+            _ => Ok(callees),
+        }
     }
 }
 
