@@ -339,7 +339,7 @@ typedef struct EngineOptions {
     // Jinja source to use in place of the model's own chat template. NULL: the model's.
     const char *chat_template;
     uint64_t chat_template_len;
-    // An ENGINE_SPECULATE_ value, for requests that do not choose. Unset: by `draft_model` if there is one, else off.
+    // An ENGINE_SPECULATE_ value, for requests that do not choose. Unset: by `draft_model`, or else by lookup.
     uint64_t speculation;
     // A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident.
     const char *draft_model;
@@ -817,6 +817,9 @@ typedef struct EngineInfo {
     uint32_t pooling;
     // The floats in an embedding.
     uint64_t embedding_length;
+    // Sixteen hex digits that stand for the model, its weights in memory, the KV type and how the device computes.
+    // Engines with the same id give the same bits for the same request and settings. It is the same on every CPU.
+    const char *arithmetic_id;
 } EngineInfo;
 
 // A session's completed turns.

@@ -392,6 +392,15 @@ template <class Cache, u32 TILES, u32 DIMENSIONS> struct Attention {
             fold_quad(args.fold, row_of(index), blockIdx.y * quads + own % quads,
                       own / quads == index && shared.is_last[index]);
         }
+        if (args.fold.next.form != FORM_INT8_GROUP) return;
+        __syncthreads();  // The folded rows are stored.
+        u32 groups = quads / GROUP_QUADS;
+#pragma unroll 1
+        for (u32 own = warp_index(); own < task.members * groups; own += blockDim.x / WARP) {
+            if (shared.is_last[own / groups])
+                pack_group(args.fold.next, args.fold.attended, row_of(own / groups),
+                           blockIdx.y * groups + own % groups);
+        }
     }
 
     static DEVICE void run(const AttendArgs &args) {
@@ -430,6 +439,8 @@ constexpr u32 FOLD_THREADS = 128;
 
 // The grid is (rows, quads / 128).
 KERNEL(fold_partials, FoldArgs, FOLD_THREADS, 1) {
-    u32 quad = blockIdx.y * FOLD_THREADS + threadIdx.x;
-    fold_quad(args, args.first_row + blockIdx.x, quad, quad * 4 < padded(args.heads * args.head_size));
+    u32 row = args.first_row + blockIdx.x, quad = blockIdx.y * FOLD_THREADS + threadIdx.x;
+    bool live = quad * 4 < padded(args.heads * args.head_size);
+    fold_quad(args, row, quad, live);
+    pack_own_groups(args.next, args.attended, row, quad, live);
 }

@@ -59,8 +59,9 @@ struct Indexed {
         uint4 low_bytes, signs;
         // An index's high bits in the low nibble of its byte, and each span's scale in the high nibble of its own.
         uint4 nibbles;
-        uint2 factors;
     };
+
+    using Ending = GroupEnding;
 
     DEVICE Weights fetch_rows(WeightBlock block, u32 row_quad, u32 t) const {
         u32 part = t % 2 & (parts() - 1), within = block.within;
@@ -68,7 +69,7 @@ struct Indexed {
             return load_constant<uint4>(cells + index * CELL_BYTES + row_quad * 16);
         };
         const u8 *shared_cells = block.header + 2 * STRIP;
-        Weights weights = {cell(block.codes, part), {}, {}, load_constant<uint2>(block.header + row_quad * 8)};
+        Weights weights = {cell(block.codes, part), {}, {}};
         auto add_field = [&](u32 index, u32 from, u32 mask, u32 to) {
             uint4 field = each_word(cell(shared_cells, index), [&](u32 word) { return (word >> from & mask) << to; });
             uint4 &all = weights.nibbles;
@@ -91,6 +92,11 @@ struct Indexed {
 
     DEVICE Weights fetch(WeightBlock block) const { return fetch_rows(block, lane_g(), lane_t()); }
 
+    static DEVICE uint2 fetch_factors(WeightBlock block, u32 row_quad) {
+        return load_constant<uint2>(block.header + row_quad * 8);
+    }
+    static DEVICE Ending fetch_ending(WeightBlock block) { return {{fetch_factors(block, lane_g())}, {}}; }
+
     // The values of a quad of each of the four rows, as signed bytes.
     DEVICE uint4 values(const Weights &weights, u32 quad) const {
         u32 octet = quad / 2;
@@ -106,32 +112,29 @@ struct Indexed {
         return {row(a.x, b.x, c.x), row(a.y, b.y, c.y), row(a.z, b.z, c.z), row(a.w, b.w, c.w)};
     }
 
-    // A span's scale for each of the four rows.
-    DEVICE void expand(const Weights &weights, u32 span, float (&out)[4]) const {
-        u32 nibbles[4] = {weights.nibbles.x, weights.nibbles.y, weights.nibbles.z, weights.nibbles.w};
-#pragma unroll
-        for (u32 row = 0; row < 4; row++) {
-            float factor = from_f16((row < 2 ? weights.factors.x : weights.factors.y) >> row % 2 * 16);
-            // Below these bits the odd multiplier reads as a float, with no slow conversion.
-            u32 odd = (nibbles[row] >> (8 * span + 3) & 30) | 1 | ROUNDER_BITS;
-            out[row] = factor * unit() * (__uint_as_float(odd) - ROUNDER);
-        }
+    // A span's integer scale, which is odd, for one of the four rows.
+    static DEVICE int multiplier(const Weights &weights, u32 span, u32 row) {
+        uint4 all = weights.nibbles;
+        return (of_row(row, all.x, all.y, all.z, all.w) >> (8 * span + 3) & 30) | 1;
     }
 
     template <u32 TILES>
     DEVICE void accumulate(const Weights &weights, Records<FORM> input, Sums (&sums)[TILES]) const {
         uint4 halves[2] = {values(weights, lane_t()), values(weights, lane_t() + 4)};
-        auto scales = [&](u32 span, u32, float(&out)[4]) { expand(weights, span, out); };
-        if (spans() == 1) return accumulate_block<1, false, false>(halves, 1.0f, scales, input, sums);
-        accumulate_block<2, false, false>(halves, 1.0f, scales, input, sums);
+        auto of_span = [&](u32 span, u32 row) { return multiplier(weights, span, row); };
+        if (spans() == 1) return accumulate_integers<1, false>(halves, of_span, input, sums);
+        accumulate_integers<2, false>(halves, of_span, input, sums);
+    }
+
+    template <u32 TILES> DEVICE void end_group(const Ending &ending, Records<FORM> input, Sums (&sums)[TILES]) const {
+        ending.apply(unit(), false, input, sums);
     }
 
     DEVICE float value(WeightBlock block, u32 row, u32 column) const {
         Weights weights = fetch_rows(block, row / 4, column / 4 % 4);
         uint4 quads = values(weights, column / 4);
-        float scales[4];
-        expand(weights, column * spans() / BLOCK, scales);
-        u32 quad = of_row(row, quads.x, quads.y, quads.z, quads.w);
-        return of_row(row, scales[0], scales[1], scales[2], scales[3]) * float(signed_byte(quad, column % 4));
+        float factor = half_of_row(fetch_factors(block, row / 4), row) * unit();
+        float scale = factor * float(multiplier(weights, column * spans() / BLOCK, row));
+        return scale * float(signed_byte(of_row(row, quads.x, quads.y, quads.z, quads.w), column % 4));
     }
 };

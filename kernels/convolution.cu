@@ -42,4 +42,5 @@ KERNEL(convolve, ConvolveArgs, CONVOLVE_THREADS, 1) {
         store(args.out + at(row), sum);
     }
     if (args.next.data) pack_quad(args.next, row, quad, sum, live);
+    pack_own_groups(args.next, args.out, row, quad, live);
 }

@@ -4,8 +4,8 @@
 constexpr u32 ROUTE_THREADS = 256, MOST_EXPERTS = 1024;
 
 struct RouteArgs {
-    const float *scores;  // [row][padded(experts)]
-    Route *routes;        // [row][chosen], in ascending order of expert
+    const float *scores;           // [row][padded(experts)]
+    Route *routes;                 // [row][chosen], in ascending order of expert
     const float *biases, *scales;  // [expert], or null.
     u32 experts, chosen, renormalizes;
     u32 is_sigmoid;  // Otherwise the weights are a softmax.
@@ -97,7 +97,8 @@ KERNEL(place_routes, PlaceArgs, ROUTE_THREADS, 1) {
 struct ClampArgs {
     const Route *routes;
     const u32 *places;
-    const float *gates, *ups;              // [place][padded(columns)]
+    float *gates;  // [place][padded(columns)], as are `ups`. The results replace them.
+    const float *ups;
     const float *gate_biases, *up_biases;  // [expert][padded(columns)]
     PackedInput to;
     float limit, slope;
@@ -120,8 +121,10 @@ KERNEL(clamp_experts, ClampArgs, ROUTE_THREADS, 1) {
             return x / (1.0f + exponential(x * -args.slope)) * (factor + 1.0f);
         };
         hidden = {gated(gate.x, up.x), gated(gate.y, up.y), gated(gate.z, up.z), gated(gate.w, up.w)};
+        store(args.gates + at, hidden);
     }
     pack_quad(args.to, place, quad, hidden, live);
+    pack_own_groups(args.to, args.gates, place, quad, live);
 }
 
 struct CombineArgs {

@@ -2,7 +2,7 @@
 #pragma once
 #include "weights.cuh"
 
-template <u32 BYTES> struct Floats {
+template <u32 BYTES> struct Floats : WithoutEnding {
     static constexpr u32 STAGE = 1;
 
     DEVICE explicit Floats(u32) {}

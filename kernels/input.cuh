@@ -1,22 +1,30 @@
 // The input of a matrix product, rounded to the form that the weights ask for and arranged for mma.
 //
 //   input  = [tile of 8 tokens][block] record
-//   record = [token] values, then [token] f32 scales; for INT8, then [block, first half, second half][token] f32 sums
+//   record = [token] values, then [token] f32 scales; in the 8-bit forms, then 32 bytes of sums
 //
-// INT8 keeps a token's words in the order 0 4 1 5 2 6 3 7, so that a lane finds its two side by side. Its sums
-// are of the codes, times the scale. F16 values are divided by a power of two, their scale, and so cannot overflow.
-// The last tile's spare tokens are arbitrary.
+// The 8-bit forms keep a token's words in the order 0 4 1 5 2 6 3 7, so that a lane finds its two side by side.
+// - INT8 has a scale for each block. Its sums are [token] f32: the sum of the codes, times the scale.
+// - INT8_GROUP has one scale for a group, which each of its records repeats. Record n of a group holds the sums of
+// token
+//   n: for each 16 columns the sum of the codes, as `16 * high + low`, in [4 sums][high, low] words of signed bytes.
+// F16 values are divided by a power of two, their scale, and so cannot overflow. The last tile's spare tokens are
+// arbitrary.
 #pragma once
 #include "arithmetic.cuh"
 
-enum Form : u32 { FORM_INT8, FORM_BF16, FORM_F16, FORM_F32 };
+enum Form : u32 { FORM_INT8, FORM_INT8_GROUP, FORM_BF16, FORM_F16, FORM_F32 };
 
 constexpr u32 TILE = 8;
 // A thread handles four neighbouring columns, a quad.
 constexpr u32 BLOCK_QUADS = BLOCK / 4;
+constexpr u32 GROUP_BLOCKS = 8, GROUP_QUADS = GROUP_BLOCKS * BLOCK_QUADS;
+static_assert(TILE == GROUP_BLOCKS, "each token of a tile has one record of a group for its sums");
 
-DEVICE constexpr u32 value_bytes(u32 form) { return BLOCK * (form == FORM_INT8 ? 1 : form == FORM_F32 ? 4 : 2); }
-DEVICE constexpr u32 record_bytes(u32 form) { return TILE * (value_bytes(form) + (form == FORM_INT8 ? 16 : 4)); }
+DEVICE constexpr bool is_8_bit(u32 form) { return form <= FORM_INT8_GROUP; }
+DEVICE constexpr u32 value_bytes(u32 form) { return BLOCK * (is_8_bit(form) ? 1 : form == FORM_F32 ? 4 : 2); }
+DEVICE constexpr u32 sums_offset(u32 form) { return TILE * (value_bytes(form) + 4); }
+DEVICE constexpr u32 record_bytes(u32 form) { return sums_offset(form) + (is_8_bit(form) ? 32 : 0); }
 
 struct PackedInput {
     u8 *data;
@@ -47,8 +55,16 @@ struct Rows {
 // From a quad in the first half of a block to the same one in the second.
 constexpr u32 HALF_QUADS = BLOCK_QUADS / 2;
 
+// Stores the sums of a block's halves, or their high or low parts, in the form INT8_GROUP.
+DEVICE void store_group_sums(PackedInput to, u32 token, u32 block, bool is_low, int first, int second) {
+    u32 within = block % GROUP_BLOCKS;
+    u8 *sums = to.record(token, block - within + token % TILE) + sums_offset(FORM_INT8_GROUP);
+    u32 both = __byte_perm(first, second, 0x40), high_parts = __byte_perm(first >> 4, second >> 4, 0x40);
+    store(sums + within / 2 * 8 + is_low * 4 + within % 2 * 2, u16(is_low ? both & 0x0f0f : high_parts));
+}
+
 // Stores a token's quad if `live`, or with a COUNT of 2 that quad of both halves of its block. The whole warp must
-// call it, neighbouring lanes with the quads of one block.
+// call it, neighbouring lanes with the quads of one block. INT8_GROUP needs a COUNT of 2, and a warp with one group.
 template <u32 COUNT> DEVICE void pack_quads(PackedInput to, u32 token, u32 quad, const float4 (&x)[COUNT], bool live) {
     constexpr u32 LANES = BLOCK_QUADS / COUNT;
     u32 largest = 0, within = quad % BLOCK_QUADS;
@@ -57,10 +73,11 @@ template <u32 COUNT> DEVICE void pack_quads(PackedInput to, u32 token, u32 quad,
         largest = max(largest, max(magnitude_bits(x[i].x), magnitude_bits(x[i].y)));
         largest = max(largest, max(magnitude_bits(x[i].z), magnitude_bits(x[i].w)));
     }
-    largest = reduce_lanes<LANES>(largest, Larger());
+    bool is_grouped = COUNT == 2 && to.form == FORM_INT8_GROUP;
+    largest = is_grouped ? reduce_lanes<WARP>(largest, Larger()) : reduce_lanes<LANES>(largest, Larger());
     u8 *values = to.values(token, quad / BLOCK_QUADS), *scales = to.scale(token, quad / BLOCK_QUADS);
 
-    if (to.form == FORM_INT8) {
+    if (is_8_bit(to.form)) {
         Quantizer quantizer(largest);
         // The sums of the block's halves share a word, so that one reduction finds both.
         int both = 0;
@@ -72,9 +89,11 @@ template <u32 COUNT> DEVICE void pack_quads(PackedInput to, u32 token, u32 quad,
         }
         both = reduce_lanes<LANES>(both, Add());
         int first = short(both), second = (both - first) >> 16;
-        // Four lanes store the scale and the three sums.
-        int factor = within == 0 ? 1 : within == 1 ? first + second : within == 2 ? first : second;
-        if (live && within < 4) store(scales + within * TILE * 4, quantizer.scale * float(factor));
+        // The block's first lanes store the scale and the sums.
+        if (live && within < (is_grouped ? 1 : 2))
+            store(scales + within * TILE * 4, quantizer.scale * float(within == 0 ? 1 : first + second));
+        if (live && is_grouped && within >= 2)
+            store_group_sums(to, token, quad / BLOCK_QUADS, within == 3, first, second);
         return;
     }
 
@@ -96,9 +115,26 @@ template <u32 COUNT> DEVICE void pack_quads(PackedInput to, u32 token, u32 quad,
     }
 }
 
+// For a kernel that packs what it makes. A group's scale is not known yet, so that form is left to `pack_group`.
 DEVICE void pack_quad(PackedInput to, u32 token, u32 quad, float4 x, bool live) {
     const float4 one[1] = {x};
-    pack_quads(to, token, quad, one, live);
+    if (to.form != FORM_INT8_GROUP) pack_quads(to, token, quad, one, live);
+}
+
+// Packs a group of a token in the form INT8_GROUP, from `rows` of floats. The whole warp must call it.
+DEVICE void pack_group(PackedInput to, const float *rows, u32 token, u32 group) {
+    u32 quad = group * GROUP_QUADS + lane_g() * BLOCK_QUADS + lane_t();
+    const float *own = rows + u64(token) * to.blocks * BLOCK + quad * 4;
+    const float4 x[2] = {load<float4>(own), load<float4>(own + BLOCK / 2)};
+    pack_quads({to.data, FORM_INT8_GROUP, to.blocks}, token, quad, x, true);
+}
+
+// Finishes what `pack_quad` left, for a block whose threads have stored neighbouring quads of one token in `rows`. The
+// whole block must call it.
+DEVICE void pack_own_groups(PackedInput to, const float *rows, u32 token, u32 quad, bool live) {
+    if (to.form != FORM_INT8_GROUP) return;
+    __syncthreads();  // The groups are whole.
+    if (live && quad % GROUP_QUADS < WARP) pack_group(to, rows, token, quad / GROUP_QUADS);
 }
 
 // One element, as it was rounded.
@@ -106,8 +142,7 @@ DEVICE float unpack(PackedInput from, u32 token, u32 column) {
     const u8 *values = from.values(token, column / BLOCK);
     float scale = load<float>(from.scale(token, column / BLOCK));
     u32 within = column % BLOCK;
-    if (from.form == FORM_INT8)
-        return float(signed_byte(load<u32>(values + int8_offset(within / 4)), within % 4)) * scale;
+    if (is_8_bit(from.form)) return float(signed_byte(load<u32>(values + int8_offset(within / 4)), within % 4)) * scale;
     if (from.form == FORM_F32) return load<float>(values + within * 4);
     u16 bits = load<u16>(values + within * 2);
     return from.form == FORM_F16 ? from_f16(bits) * scale : __uint_as_float(u32(bits) << 16);
@@ -168,7 +203,10 @@ template <u32 FORM> struct Records {
 
     // These two are for this lane's columns of `c`.
     DEVICE float2 scales(u32 tile) const { return load<float2>(values(tile, TILE) + lane_t() * 8); }
-    DEVICE float2 sums(u32 tile, u32 spans, u32 span) const {
-        return load<float2>(values(tile, TILE) + (spans + span) * TILE * 4 + lane_t() * 8);
+    DEVICE float2 sums(u32 tile) const { return load<float2>(values(tile, 0) + sums_offset(FORM) + lane_t() * 8); }
+
+    // From the first record of a group: this lane's share of `b` for the high and for the low parts of the sums.
+    DEVICE uint2 group_sums(u32 tile) const {
+        return load<uint2>(after(lane_g()).values(tile, 0) + sums_offset(FORM) + lane_t() * 8);
     }
 };

@@ -173,6 +173,8 @@ DEVICE void sum_slice(const ProductArgs &args, Assignment assignment, u32 turn, 
             } else {
                 sum_group(strip, group, next(), TILES > 1 || args.prefetches_early, input, sums);
             }
+            auto ending = strip.decoder.fetch_ending(strip.block(group, 0));
+            strip.decoder.end_group(ending, input.after(group * GROUP_BLOCKS), sums);
             spread_sums(sums, shared.parts[warp_index()]);
         }
         collect_round(args, turn, first, shared);
@@ -251,6 +253,7 @@ template <class Decoder, class Shared> DEVICE void split_product(const ProductAr
         }
     }
 
+    pack_finished_group(args, assignment, TILES, 1, shared.after.is_last);
     if (TILES > 1 || !args.tail.counter) return;
     if (block_arrives_last(args.tail.counter, args.parts[0].strips, shared.after.is_last))
         run_tail(args.tail, args.tokens, shared.after.factors);
@@ -267,6 +270,7 @@ KERNEL(finish_given, ProductArgs, SPLIT_WARPS *WARP, 1) {
         float4 total = token < args.tokens ? load<float4>(part.weights + quad * sizeof(float4)) : float4{};
         finish_quad(args, part, token, token < args.tokens, assignment.strip, total);
     }
+    pack_finished_group(args, assignment, 4, 1, block_shared<bool>());
 }
 
 #define SPLIT_KERNEL(name, Decoder, Shared, resident)                                                                  \

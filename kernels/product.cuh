@@ -61,6 +61,8 @@ struct ProductArgs {
     PackedInput input;
     // If it has data, activations are also packed into it for the next product.
     PackedInput next;
+    // [grid's first index][group]. Null unless this launch makes activations for a `next` in the form INT8_GROUP.
+    u32 *group_counters;
     u32 tokens;
     // Each block runs the first two parts in turn on the same strips: the gate, then the up projection.
     u32 paired;
@@ -131,6 +133,20 @@ DEVICE void finish_quad(const ProductArgs &args, const Part &part, u32 token, bo
         store(out, total);
     }
     if (activates && args.next.data) pack_quad(args.next, token, quad, total, live);
+}
+
+// Of the blocks whose strips make a group of the next product's input, the last to finish packs it. The whole block
+// must call it. `is_last` is in shared memory.
+DEVICE void pack_finished_group(const ProductArgs &args, Assignment assignment, u32 tiles, u32 block_strips,
+                                bool &is_last) {
+    if (!args.group_counters) return;
+    u32 group = assignment.strip / GROUP_BLOCKS;
+    u32 *counter = args.group_counters + blockIdx.x * (args.next.blocks / GROUP_BLOCKS) + group;
+    if (!block_arrives_last(counter, GROUP_BLOCKS / block_strips, is_last)) return;
+    Tokens tokens(args, tiles);
+#pragma unroll 1
+    for (u32 token = warp_index(); token < min(tokens.live, tiles * TILE); token += blockDim.x / WARP)
+        pack_group(args.next, args.parts[0].out, tokens.first + token, group);
 }
 
 // Writes a warp's sums as [token][quad of rows].

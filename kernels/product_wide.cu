@@ -12,6 +12,7 @@ template <class Decoder> DEVICE void wide_product(const ProductArgs &args) {
     union Shared {
         uint4 stages[2][WIDE_TILES * STAGE_WORDS];
         float4 totals[WIDE_WARPS][QUADS];
+        bool is_last;
     };
     Shared &shared = block_shared<Shared>();
     if (is_idle(args)) return;
@@ -48,6 +49,7 @@ template <class Decoder> DEVICE void wide_product(const ProductArgs &args) {
 #pragma unroll 1
         for (u32 group = 0; group < blocks; group += GROUP_BLOCKS) {
             strip.ahead(group / GROUP_BLOCKS + 1).prefetch_start();
+            auto ending = strip.decoder.fetch_ending(strip.block(group));
             Sums sums[WIDE_TILES] = {};
 #pragma unroll 1
             for (u32 first = group; first < min(group + GROUP_BLOCKS, blocks); first += STAGE_BLOCKS) {
@@ -64,6 +66,10 @@ template <class Decoder> DEVICE void wide_product(const ProductArgs &args) {
                     if (i == 0 || first + i < blocks) strip.decoder.accumulate(weights[i], input.after(i), sums);
                 }
             }
+            // The group's first records have left shared memory.
+            Records<FORM> first_records = {args.input.data + u64(first_tile * blocks + group) * record_bytes(FORM),
+                                           blocks * record_bytes(FORM)};
+            strip.decoder.end_group(ending, first_records, sums);
 #pragma unroll
             for (u32 i = 0; i < WIDE_TILES * 8; i++) totals[i / 8][i / 4 % 2][i % 4] += sums[i / 8][i / 4 % 2][i % 4];
         }
@@ -82,6 +88,7 @@ template <class Decoder> DEVICE void wide_product(const ProductArgs &args) {
         }
         __syncthreads();  // The totals are read.
     }
+    pack_finished_group(args, assignment, WIDE_TILES, WIDE_WARPS, shared.is_last);
 }
 
 #define WIDE_KERNEL(Decoder, name)                                                                                     \

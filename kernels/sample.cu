@@ -87,7 +87,6 @@ struct SampleShared {
     u64 found_bin, found_before, found_weight;
     alignas(16) float candidate_masses[CANDIDATES];
     u32 candidate_runs[CANDIDATE_RUNS];
-    u32 token;
     bool is_last;
 };
 
@@ -221,25 +220,30 @@ DEVICE u64 apply_top_p(u64 cutoff, u64 kept, const float *masses, u32 tokens, co
     return Larger()(cutoff, find_cutoff(masses, tokens, Larger()(nucleus, 1ull), true));
 }
 
-DEVICE u32 draw_survivor(u64 cutoff, const float *masses, u32 tokens, const Choice &choice) {
-    auto visit_survivors = [&](auto visit) {
-        visit_in_order(masses, tokens, [&](u32 id, float mass) {
-            if (rank_key(id, mass) >= cutoff && u32(mass) >= choice.min_mass) visit(id, u32(mass));
-        });
-    };
-    u64 own = 0, total;
-    visit_survivors([&](u32, u32 mass) { own += mass; });
-    u32 &token = block_shared<SampleShared>().token;
-    if (threadIdx.x == 0) token = NO_TOKEN;
-    u64 running = sum_before(own, total), target = __umul64hi(total, choice.random);
-    if (running <= target && target < running + own) {
-        visit_survivors([&](u32 id, u32 mass) {
-            if (running <= target && target < running + mass) token = id;
-            running += mass;
-        });
-    }
-    __syncthreads();  // The token is found.
-    return token;
+// `Draw::ticket` and `race_score` of src/sample/mod.rs.
+DEVICE float race_score(float mass, u32 token, u64 random) {
+    u64 ticket = random + (token + 1ull) * 0x9e3779b97f4a7c15ull;
+    ticket = (ticket ^ ticket >> 30) * 0xbf58476d1ce4e5b9ull;
+    ticket = (ticket ^ ticket >> 27) * 0x94d049bb133111ebull;
+    ticket ^= ticket >> 31;
+    u32 halvings = __clz(int(~u32(ticket >> 32)));
+    float rest = float(u32(ticket << halvings >> 32) | 1) * (1.0f / 4294967296.0f);
+    float z = rest / (2.0f - rest), series = 2.0f / 13.0f;
+#pragma unroll
+    for (int n = 11; n > 0; n -= 2) series = series * (z * z) + 2.0f / float(n);
+    return mass / (float(halvings) * 0.6931471805599453f + series * z);
+}
+
+// `token_at` gives the token whose mass is at an index. The result is NO_TOKEN if none survives.
+template <class TokenAt>
+DEVICE u32 draw_survivor(u64 cutoff, const float *masses, u32 count, const Choice &choice, TokenAt token_at) {
+    u64 best = 0;
+    visit_row(masses, count, [&](u32 index, float mass) {
+        if (mass == 0.0f || rank_key(index, mass) < cutoff || u32(mass) < choice.min_mass) return;
+        u32 token = token_at(index);
+        best = Larger()(best, Ranked::of(token, race_score(mass, token, choice.random)).key);
+    });
+    return Ranked{reduce_block(best, Larger())}.token();
 }
 
 DEVICE u32 draw_from_row(const float *logits, float *masses, u32 tokens, Scale scale, const Choice &choice) {
@@ -247,7 +251,7 @@ DEVICE u32 draw_from_row(const float *logits, float *masses, u32 tokens, Scale s
     __syncthreads();  // The masses are written.
     u64 cutoff = choice.top_k < tokens ? find_cutoff(masses, tokens, choice.top_k, false) : 0;
     if (has_top_p(choice)) cutoff = apply_top_p(cutoff, mass_from(cutoff, masses, tokens), masses, tokens, choice);
-    return draw_survivor(cutoff, masses, tokens, choice);
+    return draw_survivor(cutoff, masses, tokens, choice, [](u32 index) { return index; });
 }
 
 // Whether a draw tries candidates first. One that keeps every token cannot.
@@ -320,8 +324,8 @@ DEVICE u32 draw_from_candidates(const float *logits, float *runs, u32 tokens, Sc
         cutoff = apply_top_p(cutoff, kept, masses, CANDIDATES, choice);
     }
     if (!is_settled(cutoff) && choice.min_mass <= u32(left_out)) return NO_TOKEN;
-    u32 index = draw_survivor(cutoff, masses, CANDIDATES, choice);
-    return index == NO_TOKEN ? NO_TOKEN : shared.candidate_runs[index / RUN] * RUN + index % RUN;
+    auto token_at = [&](u32 index) { return shared.candidate_runs[index / RUN] * RUN + index % RUN; };
+    return draw_survivor(cutoff, masses, CANDIDATES, choice, token_at);
 }
 
 // The largest of a share's values, with the lowest id that has it. That is NO_TOKEN if all are minus infinity.

@@ -6,10 +6,10 @@
 #include "input.cuh"
 
 constexpr u32 STRIP = 32;
-constexpr u32 GROUP_BLOCKS = 8;
 constexpr u32 CELL_BYTES = 4 * STRIP;
 
-// [pair of rows][row in the pair * 2 + token], which is `c` of the two mma.
+// [pair of rows][row in the pair * 2 + token], which is `c` of the two mma. Until its group ends, a type with
+// integer scales keeps the bits of integers here.
 using Sums = float[2][4];
 
 // A block of a strip, where the matrix is or in a copy in shared memory.
@@ -33,13 +33,15 @@ using CopiedBlock = BlockIn<true>;
 
 // A decoder knows one weight type, or a family of them. It is made from a packed `Format`, and has:
 //
-//   FORM                     what its input is rounded to
+//   FORM                     what its input is rounded to; both 8-bit forms are read as FORM_INT8
 //   DEPTH                    blocks to load before using the first, about 4 KB for a warp
 //   STAGE                    the same beside the sums of 64 tokens
 //   header_bytes(blocks)     of one row in a group
 //   code_bytes()             of one row in a block
 //   fetch(block)             starts the loads of this lane's `Weights`
 //   accumulate(...)          adds one block's products to `Sums`, for each tile of tokens
+//   fetch_ending(block)      starts the loads of what `end_group` needs, from any block of the group
+//   end_group(...)           makes `Sums` the group's part, given the input's first records of the group
 //   value(block, row, col)   one weight, for embeddings
 template <class Decoder> struct Strip {
     Decoder decoder;
@@ -69,6 +71,13 @@ template <class Decoder> struct Strip {
     }
 
     DEVICE WeightBlock block(u32 index) const { return block(index / GROUP_BLOCKS, index % GROUP_BLOCKS); }
+};
+
+// For a decoder whose `Sums` are floats throughout.
+struct WithoutEnding {
+    struct Ending {};
+    static DEVICE Ending fetch_ending(WeightBlock) { return {}; }
+    template <class Input, u32 TILES> static DEVICE void end_group(Ending, Input, Sums (&)[TILES]) {}
 };
 
 // Chooses among a quad of rows without indexing an array, which would put it in local memory.

@@ -587,7 +587,7 @@ func WithChatTemplate(value string) Option {
 }
 
 // WithDefaultSpeculation sets speculation.
-// For requests that do not choose. Unset: by `draft_model` if there is one, else off.
+// For requests that do not choose. Unset: by `draft_model`, or else by lookup.
 func WithDefaultSpeculation(value Speculation) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.speculation, value) }
 }
@@ -1424,6 +1424,9 @@ type Info struct {
 	Pooling uint32
 	// The floats in an embedding.
 	EmbeddingLength uint64
+	// Sixteen hex digits that stand for the model, its weights in memory, the KV type and how the device computes. Engines
+	// with the same id give the same bits for the same request and settings. It is the same on every CPU.
+	ArithmeticID string
 }
 
 func readInfo(raw *C.EngineInfo) Info {
@@ -1445,6 +1448,7 @@ func readInfo(raw *C.EngineInfo) Info {
 		ModelKind:          ModelKind(raw.model_kind),
 		Pooling:            uint32(raw.pooling),
 		EmbeddingLength:    uint64(raw.embedding_length),
+		ArithmeticID:       C.GoString(raw.arithmetic_id),
 	}
 }
 

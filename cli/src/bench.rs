@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use engine::{Engine, Finish, ModelKind, Prompt, Request, Sampling, Span};
+use engine::{Engine, Finish, ModelKind, Prompt, Request, Sampling, Span, Speculation};
 
 use crate::flags::EngineFlags;
 
@@ -101,7 +101,13 @@ fn random_tokens(count: usize) -> Vec<u32> {
 
 fn request(tokens: Vec<u32>, max_tokens: usize) -> Request {
     let defaults = Request::new(Prompt::Tokens(tokens));
-    Request { max_tokens: Some(max_tokens), sampling: Sampling::GREEDY, ignore_eos: true, ..defaults }
+    Request {
+        max_tokens: Some(max_tokens),
+        sampling: Sampling::GREEDY,
+        ignore_eos: true,
+        speculation: Some(Speculation::Off),
+        ..defaults
+    }
 }
 
 struct Timer<'a> {

@@ -110,7 +110,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "N", default_value_t = 0)]
     step_budget_us: u64,
     /// Guesses tokens ahead, which changes only the speed: off, lookup, or a smaller model with the same tokenizer
-    #[arg(long, value_name = "MODE", default_value = "off")]
+    #[arg(long, value_name = "MODE", default_value = "lookup")]
     speculate: PathBuf,
     /// Guesses for each reply in a pass [default: as many as pay]
     #[arg(long, value_name = "N")]

@@ -129,15 +129,6 @@ pub struct DeviceInfo {
     pub best_pass_rows: usize,
 }
 
-impl DeviceInfo {
-    /// Ends the arithmetic of a processor whose BF16 products, and nothing else, differ from other processors'.
-    pub const OWN_BF16: &str = " bf16";
-
-    pub fn arithmetic_for(&self, uses_bf16: bool) -> &str {
-        self.arithmetic.strip_suffix(Self::OWN_BF16).filter(|_| !uses_bf16).unwrap_or(&self.arithmetic)
-    }
-}
-
 /// A back end's own number for a choice of kernels. The default is the choice that needs no trial.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tuning(pub usize);

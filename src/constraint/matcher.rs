@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 use std::fmt::Display;
 use std::sync::Arc;
+use std::time::Instant;
 
 use llguidance::TokenParser;
 use llguidance::api::StopReason;
+use llguidance::toktrie::SimpleVob;
 
 use super::forced_run;
 use super::parsers::ParserMaker;
@@ -14,6 +16,9 @@ use crate::{Error, Result};
 
 /// The most of llguidance's message that an error quotes; it may hold the whole grammar.
 const MAX_CAUSE_CHARACTERS: usize = 400;
+/// Copying a lexer with more states than this may take longer than a mask, and gets one part in so many of the time.
+const SMALL_LEXER_STATES: usize = 500;
+const COPY_SHARE: u32 = 20;
 
 const TOO_INTRICATE: &str = "its expressions are too large or intricate to follow";
 const TOO_AMBIGUOUS: &str = "it leaves too many ways open at one place";
@@ -37,17 +42,31 @@ pub struct Matcher {
     /// The tokens that must come next. The parser is already past them.
     forced: VecDeque<u32>,
     end_token: u32,
-    drafts: DraftMatcher,
+    /// Whether the next token's mask has been made.
+    has_mask: bool,
+    scout: Option<Box<Scout>>,
+    /// No scout is copied before this.
+    next_copy: Option<Instant>,
     /// The parser shares their contents. This makes them count as in use.
     tries: Arc<ParserMaker>,
 }
 
-/// A second matcher that follows the same reply, for drafts. A lexer that has met a limit is broken for good, so a
-/// draft that is never taken must not touch the reply's own.
-enum DraftMatcher {
-    NotNeededYet,
-    Following(Box<Matcher>),
-    Failed,
+/// A copy of a reply's matcher, which makes the masks of its drafts.
+///
+/// A mask may add to the lexer's tables, and the limits count that work. So the reply's own lexer makes the masks of the
+/// tokens that are taken and no others, and a scout is used only while its tables equal those. Whatever passes in the
+/// scout then passes in the reply, and a grammar fails at the same token with speculation as without.
+struct Scout {
+    matcher: Matcher,
+    copied_at: LexerWork,
+}
+
+/// It changes whenever a lexer's tables do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct LexerWork {
+    fuel: usize,
+    states: usize,
+    transitions: usize,
 }
 
 pub(super) fn refusal(cause: impl Display) -> Error {
@@ -65,8 +84,7 @@ pub(super) fn refusal(cause: impl Display) -> Error {
 impl Matcher {
     pub(super) fn new(mut parser: TokenParser, end_token: u32, tries: Arc<ParserMaker>) -> Result<Self> {
         parser.start_without_prompt();
-        let mut matcher =
-            Self { parser, forced: VecDeque::new(), end_token, drafts: DraftMatcher::NotNeededYet, tries };
+        let mut matcher = Self::with_parts(parser, VecDeque::new(), end_token, tries);
         matcher.find_forced()?;
         Ok(matcher)
     }
@@ -76,30 +94,44 @@ impl Matcher {
         self.with_parser(self.parser.deep_clone())
     }
 
+    fn with_parts(parser: TokenParser, forced: VecDeque<u32>, end_token: u32, tries: Arc<ParserMaker>) -> Self {
+        Self { parser, forced, end_token, has_mask: false, scout: None, next_copy: None, tries }
+    }
+
     fn with_parser(&self, parser: TokenParser) -> Self {
-        Self {
-            parser,
-            forced: self.forced.clone(),
-            end_token: self.end_token,
-            drafts: DraftMatcher::NotNeededYet,
-            tries: self.tries.clone(),
-        }
+        Self::with_parts(parser, self.forced.clone(), self.end_token, self.tries.clone())
     }
 
-    /// Lends `explore` a copy to take further. If that fails, this matcher is unharmed, and lends no more.
+    fn lexer_work(&self) -> LexerWork {
+        let stats = self.parser.parser.lexer_stats();
+        LexerWork { fuel: stats.total_fuel_spent, states: stats.num_states, transitions: stats.num_transitions }
+    }
+
+    /// Takes the scout, unless its lexer or this one has changed since it was copied.
+    fn take_equal_scout(&mut self) -> Option<Box<Scout>> {
+        let scout = self.scout.take()?;
+        (self.lexer_work() == scout.copied_at && scout.matcher.lexer_work() == scout.copied_at).then_some(scout)
+    }
+
+    fn copy_scout(&mut self) -> Option<Box<Scout>> {
+        let start = Instant::now();
+        if self.next_copy.is_some_and(|allowed| start < allowed) {
+            return None;
+        }
+        let scout = Box::new(Scout { matcher: self.separate(), copied_at: self.lexer_work() });
+        if scout.copied_at.states > SMALL_LEXER_STATES {
+            self.next_copy = Some(start + COPY_SHARE * start.elapsed());
+        }
+        Some(scout)
+    }
+
+    /// May lend `explore` a copy to take further, once the next mask is made. If that fails, this matcher is unharmed.
     pub fn look_ahead(&mut self, explore: impl FnOnce(&mut Self) -> Result<()>) {
-        if matches!(self.drafts, DraftMatcher::NotNeededYet) {
-            self.drafts = DraftMatcher::Following(Box::new(self.separate()));
-        }
+        let Some(scout) = self.take_equal_scout().or_else(|| self.copy_scout()) else { return };
         // A clone shares the lexer's tables, so it is cheap.
-        self.use_draft_matcher(|drafts| explore(&mut drafts.with_parser(drafts.parser.clone())));
-    }
-
-    fn use_draft_matcher(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) {
-        if let DraftMatcher::Following(drafts) = &mut self.drafts
-            && catch_panic(|| work(drafts)).is_err()
-        {
-            self.drafts = DraftMatcher::Failed;
+        let mut ahead = Self { has_mask: true, ..scout.matcher.with_parser(scout.matcher.parser.clone()) };
+        if catch_panic(|| explore(&mut ahead)).is_ok() {
+            self.scout = Some(scout);
         }
     }
 
@@ -108,9 +140,20 @@ impl Matcher {
         self.forced.iter().copied()
     }
 
-    /// The token must be allowed, and not an end token.
+    /// The token must be allowed, and not an end token. Its mask is made first if it has not been, so that the lexer is
+    /// built the same way however the token came.
     pub fn accept(&mut self, token: u32) -> Result<()> {
-        self.use_draft_matcher(|drafts| drafts.accept(token));
+        match self.take_equal_scout() {
+            // Any mask that it made in this one's place added nothing to the tables.
+            Some(mut scout) => self.scout = catch_panic(|| scout.matcher.advance(token)).ok().map(|()| scout),
+            None if !self.has_mask && self.forced.is_empty() => _ = self.compute_mask()?,
+            None => {}
+        }
+        self.advance(token)
+    }
+
+    fn advance(&mut self, token: u32) -> Result<()> {
+        self.has_mask = false;
         match self.forced.pop_front() {
             Some(forced) => {
                 ensure!(forced == token, Internal, "token {token} came where {forced} was forced");
@@ -139,11 +182,15 @@ impl Matcher {
             mask[forced as usize / 32] = 1 << (forced % 32);
             return Ok(());
         }
-        let allowed = self.parser.compute_mask().map_err(|cause| match self.parser.stop_reason() {
+        mask.copy_from_slice(&self.compute_mask()?.as_slice()[..mask.len()]);
+        Ok(())
+    }
+
+    fn compute_mask(&mut self) -> Result<SimpleVob> {
+        self.has_mask = true;
+        self.parser.compute_mask().map_err(|cause| match self.parser.stop_reason() {
             StopReason::NoExtensionBias => error!(InvalidArgument, "it allows no token here, and no end"),
             _ => refusal(cause),
-        })?;
-        mask.copy_from_slice(&allowed.as_slice()[..mask.len()]);
-        Ok(())
+        })
     }
 }

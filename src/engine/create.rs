@@ -132,11 +132,13 @@ fn load(options: &Options, hooks: &Hooks, progress: &mut LoadProgress) -> Result
         if let Some(source) = &options.chat_template {
             model.text.set_chat_template(source)?;
         }
+        let identity = Identity::new(options, &model, &main);
         let info = Info {
             model: model.info.clone(),
             device,
             device_name: main.backend().info().name.clone(),
             device_reason: reason,
+            arithmetic_id: identity.arithmetic_id(&model),
             context_tokens: main.sizes.context_tokens,
             vocabulary: model.program.vocabulary,
             layers: main.sizes.footprint.layers(),
@@ -146,7 +148,7 @@ fn load(options: &Options, hooks: &Hooks, progress: &mut LoadProgress) -> Result
         log_placement(options, &info, &main, drafter.as_ref());
         let scheduler =
             Scheduler::new(config(options, &main.sizes), main.sizes.new_cache(idle_pages(options, &main.sizes)));
-        let shared = Arc::new(share(options, hooks, info, model, &main));
+        let shared = Arc::new(share(options, hooks, info, identity, model, &main));
         Engine::start(shared.clone(), Stepper::new(shared, main, scheduler, drafter)?)
     })
 }
@@ -181,9 +183,8 @@ fn idle_pages(options: &Options, sizes: &Sizes) -> usize {
     options.prefix_cache_bytes.unwrap_or(default_bytes) / cache.page_bytes
 }
 
-fn share(options: &Options, hooks: &Hooks, info: Info, model: Model, main: &Runner) -> Shared {
+fn share(options: &Options, hooks: &Hooks, info: Info, identity: Identity, model: Model, main: &Runner) -> Shared {
     let adapter_targets = Targets::new(&model);
-    let identity = Identity::new(options, &model, main);
     let text = Arc::new(model.text);
     let controls = Controls { threads: main.threads(), duty_percent: options.background_duty_percent };
     Shared {

@@ -74,6 +74,8 @@ pub struct Info {
     pub device_name: String,
     /// Why this device was chosen.
     pub device_reason: String,
+    /// Sixteen hex digits. Engines with the same id give the same bits for the same request and settings.
+    pub arithmetic_id: String,
     pub context_tokens: usize,
     pub vocabulary: usize,
     pub layers: usize,

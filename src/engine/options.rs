@@ -117,7 +117,7 @@ impl Options {
             prefix_cache_bytes: None,
             background_duty_percent: None,
             log: None,
-            speculation: Speculation::Off,
+            speculation: Speculation::Lookup,
             draft_model: None,
             draft_tokens: None,
         }

@@ -55,6 +55,9 @@ pub struct EngineInfo {
     pub pooling: u32,
     /// The floats in an embedding.
     pub embedding_length: u64,
+    /// Sixteen hex digits that stand for the model, its weights in memory, the KV type and how the device computes.
+    /// Engines with the same id give the same bits for the same request and settings. It is the same on every CPU.
+    pub arithmetic_id: *const c_char,
 }
 
 /// Gives the statistics as of the last step. Set `stats->size` first.
@@ -94,6 +97,7 @@ pub extern "C" fn engine_info(
             has_chat_template: info.has_chat_template.into(),
             device: if info.device == Device::Cuda { ENGINE_DEVICE_CUDA } else { ENGINE_DEVICE_CPU },
             device_name: loan.keep_text(&info.device_name),
+            arithmetic_id: loan.keep_text(&info.arithmetic_id),
             device_reason: loan.keep_text(&info.device_reason),
             model_kind: match info.model.kind {
                 ModelKind::Decoder => ENGINE_MODEL_KIND_DECODER,

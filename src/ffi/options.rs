@@ -169,7 +169,7 @@ pub struct EngineOptions {
     /// Jinja source to use in place of the model's own chat template. NULL: the model's.
     pub chat_template: *const c_char,
     pub chat_template_len: u64,
-    /// An ENGINE_SPECULATE_ value, for requests that do not choose. Unset: by `draft_model` if there is one, else off.
+    /// An ENGINE_SPECULATE_ value, for requests that do not choose. Unset: by `draft_model`, or else by lookup.
     pub speculation: u64,
     /// A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident.
     pub draft_model: *const c_char,

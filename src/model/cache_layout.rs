@@ -70,11 +70,11 @@ pub enum KvType {
 impl KvType {
     /// Bytes of one head's keys, or of its values, in a page. Their arrangement is each back end's own.
     pub fn head_bytes(self, heads: Heads) -> usize {
-        PAGE_TOKENS
-            * match self {
-                Self::F16 => 2 * heads.stored_size(),
-                Self::Q8 => heads.stored_size() + size_of::<f32>(),
-            }
+        let element_bytes = match self {
+            Self::F16 => 2,
+            Self::Q8 => 1,
+        };
+        PAGE_TOKENS * (element_bytes * heads.stored_size() + size_of::<f32>())
     }
 }
 

@@ -13,9 +13,9 @@ const MARGIN: f64 = 1.25;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Speculation {
-    #[default]
     Off,
     /// Guesses that the reply goes on as its last tokens did earlier in the prompt or the reply.
+    #[default]
     Lookup,
     /// Also asks the engine's draft model.
     Draft,

@@ -116,9 +116,12 @@ pub(crate) fn random(seed: u64, position: usize) -> u64 {
     mix(mix(seed).wrapping_add(position as u64))
 }
 
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// SplitMix64's step and output function.
+#[inline]
 fn mix(state: u64) -> u64 {
-    let z = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let z = state.wrapping_add(GOLDEN_RATIO);
     let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     z ^ (z >> 31)
@@ -146,7 +149,7 @@ pub struct Draw {
     pub top_p: u64,
     /// Drops tokens of less mass.
     pub min_mass: u32,
-    /// Takes the first survivor, in order of id, at which the running mass exceeds [`Draw::target_mass`].
+    /// Gives each token its [`Draw::ticket`]. The survivor with the highest [`race_score`] is taken, or the first such.
     pub random: u64,
 }
 
@@ -156,8 +159,23 @@ impl Draw {
         (((u128::from(total) * u128::from(self.top_p)) >> 32) as u64).max(1)
     }
 
-    /// `total` is the survivors' mass.
-    pub fn target_mass(&self, total: u64) -> u64 {
-        ((u128::from(total) * u128::from(self.random)) >> 64) as u64
+    /// A token's 64 random bits, which stand for a share of 1.
+    #[inline(always)]
+    pub fn ticket(&self, token: u32) -> u64 {
+        mix(self.random.wrapping_add(u64::from(token).wrapping_mul(GOLDEN_RATIO)))
     }
+}
+
+/// A survivor's mass divided by `-ln(1 - ticket)`. The highest score wins with a chance that is exactly its mass's share.
+///
+/// Unlike one random number for a whole row, this makes two models pick the same token nearly as often as their
+/// distributions allow, and so a draft model guesses right more often.
+#[inline(always)]
+pub fn race_score(mass: u32, ticket: u64) -> f32 {
+    // Each leading one halves `1 - ticket`, and what follows them is below a half.
+    let halvings = ticket.leading_ones().min(32);
+    let rest = ((ticket << halvings >> 32) as u32 | 1) as f32 / 4_294_967_296.0;
+    let z = rest / (2.0 - rest);
+    let series = [11.0, 9.0, 7.0, 5.0, 3.0, 1.0].iter().fold(2.0f32 / 13.0, |sum, n| sum * (z * z) + 2.0 / n);
+    mass as f32 / (halvings as f32 * std::f32::consts::LN_2 + series * z)
 }

@@ -69,6 +69,12 @@ impl Format {
         if self.has_minimum { 0 } else { 1 << (self.bits - 1) }
     }
 
+    /// Whether a span's scale and minimum are small integers times the factors of a group. Rows are then whole groups.
+    #[inline(always)]
+    pub const fn has_integer_scales(self) -> bool {
+        matches!(self.scales, Scales::Bytes | Scales::Nibbles)
+    }
+
     /// Scale and minimum, or scale alone.
     #[inline(always)]
     pub const fn fields(self) -> usize {
@@ -123,17 +129,28 @@ pub struct RowGroup {
 impl RowGroup {
     pub const ZERO: Self = Self { halves: [0; _], bytes: [0; _], codes: [[0; _]; _] };
 
+    /// With integer scales: what they are multiplied by (`field` 0), or what the minimums are (1).
+    pub fn factor(&self, format: Format, field: usize) -> f32 {
+        f16::from_bits(self.halves[field]).to_f32() * format.values.codebook().map_or(1.0, Codebook::unit)
+    }
+
+    /// With integer scales: that of a span, counted through the group (`field` 0), or its minimum (1).
+    pub fn multiplier(&self, format: Format, span: usize, field: usize) -> i32 {
+        if format.scales == Scales::Nibbles {
+            i32::from(self.bytes[span] >> (4 * field) & 15)
+        } else {
+            i32::from(self.bytes[span * format.fields() + field] as i8)
+        }
+    }
+
     /// The scale and the minimum of a span, counted through the group. The products are exact.
     pub fn scale(&self, format: Format, span: usize) -> (f32, f32) {
-        let half = |index: usize| f16::from_bits(self.halves[index]).to_f32();
         let field = |field: usize| match format.scales {
-            Scales::Halves => half(span * format.fields() + field),
-            Scales::Bytes => half(field) * f32::from(self.bytes[span * format.fields() + field] as i8),
-            Scales::Nibbles => half(field) * f32::from(self.bytes[span] >> (4 * field) & 15),
+            Scales::Halves => f16::from_bits(self.halves[span * format.fields() + field]).to_f32(),
+            Scales::Bytes | Scales::Nibbles => self.factor(format, field) * self.multiplier(format, span, field) as f32,
             Scales::Powers => libm::ldexpf(1.0, (self.bytes[span] as i8).into()),
         };
-        let unit = format.values.codebook().map_or(1.0, Codebook::unit);
-        (field(0) * unit, if format.has_minimum { field(1) } else { 0.0 })
+        (field(0), if format.has_minimum { field(1) } else { 0.0 })
     }
 
     pub fn decode(&self, format: Format, out: &mut [f32]) {

@@ -8,7 +8,7 @@ use super::format::{Format, RowGroup, Scales, Values};
 use super::ggml::read_group;
 use super::packed::GROUP;
 
-/// Columns that share one scale in quantized inputs, and in most weights.
+/// Columns that share one scale in most weights.
 pub const BLOCK: usize = 32;
 
 /// Declares the enum, its list and the macros that match on it together, so that none can lack a type. `$d` is a `$`
@@ -56,12 +56,22 @@ weight_types! { $
         Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Iq1S, Iq1M;
 }
 
-/// The form that a matrix's input is rounded to, at every batch size.
+/// The form that a matrix's input is rounded to, at every batch size. A GPU has forms of its own for float weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InputType {
     F32,
-    Bf16,
+    /// 16-bit integers with a scale for each group.
+    Int16Group,
+    /// Signed bytes with a scale for each block.
     Int8,
+    /// Signed bytes with a scale for each group, for weights whose spans have integer scales.
+    Int8Group,
+}
+
+impl InputType {
+    pub const fn has_group_scale(self) -> bool {
+        matches!(self, Self::Int8Group | Self::Int16Group)
+    }
 }
 
 impl WeightType {
@@ -136,9 +146,12 @@ impl WeightType {
 
     pub const fn input_type(self) -> InputType {
         match self {
-            Self::F32 | Self::F16 => InputType::F32,
-            Self::Bf16 => InputType::Bf16,
-            any_quantized!() => InputType::Int8,
+            Self::F32 => InputType::F32,
+            Self::F16 | Self::Bf16 => InputType::Int16Group,
+            any_quantized!() => match self.format() {
+                Some(format) if format.has_integer_scales() => InputType::Int8Group,
+                Some(_) | None => InputType::Int8,
+            },
         }
     }
 

@@ -16,7 +16,7 @@ pub type Outcome = Result<(), Box<dyn std::error::Error>>;
 pub struct Pair<'a> {
     pub subject: &'a mut dyn Backend,
     pub trusted: &'a mut dyn Backend,
-    /// Whether attention, log probabilities and F32 and F16 products must match bit for bit, as between CPUs.
+    /// Whether attention, log probabilities and float products must match bit for bit, as between CPUs.
     pub same_floats: bool,
 }
 
@@ -78,7 +78,7 @@ fn short_block_types() -> impl Iterator<Item = WeightType> {
 
 /// Programs without attention: embedding, norms, activations and every kind of product, at many row counts.
 pub fn products(pair: &mut Pair) -> Outcome {
-    use WeightType::{Bf16, F16, F32, Q4_0, Q8_0};
+    use WeightType::{F16, F32, Q4_0, Q8_0};
     let mixes = short_block_types().map(|kind| vec![kind]).chain([vec![Q8_0, Q4_0, Q4_0], vec![F16, Q8_0, F32]]);
     for (seed, kinds) in mixes.enumerate() {
         for extras in [false, true] {
@@ -92,7 +92,7 @@ pub fn products(pair: &mut Pair) -> Outcome {
             };
             let shape = Shape { width, hidden, layers: vec![None], kinds: kinds.clone(), extras, ..Shape::small(F32) };
             let model = RandomModel::new(&shape, seed as u64);
-            let exact = quantized == kinds.len() || (pair.same_floats && !kinds.contains(&Bf16));
+            let exact = quantized == kinds.len() || pair.same_floats;
             let tokens = tokens(133, 1);
             let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 133)?;
             let mut rig = rig(pair.subject, &model, KvType::F16)?;

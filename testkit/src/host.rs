@@ -6,7 +6,7 @@ use std::time::Duration;
 use engine::text::Chat;
 use engine::{
     Budget, Completion, Device, Embedding, Engine, Finish, Hooks, Options, Piece, Pooling, Prompt, Request, RequestId,
-    Sampling, ToolCall,
+    Sampling, Speculation, ToolCall,
 };
 use serde_json::json;
 use tempfile::TempDir;
@@ -30,7 +30,7 @@ impl Deref for Host {
 }
 
 impl Host {
-    /// On the CPU with one thread, unless `change` says otherwise.
+    /// On the CPU with one thread and without speculation, unless `change` says otherwise.
     pub fn new(model: &str, change: impl FnOnce(&mut Options)) -> Self {
         Self::try_new(model, change).unwrap()
     }
@@ -43,6 +43,7 @@ impl Host {
         let folder = TempDir::new().unwrap();
         tiny::write(model, folder.path());
         let mut options = Options { device: Device::Cpu, threads: Some(1), ..Options::new(folder.path()) };
+        options.speculation = Speculation::Off;
         change(&mut options);
         let engine = Engine::create_with(&options, hooks, &mut |_| true)?;
         Ok(Self { engine, options, budget: None, _folder: folder })

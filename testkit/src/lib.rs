@@ -9,6 +9,7 @@ pub mod reference;
 pub mod reply_checks;
 pub mod request_checks;
 mod rig;
+pub mod same_bits;
 pub mod scratch_checks;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 pub mod stand_in;

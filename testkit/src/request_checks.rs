@@ -54,15 +54,14 @@ fn adapted_feeds(rig: &mut Rig, model: &RandomModel) -> engine::Result<Vec<Feed>
     Ok(uses.into_iter().enumerate().map(feed).collect())
 }
 
-fn tolerance(pair: &Pair, model: &RandomModel, is_exact: bool) -> f32 {
-    let has_bf16 = model.program.ops.iter().flat_map(Op::adaptable).any(|matrix| matrix.kind == WeightType::Bf16);
-    if is_exact || (pair.same_floats && !has_bf16) { 0.0 } else { 2.0 * ROUNDING }
+fn tolerance(pair: &Pair, is_exact: bool) -> f32 {
+    if is_exact || pair.same_floats { 0.0 } else { 2.0 * ROUNDING }
 }
 
 /// Adapters of many ranks mix in one batch, and each row gets what it would get alone, a token at a time.
 pub fn adapters(pair: &mut Pair) -> Outcome {
     for (index, (model, is_exact)) in models().iter().enumerate() {
-        let tolerance = tolerance(pair, model, *is_exact);
+        let tolerance = tolerance(pair, *is_exact);
         let mut trusted = rig(pair.trusted, model, KvType::F16)?;
         let feeds = adapted_feeds(&mut trusted, model)?;
         let expected = trusted.run(&feeds)?;
@@ -114,7 +113,7 @@ pub fn pooling(pair: &mut Pair) -> Outcome {
     for (index, (model, is_exact)) in models().iter().enumerate() {
         let whole = pool(pair.subject, model, 40, false)?;
         let expected = pool(pair.trusted, model, 40, false)?;
-        compare(("pools", index), &whole, &expected, tolerance(pair, model, *is_exact))?;
+        compare(("pools", index), &whole, &expected, tolerance(pair, *is_exact))?;
         let chunked = pool(pair.subject, model, 13, true)?;
         same(("chunked pools", index), &chunked[..2], &whole)?;
         let alone = rig(pair.subject, model, KvType::F16)?.run_sequence(0, &tokens(8, 2), 8)?;

@@ -2,6 +2,7 @@
 
 mod families;
 mod llama_like;
+mod random;
 
 use std::collections::BTreeMap;
 use std::f32::consts::TAU;
@@ -163,15 +164,7 @@ impl Gguf {
     }
 
     pub fn add_encoded(&mut self, name: &str, shape: &[usize], kind: WeightType, bytes: Vec<u8>) {
-        let number = match kind {
-            WeightType::F32 => 0,
-            WeightType::F16 => 1,
-            WeightType::Q4_0 => 2,
-            WeightType::Q8_0 => 8,
-            WeightType::Bf16 => 30,
-            _ => unreachable!("tiny models are written in the types that can be encoded"),
-        };
-        self.tensors.push(GgufTensor { name: name.into(), shape: shape.into(), kind: number, bytes });
+        self.tensors.push(GgufTensor { name: name.into(), shape: shape.into(), kind: type_id(kind), bytes });
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -248,6 +241,36 @@ impl Gguf {
         let divisors: Vec<f32> = (0..pairs as usize).map(divisor).collect();
         self.set("llama.rope.freq_base", theta);
         self.add_tensor("rope_freqs.weight", &[divisors.len()], WeightType::F32, &divisors);
+    }
+}
+
+/// GGUF's number for the type.
+fn type_id(kind: WeightType) -> u32 {
+    use WeightType::*;
+    match kind {
+        F32 => 0,
+        F16 => 1,
+        Q4_0 => 2,
+        Q4_1 => 3,
+        Q5_0 => 6,
+        Q5_1 => 7,
+        Q8_0 => 8,
+        Q2K => 10,
+        Q3K => 11,
+        Q4K => 12,
+        Q5K => 13,
+        Q6K => 14,
+        Iq2Xxs => 16,
+        Iq2Xs => 17,
+        Iq3Xxs => 18,
+        Iq1S => 19,
+        Iq4Nl => 20,
+        Iq3S => 21,
+        Iq2S => 22,
+        Iq4Xs => 23,
+        Iq1M => 29,
+        Bf16 => 30,
+        Mxfp4 => 39,
     }
 }
 

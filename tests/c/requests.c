@@ -12,6 +12,7 @@ static void describes_the_model(void) {
     CHECK(info->size == sizeof *info && !strcmp(info->architecture, "llama") && !strcmp(info->weight_type, "BF16"));
     CHECK(info->vocabulary == 336 && info->context_tokens == 8192 && info->has_chat_template);
     CHECK(info->end_tokens[info->end_token_count - 1] == 2 && strlen(info->fingerprint) == 64);
+    CHECK(strlen(info->arithmetic_id) == 16);
     CHECK(info->device == ENGINE_DEVICE_CPU && strstr(info->device_name, "2 threads") && *info->device_reason);
     engine_free(info);
 }

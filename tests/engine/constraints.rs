@@ -241,6 +241,29 @@ fn a_draft_that_leads_to_a_fault_and_is_not_taken_changes_nothing() {
 }
 
 #[test]
+fn a_grammar_meets_its_limit_at_the_same_token_with_speculation() {
+    let host = Host::new("llama", |options| {
+        (options.draft_model, options.draft_tokens) = (Some(options.model.clone()), Some(7));
+    });
+    // The lexer has to remember the last characters, so nearly every mask adds states to it.
+    let regex = r"(?s:[ -~]*([a-m][ -~]{24}|[aeiou -@][ -~]{23}|[b-et-z][ -~]{22})\x7f)";
+    let asked = |speculation| Request {
+        speculation: Some(speculation),
+        logit_bias: vec![(host.tokenize("\x7f", Default::default()).unwrap()[0], f32::NEG_INFINITY)],
+        ..held(Regex(regex.into()), 8000)
+    };
+    let expected = host.run(&asked(Speculation::Off));
+    assert!(
+        matches!(&expected.finish, Finish::Failed(error) if error.message.contains("intricate")),
+        "{:?}",
+        expected.finish
+    );
+    let got = host.run(&asked(Speculation::Draft));
+    assert!(host.stats().draft_tokens_accepted > 0);
+    assert_eq!((got.finish, got.tokens.len(), got.text), (expected.finish, expected.tokens.len(), expected.text));
+}
+
+#[test]
 fn the_failure_of_any_reply_is_the_requests() {
     let host = Host::new("llama", |_| ());
     let lark = "start: \"x\" | A \" done\"\nA: \"cat\" (\" dog\")*";

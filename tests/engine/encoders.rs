@@ -31,12 +31,13 @@ fn assert_refused(host: &Host, request: Request, kind: ErrorKind, cause: &str) {
 
 #[test]
 fn folders_and_gguf_files_match_transformers() {
+    // F16 and BF16 weights are multiplied as 16-bit integers.
+    let tolerance = |dtype: &str| if dtype == "F32" { 2e-4 } else { 2e-3 };
     for model in NAMES.map(get) {
-        // BF16 weights round their inputs to 8 bits.
-        model.assert_matches_transformers(&model.host(|_| {}), if model.dtype == "BF16" { 0.03 } else { 2e-4 });
+        model.assert_matches_transformers(&model.host(|_| {}), tolerance(&model.dtype));
     }
     for model in ["bert", "bert-odd", "xlm-roberta", "xlm-roberta-reranker"].map(get) {
-        model.assert_matches_transformers(&from_gguf(model), 2e-4);
+        model.assert_matches_transformers(&from_gguf(model), tolerance(&model.dtype));
     }
     for model in ["bert", "bert-reranker"].map(get) {
         model.assert_matches_transformers(&model.host(|options| options.quantize = Some(WeightType::Q8_0)), 0.08);

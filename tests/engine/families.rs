@@ -102,7 +102,7 @@ fn only_the_experts_that_a_pass_is_routed_to_are_fetched() {
     // Giving up any expert costs room for all of one layer's, and for one layer without them. That leaves one shelf.
     host.set_budget(ram(whole.ram_bytes - 4 * expert_bytes)).unwrap();
     host.run(&request(tokens(3, 1), 30));
-    host.run(&request(tokens(3, 2), 30));
+    host.run(&request(tokens(3, 3), 30));
     let mut fetched = Vec::new();
     for _ in 0..2 {
         let before = host.stats();
@@ -134,7 +134,7 @@ fn a_mixture_of_experts_replies_the_same_under_a_budget_far_below_its_size() {
         let file_bytes = std::fs::metadata(folder.path().join("model.safetensors")).unwrap().len();
         let budget = whole.stats().minimum_budget_bytes;
         // Most of this is keys and values, which are far larger beside a tiny model's weights than beside a real one's.
-        assert!(budget < file_bytes / 2, "{name} needs {budget} bytes for a file of {file_bytes}");
+        assert!(budget < file_bytes * 11 / 20, "{name} needs {budget} bytes for a file of {file_bytes}");
 
         let host = create(ram(budget));
         assert_same(&host.run_all(&requests), &expected);

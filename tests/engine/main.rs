@@ -24,6 +24,7 @@ mod prefixes;
 mod python_calls;
 mod readers;
 mod requests;
+mod same_bits;
 mod samplers;
 mod saves;
 mod scheduler_model;

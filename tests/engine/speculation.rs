@@ -57,8 +57,9 @@ fn right_guesses_save_passes_and_show_in_the_stats() {
 }
 
 #[test]
-fn the_draft_length_grows_on_a_loop_and_falls_to_zero_on_noise() {
-    let host = Host::new("llama", |options| options.speculation = Speculation::Lookup);
+fn by_default_the_draft_length_grows_on_a_loop_and_falls_to_zero_on_noise() {
+    let host =
+        Host::new("llama", |options| options.speculation = engine::Options::new(options.model.clone()).speculation);
     let noise = Request { sampling: Sampling::new(1e3, 0, 1.0, 0.0), ..request(tokens(5, 1), 400) };
     host.run(&noise);
     let after_noise = host.stats();

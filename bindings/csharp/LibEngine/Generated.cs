@@ -686,7 +686,7 @@ namespace LibEngine
         /// </summary>
         public string? ChatTemplate { get; set; }
         /// <summary>
-        /// For requests that do not choose. Unset: by `draft_model` if there is one, else off.
+        /// For requests that do not choose. Unset: by `draft_model`, or else by lookup.
         /// </summary>
         public Speculation? Speculation { get; set; }
         /// <summary>
@@ -1887,6 +1887,7 @@ namespace LibEngine
         public uint model_kind;
         public uint pooling;
         public ulong embedding_length;
+        public byte* arithmetic_id;
     }
 
     /// <summary>
@@ -1942,6 +1943,11 @@ namespace LibEngine
         /// The floats in an embedding.
         /// </summary>
         public ulong EmbeddingLength { get; }
+        /// <summary>
+        /// Sixteen hex digits that stand for the model, its weights in memory, the KV type and how the device computes.
+        /// Engines with the same id give the same bits for the same request and settings. It is the same on every CPU.
+        /// </summary>
+        public string ArithmeticId { get; }
 
         internal Info(in EngineInfo raw)
         {
@@ -1962,6 +1968,7 @@ namespace LibEngine
             ModelKind = (ModelKind)raw.model_kind;
             Pooling = raw.pooling;
             EmbeddingLength = raw.embedding_length;
+            ArithmeticId = Copy.Text(raw.arithmetic_id);
         }
     }
 

@@ -361,6 +361,7 @@ export const MEMBERS = {
     model_kind: "uint32_t",
     pooling: "uint32_t",
     embedding_length: "uint64_t",
+    arithmetic_id: "void *",
   },
   EngineSessionInfo: {
     size: "uint64_t",
@@ -653,6 +654,7 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     modelKind: ["choice", "model_kind", "", "MODEL_KIND"],
     pooling: ["number", "pooling", "", "uint32_t"],
     embeddingLength: ["number", "embedding_length", "", "uint64_t"],
+    arithmeticId: ["text", "arithmetic_id", "", "char"],
   },
   EngineSessionInfo: {
     turns: ["number", "turns", "", "uint64_t"],

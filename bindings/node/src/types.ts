@@ -83,7 +83,7 @@ export interface Options {
   modelByteCount?: number | bigint;
   /** Jinja source to use in place of the model's own chat template. Unset: the model's. */
   chatTemplate?: string;
-  /** For requests that do not choose. Unset: by `draft_model` if there is one, else off. */
+  /** For requests that do not choose. Unset: by `draft_model`, or else by lookup. */
   speculation?: Speculation;
   /** A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident. */
   draftModel?: string;
@@ -507,6 +507,11 @@ export interface Info {
   pooling: number;
   /** The floats in an embedding. */
   embeddingLength: number;
+  /**
+   * Sixteen hex digits that stand for the model, its weights in memory, the KV type and how the device computes.
+   * Engines with the same id give the same bits for the same request and settings. It is the same on every CPU.
+   */
+  arithmeticId: string;
 }
 
 /** A session's completed turns. */

@@ -389,6 +389,7 @@ class EngineInfo(c.Structure):
         ('model_kind', c.c_uint32),
         ('pooling', c.c_uint32),
         ('embedding_length', c.c_uint64),
+        ('arithmetic_id', c.c_void_p),
     )
 
 
@@ -685,6 +686,7 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'model_kind': ('choice', 'model_kind', '', 'MODEL_KIND'),
         'pooling': ('number', 'pooling', '', ''),
         'embedding_length': ('number', 'embedding_length', '', ''),
+        'arithmetic_id': ('text', 'arithmetic_id', '', ''),
     },
     EngineSessionInfo: {
         'turns': ('number', 'turns', '', ''),

@@ -87,7 +87,7 @@ class Options(TypedDict, total=False):
     model_byte_count: int | None
     # Jinja source to use in place of the model's own chat template. Unset: the model's.
     chat_template: str | None
-    # For requests that do not choose. Unset: by `draft_model` if there is one, else off.
+    # For requests that do not choose. Unset: by `draft_model`, or else by lookup.
     speculation: Speculation | None
     # A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident.
     draft_model: str | None
@@ -491,6 +491,9 @@ class Info:
     pooling: int
     # The floats in an embedding.
     embedding_length: int
+    # Sixteen hex digits that stand for the model, its weights in memory, the KV type and how the device computes.
+    # Engines with the same id give the same bits for the same request and settings. It is the same on every CPU.
+    arithmetic_id: str
 
 
 # A session's completed turns.

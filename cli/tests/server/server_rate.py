@@ -76,10 +76,10 @@ def compare(
 
 
 def main(program: str, model: str, rounds: str = "9", only: str = "") -> None:
-    pipe = subprocess.PIPE
+    pipe, plain = subprocess.PIPE, [model, "--speculate", "off"]
     with (
-        subprocess.Popen([program, "run", model], stdin=pipe, stdout=pipe, text=True) as runner,
-        subprocess.Popen([program, "serve", model, "--port", "0"], stderr=pipe, text=True) as server,
+        subprocess.Popen([program, "run", *plain], stdin=pipe, stdout=pipe, text=True) as runner,
+        subprocess.Popen([program, "serve", *plain, "--port", "0"], stderr=pipe, text=True) as server,
     ):
         try:
             port = next(int(line.rsplit(":")[-1]) for line in server.stderr or [] if "listening on" in line)

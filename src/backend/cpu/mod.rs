@@ -3,6 +3,7 @@
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 mod first_touch;
+mod input_buffers;
 mod kernels;
 mod memory;
 mod multiplier;
@@ -59,7 +60,7 @@ impl Cpu {
         Self {
             info: DeviceInfo {
                 name: format!("CPU ({}, {threads} thread{plural})", set.name()),
-                arithmetic: format!("cpu 1{}", if set.has_bf16() { DeviceInfo::OWN_BF16 } else { "" }),
+                arithmetic: "cpu 2".to_owned(),
                 best_pass_rows: 288,
             },
             set,

@@ -1,24 +1,20 @@
 //! The buffers that a pass works in. They grow to the largest pass and are then reused.
-#![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use super::kernels::attention::{SCORES, Softmax};
-use super::kernels::inputs::{
-    FloatBlock, Inputs, Int8Block, block_index, round_to_bf16, round_to_int8, round_with_scale,
-};
-use super::kernels::math::quantizing_scale;
+use super::input_buffers::InputBuffers;
+use super::kernels::attention::{SCORES, Softmax, query_words};
 use super::kernels::product::Lanes;
 use super::kernels::sample;
-use super::memory::{Region, Touch, run};
+use super::memory::{Region, Touch};
 use super::side_scratch::{self, SideScratch};
-use super::simd::{LANES, Simd};
+use super::simd::LANES;
 use crate::Result;
 use crate::backend::{AttentionPlan, LowRank, Pass, QueryTile, TileLimits};
-use crate::model::{Heads, MAX_ADAPTABLE, Matrix, Op, Program, ProjectInput};
-use crate::weights::packed::{GROUP, GROUP_BLOCKS, STRIP};
-use crate::weights::{BLOCK, InputType};
+use crate::model::{Heads, MAX_ADAPTABLE, Op, Program, ProjectInput};
+use crate::weights::BLOCK;
+use crate::weights::packed::STRIP;
 
 /// The most tokens that one product task takes: their totals then stay in the first-level cache beside the weights.
 pub const TASK_TOKENS: usize = 96;
@@ -34,103 +30,6 @@ pub fn padded(len: usize) -> usize {
 /// The columns that a task of an encoder's attention takes: whole heads that fill at least two whole blocks.
 pub fn attention_task_columns(heads: Heads) -> usize {
     (2 * BLOCK..).step_by(BLOCK).find(|columns| columns.is_multiple_of(heads.size)).expect("the range is endless")
-}
-
-/// Input rows in each form that some matrix of the program asks for.
-#[derive(Default)]
-pub struct InputBuffers {
-    int8: Region<Int8Block>,
-    f32: Region<FloatBlock>,
-    bf16: Region<FloatBlock>,
-}
-
-impl InputBuffers {
-    fn len(rows: usize, matrix: &Matrix) -> usize {
-        rows * matrix.columns.div_ceil(GROUP) * GROUP_BLOCKS
-    }
-
-    fn reserve(&mut self, rows: usize, matrix: &Matrix) -> Result<()> {
-        let len = Self::len(rows, matrix);
-        match matrix.kind.input_type() {
-            InputType::Int8 => self.int8.reserve(len),
-            InputType::F32 => self.f32.reserve(len),
-            InputType::Bf16 => self.bf16.reserve(len),
-        }
-    }
-
-    fn bytes(&self) -> usize {
-        self.int8.bytes() + self.f32.bytes() + self.bf16.bytes()
-    }
-
-    /// # Safety
-    /// No other thread may be using this block of this row.
-    #[inline(always)]
-    pub unsafe fn store<S: Simd>(
-        &self,
-        s: S,
-        form: InputType,
-        (rows, row): (usize, usize),
-        block: usize,
-        values: &FloatBlock,
-    ) {
-        let at = run(block_index(rows, row, block), 1);
-        // SAFETY: the caller's promise.
-        unsafe {
-            match form {
-                InputType::Int8 => round_to_int8(s, values, &mut self.int8.write(at)[0]),
-                InputType::F32 => self.f32.write(at)[0] = *values,
-                InputType::Bf16 => round_to_bf16(s, values, &mut self.bf16.write(at)[0]),
-            }
-        }
-    }
-
-    /// [`InputBuffers::store`] for many blocks; `place` gives each one's row and block. Finding several scales before
-    /// any is used lets the processor overlap their long chains of instructions.
-    ///
-    /// # Safety
-    /// No other thread may be using these blocks.
-    #[inline(always)]
-    pub unsafe fn store_all<S: Simd>(
-        &self,
-        s: S,
-        form: InputType,
-        rows: usize,
-        blocks: &[FloatBlock],
-        place: impl Fn(usize) -> (usize, usize),
-    ) {
-        const TOGETHER: usize = 12;
-        for (first, blocks) in (0..).step_by(TOGETHER).zip(blocks.chunks(TOGETHER)) {
-            let mut scales = [(0.0, s.splat(0.0)); TOGETHER];
-            if form == InputType::Int8 {
-                for (scale, values) in scales.iter_mut().zip(blocks) {
-                    *scale = quantizing_scale(s, values);
-                }
-            }
-            for (index, values) in blocks.iter().enumerate() {
-                let (row, block) = place(first + index);
-                // SAFETY: the caller's promise.
-                unsafe {
-                    if form == InputType::Int8 {
-                        let out = self.int8.write(run(block_index(rows, row, block), 1));
-                        round_with_scale(s, values, scales[index], &mut out[0]);
-                    } else {
-                        self.store(s, form, (rows, row), block, values);
-                    }
-                }
-            }
-        }
-    }
-
-    /// # Safety
-    /// No thread may be storing.
-    pub unsafe fn view(&self, rows: usize, matrix: &Matrix) -> Inputs<'_> {
-        let used = |form| 0..if matrix.kind.input_type() == form { Self::len(rows, matrix) } else { 0 };
-        // SAFETY: the caller's promise.
-        unsafe {
-            let (f32, bf16) = (self.f32.read(used(InputType::F32)), self.bf16.read(used(InputType::Bf16)));
-            Inputs { rows, int8: self.int8.read(used(InputType::Int8)), f32, bf16 }
-        }
-    }
 }
 
 /// What one thread works in during a task.
@@ -212,8 +111,8 @@ pub struct Scratch {
     pub hidden: InputBuffers,
     /// `[rope][row][head size]`.
     pub angles: Vec<Region<f32>>,
-    /// `[row][query head][padded head]`.
-    pub queries: Region<f32>,
+    /// `[row][query head]`, each of [`query_words`].
+    pub queries: Region<i32>,
     /// `[partial][query head][padded head]`, and `[partial][query head]`.
     pub partials: Region<f32>,
     pub softmax: Region<Softmax>,
@@ -241,9 +140,10 @@ impl Scratch {
     }
 
     pub fn bytes(&self) -> usize {
-        let rows = [&self.residual, &self.branch, &self.queries, &self.partials, &self.logits, &self.low];
+        let rows = [&self.residual, &self.branch, &self.partials, &self.logits, &self.low];
         let own = |workspace: &Mutex<Workspace>| workspace.lock().unwrap_or_else(PoisonError::into_inner).bytes();
         rows.into_iter().chain(&self.angles).map(Region::bytes).chain(self.workspaces.iter().map(own)).sum::<usize>()
+            + self.queries.bytes()
             + self.inputs.bytes()
             + self.hidden.bytes()
             + self.side.bytes()
@@ -252,9 +152,9 @@ impl Scratch {
 
     /// The regions of which one task writes many rows.
     fn row_regions(&mut self) -> impl Iterator<Item = &mut dyn Touch> {
-        let inputs = [&mut self.inputs, &mut self.hidden].into_iter();
-        let inputs = inputs.flat_map(|InputBuffers { int8, f32, bf16 }| [int8 as &mut dyn Touch, f32, bf16]);
-        let floats = [&mut self.residual, &mut self.branch, &mut self.queries, &mut self.partials, &mut self.logits];
+        let inputs = [&mut self.inputs, &mut self.hidden].into_iter().flat_map(InputBuffers::regions);
+        let inputs = inputs.chain([&mut self.queries as &mut dyn Touch]);
+        let floats = [&mut self.residual, &mut self.branch, &mut self.partials, &mut self.logits];
         let sides = self.side.products.iter_mut().chain([&mut self.side.expert_outputs]);
         let low = self.has_adapters.then_some(&mut self.low);
         floats.into_iter().chain(sides).chain(low).map(|region| region as &mut dyn Touch).chain(inputs)
@@ -335,9 +235,8 @@ impl Scratch {
             }
         }
 
-        let query_len = query_len(program);
-        self.queries.reserve(rows * query_len)?;
-        self.partials.reserve(partials * query_len)?;
+        self.queries.reserve(rows * most(program, |heads| heads.query * query_words(heads.stored_size())))?;
+        self.partials.reserve(partials * query_len(program))?;
         self.softmax.reserve(partials * most(program, |heads| heads.query))?;
 
         let lengths = WorkspaceLengths::new(program, rows);

@@ -8,7 +8,8 @@ use bytemuck::{Pod, Zeroable};
 use super::device::{Device, Kernel, Module};
 use crate::Result;
 use crate::model::KvType;
-use crate::weights::{BLOCK, Values, WeightType, any_quantized};
+use crate::weights::packed::GROUP;
+use crate::weights::{BLOCK, InputType, Values, WeightType, any_quantized};
 
 #[repr(C, align(16))]
 struct Aligned<Bytes: ?Sized>(Bytes);
@@ -45,6 +46,7 @@ pub const LARGEST_VOCABULARY: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     Int8,
+    Int8Group,
     Bf16,
     F16,
     F32,
@@ -56,13 +58,19 @@ impl Form {
             WeightType::Bf16 => Self::Bf16,
             WeightType::F16 => Self::F16,
             WeightType::F32 => Self::F32,
+            any_quantized!() if kind.input_type() == InputType::Int8Group => Self::Int8Group,
             any_quantized!() => Self::Int8,
         }
     }
 
+    /// The columns that are rounded together.
+    pub fn rounded_columns(self) -> usize {
+        if self == Self::Int8Group { GROUP } else { BLOCK }
+    }
+
     pub fn tile_bytes(self, columns: usize) -> usize {
         let (element_bytes, floats) = match self {
-            Self::Int8 => (1, 4),
+            Self::Int8 | Self::Int8Group => (1, 2),
             Self::Bf16 | Self::F16 => (2, 1),
             Self::F32 => (4, 1),
         };
@@ -165,8 +173,8 @@ mirrored! {
     Tail { counter: u64, branch: Rows, residual: u64, next: Rows, to: PackedInput }
     Slices { parts: u64, counters: u64 }
     ProductArgs {
-        parts: [Part; PARTS], input: PackedInput, next: PackedInput, tokens: u32, paired: u32, slice_groups: u32,
-        prefetches_early: u32, adapters: Adapters, experts: Experts, slices: Slices, tail: Tail,
+        parts: [Part; PARTS], input: PackedInput, next: PackedInput, group_counters: u64, tokens: u32, paired: u32,
+        slice_groups: u32, prefetches_early: u32, adapters: Adapters, experts: Experts, slices: Slices, tail: Tail,
     }
     EmbedArgs { table: u64, tokens: u64, residual: u64, columns: u32, scale: f32, format: u64 }
     PackArgs { from: Rows, to: PackedInput, places: u64, copies: u64 }
@@ -232,8 +240,8 @@ impl Decoder {
     pub fn of(kind: WeightType) -> Self {
         match Form::of(kind) {
             Form::Int8 if kind == WeightType::Mxfp4 => Self::Mxfp4,
-            Form::Int8 if kind.codebook_cells().is_some() => Self::Indexed,
-            Form::Int8 => Self::Quantized,
+            Form::Int8Group if kind.codebook_cells().is_some() => Self::Indexed,
+            Form::Int8 | Form::Int8Group => Self::Quantized,
             Form::Bf16 => Self::Bf16,
             Form::F16 => Self::F16,
             Form::F32 => Self::F32,

@@ -48,7 +48,7 @@ use crate::model::{CacheLayout, Op, Program};
 use crate::pool::SharedPool;
 
 /// Raise it when a change to the kernels changes any result's bits.
-const ARITHMETIC_VERSION: u32 = 1;
+const ARITHMETIC_VERSION: u32 = 2;
 const BEST_PASS_ROWS: usize = 512;
 
 pub struct Settings {

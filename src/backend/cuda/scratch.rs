@@ -77,6 +77,11 @@ pub fn expert_tiles(routes: usize, experts: usize, tile: Tile) -> usize {
     routes.min(routes / tile.tokens() + experts)
 }
 
+/// A product's counters are that of its tail, one for each strip in case it is sliced, and then those of its groups.
+pub fn first_group_counter(up: &Matrix) -> usize {
+    1 + up.rows.div_ceil(STRIP)
+}
+
 /// Floats from one row to the next.
 pub fn padded(columns: usize) -> usize {
     columns.next_multiple_of(BLOCK)
@@ -176,6 +181,9 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
     let packed = |rows: usize, matrix: &Matrix| {
         rows.next_multiple_of(Tile::Wide.tokens()) / TILE * Form::of(matrix.kind).tile_bytes(matrix.columns)
     };
+    let group_counters = |rows: usize, up: &Matrix| {
+        (first_group_counter(up) + rows.div_ceil(TILE) * up.rows.div_ceil(GROUP)) * size_of::<u32>()
+    };
     need(Area::Tables, table_bytes.next_multiple_of(16 << 10));
     need(Area::Residual, floats(rows, program.width));
     need(Area::Lows, floats(rows * MAX_ADAPTABLE, LowRank::MAX_RANK));
@@ -211,7 +219,11 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
             }
             Op::Qkv(_) => store(&QKV_AREAS),
             Op::Linear { .. } => store(&SIDE_AREAS),
-            Op::GateUp { .. } | Op::GateLayerInput { .. } => store(&[Area::Hidden]),
+            Op::GateLayerInput { .. } => store(&[Area::Hidden]),
+            Op::GateUp { up, .. } => {
+                store(&[Area::Hidden]);
+                need(Area::Counters, group_counters(rows, up));
+            }
             Op::Attend { layer, .. } => {
                 let heads = program.heads(*layer);
                 need(Area::PartialWeights, partials * heads.query * 2 * size_of::<f32>());
@@ -248,6 +260,7 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
                 need(Area::ExpertTiles, places / TILE * size_of::<ExpertTile>());
                 need(Area::Input, packed(read_places, &expert.gate).max(packed(read_places, &expert.up)));
                 need(Area::Hidden, floats(places, expert.gate.rows));
+                need(Area::Counters, group_counters(places, &expert.up));
                 need(Area::Handoff, packed(read_places, &expert.down));
                 need(Area::Projected, floats(places, program.width));
                 if matches!(mixture.gating, Gating::Clamped(_)) {

@@ -19,7 +19,6 @@ use thread::{MatcherTask, MatcherThread, Position};
 
 use super::Shared;
 use super::prepare::{Lane, Preparation, Urgency};
-use crate::sample::mask_words;
 use crate::sched::{Job, SequenceId};
 use crate::{Error, Result};
 
@@ -87,10 +86,9 @@ impl Matchers {
     }
 
     fn order(&mut self, id: SequenceId, grammar: &Arc<NamedGrammar>, job: &Job) -> MatcherState {
-        let mask_words = mask_words(self.shared.info.vocabulary);
         self.orders += 1;
         let serial = self.orders;
-        let order = MatcherOrder { id, serial, grammar: grammar.clone(), tokens: job.reply().to_vec(), mask_words };
+        let order = MatcherOrder { id, serial, grammar: grammar.clone(), tokens: job.reply().to_vec() };
         let urgency = Urgency { priority: job.priority, id };
         let mut mailbox = self.shared.mailbox();
         let lane = Lane::for_grammar(grammar.bytes() + job.reply().len() * REPLAY_BYTES_A_TOKEN);

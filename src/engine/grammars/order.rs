@@ -16,7 +16,6 @@ pub struct MatcherOrder {
     pub grammar: Arc<NamedGrammar>,
     /// The reply so far.
     pub tokens: Vec<u32>,
-    pub mask_words: usize,
 }
 
 pub struct BuiltMatcher {
@@ -32,11 +31,8 @@ impl MatcherOrder {
 
     fn replay(&self, cache: &GrammarCache) -> Result<Box<Matcher>> {
         let mut matcher = Box::new(cache.find_or_compile(&self.grammar)?.matcher());
-        let mut mask = vec![0; self.mask_words];
         for &token in &self.tokens {
             interrupt::check()?;
-            // Masks build the lexer, and so count towards its limits. Making them again keeps those where they were.
-            matcher.write_mask(&mut mask)?;
             matcher.accept(token)?;
         }
         Ok(matcher)

@@ -165,7 +165,7 @@ pub fn damaged(how: impl std::fmt::Display) -> Error {
     error!(BadFile, "the saved session is damaged: {how}")
 }
 
-pub fn read(bytes: &[u8], shared: &Shared) -> Result<Contents> {
+pub fn read(bytes: &[u8]) -> Result<Contents> {
     ensure!(bytes.starts_with(MAGIC), BadFile, "this is not a saved session");
     let parts = bytes.split_last_chunk().filter(|(body, _)| body.len() >= PREAMBLE_BYTES);
     let (body, checksum) = parts.ok_or_else(|| damaged("it is cut short"))?;
@@ -188,7 +188,7 @@ pub fn read(bytes: &[u8], shared: &Shared) -> Result<Contents> {
     let header_end = PREAMBLE_BYTES + word(MAGIC.len() + 4) as usize;
     let header = body.get(PREAMBLE_BYTES..header_end).ok_or_else(|| damaged("its header is too long"))?;
     if format == 1 {
-        return format_1::read(header, header_end..body.len(), shared);
+        return format_1::read(header, header_end..body.len());
     }
     let index_end = body.len() - size_of::<u32>();
     let index_start = index_end.checked_sub(word(index_end) as usize).filter(|&start| start >= header_end);

@@ -5,20 +5,17 @@ use std::sync::OnceLock;
 use crate::engine::{Options, Shared};
 use crate::model::Model;
 use crate::runner::Runner;
-use crate::weights::{Tensor, WeightType};
+use crate::weights::Tensor;
 
 pub struct Identity {
     /// Equal only where the same model's pages are equal bit for bit.
     pub arithmetic: String,
-    pub uses_bf16: bool,
     vocabulary: OnceLock<String>,
 }
 
 impl Identity {
     pub fn new(options: &Options, model: &Model, runner: &Runner) -> Self {
-        let uses_bf16 =
-            model.tensors.iter().any(|tensor| matches!(tensor, Tensor::Matrix { stored: WeightType::Bf16, .. }));
-        let device = runner.backend().info().arithmetic_for(uses_bf16);
+        let device = &runner.backend().info().arithmetic;
         let weights = options.quantize.map_or("as stored", |kind| kind.name());
         let conversion = if model.tensors.iter().any(Tensor::is_bf16_as_f16) { ", BF16 as F16" } else { "" };
         // LongRoPE's frequencies depend on the engine's context.
@@ -31,7 +28,11 @@ impl Identity {
             cache.kv_type,
             cache.page_bytes
         );
-        Self { arithmetic, uses_bf16, vocabulary: OnceLock::new() }
+        Self { arithmetic, vocabulary: OnceLock::new() }
+    }
+
+    pub fn arithmetic_id(&self, model: &Model) -> String {
+        format!("{:.16}", blake3::keyed_hash(&model.info.fingerprint, self.arithmetic.as_bytes()).to_hex().as_str())
     }
 }
 

@@ -70,7 +70,7 @@ pub fn read_file(path: &Path) -> Result<Vec<u8>> {
 impl Checked {
     pub fn new(bytes: &[u8], shared: &Shared) -> Result<Self> {
         let Contents { model, model_fingerprint, vocabulary_fingerprint, histories, index, pages } =
-            format::read(bytes, shared)?;
+            format::read(bytes)?;
         let is_same_model = model_fingerprint == shared.model_fingerprint();
         let has_same_ids =
             is_same_model || vocabulary_fingerprint.is_some_and(|saved| saved == shared.vocabulary_fingerprint());

@@ -2,9 +2,8 @@
 
 use engine::backend::{Adapted, Address};
 use engine::model::Matrix;
-use engine::weights::packed::STRIP;
+use engine::weights::packed::{GROUP, STRIP};
 use engine::weights::{BLOCK, InputType};
-use half::bf16;
 
 use super::{Reference, math};
 
@@ -15,9 +14,12 @@ impl Reference {
             |at: Address, index: usize| -> f32 { bytemuck::pod_read_unaligned(&self.bytes(at)[4 * index..][..4]) };
         let input: Vec<f32> = match matrix.kind.input_type() {
             InputType::F32 => input.to_vec(),
-            InputType::Bf16 => input.iter().map(|&x| bf16::from_f32(x).to_f32()).collect(),
-            InputType::Int8 => {
-                let blocks = input.chunks(BLOCK).map(math::quantize);
+            InputType::Int16Group => {
+                let groups = input.chunks(GROUP).map(math::round_to_16_bits);
+                groups.flat_map(|group| group.codes.into_iter().map(move |code| code as f32 * group.scale)).collect()
+            }
+            InputType::Int8 | InputType::Int8Group => {
+                let blocks = input.chunks(math::scale_columns(matrix.kind)).map(math::quantize);
                 blocks.flat_map(|(scale, codes)| codes.into_iter().map(move |code| f32::from(code) * scale)).collect()
             }
         };

@@ -2,56 +2,62 @@
 
 use engine::backend::SEGMENT_TOKENS;
 use engine::model::KvType;
-use half::f16;
 
-use super::math::{exp, lane_sum, quantize};
+use super::math::{Rounded, exp, lane_sum, quantize, round_to_16_bits};
 
 /// Rounds one token's head into its share of a page.
 pub fn store(kv_type: KvType, head: &[f32], out: &mut [u8]) {
-    let bytes: Vec<u8> = match kv_type {
-        KvType::F16 => head.iter().flat_map(|x| f16::from_f32(x.clamp(-65504.0, 65504.0)).to_le_bytes()).collect(),
+    let (scale, codes): (f32, Vec<u8>) = match kv_type {
+        KvType::F16 => {
+            let clamped: Vec<f32> = head.iter().map(|x| x.clamp(-65504.0, 65504.0)).collect();
+            let Rounded { scale, codes } = round_to_16_bits(&clamped);
+            (scale, codes.iter().flat_map(|&code| (code as i16).to_le_bytes()).collect())
+        }
         KvType::Q8 => {
             let (scale, codes) = quantize(head);
-            scale.to_le_bytes().into_iter().chain(codes.iter().map(|&code| code as u8)).collect()
+            (scale, codes.iter().map(|&code| code as u8).collect())
         }
     };
-    out[..bytes.len()].copy_from_slice(&bytes);
+    out[..4].copy_from_slice(&scale.to_le_bytes());
+    out[4..][..codes.len()].copy_from_slice(&codes);
 }
 
-/// A stored head's scale and values.
-pub fn load(kv_type: KvType, bytes: &[u8], size: usize) -> (f32, Vec<f32>) {
-    match kv_type {
-        KvType::F16 => {
-            (1.0, bytes.as_chunks().0[..size].iter().map(|&bits| f16::from_le_bytes(bits).to_f32()).collect())
-        }
-        KvType::Q8 => (
-            bytemuck::pod_read_unaligned(&bytes[..4]),
-            bytes[4..][..size].iter().map(|&b| f32::from(b as i8)).collect(),
-        ),
-    }
+pub fn load(kv_type: KvType, bytes: &[u8], size: usize) -> Rounded {
+    let (scale, codes) = bytes.split_at(4);
+    let codes = match kv_type {
+        KvType::F16 => codes.as_chunks().0[..size].iter().map(|&bytes| i16::from_le_bytes(bytes).into()).collect(),
+        KvType::Q8 => codes[..size].iter().map(|&byte| (byte as i8).into()).collect(),
+    };
+    Rounded { scale: bytemuck::pod_read_unaligned(scale), codes }
 }
 
 /// `keys` and `values` start at position `first`.
-pub fn attend(
-    query: &[f32],
-    first: usize,
-    keys: &[(f32, Vec<f32>)],
-    values: &[(f32, Vec<f32>)],
-    sink: Option<f32>,
-) -> Vec<f32> {
+pub fn attend(query: &[f32], first: usize, keys: &[Rounded], values: &[Rounded], sink: Option<f32>) -> Vec<f32> {
+    let query = round_to_16_bits(query);
     let visible: Vec<usize> = (0..keys.len()).collect();
     let segments = visible.chunk_by(|a, b| (first + a) / SEGMENT_TOKENS == (first + b) / SEGMENT_TOKENS);
     let partials = segments.map(|segment| {
-        let score = |&key: &usize| query.iter().zip(&keys[key].1).fold(0.0, |s, (q, k)| q.mul_add(*k, s)) * keys[key].0;
+        let score = |&key: &usize| {
+            let dot: i32 = query.codes.iter().zip(&keys[key].codes).map(|(q, k)| q * k).sum();
+            dot as f32 * (keys[key].scale * query.scale)
+        };
         let scores: Vec<f32> = segment.iter().map(score).collect();
         let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let weights: Vec<f32> = scores.iter().map(|score| exp(score - max)).collect();
-        let mut out = vec![0.0; query.len()];
+        let shares: Vec<f32> = scores.iter().map(|score| exp(score - max)).collect();
+        let weigh = |(index, &key): (usize, &usize)| {
+            if scores[index] - max < -60.0 { 0.0 } else { shares[index] * values[key].scale }
+        };
+        let weights: Vec<f32> = segment.iter().enumerate().map(weigh).collect();
+        let add_up = |terms: &[f32]| lane_sum(first + segment[0], terms, |sum, term| sum + term);
+        let total = add_up(&weights);
+        let inverse = if total < 1e-30 { 0.0 } else { 32767.0 / total };
+        let mut dots = vec![0i32; query.codes.len()];
         for (weight, &key) in weights.iter().zip(segment) {
-            let (scale, value) = &values[key];
-            out.iter_mut().zip(value).for_each(|(out, v)| *out = (weight * scale).mul_add(*v, *out));
+            let code = (weight * inverse).round_ties_even() as i32;
+            dots.iter_mut().zip(&values[key].codes).for_each(|(dot, value)| *dot += code * value);
         }
-        (max, lane_sum(first + segment[0], &weights, |sum, p| sum + p), out)
+        let out: Vec<f32> = dots.iter().map(|&dot| dot as f32 * (total / 32767.0)).collect();
+        (max, add_up(&shares), out)
     });
     let (max, sum, out) = partials
         .reduce(|older, newer| {

@@ -2,8 +2,7 @@
 
 use engine::model::{Activation, Matrix};
 use engine::weights::packed::{GROUP, Layout};
-use engine::weights::{BLOCK, WeightType};
-use half::bf16;
+use engine::weights::{BLOCK, Format, InputType, RowGroup, WeightType};
 
 /// Folds `values` into 16 lanes, the first into lane `first_lane`, and adds the lanes as a tree.
 pub fn lane_sum(first_lane: usize, values: &[f32], add: impl Fn(f32, f32) -> f32) -> f32 {
@@ -66,6 +65,32 @@ pub fn quantize(block: &[f32]) -> (f32, Vec<i8>) {
     (largest / 127.0, block.iter().map(|x| (x * inverse).round_ties_even() as i8).collect())
 }
 
+pub struct Rounded {
+    pub scale: f32,
+    pub codes: Vec<i32>,
+}
+
+/// Rounds values to a vector of length 32,767.
+pub fn round_to_16_bits(values: &[f32]) -> Rounded {
+    let length = lane_sum(0, values, |sum, x| x.mul_add(x, sum)).sqrt();
+    let inverse = if length < 1e-15 { 0.0 } else { 32767.0 / length };
+    Rounded { scale: length / 32767.0, codes: values.iter().map(|x| (x * inverse).round_ties_even() as i32).collect() }
+}
+
+/// As [`round_to_16_bits`], for a row's part of a group of F16 or BF16 weights.
+fn round_weights(weights: &[f32]) -> Rounded {
+    let squares = |first: usize| weights[first..].iter().step_by(2).fold(0.0f32, |sum, w| w.mul_add(*w, sum));
+    let length = (squares(0) + squares(1)).sqrt();
+    let inverse = if length < 1e-15 { 0.0 } else { 32767.0 / length };
+    let code = |&weight: &f32| (f64::from(weight) * f64::from(inverse)).round_ties_even() as i32;
+    Rounded { scale: length / 32767.0, codes: weights.iter().map(code).collect() }
+}
+
+/// The columns of a quantized product's input that share a scale.
+pub fn scale_columns(kind: WeightType) -> usize {
+    if kind.input_type() == InputType::Int8Group { GROUP } else { BLOCK }
+}
+
 /// A matrix read back from the packed layout: `values [row][column]`, and `scales [row][span]` if quantized.
 pub struct PlainMatrix {
     kind: WeightType,
@@ -73,15 +98,23 @@ pub struct PlainMatrix {
     values: Vec<f32>,
     /// Each with its minimum.
     scales: Vec<(f32, f32)>,
+    /// `[row][group]`, if quantized.
+    groups: Vec<RowGroup>,
+    /// `[row][group]`, in F16 and BF16.
+    rounded: Vec<Rounded>,
 }
 
 impl PlainMatrix {
     pub fn unpack(matrix: Matrix, bytes: &[u8]) -> Self {
         let (layout, columns) = (Layout::new(matrix.kind, matrix.columns), matrix.columns.next_multiple_of(BLOCK));
         let (mut values, mut scales) = (vec![0.0; matrix.rows * columns], Vec::new());
+        let (mut groups, mut rounded) = (Vec::new(), Vec::new());
         for (row, values) in values.chunks_mut(columns).enumerate() {
             let Some(format) = matrix.kind.format() else {
                 layout.decode_row(bytes, row, values);
+                if matrix.kind.input_type() == InputType::Int16Group {
+                    rounded.extend(values.chunks(GROUP).map(round_weights));
+                }
                 continue;
             };
             for (group, values) in values.chunks_mut(GROUP).enumerate() {
@@ -91,9 +124,10 @@ impl PlainMatrix {
                     .iter_mut()
                     .zip(group.codes.as_flattened())
                     .for_each(|(value, &code)| *value = format.value(code) as f32);
+                groups.push(group);
             }
         }
-        Self { kind: matrix.kind, columns, values, scales }
+        Self { kind: matrix.kind, columns, values, scales, groups, rounded }
     }
 
     pub fn row(&self, row: usize) -> impl Iterator<Item = f32> {
@@ -109,16 +143,19 @@ impl PlainMatrix {
     pub fn times(&self, input: &[f32]) -> Vec<f32> {
         let mut input = input.to_vec();
         input.resize(self.columns, 0.0);
-        if self.kind == WeightType::Bf16 {
-            input.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32());
+        if self.kind.input_type() == InputType::Int16Group {
+            return self.times_in_16_bits(&input);
         }
-        let blocks: Vec<_> = input.chunks(BLOCK).map(quantize).collect();
-        let odd_first = usize::from(self.kind == WeightType::Bf16);
+        let blocks: Vec<_> = input.chunks(scale_columns(self.kind)).map(quantize).collect();
         let part = |row: usize, columns: std::ops::Range<usize>| {
             let values = &self.values[row * self.columns..];
             let Some(format) = self.kind.format() else {
-                return columns.fold(0.0, |part, at| values[at ^ odd_first].mul_add(input[at ^ odd_first], part));
+                return columns.fold(0.0, |part, at| values[at].mul_add(input[at], part));
             };
+            if format.has_integer_scales() {
+                let (scale, codes) = &blocks[columns.start / GROUP];
+                return self.part_with_integer_scales(format, row * self.columns + columns.start, codes) * scale;
+            }
             let span = BLOCK / format.spans;
             columns.step_by(span).fold(0.0, |part, start| {
                 let (input_scale, codes) = (blocks[start / BLOCK].0, &blocks[start / BLOCK].1[start % BLOCK..][..span]);
@@ -132,6 +169,31 @@ impl PlainMatrix {
         let groups = (0..self.columns).step_by(GROUP).map(|start| start..self.columns.min(start + GROUP));
         let total = |row| groups.clone().fold(0.0, |total, columns| total + part(row, columns));
         (0..self.values.len() / self.columns).map(total).collect()
+    }
+
+    fn times_in_16_bits(&self, input: &[f32]) -> Vec<f32> {
+        let inputs: Vec<Rounded> = input.chunks(GROUP).map(round_to_16_bits).collect();
+        let total = |weights: &[Rounded]| {
+            weights.iter().zip(&inputs).fold(0.0, |total, (weights, input)| {
+                let dot: i32 = weights.codes.iter().zip(&input.codes).map(|(weight, x)| weight * x).sum();
+                (dot as f32).mul_add(weights.scale * input.scale, total)
+            })
+        };
+        self.rounded.chunks(inputs.len()).map(total).collect()
+    }
+
+    /// The group of weights that begins at `start`, times the codes of an input.
+    fn part_with_integer_scales(&self, format: Format, start: usize, codes: &[i8]) -> f32 {
+        let (group, span_len) = (&self.groups[start / GROUP], BLOCK / format.spans);
+        let (mut dot, mut minimums) = (0i32, 0i32);
+        for (column, (&code, &value)) in codes.iter().zip(&self.values[start..]).enumerate() {
+            dot += group.multiplier(format, column / span_len, 0) * value as i32 * i32::from(code);
+            if format.has_minimum {
+                minimums += group.multiplier(format, column / span_len, 1) * i32::from(code);
+            }
+        }
+        let part = dot as f32 * group.factor(format, 0);
+        if format.has_minimum { (minimums as f32).mul_add(group.factor(format, 1), part) } else { part }
     }
 }
 

@@ -57,6 +57,10 @@ fn draw_token(logits: &[f32], max: f32, draw: &Draw) -> usize {
     kept.truncate(draw.top_k as usize);
     kept.truncate(reaching(&kept, draw.nucleus_mass(total(&kept))) + 1);
     kept.retain(|&token| mass(token) >= u64::from(draw.min_mass));
-    kept.sort_unstable();
-    kept[reaching(&kept, draw.target_mass(total(&kept)) + 1)]
+    // The back ends work in f32, so they could differ from this where two scores agree to seven digits.
+    let waiting_time =
+        |&token: &usize| -(-(draw.ticket(token as u32) as f64) / 2f64.powi(64)).ln_1p() / mass(token) as f64;
+    kept.into_iter()
+        .min_by(|a, b| waiting_time(a).total_cmp(&waiting_time(b)))
+        .expect("the first-ranked token survives")
 }

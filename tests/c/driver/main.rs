@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 mod abi;
+mod digests;
 mod guest;
 mod header;
 mod programs;

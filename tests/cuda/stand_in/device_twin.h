@@ -49,6 +49,8 @@ inline u32 max(u32 a, u32 b) { return a > b ? a : b; }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline u64 __umul64hi(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }
 template <class T> T __ldg(const T *from) { return *from; }
 

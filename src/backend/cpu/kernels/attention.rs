@@ -1,12 +1,15 @@
 //! A tile of queries against one segment of one head's keys and values, and the fold of segments.
+//!
+//! Both products are exact [sums of 16-bit integers](super::pairs). What an unused place in a page holds is never seen:
+//! its score is replaced, and its weight is 0.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::math::{exp, vectors, vectors_mut};
-use super::tile::{Ahead, Cells, F16Cells, F32Cells, I8Cells, Lanes, Tile, accumulate_cells, half_of, run_tiles};
+use super::math::{LEAST_EXPONENT, exp, exp_of_negative, vectors, vectors_mut};
+use super::pairs::{ByteCells, LENGTH, PairCells, PairTile, WordCells, Words};
+use super::tile::{Ahead, run_tiles};
 use crate::backend::SEGMENT_TOKENS;
-use crate::backend::cpu::simd::{InstructionSet, Simd, with_simd};
+use crate::backend::cpu::simd::{InstructionSet, LANES, Simd, with_simd};
 use crate::model::{KvType, PAGE_TOKENS};
 
 pub const SEGMENT_PAGES: usize = SEGMENT_TOKENS / PAGE_TOKENS;
@@ -29,9 +32,15 @@ pub struct Segment<'a> {
     pub next: *const u8,
 }
 
-/// Each slice has one entry, or one padded head, per query.
+/// The words of a rounded query: the pairs of its codes, and then the bits of its scale.
+pub fn query_words(stored_size: usize) -> usize {
+    stored_size / 2 + 1
+}
+
+/// Each slice has one entry, or one head, per query.
 pub struct Queries<'a> {
-    pub heads: &'a [f32],
+    /// See [`query_words`].
+    pub heads: &'a [i32],
     /// Offsets in the segment that the query sees; may be empty.
     pub visible: &'a [Range<usize>],
     pub scores: &'a mut [f32],
@@ -40,32 +49,18 @@ pub struct Queries<'a> {
 }
 
 pub fn attend_segment(set: InstructionSet, segment: &Segment, queries: Queries) {
-    let Queries { heads, visible, scores, softmax, outputs } = queries;
-    attend_together(set, segment, Queries { heads, visible, scores, softmax, outputs });
-    // A weight of zero does not cancel a NaN value, so a query that one may have reached unseen is done again alone.
-    let stored = segment.size.next_multiple_of(32);
-    for (query, keys) in visible.iter().enumerate().filter(|&(_, keys)| !keys.is_empty() && *keys != segment.keys) {
-        let outputs = &mut outputs[query * stored..][..stored];
-        if outputs.iter().fold(false, |found, output| found | output.is_nan()) {
-            let (heads, visible, softmax) = (&heads[query * stored..], &visible[query..=query], &mut softmax[query..]);
-            let seen = Segment { keys: keys.clone(), ..*segment };
-            attend_together(set, &seen, Queries { heads, visible, scores, softmax, outputs });
-        }
-    }
-}
-
-fn attend_together(set: InstructionSet, segment: &Segment, queries: Queries) {
     match segment.kv_type {
-        KvType::F16 => with_simd!(set, |s| attend::<_, F16Cells>(s, segment, queries)),
-        KvType::Q8 => with_simd!(set, |s| attend::<_, I8Cells>(s, segment, queries)),
+        KvType::F16 => with_simd!(set, |s| attend(s, WordCells, segment, queries)),
+        KvType::Q8 => with_simd!(set, |s| attend(s, ByteCells, segment, queries)),
     }
 }
 
+/// A query's row of `scores` holds its dots with the keys, then its scores, then its weights, and at last their codes.
 #[inline(always)]
-fn attend<S: Simd, C: Cells>(s: S, segment: &Segment, queries: Queries) {
+fn attend<S: Simd, C: PairCells<S>>(s: S, form: C, segment: &Segment, queries: Queries) {
     let Queries { heads, visible, scores, softmax, outputs } = queries;
     let (count, stored) = (visible.len(), segment.size.next_multiple_of(32));
-    let cell = 2 * C::HALF_BYTES;
+    let (cell, words) = (C::BYTES, query_words(stored));
     let pages = segment.keys.start / PAGE_TOKENS..segment.keys.end.div_ceil(PAGE_TOKENS);
     let ahead = |page: usize, part: usize| {
         let next = match (page + 1 < pages.end, part) {
@@ -73,72 +68,106 @@ fn attend<S: Simd, C: Cells>(s: S, segment: &Segment, queries: Queries) {
             (false, 0) => segment.pages[pages.start][1].as_ptr(),
             (false, _) => segment.next,
         };
-        Ahead::new::<S>(next, count, S::FLOAT_TOKENS)
+        Ahead::new::<S>(next, count, S::TILE_TOKENS)
     };
 
+    // `[part][key]`.
+    let mut scales = [[0.0f32; SEGMENT_TOKENS]; 2];
     for page in pages.clone() {
-        let (cells, scales) = segment.pages[page][0].split_at(stored * cell);
-        let out = (&mut scores[page * PAGE_TOKENS..], SCORES);
-        let cells = &cells[..segment.size * cell];
-        let mut tile = PageTile::<S, C>::new(s, cells, (heads, stored), out, false, ahead(page, 0));
-        run_tiles::<S, _>(count, &mut tile);
-        scale_page(s, scales, &mut scores[..count * SCORES], page);
+        for (scales, part) in scales.iter_mut().zip(segment.pages[page]) {
+            let scales = &mut scales[page * PAGE_TOKENS..][..PAGE_TOKENS];
+            bytemuck::cast_slice_mut(scales).copy_from_slice(&part[stored / 2 * cell..][..4 * PAGE_TOKENS]);
+        }
+    }
+
+    for page in pages.clone() {
+        let cells = &segment.pages[page][0][..segment.size.div_ceil(2) * cell];
+        let inputs = Words { words: heads, stride: words };
+        let sums = Words { words: bytemuck::cast_slice_mut(&mut scores[page * PAGE_TOKENS..]), stride: SCORES };
+        run_tiles::<S, _>(count, &mut PairTile { s, form, cells, inputs, sums, resumes: false, ahead: ahead(page, 0) });
     }
 
     let span = pages.start * PAGE_TOKENS..pages.end * PAGE_TOKENS;
-    for ((scores, visible), softmax) in scores.chunks_exact_mut(SCORES).zip(visible).zip(softmax) {
-        if visible.is_empty() {
-            scores[span.clone()].fill(0.0);
-            continue;
+    for (query, scores) in scores.chunks_exact_mut(SCORES).take(count).enumerate() {
+        if !visible[query].is_empty() {
+            let query_scale = f32::from_bits(heads[(query + 1) * words - 1] as u32);
+            softmax[query] = weigh(s, &scales, query_scale, visible[query].clone(), span.clone(), scores);
         }
-        scores[span.start..visible.start].fill(f32::NEG_INFINITY);
-        scores[visible.end..span.end].fill(f32::NEG_INFINITY);
-        *softmax = weigh(s, &mut scores[span.clone()]);
     }
 
     for page in pages.clone() {
-        let (cells, scales) = segment.pages[page][1].split_at(stored * cell);
-        scale_page(s, scales, &mut scores[..count * SCORES], page);
-        // Only stored values are read: a zero weight would not cancel a NaN left in the page.
         let start = page * PAGE_TOKENS;
-        let keys = segment.keys.start.max(start) - start..segment.keys.end.min(start + PAGE_TOKENS) - start;
+        let pairs = (segment.keys.start.max(start) - start) / 2
+            ..(segment.keys.end.min(start + PAGE_TOKENS) - start).div_ceil(2);
         let mut ahead = ahead(page, 1);
-        for (strip, cells) in cells.chunks_exact(PAGE_TOKENS * cell).enumerate() {
-            let (weights, out) = ((&scores[start + keys.start..], SCORES), (&mut outputs[strip * 32..], stored));
-            let cells = &cells[keys.start * cell..keys.end * cell];
-            let mut tile = PageTile::<S, C>::new(s, cells, weights, out, page > pages.start, ahead);
+        for (strip, cells) in
+            segment.pages[page][1][..stored / 2 * cell].chunks_exact(PAGE_TOKENS / 2 * cell).enumerate()
+        {
+            let inputs = Words { words: bytemuck::cast_slice(&scores[start / 2 + pairs.start..]), stride: SCORES };
+            let sums = Words { words: bytemuck::cast_slice_mut(&mut outputs[strip * 32..]), stride: stored };
+            let cells = &cells[pairs.start * cell..pairs.end * cell];
+            let mut tile = PairTile { s, form, cells, inputs, sums, resumes: page > pages.start, ahead };
             run_tiles::<S, _>(count, &mut tile);
             ahead = tile.ahead;
         }
     }
-}
 
-/// Multiplies every query's scores in one page by the page's scales, if it has any.
-#[inline(always)]
-fn scale_page<S: Simd>(s: S, scales: &[u8], scores: &mut [f32], page: usize) {
-    for (half, scales) in scales.chunks_exact(F32Cells::HALF_BYTES).enumerate() {
-        let scales = F32Cells::load(s, scales);
-        for scores in scores.chunks_exact_mut(SCORES) {
-            let scores = &mut vectors_mut(scores)[2 * page + half];
-            *scores = s.to_array(s.mul(s.load(scores), scales));
+    for (outputs, scores) in outputs.chunks_exact_mut(stored).zip(scores.chunks_exact(SCORES)).take(count) {
+        let scale = s.splat(scores[WEIGHT_SCALE]);
+        for output in vectors_mut(outputs) {
+            *output = s.to_array(s.mul(s.to_float(s.to_bits(s.load(output))), scale));
         }
     }
 }
 
-/// Turns scores into weights.
+/// Where, in the padding of a query's scores, the scale of its weights' codes is kept.
+const WEIGHT_SCALE: usize = SEGMENT_TOKENS;
+
+/// Turns a query's dots with the keys of `span` into the codes of their weights, which add up to 32,767.
 #[inline(always)]
-fn weigh<S: Simd>(s: S, scores: &mut [f32]) -> Softmax {
+fn weigh<S: Simd>(
+    s: S,
+    [key_scales, value_scales]: &[[f32; SEGMENT_TOKENS]; 2],
+    query_scale: f32,
+    visible: Range<usize>,
+    span: Range<usize>,
+    scores: &mut [f32],
+) -> Softmax {
+    for (score, key_scale) in vectors_mut(&mut scores[span.clone()]).iter_mut().zip(vectors(&key_scales[span.clone()]))
+    {
+        let scale = s.mul(s.load(key_scale), s.splat(query_scale));
+        *score = s.to_array(s.mul(s.to_float(s.to_bits(s.load(score))), scale));
+    }
+    if visible != span {
+        scores[span.start..visible.start].fill(f32::NEG_INFINITY);
+        scores[visible.end..span.end].fill(f32::NEG_INFINITY);
+    }
     let mut largest = s.splat(f32::NEG_INFINITY);
-    for score in vectors(scores) {
-        largest = s.max(largest, s.load(score));
+    for [low, high] in vectors(&scores[span.clone()]).as_chunks().0 {
+        largest = s.max(largest, s.max(s.load(low), s.load(high)));
     }
     let largest = s.largest(largest);
-    let mut sums = s.splat(0.0);
-    for score in vectors_mut(scores) {
-        let weight = exp(s, s.sub(s.load(score), s.splat(largest)));
-        sums = s.add(sums, weight);
+
+    let (mut sums, mut weight_sums) = (s.splat(0.0), s.splat(0.0));
+    for (score, value_scale) in
+        vectors_mut(&mut scores[span.clone()]).iter_mut().zip(vectors(&value_scales[span.clone()]))
+    {
+        let exponent = s.sub(s.load(score), s.splat(largest));
+        let share = exp_of_negative(s, exponent);
+        // The scale of a value that is not seen may be anything.
+        let weight = s.zero_where_less(exponent, s.splat(LEAST_EXPONENT), s.mul(share, s.load(value_scale)));
+        (sums, weight_sums) = (s.add(sums, share), s.add(weight_sums, weight));
         *score = s.to_array(weight);
     }
+
+    let total = s.sum(weight_sums);
+    let inverse = s.splat(if total < 1e-30 { 0.0 } else { LENGTH / total });
+    let row: &mut [[f32; LANES]] = vectors_mut(&mut scores[..SEGMENT_TOKENS]);
+    for vector in span.start / LANES..span.end / LANES {
+        let codes = s.to_i16(s.round(s.mul(s.load(&row[vector]), inverse)));
+        bytemuck::cast_slice_mut(row)[vector] = codes;
+    }
+    scores[WEIGHT_SCALE] = total / LENGTH;
     [largest, s.sum(sums)]
 }
 
@@ -157,59 +186,4 @@ pub fn fold<S: Simd>(s: S, older: (&mut Softmax, &mut [f32]), newer: (Softmax, &
 #[inline(always)]
 pub fn sum_with_sink<S: Simd>(s: S, [largest, sum]: Softmax, sink: f32) -> f32 {
     sum + s.to_array(exp(s, s.splat(sink - largest)))[0]
-}
-
-/// Cells of a page times each query's inputs, into 32 floats per query. Slices come with their stride per query.
-struct PageTile<'a, S, C> {
-    s: S,
-    cells: &'a [u8],
-    inputs: (&'a [f32], usize),
-    out: (&'a mut [f32], usize),
-    /// Whether the sums go on from what `out` holds.
-    resumes: bool,
-    ahead: Ahead,
-    kind: PhantomData<C>,
-}
-
-impl<'a, S, C> PageTile<'a, S, C> {
-    #[inline(always)]
-    fn new(
-        s: S,
-        cells: &'a [u8],
-        inputs: (&'a [f32], usize),
-        out: (&'a mut [f32], usize),
-        resumes: bool,
-        ahead: Ahead,
-    ) -> Self {
-        Self { s, cells, inputs, out, resumes, ahead, kind: PhantomData }
-    }
-
-    #[inline(always)]
-    fn lanes(&mut self, query: usize) -> &mut Lanes {
-        self.out.0[query * self.out.1..].first_chunk_mut().expect("each query has whole strips")
-    }
-}
-
-impl<S: Simd, C: Cells> Tile for PageTile<'_, S, C> {
-    const TOKENS: usize = S::FLOAT_TOKENS;
-
-    #[inline(always)]
-    fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, query: usize) {
-        let s = self.s;
-        let mut sums = [[s.splat(0.0); HALVES]; TOKENS];
-        if self.resumes {
-            for t in 0..TOKENS {
-                for h in 0..HALVES {
-                    sums[t][h] = s.load(half_of(self.lanes(query + t), half + h));
-                }
-            }
-        }
-        let inputs = (&self.inputs.0[query * self.inputs.1..], self.inputs.1);
-        accumulate_cells::<S, C, HALVES, TOKENS>(s, self.cells, half, inputs, &mut sums, &mut self.ahead);
-        for t in 0..TOKENS {
-            for h in 0..HALVES {
-                *half_of(self.lanes(query + t), half + h) = s.to_array(sums[t][h]);
-            }
-        }
-    }
 }

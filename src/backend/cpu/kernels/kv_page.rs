@@ -1,14 +1,18 @@
-//! One head's part of a page on the CPU, laid out so that attention is two strip products.
+//! One head's part of a page on the CPU, laid out so that attention is two integer strip products.
 //!
 //! ```text
-//! keys   = [dimension][32 tokens]                     lanes are keys
-//! values = [32 dimensions at a time][token][32]       lanes are dimensions
+//! keys   = [pair of dimensions][32 tokens][2]                     lanes are keys
+//! values = [32 dimensions at a time][pair of tokens][32][2]       lanes are dimensions
 //! ```
-//! Elements are f16, or signed bytes followed by `[token] f32` scales.
+//! Elements are signed integers of 16 or 8 bits, and each part ends with `[token] f32` scales.
 
-use super::math::{quantizing_scale, vectors};
+use super::math::{quantizing_scale, vectors, vectors_mut};
+use super::pairs::round_to_16_bits;
 use crate::backend::cpu::simd::Simd;
 use crate::model::{Heads, KvType, PAGE_TOKENS};
+
+/// Larger elements are stored as this, which is what they become in f16 on a GPU.
+const LARGEST_ELEMENT: f32 = 65504.0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Part {
@@ -21,19 +25,22 @@ pub enum Part {
 pub fn store<S: Simd>(
     s: S,
     (kv_type, part): (KvType, Part),
-    head: &[f32],
+    head: &mut [f32],
     token: usize,
     mut write: impl FnMut(usize, &[u8]),
 ) {
-    let mut rounded = [0; 2 * Heads::MAX_SIZE];
+    let mut rounded = [0i16; Heads::MAX_SIZE];
     match kv_type {
         KvType::F16 => {
-            for (x, out) in vectors(head).iter().zip(rounded.as_chunks_mut().0) {
-                *out = s.to_f16(s.max(s.splat(-65504.0), s.min(s.splat(65504.0), s.load(x))));
+            for x in vectors_mut(head) {
+                *x = s.to_array(s.max(s.splat(-LARGEST_ELEMENT), s.min(s.splat(LARGEST_ELEMENT), s.load(x))));
             }
-            scatter::<2>(part, &rounded[..2 * head.len()], token, write);
+            let scale = round_to_16_bits(s, head, &mut rounded);
+            write(2 * PAGE_TOKENS * head.len() + 4 * token, &scale.to_ne_bytes());
+            scatter::<2>(part, bytemuck::cast_slice(&rounded[..head.len()]), token, write);
         }
         KvType::Q8 => {
+            let rounded: &mut [u8] = bytemuck::cast_slice_mut(&mut rounded);
             let (scale, inverse) = quantizing_scale(s, head);
             for (x, out) in vectors(head).iter().zip(rounded.as_chunks_mut().0) {
                 *out = s.to_i8(s.round(s.mul(s.load(x), inverse)));
@@ -46,12 +53,19 @@ pub fn store<S: Simd>(
 
 #[inline(always)]
 fn scatter<const BYTES: usize>(part: Part, rounded: &[u8], token: usize, mut write: impl FnMut(usize, &[u8])) {
-    let run = if part == Part::Keys { BYTES } else { 32 * BYTES };
-    let offset = |index: usize| (index * PAGE_TOKENS + token) * run;
     match part {
-        Part::Keys => rounded.chunks_exact(BYTES).enumerate().for_each(|(index, bytes)| write(offset(index), bytes)),
+        Part::Keys => {
+            for (pair, bytes) in rounded.chunks_exact(2 * BYTES).enumerate() {
+                write((pair * PAGE_TOKENS + token) * 2 * BYTES, bytes);
+            }
+        }
         Part::Values => {
-            rounded.chunks_exact(32 * BYTES).enumerate().for_each(|(index, bytes)| write(offset(index), bytes))
+            for (strip, elements) in rounded.chunks_exact(32 * BYTES).enumerate() {
+                let first = (strip * PAGE_TOKENS + token - token % 2) * 32 + token % 2;
+                for (lane, bytes) in elements.chunks_exact(BYTES).enumerate() {
+                    write((first + 2 * lane) * BYTES, bytes);
+                }
+            }
         }
     }
 }

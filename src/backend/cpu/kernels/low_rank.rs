@@ -5,6 +5,7 @@ use super::math::vectors;
 use super::product::Lanes;
 use crate::backend::LowRank;
 use crate::backend::cpu::simd::{LANES, Simd};
+use crate::weights::packed::GROUP_BLOCKS;
 use crate::weights::{BLOCK, InputType};
 
 const RANKS: usize = LowRank::RANK_STEP;
@@ -32,19 +33,19 @@ pub fn lower<S: Simd>(s: S, down: &[f32], (inputs, form): (Inputs, InputType), r
 fn expand<S: Simd>(s: S, inputs: Inputs, form: InputType, at: usize) -> [S::F; 2] {
     let mut widened = [0.0; BLOCK];
     let values = match form {
-        InputType::Int8 => {
+        InputType::Int8 | InputType::Int8Group => {
             let block = &inputs.int8[at];
             let (codes, scale) = (block.codes.as_chunks().0, s.splat(block.scale));
             return [s.mul(s.to_float(s.load_i8(&codes[0])), scale), s.mul(s.to_float(s.load_i8(&codes[1])), scale)];
         }
         InputType::F32 => &inputs.f32[at],
-        InputType::Bf16 if s.has_bf16() => {
-            for (out, &bits) in widened.iter_mut().zip(bytemuck::cast_slice::<_, u16>(&inputs.bf16[at])) {
-                *out = f32::from_bits(u32::from(bits) << 16);
+        InputType::Int16Group => {
+            let group = &inputs.int16[at / GROUP_BLOCKS];
+            for (out, &code) in widened.iter_mut().zip(&group.codes[at % GROUP_BLOCKS * BLOCK..][..BLOCK]) {
+                *out = f32::from(code) * group.scale;
             }
             &widened
         }
-        InputType::Bf16 => &inputs.bf16[at],
     };
     [s.load(&vectors(values)[0]), s.load(&vectors(values)[1])]
 }

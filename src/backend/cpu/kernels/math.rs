@@ -14,11 +14,20 @@ pub fn vectors_mut(row: &mut [f32]) -> &mut [[f32; LANES]] {
     row.as_chunks_mut().0
 }
 
+/// Below this, [`exp`] gives 0.
+pub const LEAST_EXPONENT: f32 = -60.0;
+
 #[inline(always)]
 pub fn exp<S: Simd>(s: S, x: S::F) -> S::F {
-    let limit = s.splat(-60.0);
+    exp_of_negative(s, s.min(s.splat(60.0), x))
+}
+
+/// [`exp`], without its upper limit.
+#[inline(always)]
+pub fn exp_of_negative<S: Simd>(s: S, x: S::F) -> S::F {
+    let limit = s.splat(LEAST_EXPONENT);
     // Clamping below as well keeps the lanes that end as zero clear of subnormals, which are slow.
-    s.zero_where_less(x, limit, exp_in_range(s, s.max(limit, s.min(s.splat(60.0), x))))
+    s.zero_where_less(x, limit, exp_in_range(s, s.max(limit, x)))
 }
 
 #[inline(always)]

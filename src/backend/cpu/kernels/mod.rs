@@ -3,14 +3,15 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod attention;
-mod codebook;
 pub mod delta_rule;
 pub mod encoder;
 pub mod gates;
+mod half_floats;
 pub mod inputs;
 pub mod kv_page;
 pub mod low_rank;
 pub mod math;
+pub mod pairs;
 pub mod product;
 mod quantized;
 pub mod sample;

@@ -2,15 +2,14 @@
 //!
 //! A group of weights stays in the first-level cache while every token passes it, and the next group arrives meanwhile.
 
-use std::marker::PhantomData;
-
+use super::half_floats::{self, Bf16, F16, HalfFloat};
 use super::inputs::{FloatBlock, Inputs};
 use super::quantized;
 pub use super::tile::Lanes;
-use super::tile::{Ahead, Bf16Cells, Cells, F16Cells, F32Cells, Tile, accumulate_cells, add_parts, run_tiles};
+use super::tile::{Ahead, Tile, add_parts, first, run_tiles};
 use crate::backend::cpu::simd::{InstructionSet, Simd, with_simd};
-use crate::weights::packed::{GROUP_BLOCKS, STRIP, group_bytes};
-use crate::weights::{BLOCK, WeightType, match_quantized};
+use crate::weights::packed::{GROUP, GROUP_BLOCKS, group_bytes};
+use crate::weights::{WeightType, match_quantized};
 
 /// `totals[t] = strip · inputs[first_row + t]`.
 pub fn strip_product(
@@ -20,16 +19,13 @@ pub fn strip_product(
     first_row: usize,
     totals: &mut [Lanes],
 ) {
+    bytemuck::fill_zeroes(totals);
     let job = Job { kind, strip, rows: inputs.rows, first_row, totals };
     match_quantized!(kind,
         const KIND => job.quantized::<KIND>(set, inputs),
-        WeightType::F32 => with_simd!(set, |s| job.float::<_, F32Cells>(s, inputs.f32)),
-        WeightType::F16 => with_simd!(set, |s| job.float::<_, F16Cells>(s, inputs.f32)),
-        WeightType::Bf16 => with_simd!(set, |s| if s.has_bf16() {
-            job.float::<_, Bf16Cells<true>>(s, inputs.bf16)
-        } else {
-            job.float::<_, Bf16Cells<false>>(s, inputs.bf16)
-        }),
+        WeightType::F32 => with_simd!(set, |s| job.floats(s, inputs)),
+        WeightType::F16 => job.half_floats::<F16>(set, inputs),
+        WeightType::Bf16 => job.half_floats::<Bf16>(set, inputs),
     );
 }
 
@@ -44,57 +40,71 @@ struct Job<'a> {
 impl<'a> Job<'a> {
     /// Each group's weights, and the tokens' inputs for it.
     #[inline(always)]
-    fn groups<B>(
-        &self,
-        kind: WeightType,
-        blocks: &'a [B],
-    ) -> impl Iterator<Item = (&'a [u8], &'a [[B; GROUP_BLOCKS]])> + use<'a, B> {
+    fn groups<G>(&self, kind: WeightType, inputs: &'a [G]) -> impl Iterator<Item = (&'a [u8], &'a [G])> + use<'a, G> {
         let tokens = self.first_row..self.first_row + self.totals.len();
-        let inputs = blocks.as_chunks().0.chunks_exact(self.rows).map(move |inputs| &inputs[tokens.clone()]);
+        let inputs = inputs.chunks_exact(self.rows).map(move |inputs| &inputs[tokens.clone()]);
         self.strip.chunks(group_bytes(kind, GROUP_BLOCKS)).zip(inputs)
     }
 
     fn quantized<const KIND: usize>(self, set: InstructionSet, inputs: Inputs<'a>) {
-        let groups = self.groups(WeightType::ALL[KIND], inputs.int8);
-        bytemuck::fill_zeroes(self.totals);
+        let groups = self.groups(WeightType::ALL[KIND], inputs.int8.as_chunks().0);
+        // With fewer tokens, arranging the codes for i8mm takes longer than it saves.
+        #[cfg(target_arch = "aarch64")]
+        if let InstructionSet::Neon(neon) = set
+            && let Some(s) = neon.with_i8mm().filter(|_| self.totals.len() > 4)
+        {
+            return s.vectorize(
+                #[inline(always)]
+                || quantized::strip::<_, KIND>(s, groups, self.totals),
+            );
+        }
         with_simd!(set, |s| quantized::strip::<_, KIND>(s, groups, self.totals));
     }
 
+    fn half_floats<H: HalfFloat>(self, set: InstructionSet, inputs: Inputs<'a>) {
+        let groups = self.groups(self.kind, inputs.int16);
+        with_simd!(set, |s| half_floats::strip::<_, H>(s, groups, self.totals));
+    }
+
     #[inline(always)]
-    fn float<S: Simd, C: Cells>(self, s: S, blocks: &'a [FloatBlock]) {
-        self.totals.fill([0.0; STRIP]);
-        for (group, inputs) in self.groups(self.kind, blocks) {
-            let ahead = Ahead::new::<S>(group.as_ptr_range().end, inputs.len(), S::FLOAT_TOKENS);
-            let block_bytes = group_bytes(self.kind, 1);
-            let mut tile =
-                FloatTile { s, group, block_bytes, inputs, totals: self.totals, ahead, cells: PhantomData::<C> };
-            run_tiles::<S, _>(inputs.len(), &mut tile);
+    fn floats<S: Simd>(self, s: S, inputs: Inputs<'a>) {
+        for (group, inputs) in self.groups(self.kind, inputs.f32.as_chunks().0) {
+            let ahead = Ahead::new::<S>(group.as_ptr_range().end, inputs.len(), S::TILE_TOKENS);
+            run_tiles::<S, _>(inputs.len(), &mut FloatTile { s, group, inputs, totals: self.totals, ahead });
         }
     }
 }
 
-struct FloatTile<'a, S, C> {
+struct FloatTile<'a, S> {
     s: S,
     group: &'a [u8],
-    block_bytes: usize,
     inputs: &'a [[FloatBlock; GROUP_BLOCKS]],
     totals: &'a mut [Lanes],
     ahead: Ahead,
-    cells: PhantomData<C>,
 }
 
-impl<S: Simd, C: Cells> Tile for FloatTile<'_, S, C> {
-    const TOKENS: usize = S::FLOAT_TOKENS;
+impl<S: Simd> Tile for FloatTile<'_, S> {
+    const TOKENS: usize = S::TILE_TOKENS;
 
     #[inline(always)]
     fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, token: usize) {
-        let s = self.s;
-        let inputs = self.inputs[token..].as_flattened().as_flattened();
+        const CELL_BYTES: usize = size_of::<Lanes>();
+        let (s, inputs, mut ahead) = (self.s, &self.inputs[token..][..TOKENS], self.ahead);
         let mut parts = [[s.splat(0.0); HALVES]; TOKENS];
-        for (block, cells) in self.group.chunks_exact(self.block_bytes).enumerate() {
-            let inputs = (&inputs[block * BLOCK..], GROUP_BLOCKS * BLOCK);
-            accumulate_cells::<S, C, HALVES, TOKENS>(s, cells, half, inputs, &mut parts, &mut self.ahead);
+        for (column, cell) in (0..GROUP).zip(self.group.chunks_exact(CELL_BYTES)) {
+            ahead.keep_pace(CELL_BYTES);
+            let mut weights = [s.splat(0.0); HALVES];
+            for h in 0..HALVES {
+                weights[h] = s.as_float(s.load_bytes(first(&cell[(half + h) % 2 * CELL_BYTES / 2..])));
+            }
+            for t in 0..TOKENS {
+                let input = s.splat(inputs[t].as_flattened()[column]);
+                for h in 0..HALVES {
+                    parts[t][h] = s.fma(weights[h], input, parts[t][h]);
+                }
+            }
         }
+        self.ahead = ahead;
         add_parts(s, &parts, half, &mut self.totals[token..]);
     }
 }

@@ -3,7 +3,7 @@
 use super::math::{exp, vectors};
 use crate::backend::cpu::simd::{LANES, Simd};
 use crate::backend::{Batch, Output, Pick};
-use crate::sample::{Choice, Draw, MASS_ONE, TopToken};
+use crate::sample::{Choice, Draw, MASS_ONE, TopToken, race_score};
 
 /// Tokens that one maximum stands for when candidates are gathered. A word of a mask has as many.
 const RUN: usize = 32;
@@ -149,17 +149,19 @@ fn draw_token(draw: &Draw, masses: &mut [u32], scratch: &mut [u32]) -> usize {
     keep_first_ranked(masses, top_k as u64, |_| 1);
     let nucleus = draw.nucleus_mass(if limits_count { total(masses) } else { whole });
     keep_first_ranked(masses, nucleus, |mass| mass);
-    for mass in masses.iter_mut() {
-        *mass = if *mass < draw.min_mass { 0 } else { *mass };
-    }
-    let mut remaining = draw.target_mass(total(masses));
+    let (mut winner, mut best) = (0, 0.0);
     for (&mass, &token) in masses.iter().zip(&*tokens) {
-        match remaining.checked_sub(u64::from(mass)) {
-            Some(rest) => remaining = rest,
-            None => return token as usize,
+        let ticket = draw.ticket(token);
+        // A score is below the mass divided by the ticket, which rules out nearly every token.
+        let least_mass = best * (0.999 / 16_777_216.0) * (ticket >> 40) as u32 as f32;
+        if mass as f32 > least_mass && mass >= draw.min_mass {
+            let score = race_score(mass, ticket);
+            if score > best {
+                (winner, best) = (token, score);
+            }
         }
     }
-    unreachable!("the target is below the survivors' mass")
+    winner as usize
 }
 
 /// Zeroes all but the shortest run of first-ranked masses whose weights add up to `wanted`.

@@ -1,6 +1,6 @@
 //! Register tiles: up to six tokens against one or both 16-row halves of a strip.
 //!
-//! Float weights, cached keys and cached values all have the shape `[cell][32 lanes]`, so one loop serves them all.
+//! Weights, cached keys and cached values all have the shape `[cell][32 lanes]`.
 
 use crate::backend::cpu::simd::{LANES, Simd, prefetch};
 use crate::weights::packed::STRIP;
@@ -17,7 +17,13 @@ pub struct Ahead {
 impl Ahead {
     #[inline(always)]
     pub fn new<S: Simd>(start: *const u8, tokens: usize, tile_tokens: usize) -> Self {
-        Self { next: start, step: 64usize.div_ceil(tile_count::<S>(tokens, tile_tokens)) }
+        Self::in_passes(start, tile_count::<S>(tokens, tile_tokens))
+    }
+
+    /// For a piece that is passed over this many times.
+    #[inline(always)]
+    pub fn in_passes(start: *const u8, passes: usize) -> Self {
+        Self { next: start, step: 64usize.div_ceil(passes) }
     }
 
     #[inline(always)]
@@ -81,105 +87,9 @@ pub fn run_tiles<S: Simd, T: Tile>(tokens: usize, tile: &mut T) {
     }
 }
 
-/// How 32 lanes of one cell are stored, and how they meet a token's inputs.
-pub trait Cells {
-    /// Bytes of one half of a cell.
-    const HALF_BYTES: usize;
-    /// Input floats that a cell consumes.
-    const INPUTS: usize = 1;
-
-    fn load<S: Simd>(s: S, half: &[u8]) -> S::F;
-
-    #[inline(always)]
-    fn accumulate<S: Simd>(s: S, sums: S::F, cell: S::F, inputs: &[f32]) -> S::F {
-        s.fma(cell, s.splat(inputs[0]), sums)
-    }
-}
-
 #[inline(always)]
 pub fn first<const N: usize>(bytes: &[u8]) -> &[u8; N] {
     bytes.first_chunk().expect("the layout has room for whole vectors")
-}
-
-pub struct F32Cells;
-impl Cells for F32Cells {
-    const HALF_BYTES: usize = 4 * LANES;
-
-    #[inline(always)]
-    fn load<S: Simd>(s: S, half: &[u8]) -> S::F {
-        s.as_float(s.load_bytes(first(half)))
-    }
-}
-
-pub struct F16Cells;
-impl Cells for F16Cells {
-    const HALF_BYTES: usize = 2 * LANES;
-
-    #[inline(always)]
-    fn load<S: Simd>(s: S, half: &[u8]) -> S::F {
-        s.load_f16(first(half))
-    }
-}
-
-pub struct I8Cells;
-impl Cells for I8Cells {
-    const HALF_BYTES: usize = LANES;
-
-    #[inline(always)]
-    fn load<S: Simd>(s: S, half: &[u8]) -> S::F {
-        s.to_float(s.load_i8(first(half)))
-    }
-}
-
-/// With `PAIRED`, inputs are bf16 pairs for the bf16 instruction; otherwise they are f32.
-pub struct Bf16Cells<const PAIRED: bool>;
-impl<const PAIRED: bool> Cells for Bf16Cells<PAIRED> {
-    const HALF_BYTES: usize = 4 * LANES;
-    const INPUTS: usize = if PAIRED { 1 } else { 2 };
-
-    #[inline(always)]
-    fn load<S: Simd>(s: S, half: &[u8]) -> S::F {
-        F32Cells::load(s, half)
-    }
-
-    #[inline(always)]
-    fn accumulate<S: Simd>(s: S, sums: S::F, cell: S::F, inputs: &[f32]) -> S::F {
-        if PAIRED {
-            return s.dot_bf16(sums, s.to_bits(cell), s.to_bits(s.splat(inputs[0])));
-        }
-        let [even, odd] = s.split_bf16(s.to_bits(cell));
-        s.fma(even, s.splat(inputs[0]), s.fma(odd, s.splat(inputs[1]), sums))
-    }
-}
-
-/// Runs `sums[token][half] = fma(cell, input, sums)` over ascending cells. Token `t` reads from `inputs[t * stride..]`.
-#[inline(always)]
-pub fn accumulate_cells<S: Simd, C: Cells, const HALVES: usize, const TOKENS: usize>(
-    s: S,
-    cells: &[u8],
-    half: usize,
-    (inputs, stride): (&[f32], usize),
-    sums: &mut [[S::F; HALVES]; TOKENS],
-    ahead: &mut Ahead,
-) {
-    let count = cells.len() / (2 * C::HALF_BYTES);
-    let mut rows: [&[f32]; TOKENS] = [&[]; TOKENS];
-    for token in 0..TOKENS {
-        rows[token] = &inputs[token * stride..][..count * C::INPUTS];
-    }
-    for (index, cell) in (0..count).zip(cells.chunks_exact(2 * C::HALF_BYTES)) {
-        ahead.keep_pace(2 * C::HALF_BYTES);
-        let mut loaded = [s.splat(0.0); HALVES];
-        for h in 0..HALVES {
-            loaded[h] = C::load(s, &cell[(half + h) % 2 * C::HALF_BYTES..]);
-        }
-        for token in 0..TOKENS {
-            let inputs = &rows[token][index * C::INPUTS..][..C::INPUTS];
-            for h in 0..HALVES {
-                sums[token][h] = C::accumulate(s, sums[token][h], loaded[h], inputs);
-            }
-        }
-    }
 }
 
 #[inline(always)]

@@ -60,8 +60,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type I = I;
 
     const WIDE: bool = false;
-    const FLOAT_TOKENS: usize = 6;
-    const QUANTIZED_TOKENS: usize = 4;
+    const TILE_TOKENS: usize = 6;
+    const UNPACKING_TOKENS: usize = 4;
     const DOTS_WHOLE_BYTES: bool = VNNI;
     const SUMS_IN_16_BITS: bool = !VNNI;
 
@@ -75,11 +75,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn load(from: &[f32; 16]) -> F { cast(*from) }
         fn to_array(a: F) -> [f32; 16] { cast(a) }
         fn load_f16(from: &[u8; 32]) -> F { both!(_mm256_cvtph_ps, cast::<_, [__m128i; 2]>(*from)) }
-        fn to_f16(a: F) -> [u8; 32] { cast(both!(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>, a)) }
         fn add(a: F, b: F) -> F { both!(_mm256_add_ps, a, b) }
         fn sub(a: F, b: F) -> F { both!(_mm256_sub_ps, a, b) }
         fn mul(a: F, b: F) -> F { both!(_mm256_mul_ps, a, b) }
         fn div(a: F, b: F) -> F { both!(_mm256_div_ps, a, b) }
+        fn sqrt(a: F) -> F { both!(_mm256_sqrt_ps, a) }
         fn fma(a: F, b: F, c: F) -> F { both!(_mm256_fmadd_ps, a, b, c) }
         fn max(a: F, b: F) -> F { both!(_mm256_max_ps, a, b) }
         fn min(a: F, b: F) -> F { both!(_mm256_min_ps, a, b) }
@@ -105,7 +105,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let [a, b, c, d]: [__m128i; 4] = cast(a);
             cast(_mm_packs_epi16(_mm_packs_epi32(a, b), _mm_packs_epi32(c, d)))
         }
+        fn load_i8_pairs(from: &[u8; 32]) -> I { both!(_mm256_cvtepi8_epi16, cast::<_, [__m128i; 2]>(*from)) }
+        fn to_i16(a: I) -> [i16; 16] { cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(a[0], a[1]))) }
         fn add_int(a: I, b: I) -> I { both!(_mm256_add_epi32, a, b) }
+        fn mul_int(a: I, b: I) -> I { both!(_mm256_mullo_epi32, a, b) }
+        fn dot_pairs(sums: I, a: I, b: I) -> I {
+            if VNNI { both!(_mm256_dpwssd_avx_epi32, sums, a, b) } else { self.add_int(sums, both!(_mm256_madd_epi16, a, b)) }
+        }
+        fn shift_pairs_right(pairs: I, bits: u32) -> I { both!(_mm256_sra_epi16, pairs, [_mm_cvtsi32_si128(bits as i32); 2]) }
         fn max_int(a: I, b: I) -> I { both!(_mm256_max_epi32, a, b) }
         fn and(a: I, b: I) -> I { both!(_mm256_and_si256, a, b) }
         fn or(a: I, b: I) -> I { both!(_mm256_or_si256, a, b) }

@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI, and BF16 and VBMI where present.
+//! AVX-512 with VNNI, and VBMI where present.
 
 use std::arch::x86_64::*;
 
@@ -8,34 +8,22 @@ use super::{Simd, Vbmi};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512 {
-    bf16: bool,
+    vbmi: bool,
 }
 
 impl Avx512 {
-    pub fn detect(bf16: bool) -> Option<Self> {
+    pub fn detect(vbmi: bool) -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni")
-            && (!bf16 || is_x86_feature_detected!("avx512bf16"));
-        present.then_some(Self { bf16 })
+            && (!vbmi || is_x86_feature_detected!("avx512vbmi"));
+        present.then_some(Self { vbmi })
     }
 }
 
 entry_point!(Entry, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni");
-
-/// Assembly, so that kernels need not be compiled a second time with the BF16 feature.
-#[inline]
-#[target_feature(enable = "avx512f")]
-unsafe fn dpbf16(mut sums: __m512, a: __m512i, b: __m512i) -> __m512 {
-    // SAFETY: the caller has detected AVX-512 BF16.
-    unsafe {
-        std::arch::asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
-            options(pure, nomem, nostack, preserves_flags));
-    }
-    sums
-}
 
 #[inline]
 #[target_feature(enable = "avx512f")]
@@ -50,8 +38,8 @@ impl Simd for Avx512 {
     type I = __m512i;
 
     const WIDE: bool = true;
-    const FLOAT_TOKENS: usize = 6;
-    const QUANTIZED_TOKENS: usize = 6;
+    const TILE_TOKENS: usize = 6;
+    const UNPACKING_TOKENS: usize = 6;
     const DOTS_WHOLE_BYTES: bool = true;
     const MAY_HAVE_VBMI: bool = true;
 
@@ -65,11 +53,11 @@ impl Simd for Avx512 {
         fn load(from: &[f32; 16]) -> __m512 { cast(*from) }
         fn to_array(a: __m512) -> [f32; 16] { cast(a) }
         fn load_f16(from: &[u8; 32]) -> __m512 { _mm512_cvtph_ps(cast(*from)) }
-        fn to_f16(a: __m512) -> [u8; 32] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn sqrt(a: __m512) -> __m512 { _mm512_sqrt_ps(a) }
         fn fma(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
@@ -88,7 +76,11 @@ impl Simd for Avx512 {
         fn load_bytes(from: &[u8; 64]) -> __m512i { cast(*from) }
         fn load_i8(from: &[u8; 16]) -> __m512i { _mm512_cvtepi8_epi32(cast(*from)) }
         fn to_i8(a: __m512i) -> [u8; 16] { cast(_mm512_cvtepi32_epi8(a)) }
+        fn load_i8_pairs(from: &[u8; 32]) -> __m512i { _mm512_cvtepi8_epi16(cast(*from)) }
+        fn to_i16(a: __m512i) -> [i16; 16] { cast(_mm512_cvtepi32_epi16(a)) }
         fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn mul_int(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
+        fn dot_pairs(sums: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpwssd_epi32(sums, a, b) }
         fn max_int(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi32(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
@@ -116,15 +108,6 @@ impl Simd for Avx512 {
             cast(rows)
         }
         fn pin(a: __m512i) -> __m512i { pin(a) }
-        fn vbmi() -> Option<Vbmi> {
-            // A processor with BF16 never chooses the set without it, so there that set does without
-            // VBMI too, and tests cover both ways.
-            Vbmi::detect(self).filter(|_| self.bf16 || !is_x86_feature_detected!("avx512bf16"))
-        }
-        fn has_bf16() -> bool { self.bf16 }
-        fn dot_bf16(sums: __m512, a: __m512i, b: __m512i) -> __m512 {
-            assert!(self.bf16, "callers ask `has_bf16` first");
-            dpbf16(sums, a, b)
-        }
+        fn vbmi() -> Option<Vbmi> { Vbmi::detect(self).filter(|_| self.vbmi) }
     }
 }

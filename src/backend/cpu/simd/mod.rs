@@ -63,13 +63,15 @@ pub trait Simd: Copy {
 
     /// Whether both halves of a strip fit in registers beside a full tile of tokens.
     const WIDE: bool;
-    /// Tokens in a register tile of a float product, and of a quantized one; at most 6.
-    const FLOAT_TOKENS: usize;
-    const QUANTIZED_TOKENS: usize;
+    /// Tokens in a register tile, and in one that also needs registers to unpack codes; at most 6.
+    const TILE_TOKENS: usize;
+    const UNPACKING_TOKENS: usize;
     /// Whether a dot product of 8-bit codes is as fast as one of fewer bits.
     const DOTS_WHOLE_BYTES: bool;
     /// Whether a run of dots adds up codes of fewer than 8 bits in 16-bit lanes.
     const SUMS_IN_16_BITS: bool = false;
+    /// Whether [`Simd::dot_octet`] is there, which multiplies twice as much as [`Simd::dot`].
+    const DOTS_OCTETS: bool = false;
     /// Whether [`Simd::vbmi`] can give anything.
     #[cfg(target_arch = "x86_64")]
     const MAY_HAVE_VBMI: bool = false;
@@ -81,11 +83,11 @@ pub trait Simd: Copy {
     fn load(self, from: &[f32; LANES]) -> Self::F;
     fn to_array(self, a: Self::F) -> [f32; LANES];
     fn load_f16(self, from: &[u8; 2 * LANES]) -> Self::F;
-    fn to_f16(self, a: Self::F) -> [u8; 2 * LANES];
     fn add(self, a: Self::F, b: Self::F) -> Self::F;
     fn sub(self, a: Self::F, b: Self::F) -> Self::F;
     fn mul(self, a: Self::F, b: Self::F) -> Self::F;
     fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sqrt(self, a: Self::F) -> Self::F;
     /// `a * b + c`, rounded once.
     fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     /// The larger; a NaN in `b` is kept.
@@ -114,7 +116,14 @@ pub trait Simd: Copy {
     fn load_i8(self, from: &[u8; LANES]) -> Self::I;
     /// Lanes must be within a signed byte's range.
     fn to_i8(self, a: Self::I) -> [u8; LANES];
+    /// Two signed bytes to each lane, as a pair of 16-bit integers.
+    fn load_i8_pairs(self, from: &[u8; 2 * LANES]) -> Self::I;
+    /// Lanes must be within a 16-bit integer's range.
+    fn to_i16(self, a: Self::I) -> [i16; LANES];
     fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn mul_int(self, a: Self::I, b: Self::I) -> Self::I;
+    /// Adds to each lane the products of its two signed 16-bit halves in `a` with those in `b`.
+    fn dot_pairs(self, sums: Self::I, a: Self::I, b: Self::I) -> Self::I;
     fn max_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
@@ -134,11 +143,34 @@ pub trait Simd: Copy {
     fn dot_start(self, _bits: u32, offset: Self::I) -> Self::I {
         offset
     }
-    /// Adds to each lane the products of its four codes with its four inputs.
+    /// Adds to each lane the products of its four codes with its four inputs. With [`Simd::SUMS_IN_16_BITS`] and fewer
+    /// than 8 bits, the first two go to the lane's low half and the others to its high half, and each half wraps.
     fn dot(self, bits: u32, sums: Self::I, codes: Self::I, inputs: Self::I) -> Self::I;
     #[inline(always)]
     fn dot_end(self, _bits: u32, sums: Self::I, _offset: Self::I) -> Self::I {
         sums
+    }
+
+    /// Divides both signed 16-bit halves of each lane by a power of two.
+    #[inline(always)]
+    fn shift_pairs_right(self, _pairs: Self::I, _bits: u32) -> Self::I {
+        unreachable!("only sets that sum in 16 bits are asked")
+    }
+
+    /// Arranges the codes of two quads, as [`Simd::dot`] takes them, for [`Simd::dot_octet`].
+    #[inline(always)]
+    fn join_quads(self, _bits: u32, _quads: [Self::I; 2]) -> [Self::I; 2] {
+        unreachable!("only sets that dot octets are asked")
+    }
+    /// Adds the products of each row's eight codes with the inputs of two tokens. 8-bit codes count from the middle.
+    #[inline(always)]
+    fn dot_octet(self, _sums: [Self::I; 2], _octet: [Self::I; 2], _inputs: [&[u8; 8]; 2]) -> [Self::I; 2] {
+        unreachable!("only sets that dot octets are asked")
+    }
+    /// Turns the sums of [`Simd::dot_octet`] into a vector for each token.
+    #[inline(always)]
+    fn split_tokens(self, _sums: [Self::I; 2]) -> [Self::I; 2] {
+        unreachable!("only sets that dot octets are asked")
     }
 
     /// Swaps the rows and the columns of a square.
@@ -164,30 +196,23 @@ pub trait Simd: Copy {
     fn vbmi(self) -> Option<Vbmi> {
         None
     }
-
-    /// Whether [`Simd::dot_bf16`] is one instruction.
-    #[inline(always)]
-    fn has_bf16(self) -> bool {
-        false
-    }
-
-    /// Adds to each lane the products of two bf16 pairs, the odd elements' first.
-    #[inline(always)]
-    fn dot_bf16(self, sums: Self::F, a: Self::I, b: Self::I) -> Self::F {
-        let ([a_even, a_odd], [b_even, b_odd]) = (self.split_bf16(a), self.split_bf16(b));
-        self.fma(a_even, b_even, self.fma(a_odd, b_odd, sums))
-    }
-
-    /// The even and the odd element of each bf16 pair.
-    #[inline(always)]
-    fn split_bf16(self, pairs: Self::I) -> [Self::F; 2] {
-        [self.as_float(self.shift_left(pairs, 16)), self.as_float(self.and(pairs, self.splat_int(-1 << 16)))]
-    }
 }
 
 /// The most [`Simd::dot`]s in a run that cannot overflow.
 pub const fn dot_run<S: Simd>(bits: u32) -> usize {
     if S::SUMS_IN_16_BITS && bits < 8 { 8 >> bits.saturating_sub(4) } else { 8 }
+}
+
+/// Two 16-bit integers as one lane.
+#[inline(always)]
+pub const fn pair(low: i32, high: i32) -> i32 {
+    low & 0xffff | high << 16
+}
+
+/// [`pair`], for each lane.
+#[inline(always)]
+pub fn pairs<S: Simd>(s: S, low: S::I, high: S::I) -> S::I {
+    s.or(s.and(low, s.splat_int(0xffff)), s.shift_left(high, 16))
 }
 
 /// Asks for a cache line. Any address will do, as nothing is read.
@@ -211,7 +236,7 @@ pub enum InstructionSet {
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2<false>),
     #[cfg(target_arch = "aarch64")]
-    Neon(neon::Neon),
+    Neon(neon::Neon<false>),
     Portable(portable::Portable),
 }
 
@@ -228,7 +253,9 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Self::Neon),
+            neon::Neon::detect(true).map(Self::Neon),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect(false).map(Self::Neon),
             Some(Self::Portable(portable::Portable)),
         ];
         sets.into_iter().flatten().collect()
@@ -237,7 +264,7 @@ impl InstructionSet {
     pub fn name(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(set) if set.has_bf16() => "avx512-bf16",
+            Self::Avx512(set) if set.vbmi().is_some() => "avx512-vbmi",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
@@ -245,13 +272,11 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
+            Self::Neon(set) if set.with_i8mm().is_some() => "neon-i8mm",
+            #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
             Self::Portable(_) => "portable",
         }
-    }
-
-    pub fn has_bf16(self) -> bool {
-        with_simd!(self, |s| s.has_bf16())
     }
 }
 

@@ -18,8 +18,8 @@ impl Simd for Portable {
     type I = I;
 
     const WIDE: bool = false;
-    const FLOAT_TOKENS: usize = 1;
-    const QUANTIZED_TOKENS: usize = 1;
+    const TILE_TOKENS: usize = 1;
+    const UNPACKING_TOKENS: usize = 1;
     const DOTS_WHOLE_BYTES: bool = true;
 
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
@@ -31,11 +31,11 @@ impl Simd for Portable {
         fn load(from: &F) -> F { *from }
         fn to_array(a: F) -> F { a }
         fn load_f16(from: &[u8; 32]) -> F { widen_f16(from) }
-        fn to_f16(a: F) -> [u8; 32] { cast(a.map(f16::from_f32)) }
         fn add(a: F, b: F) -> F { from_fn(|lane| a[lane] + b[lane]) }
         fn sub(a: F, b: F) -> F { from_fn(|lane| a[lane] - b[lane]) }
         fn mul(a: F, b: F) -> F { from_fn(|lane| a[lane] * b[lane]) }
         fn div(a: F, b: F) -> F { from_fn(|lane| a[lane] / b[lane]) }
+        fn sqrt(a: F) -> F { a.map(f32::sqrt) }
         fn fma(a: F, b: F, c: F) -> F { fused(&a, &b, &c) }
         fn max(a: F, b: F) -> F { from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] }) }
         fn min(a: F, b: F) -> F { from_fn(|lane| if a[lane] < b[lane] { a[lane] } else { b[lane] }) }
@@ -55,7 +55,11 @@ impl Simd for Portable {
         fn load_bytes(from: &[u8; 64]) -> I { cast(*from) }
         fn load_i8(from: &[u8; 16]) -> I { from.map(|byte| i32::from(byte as i8)) }
         fn to_i8(a: I) -> [u8; 16] { a.map(|value| value as u8) }
+        fn load_i8_pairs(from: &[u8; 32]) -> I { cast(from.map(|byte| i16::from(byte as i8))) }
+        fn to_i16(a: I) -> [i16; 16] { a.map(|value| value as i16) }
         fn add_int(a: I, b: I) -> I { from_fn(|lane| a[lane].wrapping_add(b[lane])) }
+        fn mul_int(a: I, b: I) -> I { from_fn(|lane| a[lane].wrapping_mul(b[lane])) }
+        fn dot_pairs(sums: I, a: I, b: I) -> I { dot_pairs(&sums, &a, &b) }
         fn max_int(a: I, b: I) -> I { from_fn(|lane| a[lane].max(b[lane])) }
         fn and(a: I, b: I) -> I { from_fn(|lane| a[lane] & b[lane]) }
         fn or(a: I, b: I) -> I { from_fn(|lane| a[lane] | b[lane]) }
@@ -85,6 +89,12 @@ fn fused(a: &F, b: &F, c: &F) -> F {
 fn dot(sums: &I, codes: &I, inputs: &I) -> I {
     let product = |lane: usize, byte: u32| (codes[lane] >> (8 * byte) & 255) * (inputs[lane] << (24 - 8 * byte) >> 24);
     from_fn(|lane| (0..4).fold(sums[lane], |sum, byte| sum.wrapping_add(product(lane, byte))))
+}
+
+#[inline(never)]
+fn dot_pairs(sums: &I, a: &I, b: &I) -> I {
+    let low = |lane: usize| i32::from(a[lane] as i16) * i32::from(b[lane] as i16);
+    from_fn(|lane| sums[lane].wrapping_add(low(lane)).wrapping_add((a[lane] >> 16) * (b[lane] >> 16)))
 }
 
 #[inline(never)]

@@ -1,7 +1,9 @@
 //! Runs an [`crate::backend::AttentionPlan`]: each of its tasks once per key and value head, then the fold.
 
 use super::{Context, Runner};
-use crate::backend::cpu::kernels::attention::{Queries, SEGMENT_PAGES, Segment, attend_segment, fold, sum_with_sink};
+use crate::backend::cpu::kernels::attention::{
+    Queries, SEGMENT_PAGES, Segment, attend_segment, fold, query_words, sum_with_sink,
+};
 use crate::backend::cpu::memory::run;
 use crate::backend::cpu::scratch::{Workspace, padded};
 use crate::backend::cpu::simd::with_simd;
@@ -41,10 +43,12 @@ impl Context<'_> {
         // A row's or a partial's query heads that read this head.
         let group = |index: u32| index as usize * heads.query + head * per_kv;
         let (queries, outputs) = own.heads.all_mut().split_at_mut(members.len() * per_kv * stored);
-        for (member, queries) in members.iter().zip(queries.chunks_exact_mut(per_kv * stored)) {
+        let words = query_words(stored);
+        let queries: &mut [i32] = bytemuck::cast_slice_mut(queries);
+        for (member, queries) in members.iter().zip(queries.chunks_exact_mut(per_kv * words)) {
             // SAFETY: this stage does not write the queries.
             queries
-                .copy_from_slice(unsafe { self.scratch.queries.read(run(group(member.row) * stored, queries.len())) });
+                .copy_from_slice(unsafe { self.scratch.queries.read(run(group(member.row) * words, queries.len())) });
         }
 
         let (first_key, end_key) = (task.first_key as usize, task.end_key as usize);

@@ -37,7 +37,10 @@ impl Context<'_> {
     ) -> Option<bool> {
         let (shape, spans) = (op.shape, &self.pass.batch.spans);
         let (most, matrix_len) = (delta_task_tokens(shape), shape.key_size * shape.value_size);
-        spans.iter().find(|span| span.rows.len() > stage * most)?;
+        let runs = spans.iter().map(|span| span.rows.len().div_ceil(most)).fold(0, usize::max);
+        if stage >= runs {
+            return (stage == runs).then(|| self.finish_inputs(&self.scratch.inputs, consumer, runner));
+        }
         Some(runner(spans.len() * shape.heads, &|own, task| {
             let (span, index) = (&spans[task / shape.heads], task % shape.heads);
             let tokens = stage * most..span.rows.len().min((stage + 1) * most);

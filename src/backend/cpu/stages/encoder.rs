@@ -30,9 +30,14 @@ impl<'a> Context<'a> {
             EncoderOp::Attend { heads, matrices, biases } => match stage {
                 0 => Some(self.make_qkv(matrices, biases, runner)),
                 1 => Some(self.attend_both_ways(*heads, consumer(), runner)),
+                2 => Some(self.finish_inputs(&self.scratch.inputs, consumer(), runner)),
                 _ => None,
             },
-            EncoderOp::Expand { matrix, bias } => (stage == 0).then(|| self.expand(matrix, *bias, consumer(), runner)),
+            EncoderOp::Expand { matrix, bias } => match stage {
+                0 => Some(self.expand(matrix, *bias, consumer(), runner)),
+                1 => Some(self.finish_inputs(&self.scratch.hidden, consumer(), runner)),
+                _ => None,
+            },
             EncoderOp::Pool { head } => match (stage, head) {
                 (0, Some(head)) => Some(self.ranking_head(head, runner)),
                 (0, None) | (1, Some(_)) => Some(self.add_pooled_rows(runner)),

@@ -69,8 +69,9 @@ impl Context<'_> {
         Some(match stage {
             0 => self.scatter_inputs(&by_slot, mixture.norm, &mixture.experts[0], runner),
             1 => by_slot.experts_gate_up(mixture, runner),
-            2 => by_slot.experts_down(mixture, runner),
-            3 => self.add_expert_outputs(mixture.shared, runner),
+            2 => by_slot.finish_inputs(&self.scratch.hidden, &mixture.experts[0].down, runner),
+            3 => by_slot.experts_down(mixture, runner),
+            4 => self.add_expert_outputs(mixture.shared, runner),
             _ => return None,
         })
     }

@@ -103,6 +103,7 @@ impl Context<'_> {
             Op::GateUp { norm, gate, up, activation } => match stage {
                 0 => Some(self.normalize(*norm, &[*gate, *up], runner)),
                 1 => Some(self.gate_up([gate, up], *activation, consumer(), runner)),
+                2 => Some(self.finish_inputs(&self.scratch.hidden, consumer(), runner)),
                 _ => None,
             },
             Op::Project { input, matrix, bias, post_norm } => match stage {
@@ -127,6 +128,7 @@ impl Context<'_> {
             Op::GateLayerInput { gate, first, activation } => match stage {
                 0 => Some(self.take_residual(&[*gate], runner)),
                 1 => Some(self.gate_layer_input((gate, *first), *activation, consumer(), runner)),
+                2 => Some(self.finish_inputs(&self.scratch.hidden, consumer(), runner)),
                 _ => None,
             },
             Op::Convolution(op) => match stage {

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::{Context, Runner};
+use crate::backend::cpu::input_buffers::InputBuffers;
 use crate::backend::cpu::kernels::math;
 use crate::backend::cpu::kernels::product::{Lanes, strip_product};
 use crate::backend::cpu::memory::run;
-use crate::backend::cpu::scratch::{InputBuffers, TASK_TOKENS, Workspace, padded};
+use crate::backend::cpu::scratch::{TASK_TOKENS, Workspace, padded};
 use crate::backend::cpu::simd::with_simd;
 use crate::model::{Activation, Matrix, ProjectInput, Vector};
 use crate::weights::packed::{Layout, STRIP};

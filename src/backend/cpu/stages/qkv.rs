@@ -1,8 +1,10 @@
 //! The query, key and value products. A task takes one head all the way to the query buffer or the cache.
 
 use super::{Context, Runner};
+use crate::backend::cpu::kernels::attention::query_words;
 use crate::backend::cpu::kernels::kv_page::{self, Part};
 use crate::backend::cpu::kernels::math;
+use crate::backend::cpu::kernels::pairs::round_to_16_bits;
 use crate::backend::cpu::memory::run;
 use crate::backend::cpu::simd::{Simd, with_simd};
 use crate::model::{PAGE_TOKENS, Qkv};
@@ -62,12 +64,12 @@ impl Context<'_> {
         }
         if part == QUERY {
             let scale = op.query_scale * angles[len - 1];
+            values.iter_mut().for_each(|value| *value *= scale);
+            let words = query_words(values.len());
             // SAFETY: this task owns this head of this row.
-            let out =
-                unsafe { self.scratch.queries.write(run((row * heads.query + head) * values.len(), values.len())) };
-            for (out, value) in out.iter_mut().zip(values) {
-                *out = *value * scale;
-            }
+            let out = unsafe { self.scratch.queries.write(run((row * heads.query + head) * words, words)) };
+            let (codes, bits) = out.split_at_mut(words - 1);
+            bits[0] = round_to_16_bits(s, values, bytemuck::cast_slice_mut(codes)).to_bits() as i32;
             return;
         }
         let (span, position) = self.scratch.places[row];

@@ -1,6 +1,7 @@
 //! Stages whose tasks each own whole rows.
 
 use super::{Context, Runner, input_forms};
+use crate::backend::cpu::input_buffers::InputBuffers;
 use crate::backend::cpu::kernels::{math, sample};
 use crate::backend::cpu::memory::run;
 use crate::backend::cpu::scratch::{Workspace, padded};
@@ -50,11 +51,20 @@ impl Context<'_> {
         for form in input_forms(matrices) {
             with_simd!(self.set, |s| {
                 // SAFETY: the caller's promise.
-                unsafe {
-                    self.scratch.inputs.store_all(s, form, self.rows, values.as_chunks().0, |block| (row, block))
-                };
+                unsafe { self.scratch.inputs.store_row(s, form, (self.rows, row), values.as_chunks().0) };
             });
         }
+    }
+
+    /// The stage that follows one which has stored `consumer`'s input a block at a time.
+    pub(super) fn finish_inputs(&self, inputs: &InputBuffers, consumer: &Matrix, runner: &mut Runner) -> bool {
+        if !consumer.kind.input_type().has_group_scale() {
+            return true;
+        }
+        self.each_row(runner, &|_, row| {
+            // SAFETY: this task owns the row.
+            with_simd!(self.set, |s| unsafe { inputs.round_waiting(s, consumer, (self.rows, row)) });
+        })
     }
 
     pub(super) fn add_normalized_branch(&self, norm: Norm, runner: &mut Runner) -> bool {

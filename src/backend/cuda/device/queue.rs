@@ -15,7 +15,7 @@ use crate::Result;
 use crate::backend::cuda::driver::{Driver, NOT_READY, call};
 use crate::backend::gpu::pacing::LooseCopy;
 
-const ARGUMENT_WORDS: usize = 43;
+const ARGUMENT_WORDS: usize = 45;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lane {

@@ -78,7 +78,9 @@ impl Encoder<'_> {
         let (kv_type, columns) = (self.pass.cache.kv_type, heads.query * heads.size);
         let queries = wave.most_members * heads.per_kv();
         let (kernel, block_queries) = self.kernels.for_cache(kv_type).attend(queries, heads.size);
-        let folds_itself = queries <= block_queries && (heads.per_kv() * heads.size).is_multiple_of(BLOCK);
+        // A block can pack only what it has whole.
+        let packed_together = self.state.handoff.map_or(BLOCK, |(_, form)| form.rounded_columns());
+        let folds_itself = queries <= block_queries && (heads.per_kv() * heads.size).is_multiple_of(packed_together);
         args.tasks = self.table(wave.tasks);
         args.counters = if folds_itself { self.scratch.address(Area::Counters) } else { 0 };
         args.fold.first_row = wave.rows.start as u32;

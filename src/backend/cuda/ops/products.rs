@@ -9,7 +9,7 @@ use crate::backend::cuda::kernels::{
     Slices, TILE, Tail, Term, Tile, has_own_decoder, pack_format,
 };
 use crate::backend::cuda::pacing::Work;
-use crate::backend::cuda::scratch::{Area, SIDE_AREAS, padded};
+use crate::backend::cuda::scratch::{Area, SIDE_AREAS, first_group_counter, padded};
 use crate::backend::cuda::variants::Loads;
 use crate::model::{Activation, MAX_ADAPTABLE, Matrix, Norm, Op, ProjectInput, Vector};
 use crate::weights::BLOCK;
@@ -42,7 +42,8 @@ impl Target {
 
 /// Whether two matrices share a launch. Only the wide tile has kernels for the types with their own decoders.
 pub(super) fn share_launch(a: &Target, b: &Target, tile: Tile) -> bool {
-    a.matrix.kind == b.matrix.kind || (tile != Tile::Wide && Decoder::of(a.matrix.kind) == Decoder::of(b.matrix.kind))
+    let (a, b) = (a.matrix.kind, b.matrix.kind);
+    a == b || (tile != Tile::Wide && Decoder::of(a) == Decoder::of(b) && Form::of(a) == Form::of(b))
 }
 
 /// A gate and its up projection run in turn in the same blocks.
@@ -183,6 +184,11 @@ impl Encoder<'_> {
                 format: pack_format(target.matrix.kind),
                 matrix: target.index as u32,
             };
+        }
+        let activated = run.iter().find(|target| matches!(target.finish, Finish::Silu | Finish::Gelu));
+        if let Some(up) = activated.filter(|_| args.next.form == Form::Int8Group as u32) {
+            let earlier_counters = first_group_counter(&up.matrix);
+            args.group_counters = self.scratch.address(Area::Counters) + (earlier_counters * size_of::<u32>()) as u64;
         }
         Ok(args)
     }

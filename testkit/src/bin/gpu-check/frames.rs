@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use engine::backend::self_test::random_matrix;
 use engine::model::{Matrix, TensorId};
 use engine::weights::WeightType;
-use engine::{Completion, Constraint, Device, Engine, Finish, Options, Request, Source};
+use engine::{Completion, Constraint, Device, Engine, Finish, Options, Request, Source, Speculation};
 use serde_json::Value;
 use testkit::checks::Outcome;
 use testkit::host::{request, tokens};
@@ -33,7 +33,7 @@ pub fn measure(subject: &Subject, sizes: &Sizes) -> Outcome {
     options.device = Device::Cuda;
     options.slots = 4;
     options.chunk_tokens = Some(sizes.chunk);
-    let plain = Request { logprobs: false, ..request(tokens(1, 1), sizes.reply) };
+    let plain = Request { logprobs: false, speculation: Some(Speculation::Off), ..request(tokens(1, 1), sizes.reply) };
     let guided = Request { constraint: Some(Constraint::Regex("[a-z]*".into())), ..plain.clone() };
 
     let engine = Engine::create(&options, &mut |_| true)?;

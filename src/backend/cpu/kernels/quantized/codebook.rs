@@ -1,21 +1,23 @@
-//! The weights of the codebook types, as the tiles of `quantized` read them.
+//! The weights of the codebook types, as the tiles read them.
 //!
 //! With AVX-512 VBMI, 64 indices at a time are looked up in registers. Other processors load one entry at a time.
 
 use std::cell::Cell;
 
-use super::quantized::{CELL_BYTES, Cost, InputGroup, Weights, biased_table, cell, multiply_groups};
-use super::tile::Lanes;
+use super::packed::biased_table;
+use super::{CELL_BYTES, Cost, Weights, as_multiplier, cell, multiply_groups};
+use crate::backend::cpu::kernels::inputs::Int8Group;
+use crate::backend::cpu::kernels::tile::Lanes;
 use crate::backend::cpu::simd::{GATHER_ENTRIES, IndexPairs, LANES, Simd};
 use crate::weights::codebook::{Cells, Codebook, ENTRIES, ENTRY_COUNT};
 use crate::weights::packed::{GROUP_BLOCKS, STRIP, field_mask};
 use crate::weights::{Format, WeightType};
 
-/// As [`super::quantized::strip`].
+/// As [`super::strip`].
 #[inline(always)]
 pub fn strip<'a, S: Simd, const KIND: usize>(
     s: S,
-    groups: impl Iterator<Item = (&'a [u8], &'a [InputGroup])>,
+    groups: impl Iterator<Item = (&'a [u8], &'a [Int8Group])>,
     totals: &mut [Lanes],
 ) {
     #[cfg(target_arch = "x86_64")]
@@ -50,6 +52,7 @@ impl<const KIND: usize, L: Lookup> Weights for Indexed<'_, KIND, L> {
     const BITS: u32 = Group::<KIND>::FORMAT.value_bits();
     const SPANS: usize = Group::<KIND>::FORMAT.spans;
     const HAS_MINIMUM: bool = false;
+    const HAS_INTEGER_SCALES: bool = true;
     const COST: Cost = Cost::Codebook;
     const IS_READ_BY_LANE: bool = L::IS_READ_BY_LANE;
 
@@ -69,12 +72,18 @@ impl<const KIND: usize, L: Lookup> Weights for Indexed<'_, KIND, L> {
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(&self, s: S, span: usize, _field: usize, half: usize) -> S::F {
-        let (group, cells) = (&self.group, Group::<KIND>::CELLS);
-        let factor = s.mul(s.load_f16(&group.factors[half % 2]), s.splat(cells.codebook.unit()));
-        let n = s.to_float(group.nibble(s, cells.scales(span % Self::SPANS), span / Self::SPANS, half));
-        // This is `factor * (2n + 1)`, exactly.
-        s.fma(n, s.add(factor, factor), factor)
+    fn scale<S: Simd>(&self, s: S, _block: usize, _field: usize, half: usize) -> S::F {
+        s.mul(s.load_f16(&self.group.factors[half % 2]), s.splat(Group::<KIND>::CODEBOOK.unit()))
+    }
+
+    #[inline(always)]
+    fn multiplier<S: Simd>(&self, s: S, span: usize, half: usize) -> S::I {
+        let n = self.group.nibble(s, Group::<KIND>::CELLS.scales(span % Self::SPANS), span / Self::SPANS, half);
+        as_multiplier::<S, Self>(s, s.or(s.add_int(n, n), s.splat_int(1)))
+    }
+
+    fn minimums<S: Simd>(&self, _: S, _pair: usize, _half: usize) -> S::I {
+        unreachable!("these types have no minimums")
     }
 }
 
