@@ -32,6 +32,7 @@ macro_rules! entry_point {
         impl<T, Work: FnOnce() -> T> $name<T> for Work {
             #[target_feature(enable = $features)]
             unsafe fn enter(self) -> T {
+                std::hint::black_box(&mut std::mem::MaybeUninit::<$crate::backend::cpu::simd::CacheLine>::uninit());
                 self()
             }
         }
@@ -54,6 +55,11 @@ pub use gather::{GATHER_ENTRIES, IndexPairs};
 pub use vbmi::Vbmi;
 
 pub const LANES: usize = 16;
+
+/// One of these in a kernel's frame makes the compiler align the registers that it spills there. Otherwise they may
+/// straddle a page, and then a tile on Zen 3 takes twice as long, in some processes and not in others.
+#[repr(align(64))]
+struct CacheLine(#[expect(dead_code, reason = "only its place matters")] u8);
 
 pub trait Simd: Copy {
     /// 16 floats.

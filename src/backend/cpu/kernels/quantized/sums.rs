@@ -38,11 +38,18 @@ impl<S: Simd, W: Weights> Tile for QuantizedTile<'_, S, W> {
         let (s, weights) = (self.s, &self.weights);
         let inputs = &self.inputs[token..][..TOKENS];
         let mut ahead = self.ahead;
+        // The tiles of both halves fetch the next tokens' inputs between them.
+        let share = size_of_val(inputs) / (2 * GROUP_BLOCKS);
+        let next = inputs.as_ptr_range().end.cast::<u8>();
+        let mut next_inputs = Ahead::line_by_line(next.wrapping_add(half * GROUP_BLOCKS * share));
         let zero = [[s.splat_int(0); HALVES]; TOKENS];
         let parts = [[s.splat(0.0); HALVES]; TOKENS];
         let mut sums = Sums::<S, HALVES, TOKENS> { run: zero, span: zero, scaled: zero, parts };
         for block in 0..weights.blocks().min(GROUP_BLOCKS) {
             ahead.keep_pace(64 * self.lines);
+            if const { W::IS_EXPANDED && !S::WIDE } {
+                next_inputs.keep_pace(share);
+            }
             let codes = weights.block(s, block);
             let at = Block { weights, codes: hold::<W>(&codes), inputs, block, half };
             // Written out, as the compiler would leave a loop this large rolled, with its shifts variable.
