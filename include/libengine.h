@@ -154,7 +154,7 @@
 
 #define ENGINE_TOOL_CHOICE_REQUIRED 2
 
-// The budget for a step of one whole pass: a token for each running reply, and a chunk of prompt.
+// The budget for a step of one whole pass: at least a token for each running reply, and a chunk of prompt.
 #define ENGINE_WHOLE_PASS UINT64_MAX
 
 // The timeout that never runs out.

@@ -5,11 +5,10 @@
 //
 // The 8-bit forms keep a token's words in the order 0 4 1 5 2 6 3 7, so that a lane finds its two side by side.
 // - INT8 has a scale for each block. Its sums are [token] f32: the sum of the codes, times the scale.
-// - INT8_GROUP has one scale for a group, which each of its records repeats. Record n of a group holds the sums of
-// token
-//   n: for each 16 columns the sum of the codes, as `16 * high + low`, in [4 sums][high, low] words of signed bytes.
-// F16 values are divided by a power of two, their scale, and so cannot overflow. The last tile's spare tokens are
-// arbitrary.
+// - INT8_GROUP has one scale for a group, which each of its records repeats. Record n of a group holds token n's
+//   sums: for each 16 columns the sum of the codes, as `16 * high + low`, in [4 sums][high, low] words of signed bytes.
+// F16 values are divided by a power of two, their scale, and so cannot overflow.
+// The last tile's spare tokens are arbitrary.
 #pragma once
 #include "arithmetic.cuh"
 

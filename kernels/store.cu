@@ -77,6 +77,8 @@ template <class Cache> DEVICE void rotate_and_store(const StoreArgs &args) {
             store(values + cache.scales_offset() + slot.token * 4, value_quantizer.scale);
         }
     } else {
+        // The room for scales is unused, and is cleared so that a save holds nothing that the page held before.
+        if (lane_index() < 2) store((lane_index() ? values : keys) + 2 * cache.scales_offset() + slot.token * 4, 0.0f);
         // A NaN value would reach even the rows that mask it, as 0 * NaN. In the key it reaches only those that see it.
         bool spoiled = largest_value > INFINITY_BITS;
         for (u32 i = lane_index(); i < padded(size); i += WARP) {

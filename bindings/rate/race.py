@@ -68,10 +68,7 @@ def main() -> None:
     for workload, rounds in ((decode, 2 * arguments.rounds), (crowd, arguments.rounds)):
         rates: dict[str, list[float]] = {name: [] for name in programs}
         for _ in range(rounds):
-            seed = random.random()
             for name in random.sample(list(programs), len(programs)):
-                # The same prompts for all, as what a reply says decides how much speculation gains.
-                random.seed(seed)
                 rates[name].append(workload(programs[name]))
         for name, own in rates.items():
             logs = [math.log(ours / theirs) for ours, theirs in zip(own, rates["C"], strict=True)]

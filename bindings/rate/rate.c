@@ -9,6 +9,7 @@ int main(int argc, char **argv) {
     engine_options_init(&options, sizeof options, NULL);
     options.model = argv[argc - 1];
     options.quantize = ENGINE_QUANTIZE_Q8_0;
+    options.speculation = ENGINE_SPECULATE_OFF;
     EngineHandle engine;
     if (engine_create(&options, &engine, &error)) return puts(error), 1;
 

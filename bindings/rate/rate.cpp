@@ -4,6 +4,7 @@
 int main(int argc, char **argv) {
     libengine::Options options(argv[argc - 1]);
     options.quantize = ENGINE_QUANTIZE_Q8_0;
+    options.speculation = ENGINE_SPECULATE_OFF;
     libengine::Engine engine(options);
     libengine::Request request;
     request.temperature = 0;

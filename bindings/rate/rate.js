@@ -1,7 +1,7 @@
 import { createInterface } from "node:readline";
 import { Engine } from "libengine";
 
-const engine = await Engine.create({ model: process.argv[2], quantize: "q8_0" });
+const engine = await Engine.create({ model: process.argv[2], quantize: "q8_0", speculation: "off" });
 
 async function run(tokens, maxTokens) {
   const reply = engine.stream({ tokens, maxTokens, temperature: 0, ignoreEos: true });

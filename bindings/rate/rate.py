@@ -2,7 +2,7 @@ import sys
 
 import libengine
 
-with libengine.Engine(model=sys.argv[1], quantize="q8_0") as engine:
+with libengine.Engine(model=sys.argv[1], quantize="q8_0", speculation="off") as engine:
     for line in sys.stdin:
         _, length, max_tokens, *tokens = map(int, line.split())
         replies = [

@@ -44,29 +44,10 @@ pub struct Matcher {
     end_token: u32,
     /// Whether the next token's mask has been made.
     has_mask: bool,
-    scout: Option<Box<Scout>>,
-    /// No scout is copied before this.
+    /// No copy is lent before this.
     next_copy: Option<Instant>,
     /// The parser shares their contents. This makes them count as in use.
     tries: Arc<ParserMaker>,
-}
-
-/// A copy of a reply's matcher, which makes the masks of its drafts.
-///
-/// A mask may add to the lexer's tables, and the limits count that work. So the reply's own lexer makes the masks of the
-/// tokens that are taken and no others, and a scout is used only while its tables equal those. Whatever passes in the
-/// scout then passes in the reply, and a grammar fails at the same token with speculation as without.
-struct Scout {
-    matcher: Matcher,
-    copied_at: LexerWork,
-}
-
-/// It changes whenever a lexer's tables do.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct LexerWork {
-    fuel: usize,
-    states: usize,
-    transitions: usize,
 }
 
 pub(super) fn refusal(cause: impl Display) -> Error {
@@ -84,55 +65,31 @@ pub(super) fn refusal(cause: impl Display) -> Error {
 impl Matcher {
     pub(super) fn new(mut parser: TokenParser, end_token: u32, tries: Arc<ParserMaker>) -> Result<Self> {
         parser.start_without_prompt();
-        let mut matcher = Self::with_parts(parser, VecDeque::new(), end_token, tries);
+        let mut matcher = Self { parser, forced: VecDeque::new(), end_token, has_mask: false, next_copy: None, tries };
         matcher.find_forced()?;
         Ok(matcher)
     }
 
     /// One that shares nothing with this one, so that no request's limits depend on another's use of them.
     pub(super) fn separate(&self) -> Self {
-        self.with_parser(self.parser.deep_clone())
+        Self { parser: self.parser.deep_clone(), forced: self.forced.clone(), tries: self.tries.clone(), ..*self }
     }
 
-    fn with_parts(parser: TokenParser, forced: VecDeque<u32>, end_token: u32, tries: Arc<ParserMaker>) -> Self {
-        Self { parser, forced, end_token, has_mask: false, scout: None, next_copy: None, tries }
-    }
-
-    fn with_parser(&self, parser: TokenParser) -> Self {
-        Self::with_parts(parser, self.forced.clone(), self.end_token, self.tries.clone())
-    }
-
-    fn lexer_work(&self) -> LexerWork {
-        let stats = self.parser.parser.lexer_stats();
-        LexerWork { fuel: stats.total_fuel_spent, states: stats.num_states, transitions: stats.num_transitions }
-    }
-
-    /// Takes the scout, unless its lexer or this one has changed since it was copied.
-    fn take_equal_scout(&mut self) -> Option<Box<Scout>> {
-        let scout = self.scout.take()?;
-        (self.lexer_work() == scout.copied_at && scout.matcher.lexer_work() == scout.copied_at).then_some(scout)
-    }
-
-    fn copy_scout(&mut self) -> Option<Box<Scout>> {
+    /// May lend `explore` a copy to take along a draft. If that fails, this matcher is unharmed.
+    ///
+    /// A mask may add to the lexer's tables, and the limits count that work. This lexer makes the mask of each token that
+    /// is taken and no other, and the copy is a fresh one. So whatever passes in the copy passes here, and a grammar
+    /// fails at the same token with speculation as without.
+    pub fn look_ahead(&mut self, explore: impl FnOnce(&mut Self) -> Result<()>) {
         let start = Instant::now();
         if self.next_copy.is_some_and(|allowed| start < allowed) {
-            return None;
+            return;
         }
-        let scout = Box::new(Scout { matcher: self.separate(), copied_at: self.lexer_work() });
-        if scout.copied_at.states > SMALL_LEXER_STATES {
+        let mut copy = self.separate();
+        if self.parser.parser.lexer_stats().num_states > SMALL_LEXER_STATES {
             self.next_copy = Some(start + COPY_SHARE * start.elapsed());
         }
-        Some(scout)
-    }
-
-    /// May lend `explore` a copy to take further, once the next mask is made. If that fails, this matcher is unharmed.
-    pub fn look_ahead(&mut self, explore: impl FnOnce(&mut Self) -> Result<()>) {
-        let Some(scout) = self.take_equal_scout().or_else(|| self.copy_scout()) else { return };
-        // A clone shares the lexer's tables, so it is cheap.
-        let mut ahead = Self { has_mask: true, ..scout.matcher.with_parser(scout.matcher.parser.clone()) };
-        if catch_panic(|| explore(&mut ahead)).is_ok() {
-            self.scout = Some(scout);
-        }
+        _ = catch_panic(|| explore(&mut copy));
     }
 
     /// The tokens that the grammar leaves no choice about, with an end token if they complete it.
@@ -143,16 +100,9 @@ impl Matcher {
     /// The token must be allowed, and not an end token. Its mask is made first if it has not been, so that the lexer is
     /// built the same way however the token came.
     pub fn accept(&mut self, token: u32) -> Result<()> {
-        match self.take_equal_scout() {
-            // Any mask that it made in this one's place added nothing to the tables.
-            Some(mut scout) => self.scout = catch_panic(|| scout.matcher.advance(token)).ok().map(|()| scout),
-            None if !self.has_mask && self.forced.is_empty() => _ = self.compute_mask()?,
-            None => {}
+        if !self.has_mask && self.forced.is_empty() {
+            self.compute_mask()?;
         }
-        self.advance(token)
-    }
-
-    fn advance(&mut self, token: u32) -> Result<()> {
         self.has_mask = false;
         match self.forced.pop_front() {
             Some(forced) => {

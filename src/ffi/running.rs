@@ -11,7 +11,7 @@ use super::request::{self, EngineRequest};
 use super::sized;
 use crate::{RequestId, State};
 
-/// The budget for a step of one whole pass: a token for each running reply, and a chunk of prompt.
+/// The budget for a step of one whole pass: at least a token for each running reply, and a chunk of prompt.
 pub const ENGINE_WHOLE_PASS: u64 = u64::MAX;
 /// The timeout that never runs out.
 pub const ENGINE_FOREVER: u64 = u64::MAX;

@@ -88,7 +88,7 @@ pub struct Adjustment {
 impl Adjustment {
     pub fn apply(&self, logit: f32) -> f32 {
         let factor = if logit > 0.0 { self.positive_factor } else { self.negative_factor };
-        logit.mul_add(factor, self.bias).clamp(f32::MIN, f32::MAX)
+        libm::fmaf(logit, factor, self.bias).clamp(f32::MIN, f32::MAX)
     }
 }
 

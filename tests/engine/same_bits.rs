@@ -6,8 +6,9 @@ use engine::backend::cpu::InstructionSet;
 use engine::model::KvType;
 use engine::weights::WeightType;
 use engine::{Engine, Options};
-use testkit::host::Host;
+use testkit::host::{Host, folder};
 use testkit::same_bits::{RECORDED, write_cases};
+use testkit::tiny;
 
 #[test]
 fn every_instruction_set_gives_the_recorded_digests_and_one_id() {
@@ -38,6 +39,10 @@ fn the_id_follows_what_changes_bits_and_nothing_else() {
     let plain = id(|_| ());
     assert!(plain.len() == 16 && plain.chars().all(|digit| digit.is_ascii_hexdigit()), "{plain}");
     assert_eq!(id(|options| (options.threads, options.slots, options.chunk_tokens) = (Some(2), 3, Some(7))), plain);
+    let advise = |options: &mut Options| {
+        tiny::write_json(&folder(options).join("generation_config.json"), &serde_json::json!({"temperature": 0.3}));
+    };
+    assert_ne!(id(advise), plain);
     assert_ne!(id(|options| options.kv_type = KvType::Q8), plain);
     assert_ne!(id(|options| options.quantize = Some(WeightType::Q8_0)), plain);
 }

@@ -1,6 +1,7 @@
 using LibEngine;
 
-using var engine = await Engine.CreateAsync(new Options { Model = args[0], Quantize = Quantize.Q8_0 });
+using var engine = await Engine.CreateAsync(
+    new Options { Model = args[0], Quantize = Quantize.Q8_0, Speculation = Speculation.Off });
 
 async Task<int> Run(uint[] tokens, uint maxTokens)
 {

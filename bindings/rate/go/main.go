@@ -18,7 +18,8 @@ func must[T any](value T, err error) T {
 
 func main() {
 	ctx, input := context.Background(), bufio.NewReader(os.Stdin)
-	engine := must(llm.New(ctx, llm.WithModel(os.Args[1]), llm.WithQuantize(llm.QuantizeQ8_0)))
+	engine := must(llm.New(ctx, llm.WithModel(os.Args[1]), llm.WithQuantize(llm.QuantizeQ8_0),
+		llm.WithDefaultSpeculation(llm.SpeculateOff)))
 	defer engine.Close()
 	for {
 		var count, length, maxTokens uint64

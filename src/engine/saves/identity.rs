@@ -31,8 +31,11 @@ impl Identity {
         Self { arithmetic, vocabulary: OnceLock::new() }
     }
 
+    /// It also covers what the model's files say about choosing tokens, which KV does not depend on.
     pub fn arithmetic_id(&self, model: &Model) -> String {
-        format!("{:.16}", blake3::keyed_hash(&model.info.fingerprint, self.arithmetic.as_bytes()).to_hex().as_str())
+        let text = &model.text;
+        let settings = format!("{}; {:?}; {:?}; {:?}", self.arithmetic, text.sampling, text.bans, text.end_tokens());
+        format!("{:.16}", blake3::keyed_hash(&model.info.fingerprint, settings.as_bytes()).to_hex().as_str())
     }
 }
 

@@ -136,7 +136,7 @@ impl<'a> Limits<'a> {
 
     fn plain_grid(&self) -> Grid {
         // A range that lies near zero keeps as many digits after its leading zeros.
-        let zeros = -self.least().abs().max(self.most().abs()).log10();
+        let zeros = -libm::log10(self.least().abs().max(self.most().abs()));
         let places = if self.is_integer { 0 } else { (PLACES + zeros.clamp(0.0, 20.0) as u32).min(MAX_DIGITS) };
         Grid { places, step: 1 }
     }
@@ -194,7 +194,7 @@ impl<'a> Limits<'a> {
         }
         let reach = MULTIPLES_REACH - MULTIPLES_REACH % step;
         if step > 1 && step <= MAX_STEP_UNITS && may_divide && first < reach && last > -reach {
-            let number = |units: i128| units.clamp(-reach, reach) as f64 / 10f64.powi(places as i32);
+            let number = |units: i128| units.clamp(-reach, reach) as f64 / libm::pow(10.0, places as f64);
             let kind = if places == 0 { "integer" } else { "number" };
             return Numbers::Multiples(json!({
                 "type": kind, "minimum": number(first), "maximum": number(last), "multipleOf": number(step),
@@ -224,8 +224,8 @@ fn with_exponent(least: f64, most: f64, is_only_way: bool) -> Option<String> {
     if most < USUAL_REACH as f64 || (least > 1.0 && !is_only_way) {
         return None;
     }
-    let lowest = least.max(f64::MIN_POSITIVE).log10().ceil().max(-f64::from(MAX_EXPONENT)) as i128;
-    let highest = (most.log10().floor() - 1.0).min(f64::from(MAX_EXPONENT)) as i128;
+    let lowest = libm::log10(least.max(f64::MIN_POSITIVE)).ceil().max(-f64::from(MAX_EXPONENT)) as i128;
+    let highest = (libm::log10(most).floor() - 1.0).min(f64::from(MAX_EXPONENT)) as i128;
     let below_zero = unsigned_range(1, -lowest, 0).map(|size| format!("-0?{size}"));
     let others = unsigned_range(lowest.max(0), highest, 0).map(|size| format!(r"\+?0?{size}"));
     let exponents: Vec<String> = below_zero.into_iter().chain(others).collect();

@@ -82,7 +82,7 @@ fn widen_f16(from: &[u8; 32]) -> F {
 
 #[inline(never)]
 fn fused(a: &F, b: &F, c: &F) -> F {
-    from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
+    from_fn(|lane| libm::fmaf(a[lane], b[lane], c[lane]))
 }
 
 #[inline(never)]
