@@ -3,7 +3,12 @@ use testkit::Reference;
 use testkit::checks::{self, Check, Pair};
 
 fn on_every_instruction_set(check: Check) {
-    for (index, set) in InstructionSet::available().into_iter().enumerate() {
+    // Arm is emulated, which is slow. There the portable set, which is last, has only to give the recorded digests.
+    let mut sets = InstructionSet::available();
+    if cfg!(target_arch = "aarch64") && sets.len() > 1 {
+        sets.pop();
+    }
+    for (index, set) in sets.into_iter().enumerate() {
         let mut cpu = Cpu::new(set, 1 + (index + 1) % 3).unwrap();
         let mut pair = Pair { subject: &mut cpu, trusted: &mut Reference::default(), same_floats: true };
         check(&mut pair).unwrap_or_else(|error| panic!("{}: {error}", set.name()));
