@@ -104,15 +104,18 @@ fn routing_the_delta_rule_and_layer_inputs_stay_on_the_device() {
 
 #[test]
 fn a_layer_that_mixes_quantized_types_still_takes_six_kernels() {
+    use WeightType::{Q4_0, Q4K, Q5_0, Q5K, Q6K, Q8_0};
     let stand_in = StandIn::take();
-    let (kinds, heads) =
-        (vec![WeightType::Q4K, WeightType::Q6K, WeightType::Q5_0], Heads { query: 4, kv: 2, size: 64 });
-    let model = RandomModel::new(&Shape { width: 256, hidden: 256, heads, kinds, ..Shape::small(WeightType::Q4K) }, 1);
-    let cuda = &mut Cuda::new().unwrap();
-    let mut rig = Rig::new(cuda, &model.program, &model.tensors, KvType::F16).unwrap();
-    let before = stand_in.counters().launches;
-    rig.run(&[Feed::new(0, 0, &[1])]).unwrap();
-    assert_eq!(stand_in.counters().launches - before, 6 * 2 + 4);
+    // A Q4_K_M file has the second kind of mix where its rows are no multiple of 256 long.
+    for kinds in [vec![Q4K, Q6K, Q5K], vec![Q5_0, Q8_0, Q4_0]] {
+        let heads = Heads { query: 4, kv: 2, size: 64 };
+        let model = RandomModel::new(&Shape { width: 256, hidden: 256, heads, kinds, ..Shape::small(Q4K) }, 1);
+        let cuda = &mut Cuda::new().unwrap();
+        let mut rig = Rig::new(cuda, &model.program, &model.tensors, KvType::F16).unwrap();
+        let before = stand_in.counters().launches;
+        rig.run(&[Feed::new(0, 0, &[1])]).unwrap();
+        assert_eq!(stand_in.counters().launches - before, 6 * 2 + 4);
+    }
 }
 
 #[test]
