@@ -108,7 +108,7 @@ fn a_layer_that_mixes_quantized_types_still_takes_six_kernels() {
     let stand_in = StandIn::take();
     // A Q4_K_M file has the second kind of mix where its rows are no multiple of 256 long.
     for kinds in [vec![Q4K, Q6K, Q5K], vec![Q5_0, Q8_0, Q4_0]] {
-        let heads = Heads { query: 4, kv: 2, size: 64 };
+        let heads = Heads { query: 4, kv: 1, size: 64 };
         let model = RandomModel::new(&Shape { width: 256, hidden: 256, heads, kinds, ..Shape::small(Q4K) }, 1);
         let cuda = &mut Cuda::new().unwrap();
         let mut rig = Rig::new(cuda, &model.program, &model.tensors, KvType::F16).unwrap();
