@@ -139,7 +139,9 @@ pub fn large_vocabulary(pair: &mut Pair) -> Outcome {
         choice: Sampling::new(temperature, top_k, top_p, 0.0).choice(19, index),
         ..Feed::new(index, 0, &[131_074 - index as u32])
     };
-    let feeds: Vec<Feed> = settings.into_iter().enumerate().map(feed).collect();
+    // A lost candidate shows only if it would have won, and if the others still settle the draw.
+    let among_few = [(1.0, 3, 1.0); 8];
+    let feeds: Vec<Feed> = settings.into_iter().chain(among_few).enumerate().map(feed).collect();
     for (feed, row) in feeds.iter().zip(rig(pair.subject, &model, KvType::F16)?.run(&feeds)?) {
         let expected = reference::pick(&row.logits, &Output::new(0, feed.choice, true), &Batch::default());
         // The two sum 131,075 terms in different orders.
