@@ -6,7 +6,7 @@
 //! Columns of the state never meet, so each 16 of them stay in the first-level cache while every token passes.
 
 use super::gates::{sigmoid, silu, softplus};
-use super::math::{exp, vectors, vectors_mut};
+use super::math::{exp, sum_of_squares, vectors, vectors_mut};
 use crate::backend::cpu::simd::{LANES, Simd};
 use crate::model::DeltaShape;
 
@@ -48,11 +48,7 @@ pub fn filter<S: Simd>(s: S, taps: &[[&[f32]; 2]], out: &mut [f32]) {
 /// Scales a head to the given length.
 #[inline(always)]
 pub fn set_length<S: Simd>(s: S, head: &mut [f32], length: f32) {
-    let mut squares = s.splat(0.0);
-    for x in vectors(head) {
-        squares = s.fma(s.load(x), s.load(x), squares);
-    }
-    let inverse = s.splat(1.0 / (s.sum(squares) + 1e-6).sqrt());
+    let inverse = s.splat(1.0 / (sum_of_squares(s, head) + 1e-6).sqrt());
     for x in vectors_mut(head) {
         *x = s.to_array(s.mul(s.mul(s.load(x), inverse), s.splat(length)));
     }

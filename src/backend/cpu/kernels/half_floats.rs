@@ -1,9 +1,10 @@
 //! The product of F16 or BF16 weights. Each row's part of a group is [rounded to 16-bit integers](super::pairs), as the
-//! inputs are. That is as fast as the BF16 instructions of some processors, and gives the same bits on all.
+//! inputs are. Unlike the BF16 instructions of some processors, that gives the same bits on all.
 
 use std::marker::PhantomData;
 
 use super::inputs::Int16Group;
+use super::math::ROUNDER;
 use super::pairs::{LEAST_LENGTH, LENGTH, PairCells, PairTile, WordCells, Words};
 use super::tile::{Ahead, Lanes, Tile, first, half_of, run_tiles, tile_count};
 use crate::backend::cpu::simd::{LANES, Simd, pairs};
@@ -52,8 +53,7 @@ impl<S: Simd, H: HalfFloat> PairCells<S> for Rounding<S, H> {
 
     #[inline(always)]
     fn load(&self, s: S, cell: &[u8], half: usize) -> S::I {
-        // Adding 1.5 × 2²³ rounds to an integer and leaves it in the low bits.
-        let (magic, inverse) = (s.splat(12_582_912.0), self.inverses[half % 2]);
+        let (magic, inverse) = (s.splat(ROUNDER), self.inverses[half % 2]);
         let [even, odd] = H::columns(s, cell, half);
         pairs(s, s.to_bits(s.fma(even, inverse, magic)), s.to_bits(s.fma(odd, inverse, magic)))
     }

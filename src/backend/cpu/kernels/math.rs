@@ -14,6 +14,9 @@ pub fn vectors_mut(row: &mut [f32]) -> &mut [[f32; LANES]] {
     row.as_chunks_mut().0
 }
 
+/// Adding this, 1.5 × 2²³, rounds to an integer and leaves it in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+
 /// Below this, [`exp`] gives 0.
 pub const LEAST_EXPONENT: f32 = -60.0;
 
@@ -32,8 +35,7 @@ pub fn exp_of_negative<S: Simd>(s: S, x: S::F) -> S::F {
 
 #[inline(always)]
 fn exp_in_range<S: Simd>(s: S, x: S::F) -> S::F {
-    // Adding 1.5 × 2²³ rounds to an integer and leaves it in the low bits.
-    let magic = s.splat(12_582_912.0);
+    let magic = s.splat(ROUNDER);
     let shifted = s.fma(x, s.splat(std::f32::consts::LOG2_E), magic);
     let n = s.sub(shifted, magic);
     let r = s.fma(n, s.splat(2.121_944_4e-4), s.fma(n, s.splat(-355.0 / 512.0), x));
@@ -69,12 +71,17 @@ pub struct NormWeights<'a> {
 }
 
 #[inline(always)]
-pub fn rms_norm<S: Simd>(s: S, norm: NormWeights, row: &mut [f32]) {
+pub fn sum_of_squares<S: Simd>(s: S, row: &[f32]) -> f32 {
     let mut squares = s.splat(0.0);
     for x in vectors(row) {
         squares = s.fma(s.load(x), s.load(x), squares);
     }
-    let inverse = s.splat(1.0 / (s.sum(squares) / norm.len as f32 + norm.epsilon).sqrt());
+    s.sum(squares)
+}
+
+#[inline(always)]
+pub fn rms_norm<S: Simd>(s: S, norm: NormWeights, row: &mut [f32]) {
+    let inverse = s.splat(1.0 / (sum_of_squares(s, row) / norm.len as f32 + norm.epsilon).sqrt());
     for (x, weight) in vectors_mut(row).iter_mut().zip(vectors(norm.weights)) {
         *x = s.to_array(s.mul(s.mul(s.load(x), inverse), s.load(weight)));
     }

@@ -2,7 +2,7 @@
 //!
 //! Values are rounded as vectors of length [`LENGTH`], so that no dot product of two of them overflows.
 
-use super::math::vectors;
+use super::math::{sum_of_squares, vectors};
 use super::tile::{Ahead, Tile, first};
 use crate::backend::cpu::simd::{LANES, Simd};
 use crate::weights::packed::STRIP;
@@ -14,11 +14,7 @@ pub const LEAST_LENGTH: f32 = 1e-15;
 /// Rounds whole vectors of values to 16 bits, and returns their scale.
 #[inline(always)]
 pub fn round_to_16_bits<S: Simd>(s: S, values: &[f32], codes: &mut [i16]) -> f32 {
-    let mut squares = s.splat(0.0);
-    for x in vectors(values) {
-        squares = s.fma(s.load(x), s.load(x), squares);
-    }
-    let length = s.sum(squares).sqrt();
+    let length = sum_of_squares(s, values).sqrt();
     let inverse = s.splat(if length < LEAST_LENGTH { 0.0 } else { LENGTH / length });
     for (x, codes) in vectors(values).iter().zip(codes.as_chunks_mut::<LANES>().0) {
         *codes = s.to_i16(s.round(s.mul(s.load(x), inverse)));

@@ -151,10 +151,14 @@ fn draw_token(draw: &Draw, masses: &mut [u32], scratch: &mut [u32]) -> usize {
     keep_first_ranked(masses, nucleus, |mass| mass);
     let (mut winner, mut best) = (0, 0.0);
     for (&mass, &token) in masses.iter().zip(&*tokens) {
+        // The filters above have zeroed what they drop.
+        if mass < draw.min_mass.max(1) {
+            continue;
+        }
         let ticket = draw.ticket(token);
         // A score is below the mass divided by the ticket, which rules out nearly every token.
         let least_mass = best * (0.999 / 16_777_216.0) * (ticket >> 40) as u32 as f32;
-        if mass as f32 > least_mass && mass >= draw.min_mass {
+        if mass as f32 > least_mass {
             let score = race_score(mass, ticket);
             if score > best {
                 (winner, best) = (token, score);
