@@ -86,7 +86,7 @@ mod tier;
 #[cfg(not(feature = "internals"))]
 mod weights;
 
-pub use backend::cuda::HostLayers;
+pub use backend::gpu::HostLayers;
 pub use constraint::{Constraint, MAX_CHOICES};
 pub use engine::*;
 pub use error::{Error, ErrorKind, Result};

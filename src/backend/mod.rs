@@ -6,7 +6,7 @@ mod attention_plan;
 mod batch;
 pub mod cpu;
 pub mod cuda;
-mod gpu;
+pub mod gpu;
 mod packed_adapter;
 pub mod self_test;
 mod upload;
@@ -129,6 +129,36 @@ pub struct DeviceInfo {
     pub best_pass_rows: usize,
 }
 
+/// How much of what a device computes has the CPU's bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Likeness {
+    Whole,
+    /// All but attention, products of float weights, and log probabilities.
+    Quantized,
+    /// Its results are only close.
+    Close,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum GpuKind {
+    /// It has memory of its own.
+    Discrete,
+    /// Its memory is RAM.
+    Integrated,
+    /// A program on the CPU that acts as a GPU.
+    Software,
+}
+
+/// A GPU that a driver lists.
+#[derive(Clone, Debug)]
+pub struct GpuInfo {
+    pub name: String,
+    pub kind: GpuKind,
+    pub memory_bytes: usize,
+    /// Why it cannot be used, if that shows without opening it.
+    pub unusable_reason: Option<String>,
+}
+
 /// A back end's own number for a choice of kernels. The default is the choice that needs no trial.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tuning(pub usize);
@@ -155,6 +185,10 @@ pub struct Transfers {
 /// expert's place. Exhausted memory is `OutOfMemory` and leaves the back end usable.
 pub trait Backend: std::any::Any + Send {
     fn info(&self) -> &DeviceInfo;
+
+    fn likeness(&self) -> Likeness {
+        Likeness::Whole
+    }
 
     /// Bytes that could be allocated now.
     fn available_bytes(&mut self) -> Result<usize>;

@@ -1,7 +1,7 @@
 //! What a host chooses when it creates an engine.
 
 use crate::Result;
-use crate::backend::cuda::HostLayers;
+use crate::backend::gpu::HostLayers;
 use crate::error::{ensure, within};
 use crate::kv::PerTier;
 use crate::model::{KvType, Source};

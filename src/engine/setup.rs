@@ -8,9 +8,8 @@ use super::options::{Device, LoadProgress, LogLevel, Options, threads_on};
 use super::plan::Plan;
 use super::speculation::Drafter;
 use crate::backend::cpu::{Cpu, InstructionSet};
-use crate::backend::cuda::{self, Cuda};
 use crate::backend::self_test::{self, Workload};
-use crate::backend::{Backend, Tuning};
+use crate::backend::{Backend, Tuning, cuda, gpu};
 use crate::error::{ensure, error, within};
 use crate::kv::PerTier;
 use crate::model::{Model, Op};
@@ -41,9 +40,10 @@ impl Site<'_> {
     fn open_backend(&self, device: Device) -> Result<Box<dyn Backend>> {
         let instruction_set = instruction_set(self.options.instruction_set.as_deref())?;
         Ok(match device {
-            Device::Cuda => Box::new(Cuda::with(cuda::Settings {
+            Device::Cuda => Box::new(cuda::open(gpu::Settings {
+                index: None,
                 clock: self.hooks.clock.clone(),
-                context: self.options.cuda_context,
+                cuda_context: self.options.cuda_context,
                 host_layers: self.options.host_layers,
                 instruction_set,
                 pool: self.pool.clone(),

@@ -9,7 +9,7 @@ use super::controls::find_workers;
 use super::input::{borrowed_source, choice, count_if_set, if_set, optional_text, text};
 use super::library::{ENGINE_NUL_TERMINATED, ENGINE_UNSET, EngineStatus, EngineWorkersHandle};
 use super::sized;
-use crate::backend::cuda::HostLayers;
+use crate::backend::gpu::HostLayers;
 use crate::error::{ensure, error};
 use crate::model::KvType;
 use crate::weights::WeightType;

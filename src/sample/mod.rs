@@ -166,6 +166,11 @@ impl Draw {
     }
 }
 
+/// What a logit's distance below the largest is lowered by to give its log probability.
+pub fn log_of_sum(sum_of_exponentials: f32) -> f32 {
+    libm::log(f64::from(sum_of_exponentials)) as f32
+}
+
 /// A survivor's mass divided by `-ln(1 - ticket)`. The highest score wins with a chance that is exactly its mass's share.
 ///
 /// Unlike one random number for a whole row, this makes two models pick the same token nearly as often as their

@@ -15,7 +15,7 @@ pub const BLOCK: usize = 32;
 /// for the inner macros.
 macro_rules! weight_types {
     ($d:tt floats: $($float:ident),*; quantized: $($quantized:ident),*;) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum WeightType {
             $($float,)*
             $($quantized,)*

@@ -1,6 +1,6 @@
 //! Encoders and rerankers through the stand-in driver.
 
-use engine::backend::cuda::HostLayers;
+use engine::backend::gpu::HostLayers;
 use engine::tier::Home;
 use engine::{Device, Options, WeightType};
 use testkit::stand_in::StandIn;

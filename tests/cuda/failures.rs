@@ -1,6 +1,7 @@
 //! A driver that is unfit, full or failing gives an error, and never a panic or a leak.
 
-use engine::backend::cuda::Cuda;
+use engine::backend::cuda;
+use engine::backend::gpu::Gpu;
 use engine::backend::{Address, Backend};
 use engine::model::{CacheKind, Heads, KvType};
 use engine::weights::WeightType;
@@ -20,7 +21,7 @@ fn an_unfit_driver_or_card_is_refused_with_the_reason() {
     let refusal = |change: fn(&mut Settings)| {
         let stand_in = StandIn::take();
         stand_in.change(change);
-        let error = Cuda::new().err().expect("a refusal");
+        let error = cuda::open_first().err().expect("a refusal");
         assert_eq!((error.kind, stand_in.counters().context_references), (ErrorKind::Device, 0));
         error.message
     };
@@ -31,7 +32,7 @@ fn an_unfit_driver_or_card_is_refused_with_the_reason() {
 }
 
 /// Uses every kind of driver call: a whole pass, a copy, then a larger pass in slices.
-fn use_everything(cuda: &mut Cuda, model: &RandomModel) -> Result<Vec<Row>> {
+fn use_everything(cuda: &mut Gpu, model: &RandomModel) -> Result<Vec<Row>> {
     cuda.available_bytes()?;
     let mut rig = Rig::new(cuda, &model.program, &model.tensors, KvType::F16)?;
     rig.run(&[Feed::new(0, 0, &[1])])?;
@@ -44,7 +45,7 @@ fn use_everything(cuda: &mut Cuda, model: &RandomModel) -> Result<Vec<Row>> {
 fn a_failure_at_any_driver_call_leaves_no_wrong_result_and_no_leak() {
     let (stand_in, model) = (StandIn::take(), tiny_model());
     let before = stand_in.counters();
-    let mut cuda = Cuda::new().unwrap();
+    let mut cuda = cuda::open_first().unwrap();
     let expected = use_everything(&mut cuda, &model).unwrap();
     let working_calls = stand_in.counters().calls - before.calls;
     drop(cuda);
@@ -54,7 +55,7 @@ fn a_failure_at_any_driver_call_leaves_no_wrong_result_and_no_leak() {
     for failing in 1..=all_calls {
         let leaked_before = stand_in.counters().leaked_objects;
         stand_in.fail_call(failing);
-        match Cuda::new().and_then(|mut cuda| use_everything(&mut cuda, &model)) {
+        match cuda::open_first().and_then(|mut cuda| use_everything(&mut cuda, &model)) {
             Ok(rows) => assert_eq!(rows, expected, "call {failing}"),
             Err(error) => {
                 assert_eq!(error.kind, ErrorKind::Device, "call {failing}: {error}");
@@ -74,20 +75,20 @@ fn a_failure_at_any_driver_call_leaves_no_wrong_result_and_no_leak() {
 #[test]
 fn any_refusal_to_pin_memory_falls_back_to_pageable_memory() {
     let (stand_in, model) = (StandIn::take(), tiny_model());
-    let expected = use_everything(&mut Cuda::new().unwrap(), &model).unwrap();
+    let expected = use_everything(&mut cuda::open_first().unwrap(), &model).unwrap();
     // Out of memory, an invalid value, the operating system's refusal, and no support.
     for code in [2, 1, 304, 801] {
         stand_in.change(|settings| (settings.pinned_bytes, settings.pinning_error) = (0, code));
-        assert_eq!(use_everything(&mut Cuda::new().unwrap(), &model).unwrap(), expected, "error {code}");
+        assert_eq!(use_everything(&mut cuda::open_first().unwrap(), &model).unwrap(), expected, "error {code}");
     }
 }
 
 #[test]
 fn a_host_that_captures_a_graph_neither_stops_us_nor_loses_its_capture() {
     let (stand_in, model) = (StandIn::take(), tiny_model());
-    let expected = use_everything(&mut Cuda::new().unwrap(), &model).unwrap();
+    let expected = use_everything(&mut cuda::open_first().unwrap(), &model).unwrap();
     stand_in.change(|settings| settings.host_is_capturing = 1);
-    assert_eq!(use_everything(&mut Cuda::new().unwrap(), &model).unwrap(), expected);
+    assert_eq!(use_everything(&mut cuda::open_first().unwrap(), &model).unwrap(), expected);
     let after = stand_in.counters();
     assert_eq!((after.spoiled_captures, after.capture_mode), (0, 0));
 }
@@ -95,7 +96,7 @@ fn a_host_that_captures_a_graph_neither_stops_us_nor_loses_its_capture() {
 #[test]
 fn full_memory_is_reported_and_can_be_recovered_from() {
     let (stand_in, model) = (StandIn::take(), tiny_model());
-    let mut cuda = Cuda::new().unwrap();
+    let mut cuda = cuda::open_first().unwrap();
     let mut rig = Rig::new(&mut cuda, &model.program, &model.tensors, KvType::F16).unwrap();
     let (short, long) = ([Feed::new(0, 0, &[1])], [Feed::new(0, 0, &[1; 20])]);
     let expected = rig.run(&short).unwrap();
@@ -114,7 +115,7 @@ fn full_memory_is_reported_and_can_be_recovered_from() {
 #[test]
 fn bad_tokens_and_addresses_never_reach_the_device() {
     let (_stand_in, model) = (StandIn::take(), tiny_model());
-    let mut cuda = Cuda::new().unwrap();
+    let mut cuda = cuda::open_first().unwrap();
     let start = Address::start_of(cuda.allocate(256).unwrap());
     assert!(cuda.read(start.plus(1), &mut [0; 256]).unwrap_err().message.contains("do not fit"));
     cuda.free(start.buffer);

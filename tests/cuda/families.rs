@@ -1,6 +1,6 @@
 //! Every family of models, adapters and embeddings, through an engine on the stand-in driver.
 
-use engine::backend::cuda::HostLayers;
+use engine::backend::gpu::HostLayers;
 use engine::tier::Home;
 use engine::weights::WeightType;
 use engine::{Budget, Device, Pooling, Request, SessionId, Source};

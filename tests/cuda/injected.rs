@@ -1,7 +1,7 @@
 //! A whole engine's life, with each driver call failing in turn.
 
 use engine::Hooks;
-use engine::backend::cuda::HostLayers;
+use engine::backend::gpu::HostLayers;
 use engine::tier::Home;
 use engine::weights::WeightType;
 use engine::{Completion, Engine, ErrorKind, Finish, Options, Request, Result};

@@ -1,7 +1,7 @@
 //! Results against the reference, as an Ampere card and as a Turing card would compute them.
 
 use engine::backend::cpu::{Cpu, InstructionSet};
-use engine::backend::cuda::Cuda;
+use engine::backend::cuda;
 use testkit::checks::{self, Check, Pair};
 use testkit::stand_in::StandIn;
 use testkit::{Reference, gpu_checks, request_checks};
@@ -9,7 +9,7 @@ use testkit::{Reference, gpu_checks, request_checks};
 fn run(check: Check, compute_capability: u64) {
     let stand_in = StandIn::take();
     stand_in.change(|settings| settings.compute_capability = compute_capability);
-    let (subject, trusted) = (&mut Cuda::new().unwrap(), &mut Reference::default());
+    let (subject, trusted) = (&mut cuda::open_first().unwrap(), &mut Reference::default());
     check(&mut Pair { subject, trusted, same_floats: false }).unwrap();
 }
 
@@ -55,7 +55,8 @@ tests! { 75:
 #[test]
 fn quantized_products_equal_the_cpu_back_end_bit_for_bit() {
     let _stand_in = StandIn::take();
-    let (subject, trusted) = (&mut Cuda::new().unwrap(), &mut Cpu::new(InstructionSet::available()[0], 2).unwrap());
+    let (subject, trusted) =
+        (&mut cuda::open_first().unwrap(), &mut Cpu::new(InstructionSet::available()[0], 2).unwrap());
     checks::products(&mut Pair { subject, trusted, same_floats: false }).unwrap();
     gpu_checks::with_each_variant(&mut Pair { subject, trusted, same_floats: false }, checks::quantized_types).unwrap();
 }

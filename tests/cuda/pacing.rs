@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use engine::backend::cuda::HostLayers;
+use engine::backend::gpu::HostLayers;
 use engine::tier::Home;
 use engine::{Completion, Constraint, Engine, Hooks, Options, Request, Speculation, Stats};
 use testkit::host::{Host, assert_same, request, tokens};

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use engine::backend::cuda::{Cuda, Settings};
+use engine::backend::cuda;
+use engine::backend::gpu::{Gpu, Settings};
 use engine::backend::{Address, Backend, Batch, Input, Limit, Output, Pass, Progress};
 use engine::model::{CacheKind, CacheLayout, KvType};
 use engine::sample::Choice;
@@ -28,7 +29,7 @@ struct OneToken {
 }
 
 impl OneToken {
-    fn new(cuda: &mut Cuda, layers: usize) -> Self {
+    fn new(cuda: &mut Gpu, layers: usize) -> Self {
         let layers = vec![Some(CacheKind::Full); layers];
         let model = RandomModel::new(&Shape { layers, ..Shape::small(WeightType::Q4_0) }, 1);
         let mut batch = Batch::default();
@@ -51,7 +52,7 @@ impl OneToken {
         }
     }
 
-    fn run(&self, cuda: &mut Cuda) -> Vec<engine::backend::Pick> {
+    fn run(&self, cuda: &mut Gpu) -> Vec<engine::backend::Pick> {
         cuda.begin(self.pass()).unwrap();
         assert_eq!(cuda.advance(self.pass(), Limit::NONE), Ok(Progress::Finished));
         cuda.picks().to_vec()
@@ -59,8 +60,8 @@ impl OneToken {
 }
 
 /// A back end on the virtual clock, and a pass of 24 layers that takes the card about 10 ms. Its pace is known.
-fn ten_milliseconds(stand_in: &StandIn) -> (Cuda, OneToken) {
-    let mut cuda = Cuda::with(Settings { clock: stand_in.clock(), ..Settings::with_threads(1).unwrap() }).unwrap();
+fn ten_milliseconds(stand_in: &StandIn) -> (Gpu, OneToken) {
+    let mut cuda = cuda::open(Settings { clock: stand_in.clock(), ..Settings::with_threads(1).unwrap() }).unwrap();
     let token = OneToken::new(&mut cuda, 24);
     scale_card(stand_in, 10 * MILLISECOND, || {
         token.run(&mut cuda);
@@ -105,7 +106,7 @@ fn a_first_pass_keeps_to_its_limit_on_a_card_far_slower_than_expected() {
     let stand_in = StandIn::take();
     // This leaves the card slow.
     drop(ten_milliseconds(&stand_in));
-    let mut cuda = Cuda::new().unwrap();
+    let mut cuda = cuda::open_first().unwrap();
     let token = OneToken::new(&mut cuda, 24);
     cuda.begin(token.pass()).unwrap();
     let before = busy_time(&stand_in);
@@ -116,7 +117,7 @@ fn a_first_pass_keeps_to_its_limit_on_a_card_far_slower_than_expected() {
 #[test]
 fn the_smallest_limit_runs_one_kernel() {
     let stand_in = StandIn::take();
-    let mut cuda = Cuda::new().unwrap();
+    let mut cuda = cuda::open_first().unwrap();
     let token = OneToken::new(&mut cuda, 2);
     token.run(&mut cuda);
     for limit in [card_time(Duration::ZERO), Limit { deadline: Some(std::time::Instant::now()), device_time: None }] {
@@ -150,7 +151,7 @@ fn copies_outside_a_pass_are_charged_at_once_at_the_rate_that_the_card_has_shown
     const BYTES: usize = 4 << 20;
     let stand_in = StandIn::take();
     stand_in.change(|settings| settings.upload_nanoseconds_a_kilobyte = 40);
-    let mut cuda = Cuda::new().unwrap();
+    let mut cuda = cuda::open_first().unwrap();
     let token = OneToken::new(&mut cuda, 1);
     token.run(&mut cuda);
     let [host, device] = [cuda.allocate_host(BYTES), cuda.allocate(2 * BYTES)].map(|id| Address::start_of(id.unwrap()));
@@ -199,7 +200,7 @@ fn a_hitch_of_the_renderer_costs_little_but_a_slower_card_is_believed() {
 #[test]
 fn released_scratch_is_freed_and_a_later_pass_takes_it_again() {
     let stand_in = StandIn::take();
-    let mut cuda = Cuda::new().unwrap();
+    let mut cuda = cuda::open_first().unwrap();
     let token = OneToken::new(&mut cuda, 2);
     let expected = token.run(&mut cuda);
     assert_eq!(token.run(&mut cuda), expected);
@@ -215,7 +216,7 @@ fn released_scratch_is_freed_and_a_later_pass_takes_it_again() {
 #[test]
 fn weights_may_move_between_passes_and_calls_may_change_thread() {
     let _stand_in = StandIn::take();
-    let mut cuda = Cuda::new().unwrap();
+    let mut cuda = cuda::open_first().unwrap();
     let mut token = OneToken::new(&mut cuda, 4);
     let expected = token.run(&mut cuda);
     let (old, new) = (token.weights.buffer, cuda.allocate(token.weights.bytes).unwrap());
@@ -229,9 +230,9 @@ fn weights_may_move_between_passes_and_calls_may_change_thread() {
 fn dropping_in_the_middle_of_a_pass_frees_everything() {
     let stand_in = StandIn::take();
     // A second user of the context stands for a host that uses CUDA itself.
-    let _host = Cuda::new().unwrap();
+    let _host = cuda::open_first().unwrap();
     let before = stand_in.counters();
-    let mut cuda = Cuda::new().unwrap();
+    let mut cuda = cuda::open_first().unwrap();
     let token = OneToken::new(&mut cuda, 4);
     cuda.begin(token.pass()).unwrap();
     assert_eq!(cuda.advance(token.pass(), card_time(Duration::ZERO)), Ok(Progress::Paused));

@@ -1,6 +1,6 @@
 //! Whole requests through an engine on the stand-in driver.
 
-use engine::backend::cuda::HostLayers;
+use engine::backend::gpu::HostLayers;
 use engine::tier::Home;
 use engine::{Constraint, Device, Request, SessionId};
 use testkit::host::{Host, assert_same, request, tokens};

@@ -1,7 +1,7 @@
 //! The GPU's scratch, for every family and task.
 
 use engine::Device;
-use engine::backend::cuda::{Cuda, Settings};
+use engine::backend::cuda;
 use testkit::scratch_checks;
 use testkit::stand_in::StandIn;
 
@@ -10,7 +10,7 @@ use crate::families::FAMILIES;
 #[test]
 fn extreme_passes_fit_their_scratch() {
     let _stand_in = StandIn::take();
-    let mut cuda = Cuda::with(Settings::with_threads(1).unwrap()).unwrap();
+    let mut cuda = cuda::open_first().unwrap();
     for family in FAMILIES {
         scratch_checks::extreme_passes_fit(&mut cuda, family, 17);
     }

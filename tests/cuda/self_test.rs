@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use engine::backend::cpu::{Cpu, InstructionSet};
-use engine::backend::cuda::{Cuda, HostLayers};
+use engine::backend::cuda;
+use engine::backend::gpu::HostLayers;
 use engine::backend::self_test::{self, Workload};
 use engine::backend::{Backend, Tuning};
 use engine::model::{CacheKind, Heads, KvType, Program};
@@ -30,7 +31,7 @@ fn check(program: &Program, kv_type: KvType, rows: usize) -> Result<()> {
 }
 
 fn check_tuned(program: &Program, kv_type: KvType, rows: usize, tuning: Tuning) -> Result<()> {
-    let mut card = Box::new(Cuda::new()?);
+    let mut card = Box::new(cuda::open_first()?);
     card.set_tuning(tuning);
     assert_eq!(card.tuning(), tuning);
     let pool = SharedPool::new(1)?;

@@ -4,7 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use engine::backend::cuda::Cuda;
+use engine::backend::cuda;
 use engine::model::{Heads, KvType};
 use engine::weights::WeightType;
 use engine::{Request, Sampling};
@@ -110,7 +110,7 @@ fn a_layer_that_mixes_quantized_types_still_takes_six_kernels() {
     for kinds in [vec![Q4K, Q6K, Q5K], vec![Q5_0, Q8_0, Q4_0]] {
         let heads = Heads { query: 4, kv: 1, size: 64 };
         let model = RandomModel::new(&Shape { width: 256, hidden: 256, heads, kinds, ..Shape::small(Q4K) }, 1);
-        let cuda = &mut Cuda::new().unwrap();
+        let cuda = &mut cuda::open_first().unwrap();
         let mut rig = Rig::new(cuda, &model.program, &model.tensors, KvType::F16).unwrap();
         let before = stand_in.counters().launches;
         rig.run(&[Feed::new(0, 0, &[1])]).unwrap();

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use engine::backend::cuda::HostLayers;
+use engine::backend::gpu::HostLayers;
 use engine::backend::self_test::random_matrix;
 use engine::model::{Matrix, TensorId};
 use engine::weights::WeightType;

@@ -1,6 +1,7 @@
 //! Each way in which the kernels can share out work gives the same bits, also on a card of real size.
 
-use engine::backend::cuda::{Cuda, Loads, Tile, Variants};
+use engine::backend::cuda::{self, Loads, Variants};
+use engine::backend::gpu::{Gpu, Tile};
 use engine::backend::{Address, AttentionPlan, Backend, Batch, BufferId, Input, TileLimits};
 use engine::model::{CacheKind, Heads, KvType, PAGE_TOKENS};
 use engine::pool::SharedPool;
@@ -14,9 +15,9 @@ use testkit::{Feed, Reference, Rig, Row, gpu_checks};
 /// As an H100 has.
 const MULTIPROCESSORS: u64 = 132;
 
-fn card(stand_in: &StandIn, multiprocessors: u64) -> Cuda {
+fn card(stand_in: &StandIn, multiprocessors: u64) -> Gpu {
     stand_in.change(|settings| settings.multiprocessors = multiprocessors);
-    Cuda::new().unwrap()
+    cuda::open_first().unwrap()
 }
 
 /// The bits of each row's logits, in one pass.
@@ -50,7 +51,7 @@ fn every_variant_of_the_narrow_tile_matches_the_reference() {
         let ways = [(Loads::Staged, false, 1), (Loads::Staged, true, 8), (Loads::LatePrefetch, true, 3)];
         for (loads, slices_columns, rows) in ways {
             let variants = Variants { loads, slices_columns, starts_early: false };
-            cuda.force_variants(Some(variants));
+            cuda.force_tuning(Some(variants.tuning()));
             stand_in.take_kernels_run();
             assert!(logits(cuda, &model, rows) == expected[..rows], "model {index}, {variants:?}");
             assert_eq!(stand_in.take_kernels_run().contains("product_staged"), loads == Loads::Staged);
@@ -65,7 +66,7 @@ fn sliced_columns_change_no_bit_of_a_float_product() {
         let expected = logits(&mut card(&stand_in, 1), &model, 3);
         for multiprocessors in [16, MULTIPROCESSORS] {
             let cuda = &mut card(&stand_in, multiprocessors);
-            cuda.force_variants(Some(Variants { slices_columns: true, ..Variants::default() }));
+            cuda.force_tuning(Some(Variants { slices_columns: true, ..Variants::default() }.tuning()));
             assert!(logits(cuda, &model, 3) == expected, "{multiprocessors} multiprocessors");
         }
     }
@@ -83,7 +84,7 @@ fn products_that_start_early_wait_before_they_touch_memory() {
     for (compute_capability, loads) in [(90, Loads::Staged), (120, Loads::EarlyPrefetch), (89, Loads::EarlyPrefetch)] {
         stand_in.change(|settings| settings.compute_capability = compute_capability);
         let (cuda, graph_launches) = (&mut card(&stand_in, 4), stand_in.counters().graph_launches);
-        cuda.force_variants(Some(Variants { loads, slices_columns: true, starts_early: true }));
+        cuda.force_tuning(Some(Variants { loads, slices_columns: true, starts_early: true }.tuning()));
         for _ in 0..3 {
             assert!(logits(cuda, &model, 2) == expected, "{compute_capability}");
         }
@@ -109,7 +110,7 @@ fn trial(stand_in: &StandIn, hidden: usize, spare_bytes: usize, change: fn(&mut 
     let after = stand_in.counters();
     assert_eq!(after.vram_used_bytes, before.vram_used_bytes);
     assert!(after.vram_peak_bytes <= spare_bytes as u64);
-    (cuda.chosen_variants(), after.launches - before.launches)
+    (Variants::from(cuda.tuning()), after.launches - before.launches)
 }
 
 #[test]

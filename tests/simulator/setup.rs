@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use engine::backend::cuda::HostLayers;
+use engine::backend::gpu::HostLayers;
 use engine::model::KvType;
 use engine::weights::WeightType;
 use engine::{Batching, Budget, Device, Options, Policy, Speculation};

@@ -1,6 +1,9 @@
 //! Ways to run the narrow tile that give the same bits, and of which only a card can tell the fastest.
 
-use super::kernels::{SPLIT_WARPS, Tile};
+use crate::backend::Tuning;
+use crate::backend::gpu::args::{SPLIT_WARPS, Tile};
+use crate::backend::gpu::kernels::Options;
+use crate::backend::gpu::most_sliced_strips;
 
 /// How a warp gets its weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,46 +27,29 @@ pub struct Variants {
     pub starts_early: bool,
 }
 
-/// What decides which kernels a product takes.
-#[derive(Clone, Copy, Default)]
-pub struct Choices {
-    pub forced_tile: Option<Tile>,
-    pub forced_variants: Option<Variants>,
-    /// The fastest in the trial at load.
-    pub variants: Variants,
-}
+pub(super) const OPTIONS: Options = Options {
+    rows: 2,
+    changes: &[
+        |best| Variants { starts_early: true, ..best.into() }.tuning(),
+        |best| Variants { slices_columns: true, ..best.into() }.tuning(),
+        |best| Variants { loads: Loads::LatePrefetch, ..best.into() }.tuning(),
+        |best| Variants { loads: Loads::Staged, ..best.into() }.tuning(),
+    ],
+    all: Variants { loads: Loads::Staged, slices_columns: true, starts_early: true }.tuning(),
+    tile: Tile::Narrow,
+    name: "the narrow tile, staged, sliced and started early",
+};
 
-impl Choices {
-    /// Named choices that between them run every product kernel.
-    pub fn forced() -> impl Iterator<Item = (String, Self)> {
-        let of_tile = |tile| Self { forced_tile: Some(tile), ..Self::default() };
-        let tiles = Tile::ALL.map(|tile| (format!("the {tile:?} tile").to_lowercase(), of_tile(tile)));
-        let all = Variants { loads: Loads::Staged, slices_columns: true, starts_early: true };
-        let varied = Self { forced_variants: Some(all), ..of_tile(Tile::Narrow) };
-        tiles.into_iter().chain([("the narrow tile, staged, sliced and started early".into(), varied)])
-    }
-
-    pub fn variants(&self) -> Variants {
-        self.forced_variants.unwrap_or(self.variants)
-    }
-}
-
-/// The most strips in a product whose columns are sliced, which bounds the scratch for their parts.
-pub fn most_sliced_strips(groups: usize) -> usize {
-    match groups {
-        0..=1 => 0,
-        2..=SPLIT_WARPS => 32,
-        _ => 256,
+impl From<Tuning> for Variants {
+    fn from(Tuning(number): Tuning) -> Self {
+        let loads = [Loads::EarlyPrefetch, Loads::LatePrefetch, Loads::Staged][number / 4 % 3];
+        Self { loads, slices_columns: number & 2 != 0, starts_early: number & 1 != 0 }
     }
 }
 
 impl Variants {
-    /// Every combination, the default first.
-    pub(super) fn all() -> impl Iterator<Item = Self> {
-        let flags = [(false, false), (false, true), (true, false), (true, true)];
-        let with_loads =
-            move |loads| flags.map(|(slices_columns, starts_early)| Self { loads, slices_columns, starts_early });
-        [Loads::EarlyPrefetch, Loads::LatePrefetch, Loads::Staged].into_iter().flat_map(with_loads)
+    pub const fn tuning(self) -> Tuning {
+        Tuning(4 * self.loads as usize + 2 * self.slices_columns as usize + self.starts_early as usize)
     }
 
     /// The groups of columns that each block takes, in a product of this many strips and groups.

@@ -105,6 +105,10 @@ impl Timeline {
         Group { count: usize::from(self.admits(&commands[first..=first], self.margin)), recurs: false }
     }
 
+    pub fn predict(&self, commands: &[impl Sliceable]) -> f32 {
+        self.pace.predict(nominal_seconds(commands))
+    }
+
     pub fn add(&mut self, commands: &[impl Sliceable]) {
         let nominal_seconds = nominal_seconds(commands);
         self.nominal_seconds += nominal_seconds;

@@ -265,6 +265,14 @@ CUresult cuInit(unsigned flags) {
     });
 }
 
+CUresult cuDeviceGetCount(int *count) {
+    return call(INIT, [&] { *count = 1; });
+}
+
+CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice) {
+    return call(INIT, [&] { *bytes = settings.vram_bytes; });
+}
+
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {
     return call(INIT, [&] { *device = ordinal; });
 }

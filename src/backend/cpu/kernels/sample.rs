@@ -3,7 +3,7 @@
 use super::math::{exp, vectors};
 use crate::backend::cpu::simd::{LANES, Simd};
 use crate::backend::{Batch, Output, Pick};
-use crate::sample::{Choice, Draw, MASS_ONE, TopToken, race_score};
+use crate::sample::{Choice, Draw, MASS_ONE, TopToken, log_of_sum, race_score};
 
 /// Tokens that one maximum stands for when candidates are gathered. A word of a mask has as many.
 const RUN: usize = 32;
@@ -60,7 +60,7 @@ pub fn pick<S: Simd>(
         for logits in vectors(logits) {
             sums = s.add(sums, exp(s, s.sub(s.load(logits), s.splat(largest))));
         }
-        let log_sum = libm::log(f64::from(s.sum(sums))) as f32;
+        let log_sum = log_of_sum(s.sum(sums));
         pick.logprob = (logits[token] - largest) - log_sum;
         let top = &mut pick.top[..output.top_tokens];
         find_largest(logits, top);

@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use engine::Result;
 use engine::backend::cpu::{Cpu, InstructionSet};
-use engine::backend::cuda::{Cuda, Settings};
+use engine::backend::cuda;
+use engine::backend::gpu::{Gpu, Settings};
 use engine::backend::{Address, Backend};
 use engine::system::default_threads;
 use testkit::checks::Outcome;
@@ -12,8 +13,8 @@ use testkit::checks::Outcome;
 use crate::subjects::Sizes;
 
 /// Each part opens the card for itself.
-pub fn open() -> Result<Cuda> {
-    Cuda::with(Settings::with_threads(default_threads())?)
+pub fn open() -> Result<Gpu> {
+    cuda::open(Settings::with_threads(default_threads())?)
 }
 
 pub fn cpu(threads: usize) -> Result<Cpu> {
@@ -21,10 +22,10 @@ pub fn cpu(threads: usize) -> Result<Cpu> {
 }
 
 pub fn describe(sizes: &Sizes) -> Outcome {
-    let mut cuda = open()?;
-    let free_mib = cuda.available_bytes()? >> 20;
-    println!("{}, {free_mib} MiB free", cuda.info().arithmetic);
-    println!("{}", Limits::measure(&mut cuda, sizes)?);
+    let mut gpu = open()?;
+    let free_mib = gpu.available_bytes()? >> 20;
+    println!("{}, {free_mib} MiB free", gpu.info().arithmetic);
+    println!("{}", Limits::measure(&mut gpu, sizes)?);
     Ok(())
 }
 
@@ -40,14 +41,14 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn measure(cuda: &mut Cuda, sizes: &Sizes) -> Result<Self> {
+    pub fn measure(gpu: &mut Gpu, sizes: &Sizes) -> Result<Self> {
         let (bytes, rounds) = if sizes.is_toy { (1 << 20, 2) } else { (512 << 20, 20_000) };
-        let (device, host) = (cuda.allocate(2 * bytes)?, cuda.allocate_host(bytes / 4)?);
+        let (device, host) = (gpu.allocate(2 * bytes)?, gpu.allocate_host(bytes / 4)?);
         let start = Address::start_of(device);
-        let memory = 2.0 * copy_rate(cuda, start.plus(bytes), start, bytes)?;
-        let link = copy_rate(cuda, Address::start_of(host), start, bytes / 4)?;
-        [device, host].into_iter().for_each(|buffer| cuda.free(buffer));
-        Ok(Self { memory, link, tensor: cuda.tensor_multiplies_a_second(rounds)?, peak_rounds: rounds })
+        let memory = 2.0 * copy_rate(gpu, start.plus(bytes), start, bytes)?;
+        let link = copy_rate(gpu, Address::start_of(host), start, bytes / 4)?;
+        [device, host].into_iter().for_each(|buffer| gpu.free(buffer));
+        Ok(Self { memory, link, tensor: gpu.tensor_multiplies_a_second(rounds)?, peak_rounds: rounds })
     }
 
     /// Percentages of the memory's and of the tensor cores' limit.
@@ -65,12 +66,12 @@ impl std::fmt::Display for Limits {
 }
 
 /// Bytes a second, the best of a few rounds.
-fn copy_rate(cuda: &mut Cuda, from: Address, to: Address, bytes: usize) -> Result<f64> {
+fn copy_rate(gpu: &mut Gpu, from: Address, to: Address, bytes: usize) -> Result<f64> {
     const COPIES: usize = 10;
     (0..5).try_fold(0.0, |best: f64, _| {
         let began = Instant::now();
-        (0..COPIES).try_for_each(|_| cuda.copy(from, to, bytes))?;
-        cuda.read(to, &mut [0])?;
+        (0..COPIES).try_for_each(|_| gpu.copy(from, to, bytes))?;
+        gpu.read(to, &mut [0])?;
         Ok(best.max((COPIES * bytes) as f64 / began.elapsed().as_secs_f64()))
     })
 }

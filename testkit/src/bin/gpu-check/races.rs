@@ -29,8 +29,8 @@ pub fn check(subject: &Subject, sizes: &Sizes) -> Outcome {
     // Post-norms give the last block more to do.
     for extras in [false, true] {
         let model = subject.shortened().model(Mix::Q4KM, extras);
-        let mut cuda = open_tuned(&model.program)?;
-        let mut rig = rig(&mut cuda, &model, KvType::F16)?;
+        let mut gpu = open_tuned(&model.program)?;
+        let mut rig = rig(&mut gpu, &model, KvType::F16)?;
         let round = first_round(&mut rig, sizes)?;
         for way in Way::all(rig.backend) {
             way.take(&mut rig);

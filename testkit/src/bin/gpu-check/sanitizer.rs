@@ -11,7 +11,7 @@ use crate::subjects::Sizes;
 /// `initcheck` is left out: a tile reads the unwritten rows past a pass's last, and drops their results.
 pub const TOOLS: [&str; 3] = ["memcheck", "racecheck", "synccheck"];
 /// The toolkit's folder is often not on the search path.
-const PROGRAMS: [&str; 2] = ["compute-sanitizer", "/usr/local/cuda/bin/compute-sanitizer"];
+const PROGRAMS: [&str; 2] = ["compute-sanitizer", "/usr/local/gpu/bin/compute-sanitizer"];
 
 pub fn check(tool: &str, sizes: &Sizes) -> Outcome {
     // The toy models run every op. Only memcheck is quick enough for the sizes at which kernels change course.

@@ -13,7 +13,7 @@ use crate::card::Limits;
 use crate::shapes::prefill;
 use crate::streaming;
 use crate::subjects::{Family, Mix, Sizes, Subject};
-use crate::ways::{Way, cuda_of, open_tuned};
+use crate::ways::{Way, gpu_of, open_tuned};
 
 pub const SQUAD: usize = 6;
 /// What a sequence holds when a short reply is timed.
@@ -81,15 +81,15 @@ impl Timer<'_> {
 pub fn measure(subject: &Subject, mix: Mix, sizes: &Sizes) -> Outcome {
     println!("Random {} weights in the shape of {}", mix.name(), subject.title);
     let model = subject.model(mix, false);
-    let mut cuda = open_tuned(&model.program)?;
-    let limits = Limits::measure(&mut cuda, sizes)?;
-    let timer = Timer { rig: rig(&mut cuda, &model, KvType::F16)?, timings: sizes.timings };
+    let mut gpu = open_tuned(&model.program)?;
+    let limits = Limits::measure(&mut gpu, sizes)?;
+    let timer = Timer { rig: rig(&mut gpu, &model, KvType::F16)?, timings: sizes.timings };
     let mut bench = Bench { timer, model: &model, limits: &limits };
     bench.workloads(subject, sizes)?;
     bench.variants(sizes)?;
     drop(bench);
     match subject.family {
-        Family::Dense => streaming::measure(&mut cuda, &model, sizes, &limits),
+        Family::Dense => streaming::measure(&mut gpu, &model, sizes, &limits),
         Family::Experts { .. } | Family::Recurrent { .. } => Ok(()),
     }
 }
@@ -195,7 +195,7 @@ impl Bench<'_> {
     /// The last pass's kernels, summed over the layers.
     fn kernels(&mut self) -> engine::Result<Vec<KernelTotal>> {
         let mut totals: Vec<KernelTotal> = Vec::new();
-        for time in cuda_of(&mut self.timer.rig).time_last_pass(self.limits.peak_rounds)? {
+        for time in gpu_of(&mut self.timer.rig).time_last_pass(self.limits.peak_rounds)? {
             let name = format!("{:17}{}", self.model.program.ops[time.op].name(), time.kernel);
             let index = totals.iter().position(|total| total.name == name).unwrap_or_else(|| {
                 totals.push(KernelTotal { name, ..KernelTotal::default() });

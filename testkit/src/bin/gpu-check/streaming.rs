@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use engine::Result;
-use engine::backend::cuda::{Cuda, HostLayers};
+use engine::backend::gpu::{Gpu, HostLayers};
 use engine::backend::{Address, Backend, Batch, BufferId, Input, Limit, Output, Pass, Stream};
 use engine::model::{CacheLayout, KvType, Op, PAGE_TOKENS};
 use engine::sample::Choice;
@@ -17,19 +17,19 @@ use crate::subjects::Sizes;
 
 /// Frees its buffers when dropped.
 struct Bench<'a> {
-    cuda: &'a mut Cuda,
+    gpu: &'a mut Gpu,
     buffers: Vec<BufferId>,
 }
 
 impl Drop for Bench<'_> {
     fn drop(&mut self) {
-        self.buffers.drain(..).for_each(|buffer| self.cuda.free(buffer));
+        self.buffers.drain(..).for_each(|buffer| self.gpu.free(buffer));
     }
 }
 
 impl Bench<'_> {
-    fn own(&mut self, allocate: impl FnOnce(&mut Cuda) -> Result<BufferId>) -> Result<Address> {
-        let buffer = allocate(self.cuda)?;
+    fn own(&mut self, allocate: impl FnOnce(&mut Gpu) -> Result<BufferId>) -> Result<Address> {
+        let buffer = allocate(self.gpu)?;
         self.buffers.push(buffer);
         Ok(Address::start_of(buffer))
     }
@@ -43,11 +43,11 @@ impl Bench<'_> {
         });
         let layers: Vec<_> = layers.collect();
         let slot_bytes = layers.iter().map(|&(_, _, bytes, _)| bytes).max().unwrap_or(0);
-        let ring = self.own(|cuda| cuda.allocate(2 * slot_bytes))?;
+        let ring = self.own(|gpu| gpu.allocate(2 * slot_bytes))?;
         let mut streams = Vec::new();
         for (ops, start, bytes, ids) in layers {
-            let (from, to) = (self.own(|cuda| cuda.allocate_host(bytes))?, ring.plus(streams.len() % 2 * slot_bytes));
-            self.cuda.copy(start, from, bytes)?;
+            let (from, to) = (self.own(|gpu| gpu.allocate_host(bytes))?, ring.plus(streams.len() % 2 * slot_bytes));
+            self.gpu.copy(start, from, bytes)?;
             tensors[ids].iter_mut().for_each(|at| *at = to.plus(at.offset - start.offset));
             streams.push(Stream { from: Some(from), to, bytes, ops });
         }
@@ -58,21 +58,21 @@ impl Bench<'_> {
     fn time(&mut self, pass: Pass, passes: usize) -> Result<(f64, Vec<u32>)> {
         let run = |_| {
             let began = Instant::now();
-            self.cuda.begin(pass)?;
-            self.cuda.advance(pass, Limit::NONE).map(|_| began.elapsed().as_secs_f64())
+            self.gpu.begin(pass)?;
+            self.gpu.advance(pass, Limit::NONE).map(|_| began.elapsed().as_secs_f64())
         };
         let (seconds, mut logits) = ((0..passes).map(run).collect::<Result<_>>()?, vec![0.0; pass.program.vocabulary]);
-        self.cuda.read_logits(0, &mut logits)?;
+        self.gpu.read_logits(0, &mut logits)?;
         Ok((median(seconds), logits.into_iter().map(f32::to_bits).collect()))
     }
 }
 
-pub fn measure(cuda: &mut Cuda, model: &RandomModel, sizes: &Sizes, limits: &Limits) -> Outcome {
-    let (program, uploaded) = (&model.program, upload(cuda, &model.tensors)?);
-    let (mut bench, cache) = (Bench { cuda, buffers: vec![uploaded.buffer] }, &CacheLayout::new(program, KvType::F16));
+pub fn measure(gpu: &mut Gpu, model: &RandomModel, sizes: &Sizes, limits: &Limits) -> Outcome {
+    let (program, uploaded) = (&model.program, upload(gpu, &model.tensors)?);
+    let (mut bench, cache) = (Bench { gpu, buffers: vec![uploaded.buffer] }, &CacheLayout::new(program, KvType::F16));
     let mut moved = uploaded.addresses.clone();
     let streams = bench.move_layers(model, &mut moved)?;
-    let pages = bench.own(|cuda| cuda.allocate(sizes.chunk.div_ceil(PAGE_TOKENS) * cache.page_bytes))?;
+    let pages = bench.own(|gpu| gpu.allocate(sizes.chunk.div_ceil(PAGE_TOKENS) * cache.page_bytes))?;
     let copying = streams.iter().map(|stream| stream.bytes).sum::<usize>() as f64 / limits.link;
     println!("Every second layer in RAM; copying them takes {:.2} ms", copying * 1e3);
 
@@ -86,7 +86,7 @@ pub fn measure(cuda: &mut Cuda, model: &RandomModel, sizes: &Sizes, limits: &Lim
         let pass =
             Pass { program, cache, tensors: &uploaded.addresses, batch: &batch, streams: &[], ready_ops: usize::MAX };
         let (resident, expected) = bench.time(pass, sizes.reply.min(7))?;
-        bench.cuda.set_host_layers(host_layers);
+        bench.gpu.set_host_layers(host_layers);
         let (seconds, logits) = bench.time(Pass { tensors: &moved, streams: &streams, ..pass }, sizes.reply.min(7))?;
         if logits != expected {
             return Err(format!("{rows} rows with {host_layers:?} differ from a resident pass").into());

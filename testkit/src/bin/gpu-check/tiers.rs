@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use engine::backend::cuda::HostLayers;
+use engine::backend::gpu::HostLayers;
 use engine::tier::Home;
 use engine::weights::WeightType;
 use engine::{Completion, Device, Finish};

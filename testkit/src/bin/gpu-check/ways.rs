@@ -4,7 +4,8 @@ use std::any::Any;
 use std::time::Instant;
 
 use engine::backend::Backend;
-use engine::backend::cuda::{Cuda, Loads, Variants};
+use engine::backend::cuda::{Loads, Variants};
+use engine::backend::gpu::Gpu;
 use engine::model::Program;
 use engine::pool::SharedPool;
 use engine::system::default_threads;
@@ -45,22 +46,26 @@ impl Way {
     pub fn take(&self, rig: &mut Rig) {
         rig.backend.force_variant(self.listed);
         if self.variants.is_some() {
-            cuda_of(rig).force_variants(self.variants);
+            gpu_of(rig).force_tuning(self.variants.map(Variants::tuning));
         }
     }
 }
 
-pub fn cuda_of<'a>(rig: &'a mut Rig) -> &'a mut Cuda {
+pub fn gpu_of<'a>(rig: &'a mut Rig) -> &'a mut Gpu {
     (&mut *rig.backend as &mut dyn Any).downcast_mut().expect("the rig was given the CUDA back end")
 }
 
 /// The card as an engine has it for this program, after the trial of variants.
-pub fn open_tuned(program: &Program) -> engine::Result<Cuda> {
-    let mut cuda = card::open()?;
+pub fn open_tuned(program: &Program) -> engine::Result<Gpu> {
+    let mut gpu = card::open()?;
     let pool = SharedPool::new(default_threads())?;
-    let free_bytes = cuda.available_bytes()?;
+    let free_bytes = gpu.available_bytes()?;
     let began = Instant::now();
-    cuda.tune(program, &pool, free_bytes)?;
-    println!("The trial takes {:.0} ms and chooses {:?}", 1e3 * began.elapsed().as_secs_f64(), cuda.chosen_variants());
-    Ok(cuda)
+    gpu.tune(program, &pool, free_bytes)?;
+    println!(
+        "The trial takes {:.0} ms and chooses {:?}",
+        1e3 * began.elapsed().as_secs_f64(),
+        Variants::from(gpu.tuning())
+    );
+    Ok(gpu)
 }

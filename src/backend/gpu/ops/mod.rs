@@ -10,14 +10,14 @@ mod rows;
 
 use bytemuck::Pod;
 
+use super::args::{Form, Rows};
 use super::buffers::Buffers;
 use super::commands::{Action, Command};
-use super::device::{HostAddress, Kernel};
-use super::kernels::{Form, Kernels, Rows};
+use super::device::HostAddress;
+use super::kernels::{Choices, Kernel, Kernels, Launch};
 use super::pacing::Work;
 use super::scratch::{Area, Scratch, padded};
 use super::tables::Tables;
-use super::variants::Choices;
 use crate::Result;
 use crate::backend::{Pass, Stream};
 use crate::model::{Matrix, Norm, Op, ProjectInput, TensorId, Vector};
@@ -47,14 +47,13 @@ pub struct State {
 }
 
 pub struct Encoder<'a> {
-    pub kernels: &'a Kernels,
+    pub kernels: &'a dyn Kernels,
     pub buffers: &'a Buffers,
     pub scratch: &'a Scratch,
     pub tables: &'a Tables,
     pub pass: Pass<'a>,
     pub multiprocessors: usize,
     pub choices: Choices,
-    pub can_start_early: bool,
     /// Whether layers in RAM stay there, but for the tensors that kernels need.
     pub uses_cpu: bool,
     pub commands: &'a mut Vec<Command>,
@@ -101,8 +100,8 @@ impl<'a> Encoder<'a> {
         self.commands.push(Command { op: self.state.op, work, action });
     }
 
-    fn launch<Args: Pod>(&mut self, kernel: &Kernel<Args>, grid: [usize; 3], args: Args, work: Work) {
-        if let Some(launch) = kernel.with(grid, args) {
+    fn launch<Args: Pod>(&mut self, kernel: Kernel, grid: [usize; 3], args: Args, work: Work) {
+        if let Some(launch) = Launch::new(kernel, grid, args) {
             self.push(work, Action::Launch(launch));
         }
     }

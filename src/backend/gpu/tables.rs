@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::args::{self, LARGEST_VOCABULARY, NO_MASK, RowAdapter, Rule, Slot, TILE_QUERIES, Term};
 use super::buffers::Buffers;
-use super::kernels::{self, LARGEST_VOCABULARY, NO_MASK, RowAdapter, Rule, Slot, TILE_QUERIES, Term};
 use super::ops::matrix_bytes;
 use super::scratch::padded;
 use crate::Result;
@@ -90,7 +90,7 @@ impl Tables {
         ensure!(
             vocabulary <= LARGEST_VOCABULARY,
             Unsupported,
-            "the vocabulary has {vocabulary} tokens and CUDA takes {LARGEST_VOCABULARY}; use the CPU"
+            "the vocabulary has {vocabulary} tokens and a GPU takes {LARGEST_VOCABULARY}; use the CPU"
         );
         let known = |token: u32| {
             ensure!(
@@ -105,7 +105,7 @@ impl Tables {
         };
         let mut own_rows = 0;
         let choice = |output: &Output| {
-            let base = kernels::Choice {
+            let base = args::Choice {
                 own_row: own_rows,
                 wants_logprob: output.wants_logprob.into(),
                 top_tokens: output.top_tokens as u32,
@@ -116,9 +116,9 @@ impl Tables {
             };
             own_rows += u32::from(output.changes_logits() || matches!(output.choice, Choice::Draw(_)));
             Ok(match output.choice {
-                Choice::Greedy => kernels::Choice { rule: Rule::Greedy as u32, ..base },
-                Choice::Given(token) => kernels::Choice { rule: Rule::Given as u32, given: known(token)?, ..base },
-                Choice::Draw(draw) => kernels::Choice {
+                Choice::Greedy => args::Choice { rule: Rule::Greedy as u32, ..base },
+                Choice::Given(token) => args::Choice { rule: Rule::Given as u32, given: known(token)?, ..base },
+                Choice::Draw(draw) => args::Choice {
                     rule: Rule::Draw as u32,
                     top_p: draw.top_p,
                     random: draw.random,
@@ -228,8 +228,7 @@ impl Tables {
             + states
             + terms
             + program.ops.iter().map(for_op).sum::<usize>()
-            + outputs
-                * (size_of::<kernels::Choice>() + MAX_ADJUSTMENTS.min(program.vocabulary) * size_of::<Adjustment>())
+            + outputs * (size_of::<args::Choice>() + MAX_ADJUSTMENTS.min(program.vocabulary) * size_of::<Adjustment>())
             + cache.groups.iter().map(group).sum::<usize>()
             + tables * ALIGNMENT
     }

@@ -2,11 +2,10 @@
 
 use super::Encoder;
 use crate::Result;
-use crate::backend::cuda::kernels::{
-    BothWaysArgs, GeluArgs, LayerNormArgs, MapArgs, Mapping, PositionArgs, ROW_THREADS,
-};
-use crate::backend::cuda::pacing::Work;
-use crate::backend::cuda::scratch::{Area, QKV_AREAS, padded};
+use crate::backend::gpu::args::{BothWaysArgs, GeluArgs, LayerNormArgs, MapArgs, Mapping, PositionArgs, ROW_THREADS};
+use crate::backend::gpu::kernels::Kernel;
+use crate::backend::gpu::pacing::Work;
+use crate::backend::gpu::scratch::{Area, QKV_AREAS, padded};
 use crate::model::{EncoderOp, Heads, Matrix, Norm, RankingHead, Vector};
 
 impl Encoder<'_> {
@@ -34,7 +33,7 @@ impl Encoder<'_> {
             columns: width as u32,
             last_segment: (segments.len / width - 1) as u32,
         };
-        self.launch(&self.kernels.add_positions, [self.state.rows, 1, 1], args, self.row_work(width));
+        self.launch(Kernel::AddPositions, [self.state.rows, 1, 1], args, self.row_work(width));
         Ok(())
     }
 
@@ -47,7 +46,7 @@ impl Encoder<'_> {
             columns: norm.weight.len as u32,
             epsilon: norm.epsilon,
         };
-        self.launch(&self.kernels.layer_norm, [self.state.rows, 1, 1], args, self.row_work(norm.weight.len));
+        self.launch(Kernel::LayerNorm, [self.state.rows, 1, 1], args, self.row_work(norm.weight.len));
         Ok(())
     }
 
@@ -67,9 +66,7 @@ impl Encoder<'_> {
         let pairs: usize = self.pass.batch.spans.iter().map(|span| span.rows.len().pow(2)).sum();
         // Scores are computed twice and values once. Without tensor cores, a multiply costs as much as 16 in a product.
         let work = Work { multiplies: 3 * 16 * pairs * width, ..self.row_work(2 * width) };
-        let kernels = self.kernels;
-        let kernel = if heads.size <= 32 { &kernels.attend_both_ways_32 } else { &kernels.attend_both_ways_64 };
-        self.launch(kernel, [self.tables.query_tile_count, heads.query, 1], args, work);
+        self.launch(Kernel::attend_both_ways(heads.size), [self.tables.query_tile_count, heads.query, 1], args, work);
     }
 
     fn expand(&mut self, matrix: Matrix, bias: Vector) -> Result<()> {
@@ -78,7 +75,7 @@ impl Encoder<'_> {
         let stride = padded(matrix.rows);
         let args = GeluArgs { rows: self.scratch.address(Area::Hidden), stride: stride as u64 };
         let grid = [self.state.rows, stride.div_ceil(ROW_THREADS), 1];
-        self.launch(&self.kernels.exact_gelu, grid, args, self.row_work(stride));
+        self.launch(Kernel::ExactGelu, grid, args, self.row_work(stride));
         Ok(())
     }
 

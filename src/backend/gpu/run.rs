@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::Cuda;
+use super::Gpu;
+use super::args::{Form, PARTS, TILE};
 use super::commands::{Action, Command, CpuProducts};
-use super::device::{Device, HostAddress, Lane};
-use super::kernels::{Form, PARTS, TILE};
+use super::device::{Device, HostAddress};
+use super::driver::Lane;
+use super::slices::Timeline;
 use super::tables::expert_addresses;
 use crate::Result;
-use crate::backend::gpu::slices::Timeline;
 use crate::backend::{Allowance, Limit, Pass, Progress};
 use crate::error::error;
 use crate::pool::is_past;
@@ -42,7 +43,7 @@ impl Cursor {
     }
 }
 
-impl Cuda {
+impl Gpu {
     pub(super) fn run(&mut self, cursor: &mut Cursor, pass: Pass, limit: Limit) -> Result<Progress> {
         let allowance = Allowance::new(limit, self.device.usage());
         let ready = self.commands.partition_point(|command| command.op < pass.ready_ops);
@@ -89,7 +90,7 @@ impl Cuda {
             let group = timeline.next_group(&self.commands[..ready], cursor.next, streams);
             let indices = cursor.next..cursor.next + group.count.max(usize::from(is_due));
             let is_enqueued = if group.recurs {
-                self.enqueue_kernels(indices.clone(), pass)?;
+                self.enqueue_kernels(indices.clone(), pass, timeline)?;
                 true
             } else {
                 !indices.is_empty() && self.enqueue_command(cursor, pass, timeline.deadline)?
@@ -103,14 +104,27 @@ impl Cuda {
         Ok(())
     }
 
-    /// Enqueues a group that recurs, as a graph if it can.
-    fn enqueue_kernels(&mut self, indices: Range<usize>, pass: Pass) -> Result<()> {
-        let place = indices.start;
-        let mut launches = self.commands[indices].iter().filter_map(Command::launch);
-        if pass.batch.inputs.len() <= MOST_GRAPH_ROWS && self.device.replay(place, launches.clone())? {
-            return Ok(());
+    /// Enqueues a group that recurs: as a graph if it can, or in several submissions if it is too long for one.
+    fn enqueue_kernels(&mut self, indices: Range<usize>, pass: Pass, timeline: &Timeline) -> Result<()> {
+        let Self { device, commands, group, .. } = self;
+        let longest_seconds = device.properties.longest_submission_seconds;
+        let commands = &commands[indices.clone()];
+        if pass.batch.inputs.len() <= MOST_GRAPH_ROWS && timeline.predict(commands) <= longest_seconds {
+            group.clear();
+            group.extend(commands.iter().filter_map(Command::launch));
+            return device.launch_recurring(indices.start, group);
         }
-        launches.try_for_each(|launch| self.device.launch(launch))
+        let mut unsubmitted_seconds = 0.0;
+        for command in commands {
+            let seconds = timeline.predict(std::slice::from_ref(command));
+            if unsubmitted_seconds + seconds > longest_seconds {
+                device.driver.submit(Lane::Compute)?;
+                unsubmitted_seconds = 0.0;
+            }
+            unsubmitted_seconds += seconds;
+            command.launch().map_or(Ok(()), |launch| device.launch(launch))?;
+        }
+        Ok(())
     }
 
     /// Enqueues the command at the cursor. Returns false if it is the CPU's, which has not finished by the deadline.

@@ -1,9 +1,10 @@
 //! A pass as a list of commands, which can be enqueued in slices or compared with an earlier pass's.
 
-use super::device::{HostAddress, Launch};
-use super::kernels::PARTS;
+use super::args::PARTS;
+use super::device::HostAddress;
+use super::kernels::Launch;
 use super::pacing::{Work, nominal_copy_seconds};
-use crate::backend::gpu::slices::Sliceable;
+use super::slices::Sliceable;
 use crate::weights::packed::Layout;
 
 /// Quantized matrices in RAM, to be multiplied there by the input that has just been downloaded.

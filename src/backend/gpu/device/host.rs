@@ -1,12 +1,8 @@
 //! RAM that copies read and write while the host goes on. Its bytes are lent only once those copies have ended.
 
-use std::ffi::c_void;
-
-use memmap2::{MmapOptions, MmapRaw};
-
-use super::{Device, Lane, created};
+use super::Device;
 use crate::Result;
-use crate::backend::cuda::driver::{Driver, call};
+use crate::backend::gpu::driver::{Lane, Transfer};
 use crate::backend::gpu::pacing::LooseCopy;
 use crate::error::{ensure, error};
 
@@ -32,43 +28,22 @@ impl HostAddress {
 }
 
 pub(super) struct HostMemory {
-    start: *mut c_void,
+    start: *mut u8,
     bytes: usize,
-    /// Owns the memory if the driver would not pin any.
-    pageable: Option<MmapRaw>,
     /// The last item that reads or writes it, by [`Lane`], and the last that writes it.
     last_use: [u64; 2],
     last_write: u64,
 }
 
-impl HostMemory {
-    /// No copy may be using it.
-    pub fn release(self, driver: &Driver) {
-        if self.pageable.is_none() {
-            // SAFETY: the driver allocated it, and this was its one owner.
-            unsafe { (driver.cuMemFreeHost)(self.start) };
-        }
-    }
-}
+// SAFETY: the memory belongs to no thread, and is reached only through the device that owns it.
+unsafe impl Send for HostMemory {}
 
 impl Device {
-    /// Pinned, or else pageable. It starts at a page boundary or is aligned as the driver aligns.
     pub fn allocate_host(&mut self, bytes: usize) -> Result<HostId> {
-        let driver = self.driver;
-        // SAFETY: the pointer is to a local.
-        let (start, pageable) = match created(|start| unsafe { call!(driver.cuMemAllocHost_v2(start, bytes.max(1))) }) {
-            Ok(start) => (start, None),
-            // Drivers refuse with several codes. One that has failed for good says so again at the next call.
-            Err(_) => {
-                let map = MmapOptions::new().len(bytes.max(1)).map_anon();
-                let map = map.map_err(|cause| error!(OutOfMemory, "cannot allocate {bytes} bytes of RAM: {cause}"))?;
-                let map = MmapRaw::from(map);
-                (map.as_mut_ptr().cast(), Some(map))
-            }
-        };
+        let start = self.driver.allocate_host(bytes.max(1))?;
         let index = self.hosts.iter().position(Option::is_none).unwrap_or(self.hosts.len());
         self.hosts.resize_with(self.hosts.len().max(index + 1), || None);
-        self.hosts[index] = Some(HostMemory { start, bytes, pageable, last_use: [0; 2], last_write: 0 });
+        self.hosts[index] = Some(HostMemory { start, bytes, last_use: [0; 2], last_write: 0 });
         Ok(HostId(index))
     }
 
@@ -76,7 +51,8 @@ impl Device {
     pub fn free_host(&mut self, id: HostId) -> Result<()> {
         let waited = self.wait_for_uses(id);
         if let Some(memory) = self.hosts[id.0].take() {
-            memory.release(self.driver);
+            // SAFETY: its copies have ended, and its bytes are lent only while `self` is borrowed.
+            unsafe { self.driver.free_host(memory.start) };
         }
         waited
     }
@@ -84,8 +60,8 @@ impl Device {
     pub fn upload(&mut self, lane: Lane, from: HostAddress, to: u64, bytes: usize) -> Result<()> {
         let start = self.host_pointer(from, bytes)?;
         // SAFETY: the range is allocated, and is neither written nor freed until this use has ended.
-        let enqueued = self.enqueue_copy(lane, LooseCopy { bytes, crosses_link: true }, |driver, stream| unsafe {
-            call!(driver.cuMemcpyHtoDAsync_v2(to, start, bytes, stream))
+        let enqueued = self.enqueue_copy(lane, LooseCopy { bytes, crosses_link: true }, |driver| unsafe {
+            driver.copy(lane, Transfer::Upload { from: start, to }, bytes)
         });
         self.note_use(from.memory, lane);
         enqueued
@@ -95,12 +71,19 @@ impl Device {
         let start = self.host_pointer(to, bytes)?;
         let copy = LooseCopy { bytes, crosses_link: true };
         // SAFETY: the range is allocated, and is neither lent nor freed until this use has ended.
-        let enqueued = self.enqueue_copy(Lane::Compute, copy, |driver, stream| unsafe {
-            call!(driver.cuMemcpyDtoHAsync_v2(start, from, bytes, stream))
+        let enqueued = self.enqueue_copy(Lane::Compute, copy, |driver| unsafe {
+            driver.copy(Lane::Compute, Transfer::Download { from, to: start }, bytes)
         });
         let memory = self.note_use(to.memory, Lane::Compute);
         memory.last_write = memory.last_use[Lane::Compute as usize];
         enqueued
+    }
+
+    pub fn copy_within(&mut self, from: u64, to: u64, bytes: usize) -> Result<()> {
+        // SAFETY: only device memory is involved.
+        self.enqueue_copy(Lane::Compute, LooseCopy { bytes, crosses_link: false }, |driver| unsafe {
+            driver.copy(Lane::Compute, Transfer::Within { from, to }, bytes)
+        })
     }
 
     /// Waits for the copies that write it, after which [`Device::host_bytes`] works.
@@ -112,14 +95,14 @@ impl Device {
         let written = self.host(at.memory)?.last_write <= self.queues[Lane::Compute as usize].finished;
         ensure!(written, Internal, "host memory is read while a copy writes it");
         // SAFETY: the range is allocated, no copy is writing it, and none can start while `self` is borrowed.
-        Ok(unsafe { std::slice::from_raw_parts(self.host_pointer(at, bytes)?.cast(), bytes) })
+        Ok(unsafe { std::slice::from_raw_parts(self.host_pointer(at, bytes)?, bytes) })
     }
 
     /// Waits first for the copies that use it.
     pub fn host_bytes_mut(&mut self, at: HostAddress, bytes: usize) -> Result<&mut [u8]> {
         self.wait_for_uses(at.memory)?;
         // SAFETY: the range is allocated, no copy is using it, and none can start while `self` is borrowed.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.host_pointer(at, bytes)?.cast(), bytes) })
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.host_pointer(at, bytes)?, bytes) })
     }
 
     /// Waits first for the copies that it would disturb.
@@ -147,10 +130,10 @@ impl Device {
         self.hosts[id.0].as_ref().ok_or_else(|| error!(Internal, "host memory is used after it was freed"))
     }
 
-    fn host_pointer(&self, HostAddress { memory, offset }: HostAddress, bytes: usize) -> Result<*mut c_void> {
+    fn host_pointer(&self, HostAddress { memory, offset }: HostAddress, bytes: usize) -> Result<*mut u8> {
         let memory = self.host(memory)?;
         let inside = offset.checked_add(bytes).is_some_and(|end| end <= memory.bytes);
         ensure!(inside, Internal, "{bytes} bytes at {offset} do not fit {} bytes of host memory", memory.bytes);
-        Ok(memory.start.wrapping_byte_add(offset))
+        Ok(memory.start.wrapping_add(offset))
     }
 }

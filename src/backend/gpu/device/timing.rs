@@ -5,12 +5,10 @@
 
 use std::time::Duration;
 
-use cudarc::driver::sys::CUstream;
-
-use super::{Device, Event, Lane};
+use super::Device;
 use crate::Result;
 use crate::backend::Usage;
-use crate::backend::cuda::driver::Driver;
+use crate::backend::gpu::driver::{Driver, Event, Lane};
 use crate::backend::gpu::pacing::{Forecast, LooseCopy, Meter};
 
 /// Timers are read when a slice ends, so a long row of copies must not take one each.
@@ -18,6 +16,8 @@ const MOST_COPY_TIMERS: usize = 8;
 /// Waking a thread takes about as long as a slice this short, so it is polled for, a bounded number of times.
 const SHORT_SLICE_SECONDS: f32 = 100e-6;
 const MOST_POLLS: usize = 100;
+/// Copies outside slices are started once they come to this, so that they never pile up into a burst.
+const MOST_UNSUBMITTED_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Timed {
@@ -44,6 +44,7 @@ pub(super) struct Timing {
     meter: Meter,
     pub waited: Duration,
     slice: Slice,
+    unsubmitted_bytes: usize,
     pub slice_start: Event,
     /// Pairs of a start and a stop.
     spare_timers: Vec<[Event; 2]>,
@@ -76,18 +77,19 @@ impl Device {
         let end = self.mark_end(Lane::Compute)?;
         self.wait_until(end, if forecast.seconds < SHORT_SLICE_SECONDS { MOST_POLLS } else { 0 })?;
         self.note_idle(Lane::Copy);
+        self.timing.unsubmitted_bytes = 0;
 
         let mut stall_seconds = 0.0;
         while let Some((timer, timed)) = self.timing.unread_timers.pop() {
             self.timing.spare_timers.push(timer);
-            let seconds = self.seconds_between(timer)?;
+            let seconds = self.driver.seconds_between(timer)?;
             match timed {
                 Timed::Stream { bytes } => self.timing.meter.learn_stream(bytes, seconds),
                 Timed::Stall => stall_seconds += seconds,
                 Timed::Copy(copy) => self.timing.meter.learn_copy(copy, seconds),
             }
         }
-        let seconds = self.seconds_between([self.timing.slice_start, end])?;
+        let seconds = self.driver.seconds_between([self.timing.slice_start, end])?;
         self.timing.meter.charge_slice(forecast, seconds, stall_seconds);
         Ok(())
     }
@@ -118,14 +120,22 @@ impl Device {
         &mut self,
         lane: Lane,
         copy: LooseCopy,
-        work: impl FnOnce(&Driver, CUstream) -> Result<()>,
+        work: impl FnOnce(&mut dyn Driver) -> Result<()>,
     ) -> Result<()> {
         let timing = &mut self.timing;
         let is_sampled = timing.slice == Slice::None && timing.meter.charge_copy(copy);
         if is_sampled && timing.unread_timers.len() < MOST_COPY_TIMERS {
-            self.time(lane, Timed::Copy(copy), |device| device.enqueue(lane, work))
+            self.time(lane, Timed::Copy(copy), |device| device.enqueue(lane, work))?;
         } else {
-            self.enqueue(lane, work)
+            self.enqueue(lane, work)?;
         }
+        if self.timing.slice == Slice::None {
+            self.timing.unsubmitted_bytes += copy.bytes;
+            if self.timing.unsubmitted_bytes >= MOST_UNSUBMITTED_BYTES {
+                self.timing.unsubmitted_bytes = 0;
+                self.driver.submit(lane)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -3,13 +3,14 @@
 use super::{Encoder, Source, matrix_bytes};
 use crate::Result;
 use crate::backend::Pass;
-use crate::backend::cuda::commands::Action;
-use crate::backend::cuda::kernels::{
+use crate::backend::gpu::args::{
     EmbedArgs, GatherArgs, MOST_SHARES, MapArgs, Mapping, NormalizeArgs, Picked, PoolArgs, ROW_THREADS, SAMPLE_THREADS,
     SampleArgs, Top, pack_format,
 };
-use crate::backend::cuda::pacing::Work;
-use crate::backend::cuda::scratch::{Area, SIDE_AREAS, padded};
+use crate::backend::gpu::commands::Action;
+use crate::backend::gpu::kernels::Kernel;
+use crate::backend::gpu::pacing::Work;
+use crate::backend::gpu::scratch::{Area, SIDE_AREAS, padded};
 use crate::error::ensure;
 use crate::model::{Activation, Matrix, Norm};
 
@@ -25,13 +26,13 @@ impl Encoder<'_> {
             scale,
             format: pack_format(table.kind).into(),
         };
-        self.launch(self.kernels.embed(table.kind), [self.state.rows, 1, 1], args, self.row_work(table.columns));
+        self.launch(Kernel::Embed(table.kind), [self.state.rows, 1, 1], args, self.row_work(table.columns));
         Ok(())
     }
 
     pub(super) fn normalize(&mut self, args: NormalizeArgs, rows: usize) {
         let grid = [rows, (args.stride / u64::from(args.from.columns).next_multiple_of(32)) as usize, 1];
-        self.launch(&self.kernels.normalize_runs, grid, args, self.row_work(args.stride as usize));
+        self.launch(Kernel::NormalizeRuns, grid, args, self.row_work(args.stride as usize));
     }
 
     pub(super) fn add_normalized(&mut self, branch: Source) -> Result<()> {
@@ -82,7 +83,7 @@ impl Encoder<'_> {
         let args =
             MapArgs { rows: self.scratch.address(area), columns: columns as u32, mapping: mapping as u32, ..args };
         let grid = [self.state.rows, columns.div_ceil(ROW_THREADS), 1];
-        self.launch(&self.kernels.map_rows, grid, args, self.row_work(columns));
+        self.launch(Kernel::MapRows, grid, args, self.row_work(columns));
     }
 
     pub(super) fn keep_output_rows(&mut self) {
@@ -97,7 +98,7 @@ impl Encoder<'_> {
         for (from, to, stride) in [residual, layer_inputs].into_iter().filter(|&(_, _, stride)| stride > 0) {
             let [from, to] = [from, to].map(|area| self.scratch.address(area));
             let args = GatherArgs { from, to, rows: self.table(self.tables.kept), stride: stride as u64 };
-            self.launch(&self.kernels.gather_rows, [kept, 1, 1], args, self.row_work(stride));
+            self.launch(Kernel::GatherRows, [kept, 1, 1], args, self.row_work(stride));
         }
     }
 
@@ -129,15 +130,16 @@ impl Encoder<'_> {
             columns: program.width as u64,
         };
         let grid = [batch.pools.len(), program.width.div_ceil(ROW_THREADS), 1];
-        self.launch(&self.kernels.sum_pools, grid, args, self.row_work(padded(program.width)));
+        self.launch(Kernel::SumPools, grid, args, self.row_work(padded(program.width)));
     }
 
     pub(super) fn sample(&mut self) {
         let (outputs, vocabulary) = (self.pass.batch.outputs.len(), self.pass.program.vocabulary);
         let (pick_bytes, most_top_tokens) = (outputs * size_of::<Picked>(), self.pass.batch.most_top_tokens());
         // A block fills a multiprocessor, and the rows share them out.
-        let (quads, most_shares) =
-            (vocabulary.div_ceil(4), (self.multiprocessors / outputs.max(1)).clamp(1, MOST_SHARES));
+        let largest_count = if self.kernels.finishes_in_last_block() { MOST_SHARES } else { 1 };
+        let most_shares = (self.multiprocessors / outputs.max(1)).clamp(1, largest_count);
+        let quads = vocabulary.div_ceil(4);
         let share_quads = quads.div_ceil(most_shares).next_multiple_of(SAMPLE_THREADS);
         let shares = quads.div_ceil(share_quads);
         let args = SampleArgs {
@@ -160,7 +162,7 @@ impl Encoder<'_> {
             self.push(Work::default(), Action::SendMasks { to: args.masks });
         }
         let bytes = (outputs + 3 * self.tables.own_rows) * vocabulary * size_of::<f32>();
-        self.launch(&self.kernels.sample, [outputs, shares, 1], args, Work { bytes, multiplies: 0 });
+        self.launch(Kernel::Sample, [outputs, shares, 1], args, Work { bytes, multiplies: 0 });
         self.push(
             Work::default(),
             Action::Download { from: args.picks, bytes: pick_bytes + outputs * most_top_tokens * size_of::<Top>() },

@@ -1,11 +1,13 @@
 //! A small pool of pinned buffers, so that copies to and from the device need not be waited for.
 
-use super::device::{Device, Event, HostAddress, HostId, Lane};
+use super::device::{Device, HostAddress, HostId};
+use super::driver::{Event, Lane};
 use crate::Result;
 
 /// One is filled while another is copied, and a third absorbs a late copy.
 const OUTBOXES: usize = 3;
 const SMALLEST_BYTES: usize = 64 << 10;
+const LARGEST_READ_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 struct Growing(Option<(HostId, usize)>);
@@ -34,6 +36,8 @@ pub struct Staging {
     /// The most recently used is last.
     outboxes: Vec<Outbox>,
     inbox: Growing,
+    /// Apart from the inbox, which a paused pass still needs.
+    reading: Growing,
     /// Uploads that found a buffer, and those that had to allocate one.
     pub reuses: u64,
     pub allocations: u64,
@@ -43,7 +47,7 @@ impl Staging {
     pub fn new(device: &mut Device) -> Result<Self> {
         let outbox = |_| Ok(Outbox { memory: Growing::default(), sent: device.create_awaited_event()? });
         let outboxes = (0..OUTBOXES).map(outbox).collect::<Result<_>>()?;
-        Ok(Self { outboxes, inbox: Growing::default(), reuses: 0, allocations: 0 })
+        Ok(Self { outboxes, inbox: Growing::default(), reading: Growing::default(), reuses: 0, allocations: 0 })
     }
 
     /// Enqueues a copy of what `fill` writes. It waits only if every buffer is still being copied.
@@ -63,5 +67,16 @@ impl Staging {
     pub fn receive(&mut self, device: &mut Device, from: u64, bytes: usize) -> Result<HostAddress> {
         let to = self.inbox.reserve(device, bytes)?;
         device.download(from, to, bytes).map(|()| to)
+    }
+
+    /// Copies and waits.
+    pub fn read(&mut self, device: &mut Device, from: u64, out: &mut [u8]) -> Result<()> {
+        for (from, piece) in (from..).step_by(LARGEST_READ_BYTES).zip(out.chunks_mut(LARGEST_READ_BYTES)) {
+            let to = self.reading.reserve(device, piece.len())?;
+            let copied = device.download(from, to, piece.len());
+            copied.and(device.wait_for_writes(to.memory))?;
+            piece.copy_from_slice(device.host_bytes(to, piece.len())?);
+        }
+        Ok(())
     }
 }

@@ -2,13 +2,15 @@
 // A new op or weight type must not fall into another's arm.
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
-use super::device::{Device, Region, allocated_size};
-use super::kernels::{CANDIDATES, ExpertTile, Form, MOST_SHARES, Picked, RUN, Route, ShareBest, TILE, Tile, Top};
+use super::args::{
+    CANDIDATES, ExpertTile, Form, MOST_SHARES, Picked, RUN, Route, SPLIT_WARPS, ShareBest, TILE, Tile, Top,
+};
+use super::device::{Device, Region};
+use super::kernels::Kernels;
 use super::ops::dense_matrices;
 use super::route::MOST_CPU_ROWS;
 use super::staging::Staging;
 use super::tables::Tables;
-use super::variants::most_sliced_strips;
 use crate::Result;
 use crate::backend::{LowRank, Pass, PassShape};
 use crate::model::{CacheLayout, EncoderOp, Gating, MAX_ADAPTABLE, Matrix, Op, Program, SIDES, Shared};
@@ -82,6 +84,15 @@ pub fn first_group_counter(up: &Matrix) -> usize {
     1 + up.rows.div_ceil(STRIP)
 }
 
+/// The most strips in a product whose columns are sliced, which bounds the scratch for their parts.
+pub fn most_sliced_strips(groups: usize) -> usize {
+    match groups {
+        0..=1 => 0,
+        2..=SPLIT_WARPS => 32,
+        _ => 256,
+    }
+}
+
 /// Floats from one row to the next.
 pub fn padded(columns: usize) -> usize {
     columns.next_multiple_of(BLOCK)
@@ -115,7 +126,7 @@ impl Scratch {
         for (region, needed) in self.regions.iter_mut().zip(needs.0) {
             if needed > region.bytes {
                 // Growing by half keeps a lengthening context from allocating again and again.
-                let roomy = allocated_size(needed.max(region.bytes + region.bytes / 2));
+                let roomy = (device.properties.allocated_size)(needed.max(region.bytes + region.bytes / 2));
                 *region = device.allocate(roomy).and_then(|larger| device.free(*region).map(|()| larger))?;
             }
         }
@@ -163,12 +174,18 @@ impl Extent {
 pub struct Needs([usize; AREAS]);
 
 impl Needs {
-    pub fn new(program: &Program, extent: Extent) -> Self {
-        Self(needs(program, extent))
+    pub fn new(kernels: &dyn Kernels, program: &Program, extent: Extent) -> Self {
+        let mut needs = needs(program, extent);
+        if !kernels.finishes_in_last_block() {
+            for area in [Area::Counters, Area::SlicedParts, Area::ShareBests, Area::Runs] {
+                needs[area as usize] = 0;
+            }
+        }
+        Self(needs)
     }
 
-    pub fn bytes(&self) -> usize {
-        self.0.into_iter().map(allocated_size).sum()
+    pub fn bytes(&self, device: &Device) -> usize {
+        self.0.into_iter().map(device.properties.allocated_size).sum()
     }
 }
 

@@ -3,17 +3,17 @@
 use super::{Encoder, Source, dense_matrices, matrix_bytes};
 use crate::Result;
 use crate::backend::LowRank;
-use crate::backend::cuda::commands::{Action, CpuProducts, HostMatrix};
-use crate::backend::cuda::kernels::{
-    Adapters, Decoder, Finish, Form, LOWER_RANKS, LowerArgs, PARTS, PackArgs, PackedInput, Part, ProductArgs, Rows,
-    Slices, TILE, Tail, Term, Tile, has_own_decoder, pack_format,
+use crate::backend::gpu::args::{
+    Adapters, Finish, Form, LOWER_RANKS, LowerArgs, PARTS, PackArgs, PackedInput, Part, ProductArgs, Rows, Slices,
+    TILE, Tail, Term, Tile, pack_format,
 };
-use crate::backend::cuda::pacing::Work;
-use crate::backend::cuda::scratch::{Area, SIDE_AREAS, first_group_counter, padded};
-use crate::backend::cuda::variants::Loads;
+use crate::backend::gpu::commands::{Action, CpuProducts, HostMatrix};
+use crate::backend::gpu::kernels::{Kernel, Kernels, Product};
+use crate::backend::gpu::pacing::Work;
+use crate::backend::gpu::scratch::{Area, SIDE_AREAS, first_group_counter, padded};
 use crate::model::{Activation, MAX_ADAPTABLE, Matrix, Norm, Op, ProjectInput, Vector};
 use crate::weights::BLOCK;
-use crate::weights::packed::{GROUP, Layout, STRIP};
+use crate::weights::packed::{Layout, STRIP};
 
 /// A matrix, and what becomes of its product.
 #[derive(Clone, Copy)]
@@ -40,10 +40,8 @@ impl Target {
     }
 }
 
-/// Whether two matrices share a launch. Only the wide tile has kernels for the types with their own decoders.
-pub(super) fn share_launch(a: &Target, b: &Target, tile: Tile) -> bool {
-    let (a, b) = (a.matrix.kind, b.matrix.kind);
-    a == b || (tile != Tile::Wide && Decoder::of(a) == Decoder::of(b) && Form::of(a) == Form::of(b))
+pub(super) fn share_launch(kernels: &dyn Kernels, a: &Target, b: &Target, tile: Tile) -> bool {
+    a.matrix.kind == b.matrix.kind || kernels.share_launch([a.matrix.kind, b.matrix.kind], tile)
 }
 
 /// A gate and its up projection run in turn in the same blocks.
@@ -78,7 +76,11 @@ impl Encoder<'_> {
     }
 
     pub(super) fn gate_up(&mut self, norm: Norm, matrices: [Matrix; 2], activation: Activation) -> Result<()> {
-        let next = self.hand_off(ProjectInput::Hidden, matrices[0].rows);
+        self.state.handoff = None;
+        let mut next = PackedInput::default();
+        if self.kernels.finishes_in_last_block() {
+            next = self.hand_off(ProjectInput::Hidden, matrices[0].rows);
+        }
         let source = Source { area: self.residual(), norm: Some(norm) };
         self.products(source, &Target::gated(matrices, activation), ProductArgs { next, ..Default::default() })
     }
@@ -95,7 +97,10 @@ impl Encoder<'_> {
         let (out, finish) = if post_norm.is_some() { (branch.area, Finish::Store) } else { (residual, Finish::Add) };
         let target = [Target { matrix, index: 0, bias, out, finish }];
 
-        let has_tail = self.state.rows <= TILE && self.tile(&target) == Tile::Narrow && !self.is_for_cpu(&matrix);
+        let has_tail = self.kernels.finishes_in_last_block()
+            && self.state.rows <= TILE
+            && self.tile(&target) == Tile::Narrow
+            && !self.is_for_cpu(&matrix);
         let (mut tail, next) = (Tail::default(), self.next_input().filter(|_| has_tail));
         if has_tail && (post_norm.is_some() || next.is_some()) {
             (tail.counter, tail.residual) = (self.scratch.address(Area::Counters), self.scratch.address(residual));
@@ -122,7 +127,7 @@ impl Encoder<'_> {
     /// Where the input of a projection by `matrix` is.
     fn projected_area(&self, input: ProjectInput, matrix: &Matrix) -> Area {
         match input {
-            _ if self.state.handoff == Some((input, Form::of(matrix.kind))) && !self.is_for_cpu(matrix) => {
+            _ if self.state.handoff == Some((input, self.kernels.form(matrix.kind))) && !self.is_for_cpu(matrix) => {
                 Area::Handoff
             }
             ProjectInput::Attended => Area::Attended,
@@ -138,14 +143,14 @@ impl Encoder<'_> {
         let (mut matrices, norm) = dense_matrices(op);
         let (matrix, own_layer) = (matrices.next()?, self.stream_of(self.state.op));
         let has_arrived = self.stream_of(index).is_none_or(|stream| Some(stream) == own_layer && !self.uses_cpu);
-        has_arrived.then_some((Source { area: self.residual(), norm: norm? }, Form::of(matrix.kind)))
+        has_arrived.then_some((Source { area: self.residual(), norm: norm? }, self.kernels.form(matrix.kind)))
     }
 
     /// Where to pack `made` if the next op projects it.
     pub(super) fn hand_off(&mut self, made: ProjectInput, columns: usize) -> PackedInput {
         self.state.handoff = match self.pass.program.ops.get(self.state.op + 1) {
-            Some(Op::Project { input, matrix, .. }) if *input == made => Some((made, Form::of(matrix.kind))),
-            Some(Op::SharedExpert { down }) => Some((made, Form::of(down.kind))),
+            Some(Op::Project { input, matrix, .. }) if *input == made => Some((made, self.kernels.form(matrix.kind))),
+            Some(Op::SharedExpert { down }) => Some((made, self.kernels.form(down.kind))),
             _ => None,
         };
         self.state.handoff.map_or_else(PackedInput::default, |(_, form)| self.packed(Area::Handoff, form, columns))
@@ -155,7 +160,8 @@ impl Encoder<'_> {
     fn products(&mut self, source: Source, targets: &[Target], fused: ProductArgs) -> Result<()> {
         let (rows, on_cpu) = (self.state.rows, self.uses_cpu && self.stream_of(self.state.op).is_some());
         let tile = if on_cpu { Tile::Medium } else { self.tile(targets) };
-        for run in targets.chunk_by(|a, b| share_launch(a, b, tile)) {
+        let kernels = self.kernels;
+        for run in targets.chunk_by(|a, b| share_launch(kernels, a, b, tile)) {
             let mut args = self.product_args(run, fused)?;
             if run.iter().all(|target| self.is_for_cpu(&target.matrix)) {
                 self.products_on_cpu(source, run, args)?;
@@ -164,7 +170,7 @@ impl Encoder<'_> {
             for (part, Target { matrix, .. }) in args.parts.iter_mut().zip(run) {
                 part.weights = self.tensor(matrix.id, matrix_bytes(matrix))?;
             }
-            args.input = self.pack(source, Form::of(run[0].matrix.kind), run[0].matrix.columns)?;
+            args.input = self.pack(source, self.kernels.form(run[0].matrix.kind), run[0].matrix.columns)?;
             args.adapters = self.lower(run, args.input);
             self.launch_products(run, self.tile(run), (rows, 1), args);
         }
@@ -199,38 +205,28 @@ impl Encoder<'_> {
         run: &[Target],
         tile: Tile,
         (rows, copies): (usize, usize),
-        mut args: ProductArgs,
+        args: ProductArgs,
     ) {
         let matrices = || run.iter().map(|target| &target.matrix);
         let work = Work {
             bytes: copies * matrices().map(matrix_bytes).sum::<usize>(),
             multiplies: matrices().map(|matrix| rows * matrix.rows * matrix.columns).sum(),
         };
-        let (variants, mut grid) = (self.choices.variants(), grid(run, rows, tile));
-        let groups = run[0].matrix.columns.div_ceil(GROUP);
-        let may_slice = tile == Tile::Narrow && rows <= TILE && !is_paired(run) && args.experts.tiles == 0;
-        let slice_groups =
-            if may_slice { variants.slice_groups(grid[1], groups, self.multiprocessors) } else { groups };
-        if slice_groups < groups {
-            // The tail has the first counter.
-            let counters = self.scratch.address(Area::Counters) + size_of::<u32>() as u64;
-            args.slices = Slices { parts: self.scratch.address(Area::SlicedParts), counters };
-            grid[2] = groups.div_ceil(slice_groups);
-        }
-        args.slice_groups = slice_groups as u32;
-        args.prefetches_early = (variants.loads != Loads::LatePrefetch).into();
-
-        let can_be_staged = |matrix: &Matrix| has_own_decoder(matrix.kind) && matrix.columns.is_multiple_of(GROUP);
-        let is_mixed_pair = is_paired(run) && run[0].matrix.kind != run[1].matrix.kind;
-        let is_staged = variants.loads == Loads::Staged && matrices().all(can_be_staged) && !is_mixed_pair;
-        let kernel = if tile == Tile::Narrow && is_staged {
-            &self.kernels.product_staged
-        } else {
-            self.kernels.product(matrices().map(|matrix| matrix.kind), tile)
+        let kinds: [_; PARTS] = std::array::from_fn(|index| run[index.min(run.len() - 1)].matrix.kind);
+        // The tail has the first counter.
+        let counters = self.scratch.address(Area::Counters) + size_of::<u32>() as u64;
+        let product = Product {
+            kinds: &kinds[..run.len()],
+            columns: run[0].matrix.columns,
+            rows,
+            tile,
+            tuning: self.choices.tuning(),
+            grid: grid(run, rows, tile),
+            args,
+            slices: Slices { parts: self.scratch.address(Area::SlicedParts), counters },
         };
-        let starts_early = tile == Tile::Narrow && variants.starts_early && self.can_start_early;
-        if let Some(launch) = kernel.with(grid, args) {
-            self.push(work, Action::Launch(launch.starting_early(starts_early)));
+        if let Some(launch) = self.kernels.product(product) {
+            self.push(work, Action::Launch(launch));
         }
     }
 
@@ -241,7 +237,7 @@ impl Encoder<'_> {
             let fewest_blocks = if tile == Tile::Wide { self.multiprocessors } else { self.multiprocessors / 2 };
             2 * rows > tile.tokens() && grid(run, rows, tile).iter().product::<usize>() >= fewest_blocks
         };
-        self.choices.forced_tile.or_else(|| Tile::ALL.into_iter().rfind(suits)).unwrap_or(Tile::Narrow)
+        self.choices.forced_tile.or_else(|| self.kernels.tiles().iter().copied().rfind(suits)).unwrap_or(Tile::Narrow)
     }
 
     /// Packs the source unless that has been done.
@@ -253,7 +249,7 @@ impl Encoder<'_> {
         if self.state.input.replace((source, form)) != Some((source, form)) {
             let from: Rows = self.rows(source, columns)?;
             let args = PackArgs { from, to, places: 0, copies: 1 };
-            self.launch(&self.kernels.pack_rows, [self.state.rows, 1, 1], args, self.row_work(columns));
+            self.launch(Kernel::PackRows, [self.state.rows, 1, 1], args, self.row_work(columns));
         }
         Ok(to)
     }
@@ -276,7 +272,7 @@ impl Encoder<'_> {
         };
         let args = LowerArgs { adapters, input, first_matrix: run[0].index as u64 };
         let grid = [self.state.rows, run.len(), rank.div_ceil(LOWER_RANKS)];
-        self.launch(&self.kernels.lower_input, grid, args, self.row_work(run.len() * rank * run[0].matrix.columns));
+        self.launch(Kernel::LowerInput, grid, args, self.row_work(run.len() * rank * run[0].matrix.columns));
         adapters
     }
 
@@ -296,7 +292,7 @@ impl Encoder<'_> {
             given += (padded(matrix.rows) * rows * size_of::<f32>()) as u64;
         }
         self.push(Work::default(), Action::Multiply(job));
-        self.launch(&self.kernels.finish_given, grid(run, rows, Tile::Medium), args, Work::default());
+        self.launch(Kernel::FinishGiven, grid(run, rows, Tile::Medium), args, Work::default());
         Ok(())
     }
 

@@ -6,10 +6,11 @@
 //! ```
 
 use super::buffers::Buffers;
-use super::device::{Device, Event, Lane, Timed};
+use super::device::{Device, Timed};
+use super::driver::{Event, Lane};
+use super::slices::Timeline;
 use crate::Result;
 use crate::backend::Stream;
-use crate::backend::gpu::slices::Timeline;
 use crate::pool::is_past;
 
 /// The host's own transfers can go between two pieces.
@@ -94,6 +95,7 @@ impl Ring {
                 break;
             }
             device.record(self.arrived[self.copying % 2], Lane::Copy)?;
+            device.driver.submit(Lane::Copy)?;
             self.arrivals[self.copying % 2] = timeline.copies;
             self.copying += 1;
             self.copied = 0;

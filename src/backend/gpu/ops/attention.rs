@@ -3,13 +3,14 @@
 use super::{Encoder, Source};
 use crate::Result;
 use crate::backend::Pass;
-use crate::backend::cuda::kernels::{
+use crate::backend::gpu::args::{
     AttendArgs, CONVOLVE_THREADS, ConvolveArgs, DeltaArgs, FOLD_THREADS, FoldArgs, LayerCache, NormalizeArgs, Partials,
     SCAN_COLUMNS, STORE_WARPS, States, StoreArgs,
 };
-use crate::backend::cuda::pacing::Work;
-use crate::backend::cuda::scratch::{Area, QKV_AREAS, SIDE_AREAS, padded};
-use crate::backend::cuda::tables::WaveTables;
+use crate::backend::gpu::kernels::{Kernel, attention_shape};
+use crate::backend::gpu::pacing::Work;
+use crate::backend::gpu::scratch::{Area, QKV_AREAS, SIDE_AREAS, padded};
+use crate::backend::gpu::tables::WaveTables;
 use crate::model::{Convolution, DeltaNet, Heads, ProjectInput, Qkv, Vector};
 use crate::weights::BLOCK;
 
@@ -38,7 +39,7 @@ impl Encoder<'_> {
         }
         let grid = [self.state.rows, (heads.query + stored_heads).div_ceil(STORE_WARPS), 1];
         let work = self.row_work((heads.query + 2 * stored_heads) * heads.size);
-        self.launch(&self.kernels.for_cache(cache.kv_type).store, grid, args, work);
+        self.launch(Kernel::Store(cache.kv_type), grid, args, work);
         Ok(())
     }
 
@@ -77,21 +78,24 @@ impl Encoder<'_> {
     fn attend_wave(&mut self, heads: Heads, wave: &WaveTables, mut args: AttendArgs) {
         let (kv_type, columns) = (self.pass.cache.kv_type, heads.query * heads.size);
         let queries = wave.most_members * heads.per_kv();
-        let (kernel, block_queries) = self.kernels.for_cache(kv_type).attend(queries, heads.size);
+        let shape = attention_shape(self.kernels, queries, heads.size);
         // A block can pack only what it has whole.
         let packed_together = self.state.handoff.map_or(BLOCK, |(_, form)| form.rounded_columns());
-        let folds_itself = queries <= block_queries && (heads.per_kv() * heads.size).is_multiple_of(packed_together);
+        let folds_itself = self.kernels.finishes_in_last_block()
+            && queries <= shape.queries
+            && (heads.per_kv() * heads.size).is_multiple_of(packed_together);
         args.tasks = self.table(wave.tasks);
         args.counters = if folds_itself { self.scratch.address(Area::Counters) } else { 0 };
         args.fold.first_row = wave.rows.start as u32;
         args.fold.first_partial = wave.partials.start as u32;
         let bytes = 2 * wave.keys * heads.kv * kv_type.head_bytes(heads) / crate::model::PAGE_TOKENS;
         let work = Work { bytes, multiplies: 2 * wave.keys * columns * wave.most_members };
-        self.launch(kernel, [wave.task_count, heads.kv, queries.div_ceil(block_queries)], args, work);
+        let grid = [wave.task_count, heads.kv, queries.div_ceil(shape.queries)];
+        self.launch(Kernel::Attend(kv_type, shape), grid, args, work);
         if !folds_itself {
             let grid = [wave.rows.len(), padded(columns).div_ceil(4 * FOLD_THREADS), 1];
             let bytes = (wave.partials.len() + wave.rows.len()) * columns * size_of::<f32>();
-            self.launch(&self.kernels.fold_partials, grid, args.fold, Work { bytes, multiplies: 0 });
+            self.launch(Kernel::FoldPartials, grid, args.fold, Work { bytes, multiplies: 0 });
         }
     }
 
@@ -135,7 +139,7 @@ impl Encoder<'_> {
             taps: op.taps as u32,
         };
         let grid = [self.state.rows, op.channels().div_ceil(4 * CONVOLVE_THREADS), 1];
-        self.launch(&self.kernels.convolve, grid, args, self.row_work(2 * op.channels()));
+        self.launch(Kernel::Convolve, grid, args, self.row_work(2 * op.channels()));
         Ok(())
     }
 
@@ -160,13 +164,12 @@ impl Encoder<'_> {
             is_tiled: shape.is_tiled.into(),
         };
         let work = self.row_work(shape.heads * shape.head_channels());
-        self.launch(&self.kernels.delta_prepare, [rows, shape.heads, 1], args, work);
+        self.launch(Kernel::DeltaPrepare, [rows, shape.heads, 1], args, work);
         // Without tensor cores, and one token after another, a multiply costs as much as dozens in a product.
         let multiplies = 64 * rows * shape.heads * shape.state_len();
         let work = Work { bytes: 2 * batch.spans.len() * shape.heads * cache.head_state_bytes, multiplies };
         let grid = [batch.spans.len(), shape.heads, shape.value_size / SCAN_COLUMNS];
-        let scan = if shape.key_size == 128 { &self.kernels.delta_scan_128 } else { &self.kernels.delta_scan };
-        self.launch(scan, grid, args, work);
+        self.launch(Kernel::DeltaScan(shape.key_size), grid, args, work);
 
         self.state.handoff = None;
         let from = self.rows(Source { area: Area::Projected, norm: Some(op.norm) }, shape.value_size)?;

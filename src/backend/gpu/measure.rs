@@ -1,11 +1,13 @@
 //! What `gpu-check` measures from the inside.
 
-use super::Cuda;
-use super::device::{Device, Lane, Launch};
-use super::kernels::{PEAK_MULTIPLIES_A_ROUND, PeakArgs, Tile};
+use super::Gpu;
+use super::args::{PEAK_MULTIPLIES_A_ROUND, PeakArgs, Tile};
+use super::device::Device;
+use super::driver::Lane;
+use super::kernels::{Kernel, Launch};
 use super::route::{HostLayers, Router};
-use super::variants::Variants;
 use crate::Result;
+use crate::backend::Tuning;
 
 /// One launch.
 pub struct KernelTime {
@@ -17,20 +19,15 @@ pub struct KernelTime {
     pub multiplies: usize,
 }
 
-impl Cuda {
+impl Gpu {
     /// Makes products use one tile at every size. It changes no result.
     pub fn force_tile(&mut self, tile: Option<Tile>) {
         self.choices.forced_tile = tile;
     }
 
-    /// Makes the narrow tile use these variants wherever they apply. It changes no result.
-    pub fn force_variants(&mut self, variants: Option<Variants>) {
-        self.choices.forced_variants = variants;
-    }
-
-    /// What the trial at load chose.
-    pub fn chosen_variants(&self) -> Variants {
-        self.choices.variants
+    /// Makes passes use this choice of kernels in place of the trial's. It changes no result.
+    pub fn force_tuning(&mut self, tuning: Option<Tuning>) {
+        self.choices.forced_tuning = tuning;
     }
 
     pub fn set_host_layers(&mut self, host_layers: HostLayers) {
@@ -54,7 +51,7 @@ impl Cuda {
         let commands = self.commands.iter().filter_map(|command| Some((command, command.launch()?)));
         let times = commands.zip(seconds).map(|((command, launch), seconds)| KernelTime {
             op: command.op,
-            kernel: self.device.name_of(launch).into(),
+            kernel: self.device.driver.name_of(launch.kernel),
             seconds,
             bytes: command.work.bytes,
             multiplies: command.work.multiplies,
@@ -64,7 +61,7 @@ impl Cuda {
 
     fn peak(&self, rounds: u32) -> (Option<Launch>, usize) {
         let blocks = 4 * self.device.properties.multiprocessors;
-        (self.kernels.tensor_peak.with([blocks, 1, 1], PeakArgs { out: 0, rounds, seed: u32::MAX }), blocks)
+        (Launch::new(Kernel::Peak, [blocks, 1, 1], PeakArgs { out: 0, rounds, seed: u32::MAX }), blocks)
     }
 
     fn time_launches(&mut self, launches: &[Launch]) -> Result<Vec<f32>> {
@@ -88,6 +85,6 @@ impl Cuda {
             device.record(event, Lane::Compute)?;
         }
         device.wait(Lane::Compute)?;
-        events.windows(2).take(items.len()).map(|pair| device.seconds_between([pair[0], pair[1]])).collect()
+        events.windows(2).take(items.len()).map(|pair| device.driver.seconds_between([pair[0], pair[1]])).collect()
     }
 }

@@ -48,7 +48,7 @@ impl EdgeData {
 macro_rules! entry_points {
     ($($name:ident($($argument:ty),*);)*) => {
         #[allow(non_snake_case)]
-        pub struct Driver {
+        pub struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
             /// [`ADD_EDGES`], if the driver has it.
             pub add_edges: Option<AddEdges>,
@@ -58,7 +58,7 @@ macro_rules! entry_points {
 
         $(const _: unsafe fn($($argument),*) -> CUresult = sys::$name;)*
 
-        impl Driver {
+        impl Api {
             fn find() -> Result<Self> {
                 let library = load_library().map_err(|_| {
                     error!(Device, "no NVIDIA driver was found; install one, or use the CPU")
@@ -80,7 +80,9 @@ macro_rules! entry_points {
 entry_points! {
     cuDriverGetVersion(*mut c_int);
     cuInit(c_uint);
+    cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceTotalMem_v2(*mut usize, CUdevice);
     cuDeviceGetName(*mut c_char, c_int, CUdevice);
     cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
@@ -157,10 +159,23 @@ macro_rules! call {
 
 pub(super) use call;
 
-impl Driver {
+/// The handle that `create` stores, which means nothing if it fails.
+pub fn created<T>(create: impl FnOnce(*mut *mut T) -> Result<()>) -> Result<*mut T> {
+    let mut handle = std::ptr::null_mut();
+    create(&mut handle)?;
+    Ok(handle)
+}
+
+static API: OnceLock<Api> = OnceLock::new();
+
+impl Api {
+    /// What [`Api::start`] has found.
+    pub fn started() -> Option<&'static Self> {
+        API.get()
+    }
+
     /// The driver, initialized, if it is recent enough and has a device.
     pub fn start() -> Result<&'static Self> {
-        static DRIVER: OnceLock<Driver> = OnceLock::new();
         static USER: ForkSafe<Option<Process>> = ForkSafe::new(None);
         let process = Process::current();
         ensure!(
@@ -168,9 +183,9 @@ impl Driver {
             Device,
             "this process was forked after its parent had looked for the NVIDIA driver, which cannot be used after a fork"
         );
-        let driver = match DRIVER.get() {
+        let driver = match API.get() {
             Some(driver) => driver,
-            None => Self::find().map(|found| DRIVER.get_or_init(|| found))?,
+            None => Self::find().map(|found| API.get_or_init(|| found))?,
         };
         let mut version = 0;
         // SAFETY: the pointer is to a local, and the call needs no initialization.

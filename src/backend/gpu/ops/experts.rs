@@ -3,13 +3,14 @@
 use super::products::{Target, share_launch};
 use super::{Encoder, Source};
 use crate::Result;
-use crate::backend::cuda::commands::Action;
-use crate::backend::cuda::kernels::{
-    ClampArgs, CombineArgs, Experts, Form, PackArgs, PackedInput, PlaceArgs, ProductArgs, ROW_THREADS, Route,
-    RouteArgs, Tile,
+use crate::backend::gpu::args::{
+    ClampArgs, CombineArgs, Experts, PackArgs, PackedInput, PlaceArgs, ProductArgs, ROW_THREADS, Route, RouteArgs,
+    TILE, Tile,
 };
-use crate::backend::cuda::pacing::Work;
-use crate::backend::cuda::scratch::{Area, SIDE_AREAS, expert_tiles};
+use crate::backend::gpu::commands::Action;
+use crate::backend::gpu::kernels::Kernel;
+use crate::backend::gpu::pacing::Work;
+use crate::backend::gpu::scratch::{Area, SIDE_AREAS, expert_tiles};
 use crate::model::{ClampedGating, Expert, Gating, MixtureOfExperts, Routing, Shared, Weighing};
 use crate::weights::BLOCK;
 
@@ -37,7 +38,7 @@ impl Encoder<'_> {
             renormalizes: routing.renormalizes.into(),
             is_sigmoid: (routing.weighing == Weighing::Sigmoid).into(),
         };
-        self.launch(&self.kernels.route, [self.state.rows, 1, 1], args, self.row_work(experts));
+        self.launch(Kernel::Route, [self.state.rows, 1, 1], args, self.row_work(experts));
         if self.state.op + 1 >= self.pass.ready_ops {
             let bytes = self.state.rows * chosen * size_of::<Route>();
             self.push(Work::default(), Action::Download { from: args.routes, bytes });
@@ -65,26 +66,33 @@ impl Encoder<'_> {
             experts: experts.len() as u32,
             tile_tokens: tile.tokens() as u32,
         };
-        self.launch(&self.kernels.place_routes, [1; 3], args, self.row_work(chosen));
+        self.launch(Kernel::PlaceRoutes, [1; 3], args, self.row_work(chosen));
 
         let (width, extent) = (gate.columns, (tile_count * tile.tokens(), experts.len().min(rows * chosen)));
         let from = self.rows(Source { area: self.residual(), norm: Some(norm) }, width)?;
-        let hidden = self.packed(Area::Handoff, Form::of(down.kind), down.columns);
+        let hidden = self.packed(Area::Handoff, self.kernels.form(down.kind), down.columns);
         let fused = ProductArgs { experts: Experts { tiles, weights }, ..Default::default() };
         let targets = match gating {
             Gating::Plain(activation) => Target::gated([gate, up], activation),
             // A kernel of its own adds each expert's biases, which keeps them out of every other product.
             Gating::Clamped(_) => [Target::store(gate, 0, Area::Hidden), Target::store(up, 1, Area::Projected)],
         };
-        for run in targets.chunk_by(|a, b| share_launch(a, b, tile)) {
-            let input = self.packed(Area::Input, Form::of(run[0].matrix.kind), width);
+        let kernels = self.kernels;
+        let next = if kernels.finishes_in_last_block() { hidden } else { PackedInput::default() };
+        for run in targets.chunk_by(|a, b| share_launch(kernels, a, b, tile)) {
+            let input = self.packed(Area::Input, self.kernels.form(run[0].matrix.kind), width);
             let args = PackArgs { from, to: input, places, copies: chosen as u64 };
-            self.launch(&self.kernels.pack_rows, [rows, chosen, 1], args, self.row_work(chosen * width));
-            let args = self.product_args(run, ProductArgs { input, next: hidden, ..fused })?;
+            self.launch(Kernel::PackRows, [rows, chosen, 1], args, self.row_work(chosen * width));
+            let args = self.product_args(run, ProductArgs { input, next, ..fused })?;
             self.launch_products(run, tile, extent, args);
         }
         if let Gating::Clamped(gating) = gating {
             self.clamp_experts(gating, hidden)?;
+        } else if next.data == 0 {
+            let from = self.rows(Source { area: Area::Hidden, norm: None }, down.columns)?;
+            let grid = [expert_tiles(rows * chosen, experts.len(), Tile::Narrow) * TILE, 1, 1];
+            let args = PackArgs { from, to: hidden, places: 0, copies: 1 };
+            self.launch(Kernel::PackRows, grid, args, self.row_work(chosen * down.columns));
         }
         let run = [Target::store(down, 2, Area::Projected)];
         let args = self.product_args(&run, ProductArgs { input: hidden, ..fused })?;
@@ -108,7 +116,7 @@ impl Encoder<'_> {
         };
         let (chosen, columns) = (self.state.chosen, to.blocks as usize * BLOCK);
         let grid = [self.state.rows * chosen, columns.div_ceil(4 * ROW_THREADS), 1];
-        self.launch(&self.kernels.clamp_experts, grid, args, self.row_work(chosen * columns));
+        self.launch(Kernel::ClampExperts, grid, args, self.row_work(chosen * columns));
         Ok(())
     }
 
@@ -141,7 +149,7 @@ impl Encoder<'_> {
             }
         }
         let grid = [self.state.rows, width.div_ceil(ROW_THREADS), 1];
-        self.launch(&self.kernels.combine_experts, grid, args, self.row_work(chosen * width));
+        self.launch(Kernel::CombineExperts, grid, args, self.row_work(chosen * width));
 
         if let Some(Shared::Normalized { shared_norm, routed_norm, sum_norm }) = mixture.shared {
             let sum = Area::Projected;
