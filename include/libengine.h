@@ -37,7 +37,7 @@
 //             `on_read` may not make calls that wait for a step either.
 // Signals     The library's threads block every signal but those that report their own faults.
 // Fork        In a forked child, the parent's engines give ENGINE_ERROR_INVALID_ARGUMENT, and engine_destroy leaves them
-//             alone. So it is with workers. New engines work there, on the CPU if the parent has used CUDA.
+//             alone. So it is with workers. New engines work there, on the CPU if the parent has used a GPU.
 // Versions    Structs begin with their size and grow only at the end. Nothing is read or written past that size. Fields
 //             that an older program lacks take their defaults. A newer program gets ENGINE_ERROR_VERSION if it sets a
 //             field that this library lacks; in a result, `size` tells it how many bytes were filled.
@@ -70,12 +70,15 @@
 // The result of a call.
 #define ENGINE_ROLE_TOOL 3
 
-// CUDA when it works, and otherwise the CPU; engine_info tells which, and why.
+// CUDA when it works, then a Vulkan GPU that works and is faster than the CPU, and otherwise the CPU. engine_info
+// tells which, and why.
 #define ENGINE_DEVICE_AUTO 0
 
 #define ENGINE_DEVICE_CPU 1
 
 #define ENGINE_DEVICE_CUDA 2
+
+#define ENGINE_DEVICE_VULKAN 3
 
 // Weights stay as the file has them.
 #define ENGINE_QUANTIZE_NONE 0
@@ -212,6 +215,15 @@
 
 // It only scores documents against a query.
 #define ENGINE_MODEL_KIND_RERANKER 2
+
+// It has memory of its own, which the VRAM budget covers.
+#define ENGINE_GPU_KIND_DISCRETE 0
+
+// Its memory is RAM, which the RAM budget covers.
+#define ENGINE_GPU_KIND_INTEGRATED 1
+
+// A program on the CPU that acts as a GPU. It is used only if it is asked for.
+#define ENGINE_GPU_KIND_SOFTWARE 2
 
 // The save had no KV, or the session is not from a save.
 #define ENGINE_RESTORED_KV_NOT_SAVED 0
@@ -357,6 +369,8 @@ typedef struct EngineOptions {
     // Flag: the model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays
     // on the device in exchange: the minimum budget covers them all, and layers cannot be evicted.
     uint64_t model_read_once;
+    // With CUDA or Vulkan as the device: the `index` of a GPU from engine_gpu. Unset: CUDA's first, or Vulkan's best.
+    uint64_t device_index;
 } EngineOptions;
 
 // What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
@@ -805,7 +819,7 @@ typedef struct EngineInfo {
     uint64_t end_token_count;
     // Flag. Without a template, a model takes only `prompt` and `tokens`.
     uint32_t has_chat_template;
-    // ENGINE_DEVICE_CPU or ENGINE_DEVICE_CUDA.
+    // ENGINE_DEVICE_CPU, ENGINE_DEVICE_CUDA or ENGINE_DEVICE_VULKAN.
     uint32_t device;
     const char *device_name;
     // Why this device was chosen.
@@ -821,6 +835,22 @@ typedef struct EngineInfo {
     // Engines with the same id give the same bits for the same request and settings. It is the same on every CPU.
     const char *arithmetic_id;
 } EngineInfo;
+
+// A GPU as one driver offers it. An NVIDIA card is offered by CUDA and by Vulkan. Each text is a C string.
+typedef struct EngineGpu {
+    uint64_t size;
+    const char *name;
+    // ENGINE_DEVICE_CUDA or ENGINE_DEVICE_VULKAN. To choose this GPU, give it as the option `device`.
+    uint32_t device;
+    // An ENGINE_GPU_KIND_ value.
+    uint32_t kind;
+    // To choose this GPU, give it as the option `device_index`.
+    uint64_t index;
+    // All of its memory, used or not.
+    uint64_t memory_bytes;
+    // Why it cannot be used, or an empty text. One that seems usable can still fail its self-test.
+    const char *unusable_reason;
+} EngineGpu;
 
 // A session's completed turns.
 typedef struct EngineSessionInfo {
@@ -1111,6 +1141,10 @@ EngineStatus engine_trace_start(EngineHandle engine, const char **error);
 
 // Gives the record as JSON that ui.perfetto.dev opens; free it with engine_free. Runs between steps.
 EngineStatus engine_trace_stop(EngineHandle engine, const char **json, uint64_t *json_len, const char **error);
+
+// Describes one of the machine's GPUs, counted from 0, or gives NULL if there are no more. Free the result with
+// engine_free. It loads the drivers, which can take some tenths of a second, and a missing one is no error.
+EngineStatus engine_gpu(uint64_t position, const struct EngineGpu **gpu, const char **error);
 
 // Gives the completed turns as bytes for a saved game; free them with engine_free. Without `with_kv` they are few,
 // and the first turn after restoring recomputes the history. It blocks, and copies the KV between steps.

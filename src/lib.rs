@@ -87,6 +87,7 @@ mod tier;
 mod weights;
 
 pub use backend::gpu::HostLayers;
+pub use backend::{GpuInfo, GpuKind};
 pub use constraint::{Constraint, MAX_CHOICES};
 pub use engine::*;
 pub use error::{Error, ErrorKind, Result};

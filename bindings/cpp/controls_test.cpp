@@ -55,6 +55,21 @@ static void a_readers_exception_is_nested_in_the_error(bool is_async) {
     assert(false);
 }
 
+// scripts/test-hosts gives the machine a card that is too old.
+static void gpus_are_listed_and_chosen(Options options) {
+    std::vector<Owned<EngineGpu>> listed = gpus();
+    assert(!listed.empty() && listed[0]->device == ENGINE_DEVICE_CUDA && listed[0]->index == 0);
+    assert(std::string(listed[0]->unusable_reason).find("6.1") != std::string::npos);
+    options.device = listed[0]->device;
+    options.device_index = 3;
+    try {
+        Engine engine(options);
+        assert(false);
+    } catch (const Error &error) {
+        assert(std::string(error.what()).find("no CUDA device 3") != std::string::npos);
+    }
+}
+
 int main(int argc, char **argv) {
     const char *path = argv[argc - 1];
     Options options(path);
@@ -84,6 +99,7 @@ int main(int argc, char **argv) {
         assert(answer(each) == expected && each.stats().threads == 2 && each.stats().layers_in_file == 2);
     }
     assert(plan(Options(), reader_of(path)).layers == 4);
+    gpus_are_listed_and_chosen(Options(path));
     a_readers_exception_is_nested_in_the_error(false);
     a_readers_exception_is_nested_in_the_error(true);
 }

@@ -185,6 +185,14 @@ struct Progress {
 
 inline std::string_view version() { return engine_version(); }
 
+// The machine's GPUs. Give one's `device` and `index` as the options `device` and `device_index`.
+inline std::vector<Owned<EngineGpu>> gpus() {
+    std::vector<Owned<EngineGpu>> listed;
+    while (auto gpu = Owned<EngineGpu>(detail::get<const EngineGpu *>(engine_gpu, listed.size())))
+        listed.push_back(std::move(gpu));
+    return listed;
+}
+
 inline EnginePlan plan(const EngineOptions &options) { return detail::filled<EnginePlan>(engine_plan, &options); }
 
 inline EnginePlan plan(const EngineOptions &options, ModelReader reader) {

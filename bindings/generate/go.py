@@ -6,7 +6,7 @@ from .header import NOTICE, Field, Header, Kind, Struct, choice_type, pascal
 from .wording import comment
 
 _NUMBERS = {"float": "float32", "double": "float64"}
-_INITIALISMS = re.compile(r"(Id|Cpu|Cuda|Vram|Ram|Kv|Eos|Io|Json|Gbnf)(?=[A-Z]|$)")
+_INITIALISMS = re.compile(r"(Id|Cpu|Gpu|Cuda|Vram|Ram|Kv|Eos|Io|Json|Gbnf)(?=[A-Z]|$)")
 _SETTING_TYPES = {"EngineOptions": "Option", "EngineRequest": "RequestOption"}
 
 
@@ -79,7 +79,7 @@ def _reading(field: Field) -> str:
 
 
 def _result(struct: Struct) -> list[str]:
-    name = struct.name
+    name = _exported(struct.name)
     lines = ["", f"// {name} is a copy of {struct.c_name}.", *comment(struct.doc, "// "), f"type {name} struct {{"]
     for field in struct.fields:
         lines += [*comment(field.doc, "\t// "), f"\t{_name(field.name)} {_type(field, False)}"]

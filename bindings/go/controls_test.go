@@ -7,6 +7,7 @@ import (
 	"errors"
 	"os"
 	"runtime"
+	"strings"
 	"testing"
 )
 
@@ -86,4 +87,13 @@ func TestAReadersErrorOrPanicEndsTheLoad(t *testing.T) {
 	is(t, err, ErrIO)
 	is(t, err, cause)
 	is(t, failure(New(t.Context(), WithModelReader(readerFunc(func() (int, error) { panic(cause) }), 100))), ErrIO)
+}
+
+// scripts/test-hosts gives the machine a card that is too old.
+func TestGPUsAreListedAndChosen(t *testing.T) {
+	gpu := must(GPUs())[0]
+	same(t, []any{gpu.Device, gpu.Index, gpu.Kind}, []any{DeviceCUDA, uint64(0), GPUKindDiscrete})
+	same(t, strings.Contains(gpu.UnusableReason, "6.1"), true)
+	_, err := New(context.Background(), WithModel(gguf), WithDevice(gpu.Device), WithDeviceIndex(3))
+	same(t, err != nil && strings.Contains(err.Error(), "no CUDA device 3"), true)
 }

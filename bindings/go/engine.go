@@ -47,6 +47,19 @@ func PlanFor(options ...Option) (Plan, error) {
 	return readPlan(&raw), in.reader.withCause(err)
 }
 
+// GPUs lists the machine's GPUs. Give one's Device and Index to WithDevice and WithDeviceIndex.
+func GPUs() ([]GPU, error) {
+	var listed []GPU
+	for {
+		var raw *C.EngineGpu
+		err := try(func(e errorOut) C.EngineStatus { return C.engine_gpu(C.uint64_t(len(listed)), &raw, e) })
+		if err != nil || raw == nil {
+			return listed, err
+		}
+		listed = append(listed, takeStruct(raw, readGPU))
+	}
+}
+
 // New loads a model. The context covers only the load. Close the engine to free it.
 func New(ctx context.Context, options ...Option) (*Engine, error) {
 	if C.engine_abi_version() < C.ENGINE_ABI_VERSION {

@@ -34,10 +34,12 @@ func (value Role) String() string {
 type Device uint32
 
 const (
-	// CUDA when it works, and otherwise the CPU; engine_info tells which, and why.
-	DeviceAuto Device = C.ENGINE_DEVICE_AUTO
-	DeviceCPU  Device = C.ENGINE_DEVICE_CPU
-	DeviceCUDA Device = C.ENGINE_DEVICE_CUDA
+	// CUDA when it works, then a Vulkan GPU that works and is faster than the CPU, and otherwise the CPU. engine_info
+	// tells which, and why.
+	DeviceAuto   Device = C.ENGINE_DEVICE_AUTO
+	DeviceCPU    Device = C.ENGINE_DEVICE_CPU
+	DeviceCUDA   Device = C.ENGINE_DEVICE_CUDA
+	DeviceVulkan Device = C.ENGINE_DEVICE_VULKAN
 )
 
 func (value Device) String() string {
@@ -45,6 +47,7 @@ func (value Device) String() string {
 		0: "auto",
 		1: "cpu",
 		2: "cuda",
+		3: "vulkan",
 	})
 }
 
@@ -318,6 +321,26 @@ func (value ModelKind) String() string {
 		0: "decoder",
 		1: "encoder",
 		2: "reranker",
+	})
+}
+
+// GPUKind is an ENGINE_GPU_KIND_ value.
+type GPUKind uint32
+
+const (
+	// It has memory of its own, which the VRAM budget covers.
+	GPUKindDiscrete GPUKind = C.ENGINE_GPU_KIND_DISCRETE
+	// Its memory is RAM, which the RAM budget covers.
+	GPUKindIntegrated GPUKind = C.ENGINE_GPU_KIND_INTEGRATED
+	// A program on the CPU that acts as a GPU. It is used only if it is asked for.
+	GPUKindSoftware GPUKind = C.ENGINE_GPU_KIND_SOFTWARE
+)
+
+func (value GPUKind) String() string {
+	return nameOf(value, map[GPUKind]string{
+		0: "discrete",
+		1: "integrated",
+		2: "software",
 	})
 }
 
@@ -615,6 +638,12 @@ func WithHostLayers(value HostLayers) Option {
 // device in exchange: the minimum budget covers them all, and layers cannot be evicted.
 func WithModelReadOnce(value bool) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.model_read_once, flag(value)) }
+}
+
+// WithDeviceIndex sets device_index.
+// With CUDA or Vulkan as the device: the `index` of a GPU from engine_gpu. Unset: CUDA's first, or Vulkan's best.
+func WithDeviceIndex(value uint64) Option {
+	return func(raw *C.EngineOptions, in *inputs) { set(&raw.device_index, value) }
 }
 
 // Plan is a copy of EnginePlan.
@@ -1449,6 +1478,32 @@ func readInfo(raw *C.EngineInfo) Info {
 		Pooling:            uint32(raw.pooling),
 		EmbeddingLength:    uint64(raw.embedding_length),
 		ArithmeticID:       C.GoString(raw.arithmetic_id),
+	}
+}
+
+// GPU is a copy of EngineGpu.
+// A GPU as one driver offers it. An NVIDIA card is offered by CUDA and by Vulkan.
+type GPU struct {
+	Name string
+	// ENGINE_DEVICE_CUDA or ENGINE_DEVICE_VULKAN. To choose this GPU, give it as the option `device`.
+	Device Device
+	Kind   GPUKind
+	// To choose this GPU, give it as the option `device_index`.
+	Index uint64
+	// All of its memory, used or not.
+	MemoryBytes uint64
+	// Why it cannot be used, or an empty text. One that seems usable can still fail its self-test.
+	UnusableReason string
+}
+
+func readGPU(raw *C.EngineGpu) GPU {
+	return GPU{
+		Name:           C.GoString(raw.name),
+		Device:         Device(raw.device),
+		Kind:           GPUKind(raw.kind),
+		Index:          uint64(raw.index),
+		MemoryBytes:    uint64(raw.memory_bytes),
+		UnusableReason: C.GoString(raw.unusable_reason),
 	}
 }
 

@@ -87,3 +87,10 @@ class ControlsTest(unittest.TestCase):
                 del file
                 gc.collect()
                 self.assertEqual((watched() is None, answer(engine)), (once, self.expected))
+
+    def test_gpus_are_listed_and_chosen(self) -> None:
+        # scripts/test-hosts gives the machine a card that is too old.
+        gpu = libengine.gpus()[0]
+        self.assertEqual((gpu.device, gpu.index, gpu.kind), ("cuda", 0, "discrete"))
+        self.assertIn("6.1", gpu.unusable_reason)
+        self.assertRaisesRegex(EngineError, "no CUDA device 3", Engine, model=GGUF, device=gpu.device, device_index=3)

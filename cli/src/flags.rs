@@ -14,7 +14,8 @@ use engine::{Batching, Budget, Device, Engine, Options, Policy, Source, Span, Sp
 use crate::wire::Adapters;
 use crate::{hub, note};
 
-const DEVICES: &[(&str, Device)] = &[("auto", Device::Auto), ("cpu", Device::Cpu), ("cuda", Device::Cuda)];
+pub const DEVICES: &[(&str, Device)] =
+    &[("auto", Device::Auto), ("cpu", Device::Cpu), ("cuda", Device::Cuda), ("vulkan", Device::Vulkan)];
 const HOST_LAYERS: &[(&str, HostLayers)] =
     &[("measured", HostLayers::Measured), ("stream", HostLayers::Stream), ("cpu", HostLayers::Cpu)];
 const QUANTS: &[(&str, Quant)] = &[("none", None), ("q8_0", Some(WeightType::Q8_0)), ("q4_0", Some(WeightType::Q4_0))];
@@ -46,9 +47,12 @@ pub struct EngineFlags {
     /// A Jinja file to use in place of the model's own chat template
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
-    /// `auto` takes CUDA when it works, and otherwise the CPU
+    /// `auto` takes CUDA when it works, then a Vulkan GPU that is faster than the CPU, and otherwise the CPU
     #[arg(long, default_value = "auto", value_parser = one_of(DEVICES))]
     device: Device,
+    /// Which GPU of `cuda` or `vulkan`, as the command `gpus` lists them [default: CUDA's first, or Vulkan's best]
+    #[arg(long, value_name = "N")]
+    device_index: Option<usize>,
     /// Whether a GPU's layers in RAM are streamed to it or multiplied on the CPU; `measured` takes the faster
     #[arg(long, default_value = "measured", value_parser = one_of(HOST_LAYERS))]
     host_layers: HostLayers,
@@ -155,6 +159,7 @@ impl EngineFlags {
             draft_tokens: self.draft_tokens,
             quantize: self.quant,
             device: self.device,
+            device_index: self.device_index,
             host_layers: self.host_layers,
             threads: self.threads,
             instruction_set: self.instruction_set.clone(),

@@ -5,6 +5,7 @@ mod bench;
 mod chat;
 mod flags;
 mod gguf_names;
+mod gpus;
 mod hub;
 mod inspect;
 mod lines;
@@ -31,6 +32,8 @@ enum Command {
     Bench(bench::Bench),
     /// Shows what a model is, and how much memory it needs with these flags
     Inspect(inspect::Inspect),
+    /// Lists the machine's GPUs, with the flags that choose each
+    Gpus,
     /// Downloads a model unless it is cached, and prints its path
     Fetch {
         /// A hub name: owner/repo, owner/repo:Q4_K_M or owner/repo/file.gguf, with any @revision after the repo
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Command::Chat(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Inspect(command) => command.execute(),
+        Command::Gpus => gpus::list(),
         Command::Fetch { model } => fetch(&model),
     };
     match outcome {

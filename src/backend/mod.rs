@@ -10,6 +10,7 @@ pub mod gpu;
 mod packed_adapter;
 pub mod self_test;
 mod upload;
+pub mod vulkan;
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -224,6 +225,11 @@ pub trait Backend: std::any::Any + Send {
 
     /// What a buffer of this size really takes from the device.
     fn allocated_size(&self, bytes: usize) -> usize;
+
+    /// Whether each copy has a fixed cost, and is no work for the calling thread.
+    fn is_gpu(&self) -> bool {
+        self.has_host_tier()
+    }
 
     /// Whether the device has memory of its own, so that RAM is a tier below it.
     fn has_host_tier(&self) -> bool;

@@ -4,16 +4,18 @@ use std::hash::RandomState;
 use std::sync::{Arc, Condvar, Mutex};
 
 use super::controls::Controls;
+use super::devices::{Chosen, choose_device};
 use super::grammars::GrammarCache;
 use super::hooks::Hooks;
 use super::mailbox::{Mailbox, Promises};
-use super::options::{Device, LoadProgress, LogLevel, Options};
+use super::options::{LoadProgress, LogLevel, Options};
 use super::plan::Plan;
 use super::saves::Identity;
 use super::setup::{Setup, of_draft};
 use super::speculation::Drafter;
 use super::stepper::Stepper;
 use super::{Engine, Info, Shared};
+use crate::Result;
 use crate::clock::Stopwatch;
 use crate::constraint::Compiler;
 use crate::error::ensure;
@@ -25,36 +27,10 @@ use crate::sched::{Config, Ranking, Scheduler};
 use crate::system::{Beside, available_ram_bytes, on_large_stack};
 use crate::text::Text;
 use crate::tier::Home;
-use crate::{ErrorKind, Result};
 
 /// Waiting requests may take half of the RAM that is free when the engine starts, within these bounds.
 const LEAST_QUEUE_BYTES: usize = 64 << 20;
 const MOST_QUEUE_BYTES: usize = 2 << 30;
-
-struct Chosen<T> {
-    outcome: T,
-    device: Device,
-    reason: String,
-}
-
-/// Tries `attempt` on the device that the options ask for; with `Auto`, on CUDA and then on the CPU.
-fn choose_device<T>(options: &Options, mut attempt: impl FnMut(Device) -> Result<T>) -> Result<Chosen<T>> {
-    if options.device != Device::Auto {
-        return Ok(Chosen {
-            outcome: attempt(options.device)?,
-            device: options.device,
-            reason: "it was asked for".into(),
-        });
-    }
-    match attempt(Device::Cuda) {
-        Ok(outcome) => Ok(Chosen { outcome, device: Device::Cuda, reason: "CUDA works".into() }),
-        Err(cause) if matches!(cause.kind, ErrorKind::Device | ErrorKind::OutOfMemory | ErrorKind::Unsupported) => {
-            let reason = format!("CUDA cannot be used: {cause}");
-            Ok(Chosen { outcome: attempt(Device::Cpu)?, device: Device::Cpu, reason })
-        }
-        Err(cause) => Err(cause),
-    }
-}
 
 fn read_model(source: &Source, options: &Options, context_tokens: Option<usize>) -> Result<(Model<()>, UnreadText)> {
     let (mut model, text) = on_large_stack(|| model::open(source, options.quantize))?;
@@ -99,7 +75,7 @@ pub fn plan(options: &Options) -> Result<Plan> {
         let draft = DraftModel::read(options)?;
         let draft = draft.as_ref().map(|draft| &draft.model);
         let hooks = Hooks::default();
-        Ok(choose_device(options, |device| Setup::new(options, &hooks, device, &model, draft))?.outcome.plan())
+        Ok(choose_device(options, |candidate| Setup::new(options, &hooks, candidate, &model, draft))?.outcome.plan())
     })
 }
 
@@ -119,8 +95,8 @@ fn load(options: &Options, hooks: &Hooks, progress: &mut LoadProgress) -> Result
         // The tokenizer is built while the weights are packed, and a fault in it ends the packing.
         let text = Beside::start(move || text.read())?;
         let draft = DraftModel::read(options)?;
-        let chosen = choose_device(options, |device| {
-            let mut setup = Setup::new(options, hooks, device, &model, draft.as_ref().map(|draft| &draft.model))?;
+        let chosen = choose_device(options, |candidate| {
+            let mut setup = Setup::new(options, hooks, candidate, &model, draft.as_ref().map(|draft| &draft.model))?;
             setup.load(&mut |loaded| !text.has_failed() && progress(loaded))?;
             Ok(setup)
         });

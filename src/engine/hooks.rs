@@ -16,11 +16,13 @@ pub struct Hooks {
     pub wrap_backend: Option<WrapBackend>,
     /// For a test that creates hundreds of engines on the stand-in driver.
     pub skips_self_test: bool,
+    /// Takes the place of what the trial of a GPU against the CPU has measured.
+    pub speed_ratio: Option<f64>,
 }
 
 impl Default for Hooks {
     fn default() -> Self {
-        Self { clock: Arc::new(SystemClock), wrap_backend: None, skips_self_test: false }
+        Self { clock: Arc::new(SystemClock), wrap_backend: None, skips_self_test: false, speed_ratio: None }
     }
 }
 

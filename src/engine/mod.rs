@@ -7,6 +7,7 @@
 mod adapters;
 mod controls;
 mod create;
+mod devices;
 mod driver;
 mod embedding;
 mod ended;
@@ -38,6 +39,7 @@ use std::time::Duration;
 
 pub use adapters::{AdapterChoice, AdapterId};
 pub use create::plan;
+pub use devices::{ListedGpu, gpus};
 use driver::Driver;
 pub use embedding::MAX_DOCUMENTS;
 #[cfg(feature = "internals")]

@@ -12,11 +12,12 @@ use crate::weights::WeightType;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
-    /// CUDA when it works, otherwise the CPU.
+    /// CUDA when it works, then a Vulkan GPU that works and is faster than the CPU, and otherwise the CPU.
     #[default]
     Auto,
     Cpu,
     Cuda,
+    Vulkan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +34,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// On the CPU, RAM is the device's memory and there is no tier below it.
+    /// On the CPU and on an integrated GPU, RAM is the device's memory and there is no tier below it.
     pub(super) fn by_tier(self, has_host_tier: bool) -> PerTier<Option<usize>> {
         if has_host_tier {
             PerTier { device: self.vram_bytes, host: self.ram_bytes }
@@ -55,6 +56,8 @@ pub struct Options {
     /// Quantizes float weights on load.
     pub quantize: Option<WeightType>,
     pub device: Device,
+    /// Which of that driver's GPUs, as [`super::gpus`] numbers them. The default is CUDA's first, or Vulkan's best.
+    pub device_index: Option<usize>,
     /// A `CUcontext` of the host's to work in, which must outlive the engine; or 0.
     pub cuda_context: usize,
     pub host_layers: HostLayers,
@@ -99,6 +102,7 @@ impl Options {
             chat_template: None,
             quantize: None,
             device: Device::Auto,
+            device_index: None,
             cuda_context: 0,
             host_layers: HostLayers::Measured,
             threads: None,
@@ -136,6 +140,16 @@ impl Options {
     pub(super) fn check(&self) -> Result<()> {
         let can_encode = matches!(self.quantize, None | Some(WeightType::Q8_0 | WeightType::Q4_0));
         ensure!(can_encode, InvalidArgument, "weights can be quantized on load only to Q8_0 or Q4_0");
+        if self.device_index.is_some() {
+            let is_gpu = matches!(self.device, Device::Cuda | Device::Vulkan);
+            ensure!(
+                is_gpu,
+                InvalidArgument,
+                "device_index needs the device to be CUDA or Vulkan, as each numbers its own GPUs"
+            );
+            let has_context = self.device == Device::Cuda && self.cuda_context != 0;
+            ensure!(!has_context, InvalidArgument, "cuda_context already chooses a GPU, so device_index cannot be set");
+        }
         self.check_speculation(self.speculation)?;
         within("draft_tokens", self.draft_tokens.unwrap_or(1), 1, MAX_DRAFT_TOKENS)?;
         within("slots", self.slots, 1, 4096)?;

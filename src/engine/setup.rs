@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::devices::Candidate;
 use super::hooks::Hooks;
 use super::mailbox::check_budget;
 use super::options::{Device, LoadProgress, LogLevel, Options, threads_on};
@@ -9,7 +10,7 @@ use super::plan::Plan;
 use super::speculation::Drafter;
 use crate::backend::cpu::{Cpu, InstructionSet};
 use crate::backend::self_test::{self, Workload};
-use crate::backend::{Backend, Tuning, cuda, gpu};
+use crate::backend::{Backend, Tuning, cuda, gpu, vulkan};
 use crate::error::{ensure, error, within};
 use crate::kv::PerTier;
 use crate::model::{Model, Op};
@@ -32,28 +33,30 @@ pub fn of_draft(error: Error) -> Error {
 struct Site<'a> {
     options: &'a Options,
     hooks: &'a Hooks,
-    device: Device,
+    candidate: Candidate,
     pool: SharedPool,
 }
 
 impl Site<'_> {
     fn open_backend(&self, device: Device) -> Result<Box<dyn Backend>> {
         let instruction_set = instruction_set(self.options.instruction_set.as_deref())?;
+        let settings = gpu::Settings {
+            index: self.candidate.index,
+            cuda_context: self.options.cuda_context,
+            host_layers: self.options.host_layers,
+            instruction_set,
+            pool: self.pool.clone(),
+            clock: self.hooks.clock.clone(),
+        };
         Ok(match device {
-            Device::Cuda => Box::new(cuda::open(gpu::Settings {
-                index: None,
-                clock: self.hooks.clock.clone(),
-                cuda_context: self.options.cuda_context,
-                host_layers: self.options.host_layers,
-                instruction_set,
-                pool: self.pool.clone(),
-            })?),
+            Device::Cuda => Box::new(cuda::open(settings)?),
+            Device::Vulkan => Box::new(vulkan::open(settings)?),
             Device::Cpu | Device::Auto => Box::new(Cpu::with_pool(instruction_set, self.pool.clone())),
         })
     }
 
     fn runner(&self, model: &Model<()>, capacity: Capacity) -> Result<Runner> {
-        let mut backend = self.open_backend(self.device)?;
+        let mut backend = self.open_backend(self.candidate.device)?;
         if let Some(wrap) = &self.hooks.wrap_backend {
             backend = wrap(backend);
         }
@@ -66,7 +69,7 @@ impl Site<'_> {
     fn tune_and_prove(&self, runner: &mut Runner, budget_bytes: usize, progress: &mut LoadProgress) -> Result<()> {
         let program = runner.program.clone();
         runner.backend_mut().tune(&program, &self.pool, budget_bytes)?;
-        if self.device == Device::Cpu || self.hooks.skips_self_test {
+        if self.candidate.device == Device::Cpu || self.hooks.skips_self_test {
             return Ok(());
         }
         ensure!(progress(0.0), Cancelled, "loading was cancelled");
@@ -81,8 +84,21 @@ impl Site<'_> {
         outcome.inspect_err(|error| self.options.log(LogLevel::Warning, &format!("the GPU is not used: {error}")))
     }
 
+    fn require_faster_than_cpu(&self, runner: &mut Runner, budget_bytes: usize) -> Result<()> {
+        let program = runner.program.clone();
+        let spare_bytes = budget_bytes.min(self.options.budget.ram_bytes.unwrap_or(usize::MAX));
+        let cpu = &mut *self.open_backend(Device::Cpu)?;
+        let measured = gpu::speed_ratio(runner.backend_mut(), cpu, &program, &self.pool, spare_bytes)?;
+        let name = &runner.backend().info().name;
+        let Some(ratio) = self.hooks.speed_ratio.or(measured) else {
+            return Err(error!(Device, "the model or the budget is too small to time {name} against the CPU"));
+        };
+        ensure!(ratio > 1.0, Device, "{name} had {:.0}% of the CPU's speed in a trial", 100.0 * ratio);
+        Ok(())
+    }
+
     fn self_test(&self, runner: &Runner) -> Result<()> {
-        let mut device = self.open_backend(self.device)?;
+        let mut device = self.open_backend(self.candidate.device)?;
         device.set_tuning(runner.backend().tuning());
         let workload =
             Workload { program: &runner.program, kv_type: self.options.kv_type, rows: runner.sizes.shape.rows };
@@ -102,7 +118,7 @@ impl<'a> Setup<'a> {
     pub fn new(
         options: &'a Options,
         hooks: &'a Hooks,
-        device: Device,
+        candidate: Candidate,
         model: &Model<()>,
         draft: Option<&Model<()>>,
     ) -> Result<Self> {
@@ -110,7 +126,7 @@ impl<'a> Setup<'a> {
             Some(workers) => Pool::on(workers.clone(), threads_on(workers, options.threads)?)?,
             None => Pool::new(options.threads.unwrap_or_else(default_threads))?,
         };
-        let site = Site { options, hooks, device, pool: pool.into() };
+        let site = Site { options, hooks, candidate, pool: pool.into() };
         let context_tokens = options.context_tokens.unwrap_or(model.info.default_context_tokens);
         within("context_tokens", context_tokens, 2, model.info.context_tokens)?;
         ensure!(
@@ -154,6 +170,9 @@ impl<'a> Setup<'a> {
         let budget_bytes = self.main.budget().allowed().device;
         check_budget(&self.main.sizes, budget_bytes, self.main.sizes.minimum_bytes(0))?;
         self.site.tune_and_prove(&mut self.main, budget_bytes, progress)?;
+        if self.site.candidate.must_beat_cpu {
+            self.site.require_faster_than_cpu(&mut self.main, budget_bytes)?;
+        }
         if let Some(drafter) = &mut self.drafter {
             self.site.tune_and_prove(&mut drafter.runner, budget_bytes, progress).map_err(of_draft)?;
             if self.main.sizes.leaves_room_for_draft(budget_bytes, 0, drafter.bytes()) {

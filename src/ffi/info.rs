@@ -5,12 +5,12 @@ use std::ffi::c_char;
 use super::handles::with_engine;
 use super::input;
 use super::library::{EngineHandle, EngineStatus};
-use super::options::{ENGINE_DEVICE_CPU, ENGINE_DEVICE_CUDA};
+use super::options::device_value;
 use super::output::{Loan, lend_items, lend_text, required};
 use super::request::{ENGINE_POOLING_NONE, POOLINGS};
 use super::sized;
 use crate::text::{Encode, MAX_TEXT_BYTES};
-use crate::{Device, ModelKind, Stats};
+use crate::{ModelKind, Stats};
 
 /// It writes text, scores continuations, and gives embeddings.
 pub const ENGINE_MODEL_KIND_DECODER: u32 = 0;
@@ -43,7 +43,7 @@ pub struct EngineInfo {
     pub end_token_count: u64,
     /// Flag. Without a template, a model takes only `prompt` and `tokens`.
     pub has_chat_template: u32,
-    /// ENGINE_DEVICE_CPU or ENGINE_DEVICE_CUDA.
+    /// ENGINE_DEVICE_CPU, ENGINE_DEVICE_CUDA or ENGINE_DEVICE_VULKAN.
     pub device: u32,
     pub device_name: *const c_char,
     /// Why this device was chosen.
@@ -95,7 +95,7 @@ pub extern "C" fn engine_info(
             end_tokens: loan.keep(engine.end_tokens().to_vec()),
             end_token_count: engine.end_tokens().len() as u64,
             has_chat_template: info.has_chat_template.into(),
-            device: if info.device == Device::Cuda { ENGINE_DEVICE_CUDA } else { ENGINE_DEVICE_CPU },
+            device: device_value(info.device),
             device_name: loan.keep_text(&info.device_name),
             arithmetic_id: loan.keep_text(&info.arithmetic_id),
             device_reason: loan.keep_text(&info.device_reason),

@@ -22,6 +22,8 @@ mod completion;
 
 mod info;
 
+mod gpus;
+
 mod saves;
 mod sessions;
 

@@ -15,10 +15,12 @@ use crate::model::KvType;
 use crate::weights::WeightType;
 use crate::{Batching, Budget, Device, Log, LogLevel, Options, Policy, Result, Source, Speculation};
 
-/// CUDA when it works, and otherwise the CPU; engine_info tells which, and why.
+/// CUDA when it works, then a Vulkan GPU that works and is faster than the CPU, and otherwise the CPU. engine_info
+/// tells which, and why.
 pub const ENGINE_DEVICE_AUTO: u32 = 0;
 pub const ENGINE_DEVICE_CPU: u32 = 1;
 pub const ENGINE_DEVICE_CUDA: u32 = 2;
+pub const ENGINE_DEVICE_VULKAN: u32 = 3;
 
 /// Weights stay as the file has them.
 pub const ENGINE_QUANTIZE_NONE: u32 = 0;
@@ -61,8 +63,12 @@ pub const ENGINE_HOST_LAYERS_CPU: u32 = 2;
 pub const ENGINE_LOG_WARNING: u32 = 0;
 pub const ENGINE_LOG_INFO: u32 = 1;
 
-const DEVICES: &[(u32, Device)] =
-    &[(ENGINE_DEVICE_AUTO, Device::Auto), (ENGINE_DEVICE_CPU, Device::Cpu), (ENGINE_DEVICE_CUDA, Device::Cuda)];
+const DEVICES: &[(u32, Device)] = &[
+    (ENGINE_DEVICE_AUTO, Device::Auto),
+    (ENGINE_DEVICE_CPU, Device::Cpu),
+    (ENGINE_DEVICE_CUDA, Device::Cuda),
+    (ENGINE_DEVICE_VULKAN, Device::Vulkan),
+];
 const QUANTIZED: &[(u32, Option<WeightType>)] = &[
     (ENGINE_QUANTIZE_NONE, None),
     (ENGINE_QUANTIZE_Q8_0, Some(WeightType::Q8_0)),
@@ -187,6 +193,8 @@ pub struct EngineOptions {
     /// Flag: the model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays
     /// on the device in exchange: the minimum budget covers them all, and layers cannot be evicted.
     pub model_read_once: u64,
+    /// With CUDA or Vulkan as the device: the `index` of a GPU from engine_gpu. Unset: CUDA's first, or Vulkan's best.
+    pub device_index: u64,
 }
 
 const DEFAULTS: EngineOptions = EngineOptions {
@@ -232,7 +240,12 @@ const DEFAULTS: EngineOptions = EngineOptions {
     on_read: None,
     read_user_data: ptr::null_mut(),
     model_read_once: 0,
+    device_index: ENGINE_UNSET,
 };
+
+pub(super) fn device_value(device: Device) -> u32 {
+    DEVICES.iter().find(|&&(_, other)| other == device).map_or(ENGINE_DEVICE_AUTO, |&(value, _)| value)
+}
 
 /// Sets every default. Pass `sizeof(EngineOptions)`.
 #[unsafe(no_mangle)]
@@ -263,6 +276,7 @@ pub(super) unsafe fn read(options: *const EngineOptions) -> Result<(Options, Opt
     let options = Options {
         quantize: choice("quantize", "ENGINE_QUANTIZE_", given.quantize, QUANTIZED)?,
         device: choice("device", "ENGINE_DEVICE_", given.device, DEVICES)?,
+        device_index: count_if_set(given.device_index),
         cuda_context: given.cuda_context.expose_provenance(),
         model_read_once: given.model_read_once != 0,
         threads: count_if_set(given.threads),

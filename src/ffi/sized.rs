@@ -26,7 +26,7 @@ macro_rules! versioned {
 }
 
 versioned! {
-    super::options::EngineOptions: "EngineOptions", 312;
+    super::options::EngineOptions: "EngineOptions", 320;
     super::request::EngineRequest: "EngineRequest", 608;
     super::running::EngineRequestStatus: "EngineRequestStatus", 40;
     super::sessions::EngineSessionStatus: "EngineSessionStatus", 48;

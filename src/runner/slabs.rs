@@ -19,7 +19,7 @@ struct PageCopy {
 
 /// How much of a page one piece fills. On the CPU it takes the page faults of its target.
 pub fn page_piece_bytes(resources: &Resources, piece_bytes: usize) -> usize {
-    if resources.backend.has_host_tier() { piece_bytes } else { TOUCH_BYTES }
+    if resources.backend.is_gpu() { piece_bytes } else { TOUCH_BYTES }
 }
 
 pub struct Slabs {

@@ -29,6 +29,21 @@ impl Process {
     }
 }
 
+/// The process that first used a GPU's driver. The driver's threads and handles are of no use in a forked child.
+pub struct FirstUser(ForkSafe<Option<Process>>);
+
+impl FirstUser {
+    pub const fn new() -> Self {
+        Self(ForkSafe::new(None))
+    }
+
+    /// The first process to ask becomes it.
+    pub fn is_this_process(&self) -> bool {
+        let process = Process::current();
+        self.0.with(|user| *user.get_or_insert(process)) == process
+    }
+}
+
 /// A mutex for statics, which a forked child always finds unlocked and whole.
 pub struct ForkSafe<T>(Mutex<T>);
 

@@ -2,8 +2,10 @@
 
 pub mod checks;
 pub mod gpu_checks;
+pub mod gpu_engines;
 pub mod heap;
 pub mod host;
+pub mod lavapipe;
 pub mod random;
 pub mod reference;
 pub mod reply_checks;

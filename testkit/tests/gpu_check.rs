@@ -113,3 +113,13 @@ fn parts_are_listed_without_a_driver_and_an_unknown_name_is_refused() {
     assert_eq!(refused.status.code(), Some(2));
     assert!(String::from_utf8_lossy(&refused.stderr).contains("no part is named check/race"));
 }
+
+#[test]
+fn a_vulkan_device_is_checked_and_measured_too() {
+    let machine = Machine::new();
+    let loader = std::path::PathBuf::from(std::env::var_os("LIBENGINE_VULKAN_LOADER").expect("run scripts/test"));
+    let parts = "card,check/ops/later-nan,check/tiers,speed/frames,speed/toy/q4_0";
+    let mut command = machine.gpu_check(&["--device", "vulkan", "--device-index", "0", "--only", parts]);
+    let phrases = ["llvmpipe", "TOPS", "product_split 1 Q4_0", "cooperative matrices", "5 passed, 0 skipped, 0 failed"];
+    machine.expect(command.env("LD_LIBRARY_PATH", loader.parent().unwrap()), 0, &phrases);
+}

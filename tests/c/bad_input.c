@@ -98,6 +98,7 @@ static void null_pointers(void) {
     FAILS(engine_create(NULL, &engine, &error), INVALID_ARGUMENT, "NULL");
     FAILS(engine_create(&options, NULL, &error), INVALID_ARGUMENT, "NULL");
     FAILS(engine_plan(&options, NULL, &error), INVALID_ARGUMENT, "NULL");
+    FAILS(engine_gpu(0, NULL, &error), INVALID_ARGUMENT, "NULL");
     FAILS(engine_submit(engine, NULL, NULL, &error), INVALID_ARGUMENT, "NULL");
     FAILS(engine_stats(engine, NULL, &error), INVALID_ARGUMENT, "NULL");
     FAILS(engine_info(engine, NULL, &error), INVALID_ARGUMENT, "NULL");

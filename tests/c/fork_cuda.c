@@ -21,11 +21,19 @@ int main(void) {
     // A parent that has kept to the CPU leaves CUDA to its children.
     OK(engine_destroy(create(tiny_options()), &error));
     if (!fork()) {
+        const EngineGpu *gpu;
+        OK(engine_gpu(0, &gpu, &error));
+        CHECK(gpu && gpu->size == sizeof *gpu && gpu->device == ENGINE_DEVICE_CUDA && !*gpu->unusable_reason);
+        engine_free(gpu);
+        OK(engine_gpu(UINT64_MAX, &gpu, &error));
+        CHECK(!gpu);
         auto_takes(ENGINE_DEVICE_CUDA, "");
         if (!fork()) {
             auto_takes(ENGINE_DEVICE_CPU, "fork");
             EngineOptions options = options_for(ENGINE_DEVICE_CUDA);
             EngineHandle engine;
+            FAILS(engine_create(&options, &engine, &error), DEVICE, "fork");
+            options.device = ENGINE_DEVICE_VULKAN;
             FAILS(engine_create(&options, &engine, &error), DEVICE, "fork");
             _Exit(0);
         }

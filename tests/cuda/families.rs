@@ -4,6 +4,7 @@ use engine::backend::gpu::HostLayers;
 use engine::tier::Home;
 use engine::weights::WeightType;
 use engine::{Budget, Device, Pooling, Request, SessionId, Source};
+use testkit::gpu_engines::{FAMILIES, LEAST_LAYERS, score};
 use testkit::host::{Host, assert_same, embed, request, tokens};
 use testkit::stand_in::StandIn;
 use testkit::tiny::{self, Tiny};
@@ -20,10 +21,6 @@ fn assert_close(name: &str, got: &[f32], expected: &[f32]) {
     assert_eq!(got.len(), expected.len(), "{name}");
     let error = got.iter().zip(expected).map(|(got, wanted)| (got - wanted).abs()).max_by(f32::total_cmp).unwrap();
     assert!(error < TOLERANCE, "{name} is off by {error}");
-}
-
-fn score(tokens: Vec<u32>) -> Request {
-    Request { prompt_logprobs: true, ..request(tokens, 0) }
 }
 
 fn unquantized(name: &str, model: Option<Source>) -> Host {
@@ -55,25 +52,6 @@ fn gguf_files_match_transformers() {
         assert_close(name, &host.run(&score(tokens[..49].to_vec())).prompt_logprobs, &logprobs[..48]);
     }
 }
-
-pub const FAMILIES: [&str; 13] = [
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "qwen3-moe",
-    "phi3",
-    "gemma3",
-    "gemma4",
-    "qwen3.5",
-    "qwen3.5-moe",
-    "gemma4-moe",
-    "gpt-oss",
-    "lfm2",
-];
-
-/// Two layers would never leave VRAM, as the ring is as large as they are.
-const LEAST_LAYERS: usize = 4;
 
 #[test]
 fn every_family_replies_the_same_from_ram_from_the_file_and_from_its_prefix_cache() {

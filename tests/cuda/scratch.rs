@@ -2,10 +2,9 @@
 
 use engine::Device;
 use engine::backend::cuda;
+use testkit::gpu_engines::FAMILIES;
 use testkit::scratch_checks;
 use testkit::stand_in::StandIn;
-
-use crate::families::FAMILIES;
 
 #[test]
 fn extreme_passes_fit_their_scratch() {

@@ -2,17 +2,13 @@
 
 use std::time::Duration;
 
-use engine::weights::WeightType;
-use engine::{Budget, Completion, Device, Options, Request};
-use tempfile::TempDir;
-use testkit::host::{Host, request, tokens};
+use engine::{Completion, Device, Options};
+pub use testkit::gpu_engines::{STEP_BUDGETS, deepened, trio, vram};
+use testkit::host::Host;
 use testkit::stand_in::{Counters, StandIn};
-use testkit::tiny;
 
-/// Small enough that a few requests fill it, and that scratch does not dwarf the tiny layers.
 pub fn small(options: &mut Options) {
-    (options.device, options.slots, options.chunk_tokens) = (Device::Cuda, 4, Some(32));
-    (options.context_tokens, options.quantize) = (Some(1024), Some(WeightType::Q8_0));
+    testkit::gpu_engines::small_on(Device::Cuda, options);
 }
 
 pub fn on_cuda(model: &str, change: impl FnOnce(&mut Options)) -> Host {
@@ -21,28 +17,6 @@ pub fn on_cuda(model: &str, change: impl FnOnce(&mut Options)) -> Host {
         change(options);
     })
 }
-
-/// A tiny model's folder. If the model has two layers, they are repeated up to `layers`.
-pub fn deepened(name: &str, layers: usize) -> TempDir {
-    let (model, folder) = (tiny::get(name), TempDir::new().unwrap());
-    if model.config["num_hidden_layers"] == 2 {
-        model.deepened(layers).write(folder.path());
-    } else {
-        model.write(folder.path());
-    }
-    folder
-}
-
-pub fn vram(bytes: u64) -> Budget {
-    Budget { vram_bytes: Some(bytes as usize), ram_bytes: None }
-}
-
-pub fn trio() -> Vec<Request> {
-    (0..3).map(|seed| request(tokens(10 + 17 * seed, seed as u64), 8)).collect()
-}
-
-/// No budget, the smallest, and one that is about a pass on the default card.
-pub const STEP_BUDGETS: [Option<Duration>; 3] = [None, Some(Duration::ZERO), Some(Duration::from_micros(200))];
 
 /// The modelled card's own count.
 pub fn busy_time(stand_in: &StandIn) -> Duration {

@@ -149,7 +149,7 @@ fn set_budget(world: &mut World, rng: &mut Rng) {
 /// Returns whether the engine took it. The CPU has no `ram_beside_gpu`.
 pub fn try_budget(world: &mut World, device_bytes: usize, ram_beside_gpu: Option<usize>) -> bool {
     let budget = match world.setup.options.device {
-        Device::Cuda => Budget { vram_bytes: Some(device_bytes), ram_bytes: ram_beside_gpu },
+        Device::Cuda | Device::Vulkan => Budget { vram_bytes: Some(device_bytes), ram_bytes: ram_beside_gpu },
         Device::Cpu | Device::Auto => Budget { vram_bytes: None, ram_bytes: Some(device_bytes) },
     };
     let outcome = world.engine.set_budget(budget);

@@ -74,7 +74,8 @@ fn check_memory(world: &World, stats: &Stats) {
     if let Some(card) = world.setup.card.as_ref().filter(|_| world.setup.is_lockstep) {
         // A draft model may not yet have taken all that is set aside for it.
         let counted = stats.vram_bytes - stats.draft_model_bytes..=stats.vram_bytes;
-        assert!(counted.contains(&card.used_bytes()), "the driver counts {}: {stats:?}", card.used_bytes());
+        let used_bytes = card.used_bytes(1 + u64::from(world.setup.options.draft_model.is_some()));
+        assert!(counted.contains(&used_bytes), "the driver counts {used_bytes}: {stats:?}");
     }
 }
 

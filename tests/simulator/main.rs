@@ -121,3 +121,13 @@ fn through_the_stand_in() {
     run_seeds("through_the_stand_in", Device::Cuda, Models::Decoders, 0..testkit::tiny::NAMES.len() as u64);
     run_seeds("through_the_stand_in", Device::Cuda, Models::Encoders, 0..6);
 }
+
+#[test]
+#[cfg_attr(
+    not(all(target_os = "linux", target_arch = "x86_64")),
+    ignore = "lavapipe is installed only for Linux on x86-64, so Vulkan is NOT simulated here"
+)]
+fn on_lavapipe() {
+    run_seeds("on_lavapipe", Device::Vulkan, Models::Decoders, 0..6);
+    run_seeds("on_lavapipe", Device::Vulkan, Models::Encoders, 0..2);
+}

@@ -10,6 +10,7 @@ use engine::{Batching, Budget, Device, Options, Policy, Speculation};
 use fastrand::Rng;
 use serde_json::json;
 use tempfile::TempDir;
+use testkit::lavapipe::Lavapipe;
 use testkit::tiny::{self, TinyTensor};
 use testkit::tiny_encoder::TinyEncoder;
 
@@ -35,7 +36,7 @@ pub fn one_in(rng: &mut Rng, count: u32) -> bool {
     rng.u32(..count) == 0
 }
 
-/// How much work a seed is. The stand-in runs kernels a hundred times slower than the CPU back end.
+/// How much work a seed is. The stand-in and lavapipe run kernels up to a hundred times slower than the CPU back end.
 #[derive(Clone, Copy)]
 pub struct Size {
     pub calls: usize,
@@ -46,7 +47,7 @@ pub struct Size {
 }
 
 const ON_THE_CPU: Size = Size { calls: 150, prompt_tokens: 110, reply_tokens: 24, has_long_requests: true };
-const ON_THE_STAND_IN: Size = Size { calls: 40, prompt_tokens: 40, reply_tokens: 5, has_long_requests: false };
+const ON_A_GPU: Size = Size { calls: 40, prompt_tokens: 40, reply_tokens: 5, has_long_requests: false };
 
 pub struct Setup {
     pub options: Options,
@@ -88,6 +89,7 @@ impl Setup {
             ..Options::new(write(family, "model"))
         };
         let mut options = draw_options(base, rng);
+        options.device_index = (device != Device::Cpu && seed.is_multiple_of(2)).then_some(0);
         crate::controls::draw_options(&mut options, (!has_markers).then_some(family), rng, journal);
         let is_lockstep = options.background_duty_percent.is_none() && !one_in(rng, 4);
         journal.note(format!("{family}, draft {draft_family:?}, markers {has_markers}, lockstep {is_lockstep}"));
@@ -95,11 +97,11 @@ impl Setup {
         Self {
             options,
             encoder: None,
-            size: if device == Device::Cuda { ON_THE_STAND_IN } else { ON_THE_CPU },
+            size: if device == Device::Cpu { ON_THE_CPU } else { ON_A_GPU },
             adapters: [2, 24].map(|rank| write_adapter(family, rank, folder.path())).into(),
             is_lockstep,
             folder,
-            card: (device == Device::Cuda).then(Card::take),
+            card: Card::take(device, seed),
         }
     }
 
@@ -107,6 +109,8 @@ impl Setup {
     pub fn solo_options(&self) -> Options {
         let Options { device, quantize, kv_type, context_tokens, .. } = self.options;
         let defaults = Options::new(self.options.model.clone());
+        // Vulkan must give the CPU's bits.
+        let device = if device == Device::Vulkan { Device::Cpu } else { device };
         Options { device, quantize, kv_type, context_tokens, threads: Some(1), ..defaults }
     }
 }
@@ -169,38 +173,41 @@ fn write_adapter(family: &str, rank: usize, parent: &Path) -> PathBuf {
     folder
 }
 
-/// The stand-in driver, whose counts are independent of the engine's.
-pub struct Card {
+/// A GPU's driver, whose counts are independent of the engine's.
+pub enum Card {
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-    driver: testkit::stand_in::StandIn,
+    StandIn(testkit::stand_in::StandIn),
+    Lavapipe(Lavapipe),
 }
 
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 impl Card {
-    fn take() -> Self {
-        Self { driver: testkit::stand_in::StandIn::take() }
+    fn take(device: Device, seed: u64) -> Option<Self> {
+        match device {
+            #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+            Device::Cuda => Some(Self::StandIn(testkit::stand_in::StandIn::take())),
+            Device::Vulkan => {
+                let lavapipe = Lavapipe::take();
+                lavapipe.change(|settings| settings.skips_validation = !seed.is_multiple_of(3));
+                Some(Self::Lavapipe(lavapipe))
+            }
+            _ => None,
+        }
     }
 
-    pub fn used_bytes(&self) -> u64 {
-        self.driver.counters().vram_used_bytes
+    /// By the engine's budget, which has a back end for each of its models.
+    pub fn used_bytes(&self, models: u64) -> u64 {
+        match self {
+            #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+            Self::StandIn(driver) => driver.counters().vram_used_bytes,
+            Self::Lavapipe(driver) => driver.counters().vram_bytes - models * Lavapipe::OWN_BYTES,
+        }
     }
 
     pub fn live_objects(&self) -> u64 {
-        self.driver.counters().live_objects
-    }
-}
-
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-impl Card {
-    fn take() -> Self {
-        panic!("the stand-in driver needs Linux on x86-64")
-    }
-
-    pub fn used_bytes(&self) -> u64 {
-        unreachable!("there is no card")
-    }
-
-    pub fn live_objects(&self) -> u64 {
-        unreachable!("there is no card")
+        match self {
+            #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+            Self::StandIn(driver) => driver.counters().live_objects,
+            Self::Lavapipe(driver) => driver.counters().live_objects,
+        }
     }
 }

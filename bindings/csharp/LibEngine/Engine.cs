@@ -1,5 +1,6 @@
 #nullable enable
 using System;
+using System.Collections.Generic;
 using System.Threading;
 using System.Threading.Tasks;
 using static LibEngine.Native;
@@ -52,6 +53,19 @@ namespace LibEngine
             var (settings, raw) = (pins.Options(options), new EnginePlan { size = (ulong)sizeof(EnginePlan) });
             EngineException.Check(engine_plan(&settings, &raw, out var error), error, pins.Reader?.Failure);
             return new Plan(raw);
+        }
+
+        /// <summary>The machine's GPUs. Give one's Device and Index as the options Device and DeviceIndex.</summary>
+        public static unsafe IReadOnlyList<Gpu> Gpus()
+        {
+            var listed = new List<Gpu>();
+            while (true)
+            {
+                EngineException.Check(engine_gpu((ulong)listed.Count, out var raw, out var error), error);
+                if (raw == null) return listed;
+                try { listed.Add(new Gpu(*raw)); }
+                finally { engine_free(raw); }
+            }
         }
 
         /// <summary>Frees the model and ends its threads. Unfinished requests fail.</summary>

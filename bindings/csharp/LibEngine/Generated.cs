@@ -125,6 +125,9 @@ namespace LibEngine
         public static extern int engine_trace_stop(ulong @engine, out byte* @json, out ulong @json_len, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_gpu(ulong @position, out EngineGpu* @gpu, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_save(ulong @engine, ulong @session, uint @with_kv, out byte* @bytes, out ulong @byte_count, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
@@ -211,11 +214,13 @@ namespace LibEngine
     public enum Device
     {
         /// <summary>
-        /// CUDA when it works, and otherwise the CPU; engine_info tells which, and why.
+        /// CUDA when it works, then a Vulkan GPU that works and is faster than the CPU, and otherwise the CPU. engine_info
+        /// tells which, and why.
         /// </summary>
         Auto = 0,
         Cpu = 1,
         Cuda = 2,
+        Vulkan = 3,
     }
 
     public enum Quantize
@@ -415,6 +420,22 @@ namespace LibEngine
         Reranker = 2,
     }
 
+    public enum GpuKind
+    {
+        /// <summary>
+        /// It has memory of its own, which the VRAM budget covers.
+        /// </summary>
+        Discrete = 0,
+        /// <summary>
+        /// Its memory is RAM, which the RAM budget covers.
+        /// </summary>
+        Integrated = 1,
+        /// <summary>
+        /// A program on the CPU that acts as a GPU. It is used only if it is asked for.
+        /// </summary>
+        Software = 2,
+    }
+
     public enum RestoredKv
     {
         /// <summary>
@@ -587,6 +608,7 @@ namespace LibEngine
         public IntPtr on_read;
         public void* read_user_data;
         public ulong model_read_once;
+        public ulong device_index;
     }
 
     /// <summary>
@@ -706,6 +728,10 @@ namespace LibEngine
         /// the device in exchange: the minimum budget covers them all, and layers cannot be evicted.
         /// </summary>
         public bool? ModelReadOnce { get; set; }
+        /// <summary>
+        /// With CUDA or Vulkan as the device: the `index` of a GPU from engine_gpu. Unset: CUDA's first, or Vulkan's best.
+        /// </summary>
+        public ulong? DeviceIndex { get; set; }
 
         internal void Write(ref EngineOptions raw, Pins pins)
         {
@@ -739,6 +765,7 @@ namespace LibEngine
             if (DraftTokens != null) raw.draft_tokens = DraftTokens.Value;
             if (HostLayers != null) raw.host_layers = (ulong)HostLayers.Value;
             if (ModelReadOnce != null) raw.model_read_once = ModelReadOnce.Value ? 1u : 0u;
+            if (DeviceIndex != null) raw.device_index = DeviceIndex.Value;
             if (ModelBytes != null) raw.model_bytes = pins.Items(ModelBytes, out raw.model_byte_count);
         }
     }
@@ -1969,6 +1996,53 @@ namespace LibEngine
             Pooling = raw.pooling;
             EmbeddingLength = raw.embedding_length;
             ArithmeticId = Copy.Text(raw.arithmetic_id);
+        }
+    }
+
+    [StructLayout(LayoutKind.Sequential)]
+    internal unsafe struct EngineGpu
+    {
+        public ulong size;
+        public byte* name;
+        public uint device;
+        public uint kind;
+        public ulong index;
+        public ulong memory_bytes;
+        public byte* unusable_reason;
+    }
+
+    /// <summary>
+    /// A GPU as one driver offers it. An NVIDIA card is offered by CUDA and by Vulkan.
+    /// </summary>
+    public sealed unsafe partial class Gpu
+    {
+        public string Name { get; }
+        /// <summary>
+        /// ENGINE_DEVICE_CUDA or ENGINE_DEVICE_VULKAN. To choose this GPU, give it as the option `device`.
+        /// </summary>
+        public Device Device { get; }
+        public GpuKind Kind { get; }
+        /// <summary>
+        /// To choose this GPU, give it as the option `device_index`.
+        /// </summary>
+        public ulong Index { get; }
+        /// <summary>
+        /// All of its memory, used or not.
+        /// </summary>
+        public ulong MemoryBytes { get; }
+        /// <summary>
+        /// Why it cannot be used, or an empty text. One that seems usable can still fail its self-test.
+        /// </summary>
+        public string UnusableReason { get; }
+
+        internal Gpu(in EngineGpu raw)
+        {
+            Name = Copy.Text(raw.name);
+            Device = (Device)raw.device;
+            Kind = (GpuKind)raw.kind;
+            Index = raw.index;
+            MemoryBytes = raw.memory_bytes;
+            UnusableReason = Copy.Text(raw.unusable_reason);
         }
     }
 

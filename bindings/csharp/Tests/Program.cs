@@ -111,6 +111,15 @@ await Test("text and lists cross whole", async () =>
     Check(Engine.PlanFor(new Options { Model = model, Slots = 3 }).Slots == 3);
 });
 
+// scripts/test-hosts gives the machine a card that is too old.
+await Test("GPUs are listed and chosen", async () =>
+{
+    Gpu gpu = Engine.Gpus()[0];
+    Check(gpu is { Device: Device.Cuda, Index: 0, Kind: GpuKind.Discrete } && gpu.UnusableReason.Contains("6.1"));
+    var options = new Options { Model = model, Device = gpu.Device, DeviceIndex = 3 };
+    Check((await Throws<EngineException>(() => Engine.CreateAsync(options))).Message.Contains("no CUDA device 3"));
+});
+
 // The scores are transformers', from tests/fixtures/minilm.json.
 await Test("a reranker scores documents", async () =>
 {

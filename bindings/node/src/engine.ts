@@ -6,7 +6,7 @@ import { reading, type ModelReader } from "./reader.js";
 import { Reply } from "./reply.js";
 import { Requester, type RequestSettings } from "./requester.js";
 import { Session } from "./session.js";
-import type { Info, Options, Plan, Request, Stats, Tier } from "./types.js";
+import type { Gpu, Info, Options, Plan, Request, Stats, Tier } from "./types.js";
 import type { Workers } from "./workers.js";
 
 const LOAD_POLL_MS = 5;
@@ -52,6 +52,16 @@ export async function plan(settings: ModelSettings): Promise<Plan> {
   const raw = marshal.blank("EnginePlan");
   await withOptions(settings, (options) => callAsync("engine_plan", options, raw));
   return marshal.decode("EnginePlan", raw);
+}
+
+/** The machine's GPUs. Give one's `device` and `index` as the settings `device` and `deviceIndex`. */
+export async function gpus(): Promise<Gpu[]> {
+  const listed: Gpu[] = [];
+  for (;;) {
+    const [address] = await callAsync<[Address | null]>("engine_gpu", listed.length);
+    if (!address) return listed;
+    listed.push(marshal.takeStruct("EngineGpu", address));
+  }
 }
 
 /** An engine in the library, and the model's bytes for as long as it may read them. */

@@ -3,7 +3,7 @@ export const ABI_VERSION = 2;
 
 export const CHOICES: Record<string, Record<string, number>> = {
   ROLE: {"system": 0, "user": 1, "assistant": 2, "tool": 3},
-  DEVICE: {"auto": 0, "cpu": 1, "cuda": 2},
+  DEVICE: {"auto": 0, "cpu": 1, "cuda": 2, "vulkan": 3},
   QUANTIZE: {"none": 0, "q8_0": 1, "q4_0": 2},
   KV: {"f16": 0, "q8": 1},
   POLICY: {"first_come": 0, "shortest_first": 1, "round_robin": 2},
@@ -17,6 +17,7 @@ export const CHOICES: Record<string, Record<string, number>> = {
   WORKER_PRIORITY: {"normal": 0, "low": 1, "lowest": 2, "high": 3},
   FINISH: {"end_token": 0, "stop_string": 1, "max_tokens": 2, "context_full": 3, "cancelled": 4, "deadline": 5, "failed": 6, "done": 7, "schema_mismatch": 8},
   MODEL_KIND: {"decoder": 0, "encoder": 1, "reranker": 2},
+  GPU_KIND: {"discrete": 0, "integrated": 1, "software": 2},
   RESTORED_KV: {"not_saved": 0, "used": 1, "other_model": 2, "other_arithmetic": 3, "no_room": 4},
   TIER: {"device": 0, "ram": 1, "file": 2},
   ERROR: {"invalid_argument": 1, "io": 2, "bad_file": 3, "unsupported": 4, "out_of_memory": 5, "device": 6, "cancelled": 7, "queue_full": 8, "busy": 9, "not_found": 10, "internal": 11, "version": 12},
@@ -76,6 +77,7 @@ export const MEMBERS = {
     on_read: "void *",
     read_user_data: "void *",
     model_read_once: "uint64_t",
+    device_index: "uint64_t",
   },
   EnginePlan: {
     size: "uint64_t",
@@ -363,6 +365,15 @@ export const MEMBERS = {
     embedding_length: "uint64_t",
     arithmetic_id: "void *",
   },
+  EngineGpu: {
+    size: "uint64_t",
+    name: "void *",
+    device: "uint32_t",
+    kind: "uint32_t",
+    index: "uint64_t",
+    memory_bytes: "uint64_t",
+    unusable_reason: "void *",
+  },
   EngineSessionInfo: {
     size: "uint64_t",
     turns: "uint64_t",
@@ -425,6 +436,7 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     draftTokens: ["number", "draft_tokens", "", "uint64_t"],
     hostLayers: ["choice", "host_layers", "", "HOST_LAYERS"],
     modelReadOnce: ["flag", "model_read_once", "", "uint64_t"],
+    deviceIndex: ["number", "device_index", "", "uint64_t"],
     modelBytes: ["bytes", "model_bytes", "model_byte_count", "void"],
   },
   EnginePlan: {
@@ -656,6 +668,14 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     embeddingLength: ["number", "embedding_length", "", "uint64_t"],
     arithmeticId: ["text", "arithmetic_id", "", "char"],
   },
+  EngineGpu: {
+    name: ["text", "name", "", "char"],
+    device: ["choice", "device", "", "DEVICE"],
+    kind: ["choice", "kind", "", "GPU_KIND"],
+    index: ["number", "index", "", "uint64_t"],
+    memoryBytes: ["number", "memory_bytes", "", "uint64_t"],
+    unusableReason: ["text", "unusable_reason", "", "char"],
+  },
   EngineSessionInfo: {
     turns: ["number", "turns", "", "uint64_t"],
     tokens: ["array", "tokens", "token_count", "uint32_t"],
@@ -712,6 +732,7 @@ export const FUNCTIONS = {
   engine_detokenize: ["int32_t", ["uint64_t", "void *", "uint64_t", "uint32_t"], ["void *", "uint64_t", "void *"]],
   engine_trace_start: ["int32_t", ["uint64_t"], ["void *"]],
   engine_trace_stop: ["int32_t", ["uint64_t"], ["void *", "uint64_t", "void *"]],
+  engine_gpu: ["int32_t", ["uint64_t"], ["void *", "void *"]],
   engine_session_save: ["int32_t", ["uint64_t", "uint64_t", "uint32_t"], ["void *", "uint64_t", "void *"]],
   engine_session_save_file: ["int32_t", ["uint64_t", "uint64_t", "uint32_t", "void *", "uint64_t"], ["void *"]],
   engine_session_restore: ["int32_t", ["uint64_t", "void *", "uint64_t"], ["uint64_t", "void *"]],

@@ -1,4 +1,4 @@
-export { Engine, plan, version, type LoadSettings, type ModelSettings, type SaveSettings } from "./engine.js";
+export { Engine, gpus, plan, version, type LoadSettings, type ModelSettings, type SaveSettings } from "./engine.js";
 export { EngineError } from "./native.js";
 export type { ModelReader } from "./reader.js";
 export type { Piece, Reply } from "./reply.js";

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { Engine, plan, Workers } from "libengine";
+import { Engine, gpus, plan, Workers } from "libengine";
 
 const model = process.env.LIBENGINE_TEST_GGUF;
 const bytes = readFileSync(model);
@@ -79,4 +79,12 @@ test("a reader's fault ends the load, and so does a signal", async () => {
     return bytes.subarray(offset, offset + 1);
   };
   await assert.rejects(load(slow, stop.signal), { name: "AbortError" });
+});
+
+// scripts/test-hosts gives the machine a card that is too old.
+test("GPUs are listed and chosen", async () => {
+  const [{ device, index, kind, unusableReason }] = await gpus();
+  assert.deepEqual([device, index, kind], ["cuda", 0, "discrete"]);
+  assert.match(unusableReason, /6\.1/);
+  await assert.rejects(Engine.create({ model, device, deviceIndex: 3 }), /no CUDA device 3/);
 });

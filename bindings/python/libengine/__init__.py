@@ -1,6 +1,6 @@
 """Runs local language models inside your program. `libengine.types` has the settings and the results."""
 
-from ._engine import Engine, plan, version
+from ._engine import Engine, gpus, plan, version
 from ._native import EngineError
 from ._reader import ModelReader
 from ._reply import Piece, Reply
@@ -20,6 +20,7 @@ __all__ = [
     "Restoring",
     "Session",
     "Workers",
+    "gpus",
     "plan",
     "version",
 ]

@@ -18,7 +18,7 @@ from ._reply import Reply
 from ._requester import Requester, raw_request
 from ._session import Restoring, Session
 from ._workers import Workers
-from .types import Info, Options, Plan, Request, Stats, Tier
+from .types import Gpu, Info, Options, Plan, Request, Stats, Tier
 
 _LOAD_POLL_SECONDS = 0.005
 _logger = logging.getLogger("libengine")
@@ -61,6 +61,14 @@ def plan(
     raw = _options(options, workers)
     with reading(model_reader, raw):
         return filled(Plan, "engine_plan", c.byref(raw))
+
+
+def gpus() -> list[Gpu]:
+    """The machine's GPUs. Give one's `device` and `index` as the options `device` and `device_index`."""
+    listed: list[Gpu] = []
+    while address := call("engine_gpu", len(listed)):
+        listed.append(take_struct(Gpu, address))
+    return listed
 
 
 class Engine(Requester):

@@ -6,7 +6,7 @@ from typing import Any
 ABI_VERSION = 2
 CHOICES = {
     'ROLE': {'system': 0, 'user': 1, 'assistant': 2, 'tool': 3},
-    'DEVICE': {'auto': 0, 'cpu': 1, 'cuda': 2},
+    'DEVICE': {'auto': 0, 'cpu': 1, 'cuda': 2, 'vulkan': 3},
     'QUANTIZE': {'none': 0, 'q8_0': 1, 'q4_0': 2},
     'KV': {'f16': 0, 'q8': 1},
     'POLICY': {'first_come': 0, 'shortest_first': 1, 'round_robin': 2},
@@ -20,6 +20,7 @@ CHOICES = {
     'WORKER_PRIORITY': {'normal': 0, 'low': 1, 'lowest': 2, 'high': 3},
     'FINISH': {'end_token': 0, 'stop_string': 1, 'max_tokens': 2, 'context_full': 3, 'cancelled': 4, 'deadline': 5, 'failed': 6, 'done': 7, 'schema_mismatch': 8},
     'MODEL_KIND': {'decoder': 0, 'encoder': 1, 'reranker': 2},
+    'GPU_KIND': {'discrete': 0, 'integrated': 1, 'software': 2},
     'RESTORED_KV': {'not_saved': 0, 'used': 1, 'other_model': 2, 'other_arithmetic': 3, 'no_room': 4},
     'TIER': {'device': 0, 'ram': 1, 'file': 2},
     'ERROR': {'invalid_argument': 1, 'io': 2, 'bad_file': 3, 'unsupported': 4, 'out_of_memory': 5, 'device': 6, 'cancelled': 7, 'queue_full': 8, 'busy': 9, 'not_found': 10, 'internal': 11, 'version': 12},
@@ -83,6 +84,7 @@ class EngineOptions(c.Structure):
         ('on_read', c.c_void_p),
         ('read_user_data', c.c_void_p),
         ('model_read_once', c.c_uint64),
+        ('device_index', c.c_uint64),
     )
 
 
@@ -393,6 +395,18 @@ class EngineInfo(c.Structure):
     )
 
 
+class EngineGpu(c.Structure):
+    _fields_ = (
+        ('size', c.c_uint64),
+        ('name', c.c_void_p),
+        ('device', c.c_uint32),
+        ('kind', c.c_uint32),
+        ('index', c.c_uint64),
+        ('memory_bytes', c.c_uint64),
+        ('unusable_reason', c.c_void_p),
+    )
+
+
 class EngineSessionInfo(c.Structure):
     _fields_ = (
         ('size', c.c_uint64),
@@ -457,6 +471,7 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'draft_tokens': ('number', 'draft_tokens', '', ''),
         'host_layers': ('choice', 'host_layers', '', 'HOST_LAYERS'),
         'model_read_once': ('flag', 'model_read_once', '', ''),
+        'device_index': ('number', 'device_index', '', ''),
         'model_bytes': ('bytes', 'model_bytes', 'model_byte_count', ''),
     },
     EnginePlan: {
@@ -688,6 +703,14 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'embedding_length': ('number', 'embedding_length', '', ''),
         'arithmetic_id': ('text', 'arithmetic_id', '', ''),
     },
+    EngineGpu: {
+        'name': ('text', 'name', '', ''),
+        'device': ('choice', 'device', '', 'DEVICE'),
+        'kind': ('choice', 'kind', '', 'GPU_KIND'),
+        'index': ('number', 'index', '', ''),
+        'memory_bytes': ('number', 'memory_bytes', '', ''),
+        'unusable_reason': ('text', 'unusable_reason', '', ''),
+    },
     EngineSessionInfo: {
         'turns': ('number', 'turns', '', ''),
         'tokens': ('array', 'tokens', 'token_count', c.c_uint32),
@@ -744,6 +767,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {
     'engine_detokenize': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32], [c.c_void_p, c.c_uint64, c.c_void_p]),
     'engine_trace_start': (c.c_int32, [c.c_uint64], [c.c_void_p]),
     'engine_trace_stop': (c.c_int32, [c.c_uint64], [c.c_void_p, c.c_uint64, c.c_void_p]),
+    'engine_gpu': (c.c_int32, [c.c_uint64], [c.c_void_p, c.c_void_p]),
     'engine_session_save': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_uint32], [c.c_void_p, c.c_uint64, c.c_void_p]),
     'engine_session_save_file': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_uint32, c.c_void_p, c.c_uint64], [c.c_void_p]),
     'engine_session_restore': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64], [c.c_uint64, c.c_void_p]),

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 Role = Literal['system', 'user', 'assistant', 'tool']
-Device = Literal['auto', 'cpu', 'cuda']
+Device = Literal['auto', 'cpu', 'cuda', 'vulkan']
 Quantize = Literal['none', 'q8_0', 'q4_0']
 KvType = Literal['f16', 'q8']
 Policy = Literal['first_come', 'shortest_first', 'round_robin']
@@ -20,6 +20,7 @@ State = Literal['pending', 'prefill', 'decode', 'preempted', 'completed']
 WorkerPriority = Literal['normal', 'low', 'lowest', 'high']
 Finish = Literal['end_token', 'stop_string', 'max_tokens', 'context_full', 'cancelled', 'deadline', 'failed', 'done', 'schema_mismatch']
 ModelKind = Literal['decoder', 'encoder', 'reranker']
+GpuKind = Literal['discrete', 'integrated', 'software']
 RestoredKv = Literal['not_saved', 'used', 'other_model', 'other_arithmetic', 'no_room']
 Tier = Literal['device', 'ram', 'file']
 ErrorCode = Literal['invalid_argument', 'io', 'bad_file', 'unsupported', 'out_of_memory', 'device', 'cancelled', 'queue_full', 'busy', 'not_found', 'internal', 'version']
@@ -98,6 +99,8 @@ class Options(TypedDict, total=False):
     # The model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays on the
     # device in exchange: the minimum budget covers them all, and layers cannot be evicted.
     model_read_once: bool | None
+    # With CUDA or Vulkan as the device: the `index` of a GPU from engine_gpu. Unset: CUDA's first, or Vulkan's best.
+    device_index: int | None
 
 
 # What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
@@ -494,6 +497,21 @@ class Info:
     # Sixteen hex digits that stand for the model, its weights in memory, the KV type and how the device computes.
     # Engines with the same id give the same bits for the same request and settings. It is the same on every CPU.
     arithmetic_id: str
+
+
+# A GPU as one driver offers it. An NVIDIA card is offered by CUDA and by Vulkan.
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    # ENGINE_DEVICE_CUDA or ENGINE_DEVICE_VULKAN. To choose this GPU, give it as the option `device`.
+    device: Device
+    kind: GpuKind
+    # To choose this GPU, give it as the option `device_index`.
+    index: int
+    # All of its memory, used or not.
+    memory_bytes: int
+    # Why it cannot be used, or an empty text. One that seems usable can still fail its self-test.
+    unusable_reason: str
 
 
 # A session's completed turns.

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use engine::{
-    Budget, Completion, Constraint, Device, Engine, Finish, Penalties, Prompt, Request, RequestId, Result, Sampling,
-    Saved, SessionId, Status,
+    Budget, Completion, Constraint, Engine, Finish, Penalties, Prompt, Request, RequestId, Result, Sampling, Saved,
+    SessionId, Status,
 };
 use serde_json::json;
 
@@ -81,14 +81,14 @@ impl Stage<'_> {
 
     fn device_bytes(&self) -> u64 {
         let stats = self.engine.stats();
-        if self.engine.info().device == Device::Cpu { stats.ram_bytes } else { stats.vram_bytes }
+        if stats.vram_budget_bytes == 0 { stats.ram_bytes } else { stats.vram_bytes }
     }
 
     /// Sets the device's budget, or its minimum if that is more, and steps until memory has been rearranged.
     fn change_budget(&mut self, bytes: u64) -> Result<()> {
         let bytes = Some(bytes.max(self.engine.stats().minimum_budget_bytes) as usize);
-        self.engine.set_budget(match self.engine.info().device {
-            Device::Cpu => Budget { ram_bytes: bytes, vram_bytes: None },
+        self.engine.set_budget(match self.engine.stats().vram_budget_bytes {
+            0 => Budget { ram_bytes: bytes, vram_bytes: None },
             _ => Budget { ram_bytes: None, vram_bytes: bytes },
         })?;
         self.step_until(|engine| engine.stats().memory_pending == 0)

@@ -114,3 +114,32 @@ fn smollm2_gives_the_reference_reply_on_cuda_through_the_stand_in() {
     let mut command = cli(&["run", SMALL, "--device", "cuda", "--slots", "1", "--chunk-tokens", "64"]);
     check(command.env("LD_LIBRARY_PATH", testkit::stand_in::folder()), &cases[..1], 0.02);
 }
+
+#[test]
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn smollm2_gives_the_cpus_bits_on_vulkan_alone_and_in_a_crowd() {
+    if !is_fetched(SMALL) {
+        return;
+    }
+    let loader = std::path::PathBuf::from(std::env::var_os("LIBENGINE_VULKAN_LOADER").expect("run scripts/test"));
+    let on_lavapipe = |arguments: &[&str], input: String| {
+        feed(cli(arguments).env("LD_LIBRARY_PATH", loader.parent().unwrap()), input)
+    };
+    let listed = on_lavapipe(&["gpus"], String::new()).text();
+    assert!(
+        listed.contains("--device vulkan --device-index 0  llvmpipe") && listed.contains("(software, "),
+        "{listed}"
+    );
+
+    let request = |(id, prompt)| json!({"id": id, "prompt": prompt, "max_tokens": 4, "seed": 5, "logprobs": true});
+    let requests = lines(["The capital of France is", "One, two,", "Rain"].into_iter().enumerate().map(request));
+    let answers = |flags: &[&str]| -> Vec<_> {
+        let results = on_lavapipe(&[&["run", SMALL, "--quant", "q4_0"], flags].concat(), requests.clone()).results();
+        results.iter().map(|result| (result["tokens"].clone(), numbers(&result["logprobs"]))).collect()
+    };
+    let expected = answers(&["--device", "cpu", "--slots", "1"]);
+    assert_eq!(
+        answers(&["--device", "vulkan", "--device-index", "0", "--slots", "2", "--chunk-tokens", "16"]),
+        expected
+    );
+}

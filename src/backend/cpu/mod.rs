@@ -29,6 +29,9 @@ use crate::model::{CacheLayout, Op, Program};
 use crate::pool::{SharedPool, Tasks, is_past};
 use crate::{Error, Result};
 
+/// Raise its number when a change to `docs/arithmetic.md` changes any result's bits.
+pub const ARITHMETIC: &str = "cpu 2";
+
 pub struct Cpu {
     info: DeviceInfo,
     set: InstructionSet,
@@ -60,7 +63,7 @@ impl Cpu {
         Self {
             info: DeviceInfo {
                 name: format!("CPU ({}, {threads} thread{plural})", set.name()),
-                arithmetic: "cpu 2".to_owned(),
+                arithmetic: ARITHMETIC.to_owned(),
                 best_pass_rows: 288,
             },
             set,

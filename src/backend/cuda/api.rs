@@ -14,7 +14,7 @@ use cudarc::driver::sys::{
 use libloading::Library;
 
 use crate::error::{ensure, error};
-use crate::system::{ForkSafe, Process};
+use crate::system::FirstUser;
 use crate::{Error, ErrorKind, Result};
 
 /// A `CUresult`.
@@ -176,10 +176,9 @@ impl Api {
 
     /// The driver, initialized, if it is recent enough and has a device.
     pub fn start() -> Result<&'static Self> {
-        static USER: ForkSafe<Option<Process>> = ForkSafe::new(None);
-        let process = Process::current();
+        static USER: FirstUser = FirstUser::new();
         ensure!(
-            USER.with(|user| *user.get_or_insert(process)) == process,
+            USER.is_this_process(),
             Device,
             "this process was forked after its parent had looked for the NVIDIA driver, which cannot be used after a fork"
         );

@@ -8,9 +8,9 @@ use crate::backend::gpu::args::{
     STORE_WARPS, TILE, TILE_QUERIES, Tile,
 };
 use crate::backend::gpu::kernels::{AttentionShape, Kernel, Kernels, Launch, Options, Product};
-use crate::model::{DeltaShape, KvType};
+use crate::model::KvType;
 use crate::weights::packed::GROUP;
-use crate::weights::{BLOCK, WeightType, any_quantized};
+use crate::weights::{WeightType, any_quantized};
 
 #[repr(C, align(16))]
 struct Aligned<Bytes: ?Sized>(Bytes);
@@ -123,16 +123,8 @@ pub fn symbol_of(kernel: Kernel) -> Symbol {
 
 /// All that a pass can launch. Many share a symbol.
 pub fn all_kernels() -> Vec<Kernel> {
-    let mut kernels = [&Kernel::COMMON[..], &Kernel::OF_EXPERTS, &Kernel::OF_ENCODERS].concat();
-    kernels.extend([Kernel::Convolve, Kernel::DeltaPrepare, Kernel::Peak]);
-    kernels.extend([32, 64].map(Kernel::AttendBothWays));
-    kernels.extend((BLOCK..=DeltaShape::MAX_SIZE).step_by(BLOCK).map(Kernel::DeltaScan));
-    for kv_type in [KvType::F16, KvType::Q8] {
-        kernels.push(Kernel::Store(kv_type));
-        kernels.extend(ATTENTION_SHAPES.map(|shape| Kernel::Attend(kv_type, shape)));
-    }
+    let mut kernels = Kernel::all_but_products(&ATTENTION_SHAPES);
     for kind in WeightType::ALL {
-        kernels.push(Kernel::Embed(kind));
         kernels.extend(Tile::ALL.map(|tile| Kernel::Product { kind, tile, way: FAMILY }));
     }
     for kind in OWN_DECODERS {

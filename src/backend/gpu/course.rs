@@ -8,7 +8,9 @@ use super::scratch::padded;
 use crate::Result;
 use crate::backend::self_test::{random_matrix, random_values};
 use crate::backend::{Address, Backend, Batch, Bundle, Input, Pass, PassShape};
-use crate::model::{Activation, CacheLayout, KvType, Matrix, Norm, Op, Program, ProjectInput, TensorId, Vector};
+use crate::model::{
+    Activation, CacheLayout, EncoderOp, KvType, Matrix, Norm, Op, Program, ProjectInput, TensorId, Vector,
+};
 use crate::pool::SharedPool;
 use crate::weights::Tensor;
 use crate::weights::packed::STRIP;
@@ -36,6 +38,7 @@ pub struct Course {
 fn feed_forward(model: &Program) -> Option<[Matrix; 3]> {
     model.ops.windows(2).find_map(|ops| match ops {
         [Op::GateUp { gate, up, .. }, Op::Project { matrix, .. }] => Some([*gate, *up, *matrix]),
+        [Op::Encoder(EncoderOp::Expand { matrix: up, .. }), Op::Project { matrix, .. }] => Some([*up, *up, *matrix]),
         [Op::Route(routing), Op::Experts(mixture)] => {
             let expert = mixture.experts.first()?;
             let hidden = routing.chosen * expert.gate.rows;
@@ -104,19 +107,18 @@ impl Course {
         Ok(None)
     }
 
-    /// Puts the weights on a back end, lends `work` their addresses, and frees them and the scratch.
-    pub fn with_weights<B: Backend, T>(
-        &self,
-        backend: &mut B,
-        pool: &SharedPool,
-        work: impl FnOnce(&mut B, &[Address]) -> Result<T>,
-    ) -> Result<T> {
+    /// Puts the weights on a back end, and returns where each tensor is. [`Course::unload`] must follow.
+    pub fn load(&self, backend: &mut dyn Backend, pool: &SharedPool) -> Result<Vec<Address>> {
         let start = Address::start_of(backend.allocate(self.bytes)?);
         let tensors: Vec<Address> = self.offsets.iter().map(|&offset| start.plus(offset)).collect();
-        let outcome = self.fill(backend, pool, &tensors).and_then(|()| work(backend, &tensors));
+        self.fill(backend, pool, &tensors).inspect_err(|_| backend.free(start.buffer))?;
+        Ok(tensors)
+    }
+
+    /// Frees the weights and the scratch.
+    pub fn unload(backend: &mut dyn Backend, tensors: &[Address]) {
         backend.release_scratch();
-        backend.free(start.buffer);
-        outcome
+        backend.free(tensors[0].buffer);
     }
 
     pub fn batch(rows: usize) -> Batch {

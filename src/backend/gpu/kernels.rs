@@ -4,8 +4,8 @@ use bytemuck::Pod;
 
 use super::args::{Form, ProductArgs, Slices, Tile};
 use crate::backend::Tuning;
-use crate::model::{KvType, Program};
-use crate::weights::WeightType;
+use crate::model::{DeltaShape, KvType, Program};
+use crate::weights::{BLOCK, WeightType};
 
 const ARGUMENT_WORDS: usize = 45;
 pub const MOST_ARGUMENT_BYTES: usize = ARGUMENT_WORDS * size_of::<u64>();
@@ -63,6 +63,20 @@ impl Kernel {
     ];
     pub const OF_EXPERTS: [Self; 4] = [Self::Route, Self::PlaceRoutes, Self::ClampExperts, Self::CombineExperts];
     pub const OF_ENCODERS: [Self; 3] = [Self::AddPositions, Self::LayerNorm, Self::ExactGelu];
+
+    /// For a back end with these attention kernels.
+    pub fn all_but_products(attention_shapes: &[AttentionShape]) -> Vec<Self> {
+        let mut kernels = [&Self::COMMON[..], &Self::OF_EXPERTS, &Self::OF_ENCODERS].concat();
+        kernels.extend([Self::Convolve, Self::DeltaPrepare, Self::Peak]);
+        kernels.extend([32, 64].map(Self::AttendBothWays));
+        kernels.extend((BLOCK..=DeltaShape::MAX_SIZE).step_by(BLOCK).map(Self::DeltaScan));
+        kernels.extend(WeightType::ALL.map(Self::Embed));
+        for kv_type in [KvType::F16, KvType::Q8] {
+            kernels.push(Self::Store(kv_type));
+            kernels.extend(attention_shapes.iter().map(|&shape| Self::Attend(kv_type, shape)));
+        }
+        kernels
+    }
 
     pub fn attend_both_ways(head_size: usize) -> Self {
         Self::AttendBothWays(if head_size <= 32 { 32 } else { 64 })

@@ -16,6 +16,7 @@ pub(super) mod kernels;
 mod measure;
 mod ops;
 mod pacing;
+mod race;
 mod ring;
 mod route;
 mod run;
@@ -36,6 +37,8 @@ use self::driver::{Driver, Event, Lane, Properties};
 use self::kernels::{Choices, Kernels, Launch};
 pub use self::measure::KernelTime;
 use self::ops::Encoder;
+pub(super) use self::ops::dense_matrices;
+pub use self::race::speed_ratio;
 use self::ring::Ring;
 pub use self::route::HostLayers;
 use self::route::Router;
@@ -228,6 +231,10 @@ impl Backend for Gpu {
 
     fn allocated_size(&self, bytes: usize) -> usize {
         (self.device.properties.allocated_size)(bytes)
+    }
+
+    fn is_gpu(&self) -> bool {
+        true
     }
 
     fn has_host_tier(&self) -> bool {

@@ -37,14 +37,17 @@ impl Runner {
 impl Gpu {
     /// Keeps the default kernels if the trial has no room in `spare_bytes`.
     pub(super) fn run_trial(&mut self, model: &Program, pool: &SharedPool, spare_bytes: usize) -> Result<()> {
-        let Some(options) = self.kernels.options() else { return Ok(()) };
+        let Some(options) = self.kernels.options().filter(|options| !options.changes.is_empty()) else { return Ok(()) };
         let wanted_bytes = self.device.properties.multiprocessors * BYTES_A_MULTIPROCESSOR;
         let Some(course) = Course::largest(self, model, options.rows, wanted_bytes, spare_bytes)? else {
             return Ok(());
         };
         let batch = Course::batch(options.rows);
-        let fastest =
-            course.with_weights(self, pool, |gpu, tensors| gpu.find_fastest(options, course.pass(tensors, &batch)));
+        let fastest = course.load(self, pool).and_then(|tensors| {
+            let fastest = self.find_fastest(options, course.pass(&tensors, &batch));
+            Course::unload(self, &tensors);
+            fastest
+        });
         self.choices.forced_tuning = None;
         match fastest {
             Ok(tuning) => self.choices.tuning = tuning,

@@ -17,7 +17,7 @@ use std::ops::Range;
 use self::bench::{Bench, Feed, Row, Sequence};
 use self::miniature::Probe;
 pub use self::random::{random_matrix, random_values};
-use super::Backend;
+use super::{Backend, Likeness};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::model::{KvType, Op, Program};
@@ -84,7 +84,7 @@ impl Pair<'_> {
         let expected = Bench::new(self.cpu, self.pool, probe, &weights, workload.kv_type, rows)?.run(&large)?;
         let mut bench = Bench::new(self.device, self.pool, probe, &weights, workload.kv_type, rows)?;
         let own = bench.run(&large)?;
-        match tolerance(&probe.program, workload.kv_type) {
+        match tolerance(bench.backend.likeness(), &probe.program, workload.kv_type) {
             None => require_same_bits(&own, &expected, "the CPU")?,
             Some(tolerance) => require_close(&own, &expected, tolerance)?,
         }
@@ -125,10 +125,15 @@ impl Pair<'_> {
 }
 
 /// `None` where `docs/arithmetic.md` promises the CPU's bits.
-fn tolerance(program: &Program, kv_type: KvType) -> Option<f32> {
+fn tolerance(likeness: Likeness, program: &Program, kv_type: KvType) -> Option<f32> {
     let attends = program.ops.iter().any(|op| matches!(op, Op::Attend { .. }));
     let kinds = || program.ops.iter().flat_map(miniature::multiplied).map(|matrix| matrix.kind);
-    if !attends && kinds().all(|kind| kind.is_quantized()) {
+    let is_exact = match likeness {
+        Likeness::Whole => true,
+        Likeness::Quantized => !attends && kinds().all(|kind| kind.is_quantized()),
+        Likeness::Close => false,
+    };
+    if is_exact {
         return None;
     }
     let rounds_to_int8 = kinds().any(|kind| kind.is_quantized()) || (attends && kv_type == KvType::Q8);

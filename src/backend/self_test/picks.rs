@@ -6,13 +6,15 @@ use super::Pair;
 use super::bench::Bench;
 use super::miniature::head_alone;
 use crate::Result;
-use crate::backend::{Backend, Batch, Input, Output, Pick};
+use crate::backend::{Backend, Batch, Input, Likeness, Output, Pick};
 use crate::error::ensure;
 use crate::model::KvType;
 use crate::sample::{Adjustment, Choice, Sampling, mask_words};
 
-/// A device sums a row's exponentials in an order of its own. An f32 sum of a million terms is good to about this.
+/// A device may sum a row's exponentials in an order of its own. An f32 sum of a million terms is good to about this.
 const LOGPROB_TOLERANCE: f32 = 2e-3;
+/// For a device that rounds otherwise. The sums are of a few normalized values.
+const POOL_TOLERANCE: f32 = 1e-4;
 const POOLED_ROWS: usize = 2;
 
 struct Results {
@@ -33,6 +35,8 @@ pub fn check(pair: &mut Pair, vocabulary: usize) -> Result<()> {
     };
     let expected = run(pair.cpu)?;
     let got = run(pair.device)?;
+    let likeness = pair.device.likeness();
+    let logprob_tolerance = if likeness == Likeness::Whole { 0.0 } else { LOGPROB_TOLERANCE };
 
     ensure!(got.picks.len() == ways.len(), Device, "{} outputs gave {} picks", ways.len(), got.picks.len());
     for ((got, expected), way) in got.picks.iter().zip(&expected.picks).zip(ways) {
@@ -48,11 +52,14 @@ pub fn check(pair: &mut Pair, vocabulary: usize) -> Result<()> {
         ensure!(tokens(got) == tokens(expected), Device, "{way} lists other likely tokens than the CPU");
         let tops = got.top.iter().zip(&expected.top).map(|(got, expected)| (got.logprob, expected.logprob));
         for (got, expected) in tops.chain([(got.logprob, expected.logprob)]) {
-            let is_close = (got - expected).abs() <= LOGPROB_TOLERANCE;
+            let is_close = (got - expected).abs() <= logprob_tolerance;
             ensure!(is_close, Device, "{way} has a log probability of {got} where the CPU gives {expected}");
         }
     }
-    ensure!(got.pooled == expected.pooled, Device, "the sum of an embedding's rows differs from the CPU's");
+    let pool_tolerance = if likeness == Likeness::Close { POOL_TOLERANCE } else { 0.0 };
+    let is_close =
+        got.pooled.iter().zip(&expected.pooled).all(|(got, expected)| (got - expected).abs() <= pool_tolerance);
+    ensure!(is_close, Device, "the sum of an embedding's rows differs from the CPU's");
     Ok(())
 }
 

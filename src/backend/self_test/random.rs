@@ -19,7 +19,19 @@ pub fn random_matrix(Matrix { kind, rows, columns, .. }: Matrix, rng: &mut Rng) 
     let pattern = random_blocks(kind, blocks, (3.0 / columns as f32).sqrt(), rng);
     let mut bytes = pattern.repeat((rows * row_bytes).div_ceil(pattern.len()));
     bytes.truncate(rows * row_bytes);
+    if kind == WeightType::Mxfp4 {
+        bytes.chunks_exact_mut(row_bytes).for_each(start_groups_without_subnormals);
+    }
     TensorData { bytes: bytes.into(), kind, rows, columns, order: RowOrder::Plain }
+}
+
+/// A subnormal at the start of a sum can decide how the next term rounds, and some GPUs flush subnormals. So a first
+/// block with such a scale holds zeros, as it does in a file.
+fn start_groups_without_subnormals(row: &mut [u8]) {
+    let block_bytes = WeightType::Mxfp4.file_block().1;
+    for group in row.chunks_mut(WeightType::Mxfp4.file_group_bytes()).filter(|group| group[0] == 0) {
+        group[..block_bytes].fill(0);
+    }
 }
 
 /// Blocks in a file's form, with weights of about ±`spread`.

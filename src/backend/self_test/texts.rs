@@ -25,7 +25,7 @@ fn check_probe(pair: &mut Pair, probe: &Probe, workload: Workload) -> Result<()>
     let expected = run(&mut on_cpu, probe, &texts)?;
     let mut bench = Bench::new(pair.device, pair.pool, probe, &weights, workload.kv_type, rows)?;
     let own = run(&mut bench, probe, &texts)?;
-    match tolerance(&probe.program, workload.kv_type) {
+    match tolerance(bench.backend.likeness(), &probe.program, workload.kv_type) {
         None => require_same_bits(&own, &expected, "the CPU")?,
         Some(tolerance) => require_close(&own, &expected, tolerance)?,
     }

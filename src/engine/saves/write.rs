@@ -201,7 +201,7 @@ impl Copying<'_> {
             let used_bytes =
                 if name.table < cache.groups.len() { page_bytes } else { cache.state_bytes_in(name.index) };
             // Each read from a card has a fixed cost that is larger than that of its bytes.
-            let most_bytes = if stepper.runner.sizes.has_host_tier { page_bytes } else { READ_BYTES };
+            let most_bytes = if stepper.runner.backend().is_gpu() { page_bytes } else { READ_BYTES };
             let offset = self.copied_bytes % page_bytes;
             let (piece, rest) = buffer.split_at_mut(buffer.len().min(most_bytes).min(page_bytes - offset));
             self.copied_bytes += piece.len();

@@ -1,20 +1,42 @@
 //! Opens the card, and measures its own limits, of which every other figure is a share.
 
+use std::sync::OnceLock;
 use std::time::Instant;
 
-use engine::Result;
 use engine::backend::cpu::{Cpu, InstructionSet};
-use engine::backend::cuda;
 use engine::backend::gpu::{Gpu, Settings};
-use engine::backend::{Address, Backend};
+use engine::backend::{Address, Backend, cuda, vulkan};
 use engine::system::default_threads;
+use engine::{Device, Result};
 use testkit::checks::Outcome;
 
 use crate::subjects::Sizes;
 
+/// The card that the command line names.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub device: Device,
+    pub index: Option<usize>,
+}
+
+impl Target {
+    /// What names it to another run of this program.
+    pub fn flags(self) -> Vec<String> {
+        let index = self.index.map(|index| format!("--device-index={index}"));
+        [format!("--device={:?}", self.device).to_lowercase()].into_iter().chain(index).collect()
+    }
+}
+
+pub static TARGET: OnceLock<Target> = OnceLock::new();
+
+pub fn target() -> Target {
+    *TARGET.get().expect("the command line has been read")
+}
+
 /// Each part opens the card for itself.
 pub fn open() -> Result<Gpu> {
-    cuda::open(Settings::with_threads(default_threads())?)
+    let settings = Settings { index: target().index, ..Settings::with_threads(default_threads())? };
+    if target().device == Device::Cuda { cuda::open(settings) } else { vulkan::open(settings) }
 }
 
 pub fn cpu(threads: usize) -> Result<Cpu> {
@@ -24,7 +46,7 @@ pub fn cpu(threads: usize) -> Result<Cpu> {
 pub fn describe(sizes: &Sizes) -> Outcome {
     let mut gpu = open()?;
     let free_mib = gpu.available_bytes()? >> 20;
-    println!("{}, {free_mib} MiB free", gpu.info().arithmetic);
+    println!("{}, {free_mib} MiB free; arithmetic: {}", gpu.info().name, gpu.info().arithmetic);
     println!("{}", Limits::measure(&mut gpu, sizes)?);
     Ok(())
 }
@@ -61,7 +83,7 @@ impl std::fmt::Display for Limits {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         writeln!(out, "Copying on the card: {:.0} GB/s, read plus written", self.memory / 1e9)?;
         writeln!(out, "Copying from RAM:    {:.1} GB/s", self.link / 1e9)?;
-        write!(out, "Int8 mma:            {:.0} TOPS", 2.0 * self.tensor / 1e12)
+        write!(out, "Int8 peak:           {:.0} TOPS", 2.0 * self.tensor / 1e12)
     }
 }
 

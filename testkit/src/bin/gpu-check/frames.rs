@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use engine::backend::self_test::random_matrix;
 use engine::model::{Matrix, TensorId};
 use engine::weights::WeightType;
-use engine::{Completion, Constraint, Device, Engine, Finish, Options, Request, Source, Speculation};
+use engine::{Completion, Constraint, Engine, Finish, Options, Request, Source, Speculation};
 use serde_json::Value;
 use testkit::checks::Outcome;
 use testkit::host::{request, tokens};
@@ -30,7 +30,8 @@ struct Reply {
 pub fn measure(subject: &Subject, sizes: &Sizes) -> Outcome {
     println!("{} sampled tokens, on random Q4_0 weights in the shape of {}", sizes.reply, subject.title);
     let mut options = Options::new(Source::memory(llama_file(subject)?));
-    options.device = Device::Cuda;
+    options.device = crate::card::target().device;
+    options.device_index = crate::card::target().index;
     options.slots = 4;
     options.chunk_tokens = Some(sizes.chunk);
     let plain = Request { logprobs: false, speculation: Some(Speculation::Off), ..request(tokens(1, 1), sizes.reply) };

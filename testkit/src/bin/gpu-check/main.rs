@@ -1,7 +1,7 @@
-//! Checks the CUDA back end against the CPU back end, measures it, and writes one report. It needs no files.
+//! Checks a GPU back end against the CPU back end, measures it, and writes one report. It needs no files.
 //!
 //! The work is a list of named [`parts`]. The [`runner`] starts this program again for each, so that a part has a
-//! CUDA context of its own and its crash or hang spoils no other. A part only prints, and returns how it ended.
+//! context of its own and its crash or hang spoils no other. A part only prints, and returns how it ended.
 
 mod card;
 mod cores;
@@ -24,16 +24,24 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
+use engine::Device;
 
+use crate::card::Target;
 use crate::parts::{Part, Verdict};
 
-/// Checks and measures libengine on the first NVIDIA GPU. The exit status is 1 if a part failed.
+/// Checks and measures libengine on a GPU. The exit status is 1 if a part failed.
 #[derive(Parser)]
 #[command(name = "gpu-check")]
 struct Arguments {
     /// The file to write
     #[arg(default_value = "gpu-check.txt")]
     report: PathBuf,
+    /// The back end to check
+    #[arg(long, default_value = "cuda", value_parser = ["cuda", "vulkan"])]
+    device: String,
+    /// Which of its GPUs, as `engine-cli gpus` lists them [default: CUDA's first, or Vulkan's best]
+    #[arg(long, value_name = "N")]
+    device_index: Option<usize>,
     /// Print the names of the parts, and run none
     #[arg(long)]
     list: bool,
@@ -63,6 +71,8 @@ fn select(arguments: &Arguments) -> Vec<Part> {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
+    let device = if arguments.device == "cuda" { Device::Cuda } else { Device::Vulkan };
+    card::TARGET.get_or_init(|| Target { device, index: arguments.device_index });
     let parts = select(&arguments);
     if arguments.list {
         parts.iter().for_each(|part| println!("{}", part.name));

@@ -1,5 +1,7 @@
 //! Everything that the program can do, by name.
 
+use engine::Device;
+use engine::backend::{Backend, Likeness};
 use engine::system::default_threads;
 use testkit::checks::{self, Check, Outcome, Pair};
 use testkit::{gpu_checks, request_checks};
@@ -63,7 +65,9 @@ impl Part {
 }
 
 pub fn against_the_cpu(check: impl FnOnce(&mut Pair) -> Outcome) -> Outcome {
-    check(&mut Pair { subject: &mut card::open()?, trusted: &mut card::cpu(default_threads())?, same_floats: false })
+    let subject = &mut card::open()?;
+    let same_floats = subject.likeness() == Likeness::Whole;
+    check(&mut Pair { subject, trusted: &mut card::cpu(default_threads())?, same_floats })
 }
 
 /// What finds faults comes before what measures.
@@ -85,7 +89,8 @@ pub fn all(sizes: &'static Sizes) -> Vec<Part> {
             parts.push(Part::new(format!("check/{group}/{}", subject.name), move || check(subject, sizes)));
         }
     }
-    for tool in sanitizer::TOOLS {
+    let is_cuda = card::target().device == Device::Cuda;
+    for tool in sanitizer::TOOLS.into_iter().filter(|_| is_cuda) {
         parts.push(Part::new(format!("sanitize/{tool}"), move || sanitizer::check(tool, sizes)));
     }
 
@@ -95,7 +100,7 @@ pub fn all(sizes: &'static Sizes) -> Vec<Part> {
             let name = format!("speed/{}/{}", subject.name, mix.name().to_lowercase());
             parts.push(Part::new(name, move || speed::measure(subject, mix, sizes)));
         }
-        if matches!(subject.family, Family::Dense) {
+        if is_cuda && matches!(subject.family, Family::Dense) {
             parts.push(Part::new(format!("speed/{}/torch", subject.name), move || torch::measure(subject, sizes)));
         }
     }

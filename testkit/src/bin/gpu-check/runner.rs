@@ -32,6 +32,7 @@ pub fn run(parts: &[Part], path: &Path, is_small: bool, timeout: Duration) -> io
         report.line(format_args!("\n{}", part.name))?;
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["--here", "--only", &part.name]).args(is_small.then_some("--small"));
+        command.args(crate::card::target().flags());
         let began = Instant::now();
         let verdict = supervise(command, began + timeout, &mut report)?;
         report.line(format_args!("{} {} in {:.1} s", word(verdict), part.name, began.elapsed().as_secs_f64()))?;

@@ -22,7 +22,7 @@ pub fn check(tool: &str, sizes: &Sizes) -> Outcome {
         let mut command = Command::new(program);
         // The library checks each driver call itself, and expects some to fail.
         command.args(["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", "--print-limit", "20"]);
-        command.arg(&own_path).args(["--here", "--small", "--only", parts]);
+        command.arg(&own_path).args(["--here", "--small", "--only", parts]).args(crate::card::target().flags());
         command.stdout(writer.try_clone().ok()?).stderr(writer.try_clone().ok()?).spawn().ok()
     };
     let mut child = PROGRAMS.into_iter().find_map(run).ok_or(Skipped("compute-sanitizer is not installed".into()))?;

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::time::Instant;
 
+use engine::backend::Backend;
 use engine::model::{CacheLayout, KvType, Op, PAGE_TOKENS};
 use engine::sample::{Choice, Sampling};
 use testkit::checks::{Outcome, rig, tokens};
@@ -89,8 +90,8 @@ pub fn measure(subject: &Subject, mix: Mix, sizes: &Sizes) -> Outcome {
     bench.variants(sizes)?;
     drop(bench);
     match subject.family {
-        Family::Dense => streaming::measure(&mut gpu, &model, sizes, &limits),
-        Family::Experts { .. } | Family::Recurrent { .. } => Ok(()),
+        Family::Dense if gpu.has_host_tier() => streaming::measure(&mut gpu, &model, sizes, &limits),
+        Family::Dense | Family::Experts { .. } | Family::Recurrent { .. } => Ok(()),
     }
 }
 

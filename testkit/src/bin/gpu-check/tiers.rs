@@ -5,9 +5,11 @@ use std::time::Duration;
 use engine::backend::gpu::HostLayers;
 use engine::tier::Home;
 use engine::weights::WeightType;
-use engine::{Completion, Device, Finish};
+use engine::{Completion, Finish};
 use testkit::checks::Outcome;
 use testkit::host::{Host, request, tokens};
+
+use crate::card;
 
 pub fn check() -> Outcome {
     let requests = [request(tokens(40, 1), 12), request(tokens(3, 2), 12)];
@@ -18,7 +20,9 @@ pub fn check() -> Outcome {
         .flat_map(|way| [None, Some(Duration::from_micros(50))].map(|budget| (way, budget)))
     {
         let mut host = Host::try_new("gemma3", |options| {
-            (options.device, options.quantize) = (Device::Cuda, Some(WeightType::Q8_0));
+            options.device = card::target().device;
+            options.device_index = card::target().index;
+            options.quantize = Some(WeightType::Q8_0);
             (options.host_layers, options.threads) = (host_layers, Some(2));
         })?;
         let run = |host: &Host| -> Vec<_> { host.run_all(&requests).into_iter().map(answer).collect() };

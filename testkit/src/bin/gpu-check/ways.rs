@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::time::Instant;
 
-use engine::backend::Backend;
+use engine::Device;
 use engine::backend::cuda::{Loads, Variants};
 use engine::backend::gpu::Gpu;
+use engine::backend::{Backend, Tuning};
 use engine::model::Program;
 use engine::pool::SharedPool;
 use engine::system::default_threads;
@@ -32,7 +33,13 @@ impl Way {
             ("early start", Variants { starts_early: true, ..none }),
         ];
         let mut ways = vec![Self { name: "as chosen".into(), listed: None, variants: None }];
-        ways.extend(alone.map(|(name, variants)| Self { name: name.into(), listed: None, variants: Some(variants) }));
+        if card::target().device == Device::Cuda {
+            ways.extend(alone.map(|(name, variants)| Self {
+                name: name.into(),
+                listed: None,
+                variants: Some(variants),
+            }));
+        }
         for (index, variant) in backend.variants().into_iter().enumerate() {
             ways.push(Self { name: variant.name, listed: Some(index), variants: None });
         }
@@ -52,7 +59,7 @@ impl Way {
 }
 
 pub fn gpu_of<'a>(rig: &'a mut Rig) -> &'a mut Gpu {
-    (&mut *rig.backend as &mut dyn Any).downcast_mut().expect("the rig was given the CUDA back end")
+    (&mut *rig.backend as &mut dyn Any).downcast_mut().expect("the rig was given a GPU")
 }
 
 /// The card as an engine has it for this program, after the trial of variants.
@@ -62,10 +69,12 @@ pub fn open_tuned(program: &Program) -> engine::Result<Gpu> {
     let free_bytes = gpu.available_bytes()?;
     let began = Instant::now();
     gpu.tune(program, &pool, free_bytes)?;
-    println!(
-        "The trial takes {:.0} ms and chooses {:?}",
-        1e3 * began.elapsed().as_secs_f64(),
-        Variants::from(gpu.tuning())
-    );
+    let milliseconds = 1e3 * began.elapsed().as_secs_f64();
+    let chosen = match card::target().device {
+        Device::Cuda => format!("{:?}", Variants::from(gpu.tuning())),
+        _ if gpu.tuning() == Tuning::default() => "packed dots".into(),
+        _ => "cooperative matrices".into(),
+    };
+    println!("The trial takes {milliseconds:.0} ms and chooses {chosen}");
     Ok(gpu)
 }

@@ -1,0 +1,10 @@
+//! The Vulkan back end and its shaders, run on lavapipe. See `docs/vulkan.md`.
+#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+
+mod choice;
+mod failures;
+mod families;
+mod guest;
+mod kernels;
+mod other_drivers;
+mod support;
