@@ -1,4 +1,4 @@
-//! The one layout that matrices have in memory, on the CPU and on CUDA alike, so that either can read a copy.
+//! The one layout that matrices have in memory, on the CPU and on a GPU alike, so that either can read a copy.
 //!
 //! ```text
 //! matrix = strip*                  32 rows each; missing rows and columns are zero
