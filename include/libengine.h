@@ -373,11 +373,11 @@ typedef struct EngineOptions {
     uint64_t device_index;
 } EngineOptions;
 
-// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
+// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU or an integrated GPU.
 typedef struct EnginePlan {
     // Set by the caller to `sizeof(EnginePlan)`.
     uint64_t size;
-    // 1 if the device is a GPU.
+    // 1 if the device is a GPU with its own memory.
     uint64_t uses_vram;
     uint64_t context_tokens;
     uint64_t slots;

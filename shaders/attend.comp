@@ -165,15 +165,16 @@ void main() {
         add_values(start);
         barrier();  // The values are added.
 
-        if (!is_live || !sees(query, start, start + SEGMENT)) continue;
-        vec2 factors = vec2(0.0);
-        if (has_result) factors = fold_softmax(folded, softmax);
-        if (!has_result) folded = softmax;
-        for (uint i = THREAD % TEAM; i < size; i += TEAM) {
-            float own = float(value_dots[query][i]) * scale;
-            outputs.at[i] = has_result ? fold_output(outputs.at[i], own, factors) : own;
+        if (is_live && sees(query, start, start + SEGMENT)) {
+            vec2 factors = vec2(0.0);
+            if (has_result) factors = fold_softmax(folded, softmax);
+            if (!has_result) folded = softmax;
+            for (uint i = THREAD % TEAM; i < size; i += TEAM) {
+                float own = float(value_dots[query][i]) * scale;
+                outputs.at[i] = has_result ? fold_output(outputs.at[i], own, factors) : own;
+            }
+            has_result = true;
         }
-        has_result = true;
     }
     if (is_live && THREAD % TEAM < 2)
         OutFloats(row_at(args.fold.softmaxes, result, 2)).at[THREAD % TEAM] = folded[THREAD % TEAM];

@@ -1,7 +1,8 @@
 // What every shader starts with: its extensions, its float modes, and access to memory by address.
 //
 // Arguments mirror src/backend/gpu/args.rs. Addresses are 64-bit integers, and 0 is null. The build marks every float
-// operation as `precise`, so only `fma` fuses.
+// operation as `precise`, so only `fma` fuses. A loop with a barrier has no `continue`, after which threads need not
+// come together again.
 #ifndef COMMON
 #define COMMON
 #extension GL_EXT_buffer_reference : require

@@ -8,8 +8,8 @@ shared vec4 squares_in_lanes[THREADS];
 
 uint largest_in_block(uint block) {
     uvec4 largest = uvec4(0);
-    for (uint column = block * BLOCK; column < (block + 1) * BLOCK; column += 4)
-        largest = max(largest, floatBitsToUint(quad_to_pack(column)) & ~SIGN_BIT);
+    [[unroll]] for (uint quad = 0; quad < BLOCK / 4; quad++)
+        largest = max(largest, floatBitsToUint(quad_to_pack(block * BLOCK + quad * 4)) & ~SIGN_BIT);
     return max(max(largest.x, largest.y), max(largest.z, largest.w));
 }
 
@@ -53,29 +53,30 @@ void store_block(PackedInput to, uint token, uint block, Rounding rounding) {
     if (to.form == FORM_INT8_GROUP) OutWords(sums_at(to, token, block)).at[0] = pair_of(sums.x, sums.y);
 }
 
+// Of this thread's block, once the sizes are written.
+Rounding own_rounding(uint form) {
+    uint group_start = THREAD - THREAD % GROUP_BLOCKS;
+    if (form == FORM_INT16_GROUP) {
+        return rounding_to_16_bits(add_lanes(squares_in_lanes[group_start], squares_in_lanes[group_start + 1],
+                                             squares_in_lanes[group_start + 2], squares_in_lanes[group_start + 3]));
+    }
+    if (!is_8_bit(form)) return Rounding(1.0, 1.0);
+    uint largest = largest_in_blocks[THREAD];
+    if (form == FORM_INT8_GROUP) {
+        for (uint i = 0; i < GROUP_BLOCKS; i++) largest = max(largest, largest_in_blocks[group_start + i]);
+    }
+    return rounding_to_8_bits(largest);
+}
+
 // Packs the blocks from `first`, which starts a group, up to `end`. The whole block of threads must call it.
 void pack_blocks(PackedInput to, uint token, uint first, uint end) {
     for (uint start = first; start < end; start += THREADS) {
-        uint block = start + THREAD, group_start = THREAD - THREAD % GROUP_BLOCKS;
+        uint block = start + THREAD;
         barrier();  // The values are written, and the last round's sizes have been read.
         if (is_8_bit(to.form) && block < end) largest_in_blocks[THREAD] = largest_in_block(block);
         if (to.form == FORM_INT16_GROUP && block % GROUP_BLOCKS < 4)
             squares_in_lanes[THREAD] = squares_in_group(block, end);
         barrier();  // The sizes are written.
-        if (block >= end) continue;
-
-        Rounding rounding = Rounding(1.0, 1.0);
-        if (is_8_bit(to.form)) {
-            uint largest = largest_in_blocks[THREAD];
-            if (to.form == FORM_INT8_GROUP) {
-                for (uint i = 0; i < GROUP_BLOCKS; i++) largest = max(largest, largest_in_blocks[group_start + i]);
-            }
-            rounding = rounding_to_8_bits(largest);
-        } else if (to.form == FORM_INT16_GROUP) {
-            rounding =
-                rounding_to_16_bits(add_lanes(squares_in_lanes[group_start], squares_in_lanes[group_start + 1],
-                                              squares_in_lanes[group_start + 2], squares_in_lanes[group_start + 3]));
-        }
-        store_block(to, token, block, rounding);
+        if (block < end) store_block(to, token, block, own_rounding(to.form));
     }
 }

@@ -9,13 +9,16 @@ shared float staged_terms[STAGED_TERMS], lane_sums[SUM_LANES];
 float sum_across(uint columns, bool squares) {
     float sum = 0.0;
     for (uint first = 0; first < columns; first += STAGED_TERMS) {
-        uint count = min(columns - first, STAGED_TERMS);
         barrier();  // The last terms have been added.
-        for (uint i = THREAD; i < count; i += THREADS) staged_terms[i] = term(first + i);
+        // Zeros change no sum, and with them every load can be under way at once.
+        [[unroll]] for (uint turn = 0; turn < STAGED_TERMS / THREADS; turn++) {
+            uint i = turn * THREADS + THREAD;
+            staged_terms[i] = first + i < columns ? term(first + i) : 0.0;
+        }
         barrier();  // The terms are staged.
         if (THREAD < SUM_LANES) {
-            for (uint i = THREAD; i < count; i += SUM_LANES) {
-                float x = staged_terms[i];
+            [[unroll]] for (uint turn = 0; turn < STAGED_TERMS / SUM_LANES; turn++) {
+                float x = staged_terms[turn * SUM_LANES + THREAD];
                 sum = squares ? fma(x, x, sum) : sum + x;
             }
         }

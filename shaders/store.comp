@@ -97,12 +97,13 @@ void main() {
                 heads[ready_start() + i] = prepared(part, factor, i);
         }
         barrier();  // The heads are ready.
-        if (!is_live) continue;
-        Rounding rounding = rounding_of(part, stored_size);
-        if (is_query) {
-            store_query(given, rounding);
-        } else {
-            store_in_page(part, head, rounding);
+        if (is_live) {
+            Rounding rounding = rounding_of(part, stored_size);
+            if (is_query) {
+                store_query(given, rounding);
+            } else {
+                store_in_page(part, head, rounding);
+            }
         }
     }
 }

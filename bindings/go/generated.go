@@ -647,9 +647,10 @@ func WithDeviceIndex(value uint64) Option {
 }
 
 // Plan is a copy of EnginePlan.
-// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
+// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU or an integrated
+// GPU.
 type Plan struct {
-	// 1 if the device is a GPU.
+	// 1 if the device is a GPU with its own memory.
 	UsesVRAM      uint64
 	ContextTokens uint64
 	Slots         uint64

@@ -44,7 +44,7 @@ pub struct Chosen<T> {
 
 /// Whether another device may do better.
 fn is_devices_fault(error: &Error) -> bool {
-    matches!(error.kind, ErrorKind::Device | ErrorKind::OutOfMemory | ErrorKind::Unsupported)
+    matches!(error.kind, ErrorKind::Device | ErrorKind::OutOfMemory | ErrorKind::Unsupported | ErrorKind::Internal)
 }
 
 /// Tries `attempt` on the device that the options ask for. With `Auto` it tries CUDA, then each of Vulkan's GPUs, and
@@ -64,7 +64,7 @@ pub fn choose_device<T>(options: &Options, mut attempt: impl FnMut(Candidate) ->
             for candidate in candidates {
                 match attempt(candidate) {
                     Ok(outcome) => {
-                        let reason = format!("Vulkan works and was faster than the CPU in a trial. {reason}");
+                        let reason = format!("Vulkan works, and is faster than the CPU with this model. {reason}");
                         return Ok(Chosen { outcome, device: Device::Vulkan, reason });
                     }
                     Err(cause) if is_devices_fault(&cause) => reason += &format!(". Vulkan cannot be used: {cause}"),

@@ -41,14 +41,14 @@ pub fn check_headers(path: &Path, weights: &BTreeMap<PathBuf, Source>) -> crate:
     on_large_stack(|| model::check_headers(path, weights))
 }
 
-/// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
+/// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU or an integrated GPU.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[repr(C)]
 pub struct Plan {
     /// Set by the caller to `sizeof(EnginePlan)`.
     #[serde(skip)]
     pub size: u64,
-    /// 1 if the device is a GPU.
+    /// 1 if the device is a GPU with its own memory.
     pub uses_vram: u64,
     pub context_tokens: u64,
     pub slots: u64,

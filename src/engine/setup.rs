@@ -21,6 +21,8 @@ use crate::{Error, Result};
 
 /// More replies than this leave a pass no time to gain by drafts.
 const MOST_DRAFTED_REPLIES: usize = 16;
+/// A GPU that gains less than this over the CPU is better left to the renderer.
+const LEAST_SPEED_RATIO: f64 = 1.1;
 const DRAFT_CHUNK_ROWS: usize = 128;
 const MOST_DRAFT_KV_TOKENS: usize = 16_384;
 const MOST_DRAFT_KV_BYTES: usize = 256 << 20;
@@ -64,11 +66,14 @@ impl Site<'_> {
         Runner::new(program, &model.tensors, capacity, backend, self.pool.clone(), self.hooks.clock.clone())
     }
 
-    /// Lets a GPU choose its fastest kernels, and refuses it unless it then computes what the CPU does. No model is
-    /// loaded yet, so it may use the whole budget meanwhile.
-    fn tune_and_prove(&self, runner: &mut Runner, budget_bytes: usize, progress: &mut LoadProgress) -> Result<()> {
+    /// Lets a GPU choose its fastest kernels. No model is loaded yet, so it may use the whole budget meanwhile.
+    fn tune(&self, runner: &mut Runner, budget_bytes: usize) -> Result<()> {
         let program = runner.program.clone();
-        runner.backend_mut().tune(&program, &self.pool, budget_bytes)?;
+        runner.backend_mut().tune(&program, &self.pool, budget_bytes)
+    }
+
+    /// Refuses a GPU unless it computes what the CPU does.
+    fn prove(&self, runner: &mut Runner, progress: &mut LoadProgress) -> Result<()> {
         if self.candidate.device == Device::Cpu || self.hooks.skips_self_test {
             return Ok(());
         }
@@ -84,16 +89,37 @@ impl Site<'_> {
         outcome.inspect_err(|error| self.options.log(LogLevel::Warning, &format!("the GPU is not used: {error}")))
     }
 
-    fn require_faster_than_cpu(&self, runner: &mut Runner, budget_bytes: usize) -> Result<()> {
+    /// Reading layers from the file in every pass is slower than either device, so room for the model comes first.
+    fn require_faster_than_cpu(&self, runner: &mut Runner, progress: &mut LoadProgress) -> Result<()> {
+        let name = runner.backend().info().name.clone();
+        let Sizes { footprint, has_host_tier, .. } = &runner.sizes;
+        let model_bytes = footprint.fixed_bytes() + footprint.all_layer_bytes();
+        let ram_bytes = self.options.budget.ram_bytes.unwrap_or_else(|| default_share(available_ram_bytes()));
+        let budget = runner.budget().allowed();
+        if model_bytes > ram_bytes && *has_host_tier {
+            return Ok(());
+        }
+        let gpus_bytes = budget.device.saturating_add(if *has_host_tier { budget.host } else { 0 });
+        ensure!(
+            model_bytes <= gpus_bytes || model_bytes > ram_bytes,
+            Device,
+            "{name} has no room for the whole model, and the CPU has"
+        );
+
+        ensure!(progress(0.0), Cancelled, "loading was cancelled");
         let program = runner.program.clone();
-        let spare_bytes = budget_bytes.min(self.options.budget.ram_bytes.unwrap_or(usize::MAX));
         let cpu = &mut *self.open_backend(Device::Cpu)?;
-        let measured = gpu::speed_ratio(runner.backend_mut(), cpu, &program, &self.pool, spare_bytes)?;
-        let name = &runner.backend().info().name;
+        let measured = gpu::speed_ratio(runner.backend_mut(), cpu, &program, &self.pool, budget.device.min(ram_bytes))?;
         let Some(ratio) = self.hooks.speed_ratio.or(measured) else {
             return Err(error!(Device, "the model or the budget is too small to time {name} against the CPU"));
         };
-        ensure!(ratio > 1.0, Device, "{name} had {:.0}% of the CPU's speed in a trial", 100.0 * ratio);
+        ensure!(
+            ratio >= LEAST_SPEED_RATIO,
+            Device,
+            "{name} had {:.0}% of the CPU's speed in a trial, and needs {:.0}%",
+            100.0 * ratio,
+            100.0 * LEAST_SPEED_RATIO
+        );
         Ok(())
     }
 
@@ -169,12 +195,14 @@ impl<'a> Setup<'a> {
     pub fn load(&mut self, progress: &mut LoadProgress) -> Result<()> {
         let budget_bytes = self.main.budget().allowed().device;
         check_budget(&self.main.sizes, budget_bytes, self.main.sizes.minimum_bytes(0))?;
-        self.site.tune_and_prove(&mut self.main, budget_bytes, progress)?;
+        self.site.tune(&mut self.main, budget_bytes)?;
         if self.site.candidate.must_beat_cpu {
-            self.site.require_faster_than_cpu(&mut self.main, budget_bytes)?;
+            self.site.require_faster_than_cpu(&mut self.main, progress)?;
         }
+        self.site.prove(&mut self.main, progress)?;
         if let Some(drafter) = &mut self.drafter {
-            self.site.tune_and_prove(&mut drafter.runner, budget_bytes, progress).map_err(of_draft)?;
+            self.site.tune(&mut drafter.runner, budget_bytes).map_err(of_draft)?;
+            self.site.prove(&mut drafter.runner, progress).map_err(of_draft)?;
             if self.main.sizes.leaves_room_for_draft(budget_bytes, 0, drafter.bytes()) {
                 self.main.budget_mut().change_set_aside(|set_aside| set_aside.draft_model = drafter.bytes());
             } else {
@@ -208,11 +236,15 @@ fn draft_runner(site: &Site, draft: &Model<()>, main: Capacity) -> Result<Runner
     Ok(runner)
 }
 
+fn default_share(free_bytes: usize) -> usize {
+    free_bytes - free_bytes / 5
+}
+
 /// A default leaves the rest of the program a fifth of what is free, or half of the RAM beside a GPU.
 fn initial_budget(options: &Options, runner: &mut Runner) -> Result<PerTier<usize>> {
     let asked = options.budget.by_tier(runner.sizes.has_host_tier);
     let free = runner.backend_mut().available_bytes()?;
-    let default = (free - free / 5).max(runner.sizes.minimum_bytes(0).min(free));
+    let default = default_share(free).max(runner.sizes.minimum_bytes(0).min(free));
     Ok(PerTier {
         device: asked.device.unwrap_or(default),
         host: asked.host.unwrap_or_else(|| available_ram_bytes() / 2),

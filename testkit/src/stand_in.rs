@@ -25,6 +25,7 @@ pub struct Settings {
     /// 86 is 8.6. Below 80 the kernels take their Turing paths.
     pub compute_capability: u64,
     pub multiprocessors: u64,
+    pub is_integrated: u64,
     /// The call that brings [`Counters::calls`] to this number is the first of `failing_calls` that fail.
     pub failing_call: u64,
     pub failing_calls: u64,

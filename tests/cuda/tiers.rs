@@ -212,6 +212,16 @@ fn another_program_taking_the_vram_shrinks_our_use_and_fails_no_request() {
 }
 
 #[test]
+fn an_integrated_gpus_memory_counts_once_as_ram() {
+    let stand_in = StandIn::take();
+    stand_in.change(|settings| settings.is_integrated = 1);
+    let host = on_cuda("llama", |options| options.budget.ram_bytes = Some(64 << 20));
+    host.run_all(&[request(tokens(3, 1), 2)]);
+    let stats = host.stats();
+    assert!(stats.vram_bytes == 0 && stats.ram_bytes > 0 && stats.ram_budget_bytes == 64 << 20, "{stats:?}");
+}
+
+#[test]
 fn auto_falls_back_to_the_cpu_and_says_why() {
     let stand_in = StandIn::take();
     let auto = || on_cuda("llama", |options| options.device = Device::Auto).info().clone();

@@ -83,6 +83,37 @@ fn auto_prefers_cuda_and_then_a_real_gpu_that_is_faster_than_the_cpu() {
     assert_eq!(lavapipe.counters().live_objects, 0);
 }
 
+#[test]
+fn auto_takes_the_device_that_has_room_for_the_model() {
+    let (lavapipe, _stand_in) = without_cuda();
+    as_a_card(&lavapipe);
+    assert_eq!(auto(untested(), |options| options.budget.ram_bytes = Some(0)).device, Device::Vulkan);
+
+    lavapipe.change(|settings| settings.device_type = Some(vk::PhysicalDeviceType::INTEGRATED_GPU));
+    let load = || {
+        let hooks = Hooks { speed_ratio: Some(3.0), ..untested() };
+        let change = |options: &mut Options| (options.model, options.quantize) = (model_worth_timing(), None);
+        try_on(Device::Auto, "llama", hooks, change).unwrap()
+    };
+    lavapipe.change(|settings| settings.skips_validation = true);
+    let stats = load().stats();
+    lavapipe.change(|settings| settings.vram_bytes = Some(Lavapipe::OWN_BYTES + stats.minimum_budget_bytes));
+    assert_took_the_cpu(load().info().clone(), "has no room for the whole model");
+}
+
+/// A host's thread may have a small stack.
+#[test]
+fn drivers_are_loaded_and_compile_on_our_own_threads() {
+    let lavapipe = Lavapipe::take();
+    assert!(!vulkan::list().unwrap().is_empty());
+    try_on(Device::Vulkan, "llama", untested(), |_| ()).unwrap().run_all(&[request(tokens(2, 1), 2)]);
+    let counters = lavapipe.counters();
+    assert!(counters.called_by_the_host.contains("vkQueueSubmit2"));
+    for function in ["vkCreateInstance", "vkCreateDevice", "vkCreateShaderModule", "vkCreateComputePipelines"] {
+        assert!(counters.calls_of(function) > 0 && !counters.called_by_the_host.contains(function), "{function}");
+    }
+}
+
 /// A tiny model with feed-forward blocks of over 1 MB.
 fn model_worth_timing() -> Source {
     const HIDDEN: usize = 2048;
@@ -128,7 +159,7 @@ fn a_card_races_its_cooperative_matrices_and_keeps_nothing_of_the_trial() {
         Shape { width: 256, hidden: 1312, vocabulary: 32, layers: vec![None], ..Shape::small(WeightType::Q8_0) };
     let mut gpu = vulkan::open_first().unwrap();
     // No trial may take a variant that gives other bits, however fast it is.
-    lavapipe.change(|settings| settings.drops_last_blocks = true);
+    lavapipe.change(|settings| settings.skips_matrices = true);
     gpu.tune(&RandomModel::new(&shape, 1).program, &SharedPool::new(1).unwrap(), 64 << 20).unwrap();
     let counters = lavapipe.counters();
     assert!(counters.vram_peak_bytes > 2 << 20 && counters.vram_bytes == Lavapipe::OWN_BYTES, "{counters:?}");

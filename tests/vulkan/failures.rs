@@ -81,6 +81,18 @@ fn a_lost_device_ends_every_request_once() {
     }
 }
 
+#[test]
+fn a_lost_device_whose_waits_succeed_gives_no_stale_token() {
+    let lavapipe = Lavapipe::take();
+    let host = on_vulkan("llama", |_| ());
+    host.submit_all(&[request(tokens(2, 1), 20)]);
+    host.steps(3);
+    let generated = host.stats().generated_tokens;
+    lavapipe.change(|settings| settings.is_silently_lost = true);
+    assert!(host.step(None).unwrap_err().message.contains("VK_ERROR_DEVICE_LOST"));
+    assert_eq!(host.stats().generated_tokens, generated);
+}
+
 /// Lavapipe runs one command at a time, so none of these changes a result there.
 #[test]
 fn the_check_of_order_finds_each_kind_of_missing_barrier_and_wait() {

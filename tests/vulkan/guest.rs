@@ -133,8 +133,10 @@ fn another_program_taking_the_vram_shrinks_our_use_and_fails_no_request() {
     host.steps(3);
     let held = lavapipe.counters().vram_bytes;
     lavapipe.change(|settings| settings.vram_bytes = Some(held));
+    lavapipe.reset_peak();
     assert_same(&host.finish(), &on_cpu("gemma3", |_| ()).run_all(&long));
     assert!(host.stats().allocation_failures > 0, "{:?}", host.stats());
+    assert!(lavapipe.counters().vram_peak_bytes <= held);
 }
 
 #[test]

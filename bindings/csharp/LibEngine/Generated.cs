@@ -790,12 +790,13 @@ namespace LibEngine
     }
 
     /// <summary>
-    /// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
+    /// What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU or an integrated
+    /// GPU.
     /// </summary>
     public sealed unsafe partial class Plan
     {
         /// <summary>
-        /// 1 if the device is a GPU.
+        /// 1 if the device is a GPU with its own memory.
         /// </summary>
         public ulong UsesVram { get; }
         public ulong ContextTokens { get; }

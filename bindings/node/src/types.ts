@@ -101,9 +101,12 @@ export interface Options {
   deviceIndex?: number | bigint;
 }
 
-/** What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU. */
+/**
+ * What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU or an integrated
+ * GPU.
+ */
 export interface Plan {
-  /** 1 if the device is a GPU. */
+  /** 1 if the device is a GPU with its own memory. */
   usesVram: number;
   contextTokens: number;
   slots: number;

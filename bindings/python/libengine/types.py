@@ -103,10 +103,11 @@ class Options(TypedDict, total=False):
     device_index: int | None
 
 
-# What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU.
+# What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU or an integrated
+# GPU.
 @dataclass(frozen=True)
 class Plan:
-    # 1 if the device is a GPU.
+    # 1 if the device is a GPU with its own memory.
     uses_vram: int
     context_tokens: int
     slots: int

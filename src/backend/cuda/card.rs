@@ -16,6 +16,7 @@ pub struct Card {
     pub name: String,
     pub capability: (c_int, c_int),
     pub multiprocessors: usize,
+    pub kind: GpuKind,
 }
 
 impl Card {
@@ -52,6 +53,10 @@ impl Card {
                 attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             ),
             multiprocessors: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            kind: match attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? {
+                0 => GpuKind::Discrete,
+                _ => GpuKind::Integrated,
+            },
         })
     }
 
@@ -75,6 +80,6 @@ impl Card {
         // SAFETY: the pointer is to a local.
         unsafe { call!(api.cuDeviceTotalMem_v2(&mut memory_bytes, self.handle))? };
         let unusable_reason = self.check_supported().err().map(|error| error.message);
-        Ok(GpuInfo { name: self.name, kind: GpuKind::Discrete, memory_bytes, unusable_reason })
+        Ok(GpuInfo { name: self.name, kind: self.kind, memory_bytes, unusable_reason })
     }
 }

@@ -18,7 +18,7 @@ use self::kernels::CudaKernels;
 pub use self::variants::{Loads, Variants};
 use super::gpu::driver::Properties;
 use super::gpu::{Gpu, Settings};
-use super::{GpuInfo, Likeness};
+use super::{GpuInfo, GpuKind, Likeness};
 use crate::Result;
 use crate::system::BlockedSignals;
 
@@ -43,7 +43,7 @@ pub fn open(settings: Settings) -> Result<Gpu> {
         name: card.name,
         likeness: Likeness::Quantized,
         multiprocessors: card.multiprocessors,
-        has_own_memory: true,
+        has_own_memory: card.kind == GpuKind::Discrete,
         allocated_size,
         longest_submission_seconds: f32::INFINITY,
     };

@@ -9,6 +9,9 @@ use super::route::{HostLayers, Router};
 use crate::Result;
 use crate::backend::Tuning;
 
+/// A whole pass in one submission could have the system reset a slow GPU.
+const LAUNCHES_A_SUBMISSION: usize = 16;
+
 /// One launch.
 pub struct KernelTime {
     pub op: usize,
@@ -65,13 +68,14 @@ impl Gpu {
     }
 
     fn time_launches(&mut self, launches: &[Launch]) -> Result<Vec<f32>> {
-        self.time_each(launches, Device::launch)
+        self.time_each(launches, LAUNCHES_A_SUBMISSION, Device::launch)
     }
 
     /// The card's seconds for the work that `enqueue` makes of each item.
     pub(super) fn time_each<T>(
         &mut self,
         items: &[T],
+        items_a_submission: usize,
         enqueue: impl Fn(&mut Device, &T) -> Result<()>,
     ) -> Result<Vec<f32>> {
         let (device, events) = (&mut self.device, &mut self.measuring_events);
@@ -80,9 +84,12 @@ impl Gpu {
             events.push(device.create_event()?);
         }
         device.record(events[0], Lane::Compute)?;
-        for (item, &event) in items.iter().zip(&events[1..]) {
+        for (count, item) in (1..).zip(items) {
             enqueue(device, item)?;
-            device.record(event, Lane::Compute)?;
+            device.record(events[count], Lane::Compute)?;
+            if count % items_a_submission == 0 {
+                device.driver.submit(Lane::Compute)?;
+            }
         }
         device.wait(Lane::Compute)?;
         events.windows(2).take(items.len()).map(|pair| device.driver.seconds_between([pair[0], pair[1]])).collect()

@@ -93,7 +93,7 @@ impl Gpu {
                 self.enqueue_kernels(indices.clone(), pass, timeline)?;
                 true
             } else {
-                !indices.is_empty() && self.enqueue_command(cursor, pass, timeline.deadline)?
+                !indices.is_empty() && self.enqueue_command(cursor, pass, timeline)?
             };
             if !is_enqueued {
                 break;
@@ -105,32 +105,28 @@ impl Gpu {
     }
 
     /// Enqueues a group that recurs: as a graph if it can, or in several submissions if it is too long for one.
-    fn enqueue_kernels(&mut self, indices: Range<usize>, pass: Pass, timeline: &Timeline) -> Result<()> {
+    fn enqueue_kernels(&mut self, indices: Range<usize>, pass: Pass, timeline: &mut Timeline) -> Result<()> {
         let Self { device, commands, group, .. } = self;
-        let longest_seconds = device.properties.longest_submission_seconds;
         let commands = &commands[indices.clone()];
-        if pass.batch.inputs.len() <= MOST_GRAPH_ROWS && timeline.predict(commands) <= longest_seconds {
+        let is_short = timeline.cautious_seconds(commands) <= device.properties.longest_submission_seconds;
+        if is_short && pass.batch.inputs.len() <= MOST_GRAPH_ROWS {
             group.clear();
             group.extend(commands.iter().filter_map(Command::launch));
+            submit_if_full(device, timeline, commands)?;
             return device.launch_recurring(indices.start, group);
         }
-        let mut unsubmitted_seconds = 0.0;
         for command in commands {
-            let seconds = timeline.predict(std::slice::from_ref(command));
-            if unsubmitted_seconds + seconds > longest_seconds {
-                device.driver.submit(Lane::Compute)?;
-                unsubmitted_seconds = 0.0;
-            }
-            unsubmitted_seconds += seconds;
+            submit_if_full(device, timeline, std::slice::from_ref(command))?;
             command.launch().map_or(Ok(()), |launch| device.launch(launch))?;
         }
         Ok(())
     }
 
     /// Enqueues the command at the cursor. Returns false if it is the CPU's, which has not finished by the deadline.
-    fn enqueue_command(&mut self, cursor: &mut Cursor, pass: Pass, deadline: Option<Instant>) -> Result<bool> {
+    fn enqueue_command(&mut self, cursor: &mut Cursor, pass: Pass, timeline: &mut Timeline) -> Result<bool> {
         let Self { device, ring, staging, buffers, commands, .. } = self;
         let command = &commands[cursor.next];
+        submit_if_full(device, timeline, std::slice::from_ref(command))?;
         match command.action {
             Action::Launch(ref launch) => device.launch(launch)?,
             Action::Upload { from, to, bytes } => {
@@ -138,7 +134,7 @@ impl Gpu {
                 ring.bytes_streamed += bytes as u64;
             }
             Action::Download { from, bytes } => cursor.received = Some((staging.receive(device, from, bytes)?, bytes)),
-            Action::Multiply(products) => return self.multiply_on_cpu(cursor, products, deadline),
+            Action::Multiply(products) => return self.multiply_on_cpu(cursor, products, timeline.deadline),
             Action::SendMasks { to } => {
                 let masks: &[u8] = bytemuck::cast_slice(&pass.batch.masks);
                 staging.send(device, to, masks.len(), |out| out.copy_from_slice(masks))?;
@@ -175,4 +171,12 @@ impl Gpu {
         cursor.is_multiplying = false;
         Ok(true)
     }
+}
+
+/// Submits the work so far if the `next` commands would make its submission too long.
+fn submit_if_full(device: &mut Device, timeline: &mut Timeline, next: &[Command]) -> Result<()> {
+    if timeline.starts_submission(next, device.properties.longest_submission_seconds) {
+        device.driver.submit(Lane::Compute)?;
+    }
+    Ok(())
 }

@@ -19,6 +19,8 @@ const GROUP_COMMANDS: usize = 8;
 const MOST_OVERRUN: Duration = Duration::from_micros(500);
 /// A slice with a limit holds at most this many times the work that its pace rests on.
 const TRUST: f32 = 2.0;
+/// How many times its nominal time a weak integrated GPU takes.
+const SLOWEST_PACE: f32 = 30.0;
 
 pub trait Sliceable {
     /// The op that it is part of.
@@ -37,6 +39,8 @@ pub struct Timeline {
     pace: Pace,
     margin: f32,
     nominal_seconds: f32,
+    /// Of the commands since the last submission.
+    unsubmitted_seconds: f32,
     pub commands: f32,
     pub copies: f32,
 }
@@ -67,6 +71,7 @@ impl Timeline {
             pace: meter.command_pace(size_class),
             margin: meter.margin(size_class),
             nominal_seconds: 0.0,
+            unsubmitted_seconds: 0.0,
             commands: 0.0,
             copies: 0.0,
         }
@@ -105,8 +110,18 @@ impl Timeline {
         Group { count: usize::from(self.admits(&commands[first..=first], self.margin)), recurs: false }
     }
 
-    pub fn predict(&self, commands: &[impl Sliceable]) -> f32 {
-        self.pace.predict(nominal_seconds(commands))
+    /// Their predicted seconds, or those of a weak GPU if no pass of this size has been timed.
+    pub fn cautious_seconds(&self, commands: &[impl Sliceable]) -> f32 {
+        let nominal_seconds = nominal_seconds(commands);
+        if self.pace.evidence > 0.0 { self.pace.predict(nominal_seconds) } else { SLOWEST_PACE * nominal_seconds }
+    }
+
+    /// Counts the commands into a submission. Returns whether they must start a new one to keep within its length.
+    pub fn starts_submission(&mut self, commands: &[impl Sliceable], longest_seconds: f32) -> bool {
+        let seconds = self.cautious_seconds(commands);
+        let is_full = self.unsubmitted_seconds > 0.0 && self.unsubmitted_seconds + seconds > longest_seconds;
+        self.unsubmitted_seconds = if is_full { seconds } else { self.unsubmitted_seconds + seconds };
+        is_full
     }
 
     pub fn add(&mut self, commands: &[impl Sliceable]) {
@@ -140,4 +155,37 @@ fn nominal_seconds(commands: &[impl Sliceable]) -> f32 {
 /// A number that changes wherever a streamed layer starts or ends, as a wait or a copy must go there.
 fn stage(streams: &[Stream], op: usize) -> usize {
     streams.partition_point(|stream| stream.ops.start <= op) + streams.partition_point(|stream| stream.ops.end <= op)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Kernel(f32);
+
+    impl Sliceable for Kernel {
+        fn op(&self) -> usize {
+            0
+        }
+        fn is_kernel(&self) -> bool {
+            true
+        }
+        fn nominal_seconds(&self) -> f32 {
+            self.0
+        }
+    }
+
+    /// Which of six groups of a nominal millisecond start a submission, in a slice that has time for all.
+    fn starts(meter: &Meter) -> [bool; 6] {
+        let mut timeline = Timeline::new(meter, 512, Some(Duration::from_secs(1)), None);
+        [(); 6].map(|()| timeline.starts_submission(&[Kernel(1e-3)], 0.05))
+    }
+
+    #[test]
+    fn submissions_are_short_across_groups_and_before_the_pace_is_known() {
+        let mut meter = Meter::default();
+        assert_eq!(starts(&meter), [false, true, true, true, true, true]);
+        meter.charge_slice(Forecast { size_class: size_class(512), nominal_seconds: 1e-3, seconds: 1e-3 }, 0.02, 0.0);
+        assert_eq!(starts(&meter), [false, false, true, false, true, false]);
+    }
 }

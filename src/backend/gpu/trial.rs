@@ -4,6 +4,7 @@
 //! is clearly faster. The trial leaves nothing on the card.
 
 use super::Gpu;
+use super::args::TILE;
 use super::course::Course;
 use super::device::Device;
 use super::kernels::{Launch, Options};
@@ -38,6 +39,10 @@ impl Gpu {
     /// Keeps the default kernels if the trial has no room in `spare_bytes`.
     pub(super) fn run_trial(&mut self, model: &Program, pool: &SharedPool, spare_bytes: usize) -> Result<()> {
         let Some(options) = self.kernels.options().filter(|options| !options.changes.is_empty()) else { return Ok(()) };
+        // Options that are timed on so few rows are for decoding.
+        if model.is_encoder() && options.rows < TILE {
+            return Ok(());
+        }
         let wanted_bytes = self.device.properties.multiprocessors * BYTES_A_MULTIPROCESSOR;
         let Some(course) = Course::largest(self, model, options.rows, wanted_bytes, spare_bytes)? else {
             return Ok(());
@@ -85,7 +90,7 @@ impl Gpu {
     /// They take turns, so that a card whose clock is still rising favours neither. The challenger runs last.
     fn is_faster(&mut self, challenger: &Runner, best: &Runner) -> Result<bool> {
         let turns = [best, challenger].repeat(ROUNDS);
-        let seconds = self.time_each(&turns, |device, runner| runner.enqueue(device))?;
+        let seconds = self.time_each(&turns, 1, |device, runner| runner.enqueue(device))?;
         let fastest = |turn: usize| seconds[turn..].iter().step_by(2).copied().fold(f32::INFINITY, f32::min);
         Ok(fastest(1) * LEAST_GAIN < fastest(0))
     }

@@ -5,9 +5,10 @@ use std::ffi::CStr;
 use ash::{ext, khr, vk};
 
 use super::loader::{Instance, failed};
+use super::selection;
 use crate::Result;
 use crate::backend::{GpuInfo, GpuKind};
-use crate::error::ensure;
+use crate::error::{ensure, error};
 
 /// Of the largest block.
 const THREADS: u32 = 256;
@@ -69,6 +70,7 @@ pub struct Abilities {
     pub can_round_to_even: bool,
     pub subgroup_size: u32,
     pub can_require_subgroup_size: bool,
+    pub has_one_subgroup_size: bool,
     pub largest_allocation_bytes: u64,
 }
 
@@ -134,17 +136,8 @@ impl Adapter {
         adapter
     }
 
-    /// The heaps that hold weights and KV, in order of preference. A card's is its largest. An integrated GPU's are all
-    /// RAM, of which the one that it calls its own may be a small part.
     pub fn device_heaps(&self) -> Vec<usize> {
-        let heaps = self.memory.memory_heaps_as_slice();
-        let is_local = |heap: usize| heaps[heap].flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL);
-        let mut indices: Vec<usize> = (0..heaps.len()).collect();
-        indices.sort_by_key(|&heap| std::cmp::Reverse((is_local(heap), heaps[heap].size)));
-        if self.info.kind != GpuKind::Integrated {
-            indices.truncate(1);
-        }
-        indices
+        selection::device_heaps(&self.memory, self.info.kind)
     }
 
     /// The error's message goes on from the device's name.
@@ -217,23 +210,18 @@ impl Adapter {
             can_round_to_even: v1_2.shader_rounding_mode_rte_float32 == vk::TRUE,
             subgroup_size: v1_1.subgroup_size,
             can_require_subgroup_size: v1_3.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE),
+            has_one_subgroup_size: v1_3.min_subgroup_size == v1_3.max_subgroup_size,
             largest_allocation_bytes: v1_1.max_memory_allocation_size.min(v1_3.max_buffer_size),
         })
     }
 
-    /// A family without graphics runs beside the renderer's queue instead of taking turns with it.
     fn choose_family(&self, api: &ash::Instance) -> Result<QueueFamily> {
         // SAFETY: the handle is one of the instance's.
         let families = unsafe { api.get_physical_device_queue_family_properties(self.handle) };
-        let chosen = (0..)
-            .zip(families)
-            .filter(|(_, family)| {
-                family.queue_flags.contains(vk::QueueFlags::COMPUTE) && family.timestamp_valid_bits > 0
-            })
-            .min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS));
-        ensure!(chosen.is_some(), Device, "has no compute queue that can time its work");
-        let (index, family) = chosen.unwrap_or_default();
-        Ok(QueueFamily { index, queues: family.queue_count, timestamp_bits: family.timestamp_valid_bits })
+        let index = selection::queue_family(&families)
+            .ok_or_else(|| error!(Device, "has no compute queue that can time its work"))?;
+        let family = families[index];
+        Ok(QueueFamily { index: index as u32, queues: family.queue_count, timestamp_bits: family.timestamp_valid_bits })
     }
 
     fn choose_matrices(&self, instance: &Instance) -> Option<MatrixShape> {
@@ -241,12 +229,17 @@ impl Adapter {
         let api = khr::cooperative_matrix::Instance::new(&instance.entry, &instance.api);
         // SAFETY: the device has the extension, and the chain is of locals.
         let shapes = unsafe {
+            // A layer that is older than the extension may hide it, and then the binding would abort.
+            let function = c"vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR";
+            instance.entry.get_instance_proc_addr(instance.api.handle(), function.as_ptr())?;
             let mut all = vk::PhysicalDeviceFeatures2::default().push_next(&mut feature);
             instance.api.get_physical_device_features2(self.handle, &mut all);
             api.get_physical_device_cooperative_matrix_properties(self.handle).ok()?
         };
-        // A block has four subgroups.
-        if feature.cooperative_matrix == vk::FALSE || 4 * self.abilities.subgroup_size > THREADS {
+        // A block has exactly four subgroups.
+        let Abilities { subgroup_size, can_require_subgroup_size, has_one_subgroup_size, .. } = self.abilities;
+        let is_size_certain = can_require_subgroup_size || has_one_subgroup_size;
+        if feature.cooperative_matrix == vk::FALSE || !is_size_certain || 4 * subgroup_size > THREADS {
             return None;
         }
         let suits = |shape: &&vk::CooperativeMatrixPropertiesKHR| {

@@ -3,6 +3,7 @@
 //! A kernel's arguments are too large for push constants. So each run of dispatches begins by writing all of theirs
 //! into a buffer, and a command buffer that has been recorded can be submitted again as it is.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use ash::vk;
@@ -63,7 +64,6 @@ struct Graph {
 }
 
 pub struct Context {
-    /// It comes first, so that it has waited for the device before the other fields are dropped.
     lanes: Lanes,
     logical: Arc<Logical>,
     memory: Memory,
@@ -73,7 +73,8 @@ pub struct Context {
     /// By [`Event`].
     stamps: Vec<Stamp>,
     /// By [`GraphId`].
-    graphs: Vec<Option<Graph>>,
+    graphs: HashMap<usize, Graph>,
+    graphs_built: usize,
 }
 
 impl Context {
@@ -103,7 +104,8 @@ impl Context {
             bindings,
             run: Run::default(),
             stamps: Vec::new(),
-            graphs: Vec::new(),
+            graphs: HashMap::new(),
+            graphs_built: 0,
         })
     }
 
@@ -306,14 +308,13 @@ impl Driver for Context {
 
     fn build_graph(&mut self, launches: &[Launch]) -> Result<Option<GraphId>> {
         let graph = self.record_graph(launches)?;
-        let id = self.graphs.iter().position(Option::is_none).unwrap_or(self.graphs.len());
-        self.graphs.resize_with(self.graphs.len().max(id + 1), || None);
-        self.graphs[id] = Some(graph);
-        Ok(Some(GraphId(id)))
+        self.graphs_built += 1;
+        self.graphs.insert(self.graphs_built, graph);
+        Ok(Some(GraphId(self.graphs_built)))
     }
 
     fn replay(&mut self, id: GraphId, old: &[Launch], new: &[Launch]) -> Result<bool> {
-        let Some(mut graph) = self.graphs[id.0].take() else { return Ok(false) };
+        let Some(mut graph) = self.graphs.remove(&id.0) else { return Ok(false) };
         if old != new || !self.lanes.is_known_reached(graph.last_use) {
             self.lanes.retire(Lane::Compute, graph.commands);
             graph = self.record_graph(new)?;
@@ -321,12 +322,12 @@ impl Driver for Context {
         self.end_run()?;
         self.lanes.append(Lane::Compute, graph.commands)?;
         graph.last_use = self.lanes.next_point(Lane::Compute);
-        self.graphs[id.0] = Some(graph);
+        self.graphs.insert(id.0, graph);
         Ok(true)
     }
 
     fn release_graph(&mut self, id: GraphId) {
-        if let Some(graph) = self.graphs[id.0].take() {
+        if let Some(graph) = self.graphs.remove(&id.0) {
             self.lanes.retire(Lane::Compute, graph.commands);
         }
     }

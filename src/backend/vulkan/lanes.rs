@@ -228,7 +228,11 @@ impl Lanes {
             for timeline in lanes.timelines.iter_mut().filter(|timeline| timeline.finished < timeline.submitted) {
                 // SAFETY: the semaphore is alive.
                 let value = unsafe { api.get_semaphore_counter_value(timeline.semaphore) };
-                timeline.finished = value.map_err(failed("vkGetSemaphoreCounterValue"))?.min(timeline.submitted);
+                timeline.finished = value.map_err(failed("vkGetSemaphoreCounterValue"))?;
+                // A wait on a lost device may succeed. Windows then raises every semaphore as far as it goes.
+                if timeline.finished > timeline.submitted {
+                    return Err(failed("a submission")(vk::Result::ERROR_DEVICE_LOST));
+                }
             }
             Ok(())
         })
@@ -236,8 +240,18 @@ impl Lanes {
 
     /// Returns once nothing that was submitted can touch memory any more. A lost device counts as idle.
     pub fn drain(&self) {
+        let api = &self.logical.api;
         // SAFETY: no other thread uses the queues.
-        let _ = unsafe { self.logical.api.device_wait_idle() };
+        if unsafe { api.device_wait_idle() }.is_ok() {
+            return;
+        }
+        // That needs memory, and can fail while work goes on.
+        for timeline in self.timelines.iter().filter(|timeline| timeline.finished < timeline.submitted) {
+            let (semaphores, values) = ([timeline.semaphore], [timeline.submitted]);
+            let description = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
+            // SAFETY: the semaphore is alive, and a submission will raise it to the value.
+            let _ = unsafe { api.wait_semaphores(&description, u64::MAX) };
+        }
     }
 }
 

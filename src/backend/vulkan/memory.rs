@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ash::vk::{self, BufferUsageFlags as Usage, MemoryPropertyFlags as Property};
+use ash::vk::{self, BufferUsageFlags as Usage};
 
 use super::loader::failed;
 use super::logical::Logical;
+use super::selection;
 use crate::backend::GpuKind;
 use crate::error::{ensure, error};
 use crate::system::available_ram_bytes;
@@ -67,41 +68,34 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(logical: Arc<Logical>) -> Self {
-        let types = || (0..).zip(logical.adapter.memory.memory_types_as_slice());
-        let mappable = Property::HOST_VISIBLE | Property::HOST_COHERENT;
-        // The other properties are for special uses, or need features.
-        let ordinary = || {
-            types().filter(|(_, kind)| {
-                (mappable | Property::DEVICE_LOCAL | Property::HOST_CACHED).contains(kind.property_flags)
-            })
-        };
-        let in_heap = |heap: usize| ordinary().filter(move |(_, kind)| kind.heap_index as usize == heap);
-        let device_types =
-            logical.adapter.device_heaps().into_iter().flat_map(in_heap).map(|(index, _)| index).collect();
-        let mut ram_types: Vec<_> = ordinary().filter(|(_, kind)| kind.property_flags.contains(mappable)).collect();
-        // The CPU reads this memory too.
-        ram_types.sort_by_key(|(_, kind)| {
-            (!kind.property_flags.contains(Property::HOST_CACHED), kind.property_flags.contains(Property::DEVICE_LOCAL))
-        });
-        let ram_types = ram_types.into_iter().map(|(index, _)| index).collect();
+        let device_types = selection::device_types(&logical.adapter.memory, logical.adapter.info.kind);
+        let ram_types = selection::ram_types(&logical.adapter.memory);
         Self { logical, on_device: Allocations::default(), in_ram: Allocations::default(), device_types, ram_types }
     }
 
     /// What the driver would let this process add now, the rest of the program's use counted.
     pub fn free_bytes(&self) -> usize {
+        let adapter = &self.logical.adapter;
+        let free = match self.budget_left() {
+            Some(left) => adapter.device_heaps().into_iter().map(|heap| left[heap] as usize).sum(),
+            None => {
+                let used_bytes = self.on_device.0.values().map(|allocation| allocation.bytes).sum();
+                adapter.info.memory_bytes.saturating_sub(used_bytes)
+            }
+        };
+        if adapter.info.kind == GpuKind::Discrete { free } else { free.min(available_ram_bytes()) }
+    }
+
+    /// By heap, if the driver tells.
+    fn budget_left(&self) -> Option<[u64; vk::MAX_MEMORY_HEAPS]> {
         let Logical { adapter, instance, .. } = &*self.logical;
-        let free = if adapter.has_memory_budget {
+        adapter.has_memory_budget.then(|| {
             let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
             let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
             // SAFETY: the device has the extension, and the chain is of locals.
             unsafe { instance.api.get_physical_device_memory_properties2(adapter.handle, &mut properties) };
-            let free_in = |heap: usize| budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]) as usize;
-            adapter.device_heaps().into_iter().map(free_in).sum()
-        } else {
-            let used_bytes = self.on_device.0.values().map(|allocation| allocation.bytes).sum();
-            adapter.info.memory_bytes.saturating_sub(used_bytes)
-        };
-        if adapter.info.kind == GpuKind::Discrete { free } else { free.min(available_ram_bytes()) }
+            std::array::from_fn(|heap| budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]))
+        })
     }
 
     /// Returns its address on the device.
@@ -172,6 +166,8 @@ impl Memory {
     ) -> Result<vk::DeviceMemory> {
         let Logical { api, adapter, .. } = &*self.logical;
         let tries = if has_address && adapter.info.kind == GpuKind::Integrated { types.len() } else { 1 };
+        // Beyond its budget a driver seldom refuses. It moves memory to RAM instead, and that may be the renderer's.
+        let budget_left = if has_address { self.budget_left() } else { None };
         let mut outcome = Err(error!(Device, "the driver has no type of memory for a buffer"));
         for &index in types.iter().filter(|&&index| needs.memory_type_bits >> index & 1 == 1).take(tries) {
             let flags =
@@ -181,9 +177,10 @@ impl Memory {
                 .allocation_size(needs.size)
                 .memory_type_index(index)
                 .push_next(&mut flags);
-            let heap = adapter.memory.memory_heaps[adapter.memory.memory_types[index as usize].heap_index as usize];
-            outcome = if needs.size > heap.size {
-                Err(error!(OutOfMemory, "the driver's heap has {} bytes", heap.size))
+            let heap = adapter.memory.memory_types[index as usize].heap_index as usize;
+            let room = budget_left.map_or(adapter.memory.memory_heaps[heap].size, |left| left[heap]);
+            outcome = if needs.size > room {
+                Err(error!(OutOfMemory, "the driver has room for {room} bytes, and {} are needed", needs.size))
             } else {
                 // SAFETY: the size fits the heap, and the chain is of locals.
                 unsafe { api.allocate_memory(&description, None) }.map_err(failed("vkAllocateMemory"))

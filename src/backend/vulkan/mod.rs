@@ -16,6 +16,7 @@ mod memory;
 #[allow(unsafe_code)]
 mod pipelines;
 pub mod probe;
+mod selection;
 mod shaders;
 mod tables;
 
@@ -33,16 +34,15 @@ use super::gpu::{Gpu, Settings};
 use super::{GpuInfo, GpuKind};
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::system::BlockedSignals;
+use crate::system::on_large_stack;
 
 /// Systems reset a GPU whose submission runs for seconds, and some let no other work in meanwhile.
 const LONGEST_SUBMISSION_SECONDS: f32 = 0.05;
 
 /// The devices in the loader's order. The error says why Vulkan cannot be used.
 pub fn list() -> Result<Vec<GpuInfo>> {
-    // Drivers start threads of their own, which inherit this.
-    let _signals = BlockedSignals::on_this_thread();
-    Ok(Adapter::all(&Instance::new()?)?.into_iter().map(|adapter| adapter.info).collect())
+    // Drivers and layers may need more stack than the host's thread has, and the threads that they start take no signals.
+    on_large_stack(|| Ok(Adapter::all(&Instance::new()?)?.into_iter().map(|adapter| adapter.info).collect()))
 }
 
 /// The indices of the devices that can be used, with those that are likely to be fastest first.
@@ -69,7 +69,10 @@ fn connect(index: Option<usize>) -> Result<Arc<Logical>> {
 
 /// The error says why Vulkan cannot be used.
 pub fn open(settings: Settings) -> Result<Gpu> {
-    let _signals = BlockedSignals::on_this_thread();
+    on_large_stack(|| open_on_this_thread(settings))
+}
+
+fn open_on_this_thread(settings: Settings) -> Result<Gpu> {
     let logical = connect(settings.index)?;
     let Adapter { info: GpuInfo { name, kind, .. }, driver_version, matrices, .. } = &logical.adapter;
     let mut context = Context::new(logical.clone())?;

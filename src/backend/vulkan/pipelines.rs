@@ -10,6 +10,7 @@ use super::logical::Logical;
 use super::shaders::{Shader, name_of};
 use crate::Result;
 use crate::backend::gpu::kernels::{Kernel, MOST_ARGUMENT_BYTES};
+use crate::system::on_large_stack;
 
 /// By binding.
 const DESCRIPTOR_TYPES: [vk::DescriptorType; 2] =
@@ -101,8 +102,11 @@ impl Pipelines {
     }
 
     pub fn build(&mut self, shader: &Shader) -> Result<vk::Pipeline> {
-        // A driver may start threads for its compiler, which inherit this.
-        let _signals = crate::system::BlockedSignals::on_this_thread();
+        // Drivers' compilers recurse deeply.
+        on_large_stack(|| self.compile(shader))
+    }
+
+    fn compile(&mut self, shader: &Shader) -> Result<vk::Pipeline> {
         let Logical { api, adapter, .. } = &*self.logical;
         let words = shader.words(adapter.abilities);
         // SAFETY: the words are valid SPIR-V that uses only what the device was created with.

@@ -9,7 +9,7 @@ mod planted;
 mod spy;
 mod statistics;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use ash::vk;
@@ -41,7 +41,7 @@ pub struct Settings {
     pub api_version: Option<u32>,
     /// The nanoseconds in a tick of the device's clock.
     pub timestamp_period: Option<f32>,
-    /// The device's memory, which it reports as its budget and never exceeds.
+    /// The device's memory, which it reports as its budget. Like real drivers, it still grants more.
     pub vram_bytes: Option<u64>,
     pub hidden_extensions: Vec<&'static std::ffi::CStr>,
     pub refuses_low_priority: bool,
@@ -49,6 +49,10 @@ pub struct Settings {
     pub fault: Option<Fault>,
     /// A faulty device: a dispatch that has several blocks in its second dimension leaves out the last.
     pub drops_last_blocks: bool,
+    /// A faulty device, on which cooperative matrices take no time and compute nothing.
+    pub skips_matrices: bool,
+    /// A lost device on Windows: waits succeed, and every semaphore has the largest value.
+    pub is_silently_lost: bool,
     pub omission: Option<Omission>,
     /// The validation layers take longer than a small test's own work.
     pub skips_validation: bool,
@@ -60,6 +64,8 @@ pub struct Settings {
 pub struct Counters {
     /// By function, since the spy was taken.
     pub calls: BTreeMap<&'static str, u64>,
+    /// Those that a thread has called which the library did not start.
+    pub called_by_the_host: BTreeSet<&'static str>,
     /// In buffers that have an address on the device.
     pub vram_bytes: u64,
     pub vram_peak_bytes: u64,

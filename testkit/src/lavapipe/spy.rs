@@ -20,6 +20,7 @@ struct Recording {
     /// What the last update wrote, and where the next dispatch's arguments are in it.
     arguments: Vec<u64>,
     offset: usize,
+    pipeline: vk::Pipeline,
 }
 
 #[derive(Default)]
@@ -34,8 +35,13 @@ pub struct State {
     vram_bytes: HashMap<vk::DeviceMemory, u64>,
     addresses: HashMap<vk::Buffer, u64>,
     recordings: HashMap<vk::CommandBuffer, Recording>,
+    last_module_has_matrices: bool,
+    has_matrices: HashMap<vk::Pipeline, bool>,
     order: Order,
 }
+
+/// SPIR-V's `OpCapability CooperativeMatrixKHR`.
+const MATRIX_CAPABILITY: [u32; 2] = [2 << 16 | 17, 6022];
 
 pub fn state() -> MutexGuard<'static, State> {
     static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
@@ -71,6 +77,9 @@ pub fn install() {
 /// Counts a call, and returns the status with which it must fail.
 fn enter(function: &'static str) -> Option<vk::Result> {
     let state = &mut *state();
+    if !std::thread::current().name().is_some_and(|name| name.starts_with(engine::system::THREAD_PREFIX)) {
+        state.counters.called_by_the_host.insert(function);
+    }
     let count = state.counters.calls.entry(function).or_default();
     *count += 1;
     if let Some(fault) = state.settings.fault.filter(|fault| fault.function == function && fault.nth == *count) {
@@ -137,7 +146,6 @@ spied! {
         vkAllocateCommandBuffers(device: vk::Device, description: Pointer, made: Pointer);
         vkEndCommandBuffer(commands: vk::CommandBuffer);
         vkCreateSemaphore(device: vk::Device, description: Pointer, allocator: Pointer, made: Pointer);
-        vkGetSemaphoreCounterValue(device: vk::Device, semaphore: vk::Semaphore, value: Pointer);
         vkCreateQueryPool(device: vk::Device, description: Pointer, allocator: Pointer, made: Pointer);
         vkGetQueryPoolResults(
             device: vk::Device, pool: vk::QueryPool, first: u32, count: u32, size: usize, data: Pointer, stride: u64, flags: u32
@@ -192,9 +200,6 @@ spied! {
             let flags = description.p_next.cast::<vk::MemoryAllocateFlagsInfo>().as_ref();
             let has_address = flags.is_some_and(|flags| flags.flags.contains(vk::MemoryAllocateFlags::DEVICE_ADDRESS));
             let bytes = if has_address { description.allocation_size } else { 0 };
-            if has_address && settings().vram_bytes.is_some_and(|all| state().counters.vram_bytes + bytes > all) {
-                return vk::Result::ERROR_OUT_OF_DEVICE_MEMORY;
-            }
             let status = call(device, description, allocator, made);
             if status == vk::Result::SUCCESS {
                 let State { vram_bytes, counters, .. } = &mut *state();
@@ -206,6 +211,8 @@ spied! {
             status
         }
         vkCreateShaderModule(device: vk::Device, description: &vk::ShaderModuleCreateInfo, allocator: Pointer, made: Pointer) |call| {
+            let instructions = items(description.p_code, description.code_size as u32 / 4);
+            state().last_module_has_matrices = instructions.windows(2).any(|words| words == MATRIX_CAPABILITY);
             match planted::replacement(std::slice::from_raw_parts(description.p_code.cast(), description.code_size)) {
                 Some(words) => call(device, &description.code(&words), allocator, made),
                 None => call(device, description, allocator, made),
@@ -216,7 +223,10 @@ spied! {
             allocator: Pointer, made: *mut vk::Pipeline
         ) |call| {
             if !settings().inspects_pipelines {
-                return call(device, cache, count, description, allocator, made);
+                let status = call(device, cache, count, description, allocator, made);
+                let state = &mut *state();
+                state.has_matrices.insert(*made, state.last_module_has_matrices);
+                return status;
             }
             let kept = vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR | vk::PipelineCreateFlags::CAPTURE_INTERNAL_REPRESENTATIONS_KHR;
             let status = call(device, cache, 1, &description.flags(kept), allocator, made);
@@ -224,6 +234,13 @@ spied! {
                 let find = |name: &CStr| vkGetDeviceProcAddr(device, name.as_ptr()).map_or(std::ptr::null(), |found| found as Pointer);
                 let compiled = statistics::inspect(&khr::pipeline_executable_properties::DeviceFn::load(find), device, *made);
                 state().compiled = Some(compiled);
+            }
+            status
+        }
+        vkGetSemaphoreCounterValue(device: vk::Device, semaphore: vk::Semaphore, value: *mut u64) |call| {
+            let status = call(device, semaphore, value);
+            if settings().is_silently_lost {
+                *value = u64::MAX;
             }
             status
         }
@@ -309,6 +326,10 @@ spied! {
             record(commands, |recording| recording.commands.push(copy));
             call(commands, from, to, count, region);
         }
+        vkCmdBindPipeline(commands: vk::CommandBuffer, point: u32, pipeline: vk::Pipeline) |call| {
+            record(commands, |recording| recording.pipeline = pipeline);
+            call(commands, point, pipeline);
+        }
         vkCmdBindDescriptorSets(
             commands: vk::CommandBuffer, point: u32, layout: vk::PipelineLayout, first: u32, count: u32, sets: Pointer,
             offset_count: u32, offset: &u32
@@ -318,10 +339,14 @@ spied! {
         }
         vkCmdDispatch(commands: vk::CommandBuffer, x: u32, y: u32, z: u32) |call| {
             // The addresses of weights lie within the first 256 bytes of a shader's arguments.
-            record(commands, |recording| {
+            let pipeline = record(commands, |recording| {
                 let words = recording.arguments[recording.offset / 8..].iter().take(32).copied().collect();
                 recording.commands.push(Command::Dispatch(words));
+                recording.pipeline
             });
+            if settings().skips_matrices && state().has_matrices[&pipeline] {
+                return;
+            }
             call(commands, x, y - u32::from(y > 1 && settings().drops_last_blocks), z);
         }
         vkCmdPipelineBarrier2(commands: vk::CommandBuffer, description: &vk::DependencyInfo) |call| {

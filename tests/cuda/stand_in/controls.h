@@ -8,7 +8,7 @@ struct Settings {
     uint64_t driver_version = 12090, devices = 1;
     // Another process sets it through the environment.
     uint64_t compute_capability = atoi(getenv("STAND_IN_COMPUTE_CAPABILITY") ?: "86");
-    uint64_t multiprocessors = 4;
+    uint64_t multiprocessors = 4, is_integrated = 0;
     uint64_t failing_call = 0, failing_calls = 1;
     uint64_t launch_nanoseconds = 5000, upload_nanoseconds_a_kilobyte = 100, hasty_uploads = 0;
     uint64_t graph_node_nanoseconds = 3000, block_bytes = 16384, memory_nanoseconds_a_megabyte = 2000;

@@ -287,6 +287,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = settings.multiprocessors; break;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = settings.compute_capability / 10; break;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = settings.compute_capability % 10; break;
+        case CU_DEVICE_ATTRIBUTE_INTEGRATED: *value = settings.is_integrated; break;
         default: violation("attribute %d is not modelled", attribute);
         }
     });
