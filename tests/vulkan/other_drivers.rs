@@ -1,6 +1,7 @@
 //! Tests that need another driver than the usual lavapipe. `scripts/check-vulkan` fetches each and runs them.
 
 use engine::backend::{Backend, Likeness, vulkan};
+use engine::tier::Home;
 use engine::{Device, Hooks};
 use testkit::gpu_engines::trio;
 use testkit::host::assert_same;
@@ -48,5 +49,9 @@ fn a_device_that_splits_fma_is_close_to_the_cpu_and_keeps_its_own_bits() {
     assert_eq!(vulkan::open_first().unwrap().likeness(), Likeness::Close);
     let (gpu, cpu) = (try_on(Device::Vulkan, "llama", Hooks::default(), |_| ()).unwrap(), on_cpu("llama", |_| ()));
     assert_ne!(gpu.info().arithmetic_id, cpu.info().arithmetic_id);
-    assert_same(&gpu.run_all(&trio()), &gpu.run_alone(&trio()));
+    let expected = gpu.run_alone(&trio());
+    assert_same(&gpu.run_all(&trio()), &expected);
+    gpu.clear_cache().unwrap();
+    gpu.evict_layers(0..gpu.info().layers, Home::Host).unwrap();
+    assert_same(&gpu.run_all(&trio()), &expected);
 }

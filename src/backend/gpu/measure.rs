@@ -34,7 +34,7 @@ impl Gpu {
     }
 
     pub fn set_host_layers(&mut self, host_layers: HostLayers) {
-        self.router = Router::new(host_layers);
+        self.router = Router::new(host_layers, self.device.properties.likeness);
     }
 
     /// The rate of int8 multiplications in a kernel that does nothing else.

@@ -125,6 +125,7 @@ impl Gpu {
             let _current = device.make_current()?;
             (Staging::new(&mut device)?, Ring::new(&mut device)?)
         };
+        let router = Router::new(settings.host_layers, device.properties.likeness);
         Ok(Self {
             info: DeviceInfo { name, arithmetic, best_pass_rows: BEST_PASS_ROWS },
             device,
@@ -137,7 +138,7 @@ impl Gpu {
             commands: Vec::new(),
             group: Vec::new(),
             cursor: None,
-            router: Router::new(settings.host_layers),
+            router,
             multiplier: Multiplier::new(settings.instruction_set, settings.pool),
             cpu_products: 0,
             picks: Vec::new(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::ops::dense_matrices;
 use super::pacing::{SIZE_CLASSES, size_class};
-use crate::backend::Pass;
+use crate::backend::{Likeness, Pass};
 use crate::model::Op;
 
 /// Beyond this the CPU's arithmetic is slower than any link.
@@ -66,7 +66,9 @@ struct TimedPass {
 }
 
 impl Router {
-    pub fn new(setting: HostLayers) -> Self {
+    pub fn new(setting: HostLayers, likeness: Likeness) -> Self {
+        // A reply would depend on where its layers are, if the CPU's products had other bits than the GPU's.
+        let setting = if likeness == Likeness::Close { HostLayers::Stream } else { setting };
         Self { setting, ..Self::default() }
     }
 

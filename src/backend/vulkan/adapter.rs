@@ -72,6 +72,7 @@ pub struct Abilities {
     pub can_require_subgroup_size: bool,
     pub has_one_subgroup_size: bool,
     pub largest_allocation_bytes: u64,
+    pub is_lavapipe: bool,
 }
 
 pub struct Adapter {
@@ -212,6 +213,7 @@ impl Adapter {
             can_require_subgroup_size: v1_3.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE),
             has_one_subgroup_size: v1_3.min_subgroup_size == v1_3.max_subgroup_size,
             largest_allocation_bytes: v1_1.max_memory_allocation_size.min(v1_3.max_buffer_size),
+            is_lavapipe: v1_2.driver_id == vk::DriverId::MESA_LLVMPIPE,
         })
     }
 

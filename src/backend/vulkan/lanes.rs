@@ -116,8 +116,8 @@ impl Lanes {
     }
 
     pub fn end(&mut self, commands: vk::CommandBuffer) -> Result<()> {
-        // SAFETY: the buffer is recording.
         self.guard(|lanes| {
+            // SAFETY: the buffer is recording.
             unsafe { lanes.logical.api.end_command_buffer(commands) }.map_err(failed("vkEndCommandBuffer"))
         })
     }

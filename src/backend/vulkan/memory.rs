@@ -13,6 +13,10 @@ use crate::error::{ensure, error};
 use crate::system::available_ram_bytes;
 use crate::{ErrorKind, Result};
 
+/// Lavapipe runs a loop's body once more after its last thread has left, and still makes the loads whose address all
+/// threads share. So its memory goes on past the end of each buffer, in pages that are never written.
+pub const LAVAPIPE_PADDING_BYTES: u64 = 64 << 10;
+
 /// Drivers map memory in pages of 4 KiB, and large buffers in pages of 64 KiB.
 pub fn allocated_size(bytes: usize) -> usize {
     bytes.next_multiple_of(if bytes > 1 << 20 { 64 << 10 } else { 4 << 10 })
@@ -168,13 +172,14 @@ impl Memory {
         let tries = if has_address && adapter.info.kind == GpuKind::Integrated { types.len() } else { 1 };
         // Beyond its budget a driver seldom refuses. It moves memory to RAM instead, and that may be the renderer's.
         let budget_left = if has_address { self.budget_left() } else { None };
+        let padding = if has_address && adapter.abilities.is_lavapipe { LAVAPIPE_PADDING_BYTES } else { 0 };
         let mut outcome = Err(error!(Device, "the driver has no type of memory for a buffer"));
         for &index in types.iter().filter(|&&index| needs.memory_type_bits >> index & 1 == 1).take(tries) {
             let flags =
                 if has_address { vk::MemoryAllocateFlags::DEVICE_ADDRESS } else { vk::MemoryAllocateFlags::empty() };
             let mut flags = vk::MemoryAllocateFlagsInfo::default().flags(flags);
             let description = vk::MemoryAllocateInfo::default()
-                .allocation_size(needs.size)
+                .allocation_size(needs.size + padding)
                 .memory_type_index(index)
                 .push_next(&mut flags);
             let heap = adapter.memory.memory_types[index as usize].heap_index as usize;

@@ -29,8 +29,11 @@ use self::loader::Instance;
 #[cfg(feature = "internals")]
 pub use self::loader::replace_loader;
 use self::logical::Logical;
+#[cfg(feature = "internals")]
+pub use self::memory::LAVAPIPE_PADDING_BYTES;
+use self::probe::Conformity;
 use super::gpu::driver::Properties;
-use super::gpu::{Gpu, Settings};
+use super::gpu::{Gpu, HostLayers, Settings};
 use super::{GpuInfo, GpuKind};
 use crate::Result;
 use crate::error::{ensure, error};
@@ -72,7 +75,7 @@ pub fn open(settings: Settings) -> Result<Gpu> {
     on_large_stack(|| open_on_this_thread(settings))
 }
 
-fn open_on_this_thread(settings: Settings) -> Result<Gpu> {
+fn open_on_this_thread(mut settings: Settings) -> Result<Gpu> {
     let logical = connect(settings.index)?;
     let Adapter { info: GpuInfo { name, kind, .. }, driver_version, matrices, .. } = &logical.adapter;
     let mut context = Context::new(logical.clone())?;
@@ -87,6 +90,10 @@ fn open_on_this_thread(settings: Settings) -> Result<Gpu> {
         allocated_size: memory::allocated_size,
         longest_submission_seconds: LONGEST_SUBMISSION_SECONDS,
     };
+    // The CPU's products could differ in a rare last bit, so timing must not decide whether they are used.
+    if conformity == Conformity::FlushesSubnormals && settings.host_layers == HostLayers::Measured {
+        settings.host_layers = HostLayers::Stream;
+    }
     let kernels = VulkanKernels { has_matrices: matrices.is_some(), is_software: *kind == GpuKind::Software };
     Gpu::new(Box::new(context), Box::new(kernels), properties, settings)
 }

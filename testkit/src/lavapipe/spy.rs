@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use ash::{khr, vk};
+use engine::backend::vulkan::LAVAPIPE_PADDING_BYTES;
 use libloading::Library;
 
 use super::order::{Barrier, Command, Order};
@@ -199,7 +200,7 @@ spied! {
         vkAllocateMemory(device: vk::Device, description: &vk::MemoryAllocateInfo, allocator: Pointer, made: *mut vk::DeviceMemory) |call| {
             let flags = description.p_next.cast::<vk::MemoryAllocateFlagsInfo>().as_ref();
             let has_address = flags.is_some_and(|flags| flags.flags.contains(vk::MemoryAllocateFlags::DEVICE_ADDRESS));
-            let bytes = if has_address { description.allocation_size } else { 0 };
+            let bytes = if has_address { description.allocation_size - LAVAPIPE_PADDING_BYTES } else { 0 };
             let status = call(device, description, allocator, made);
             if status == vk::Result::SUCCESS {
                 let State { vram_bytes, counters, .. } = &mut *state();
