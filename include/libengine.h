@@ -577,6 +577,18 @@ typedef struct EngineRequestStatus {
     uint64_t generated_tokens;
 } EngineRequestStatus;
 
+// A tool call that is being written. One that the reply's end cuts short is not in the completion.
+typedef struct EngineStreamedCall {
+    uint64_t size;
+    // Its place among the reply's calls.
+    uint64_t index;
+    const char *id;
+    uint64_t id_len;
+    // The tool's name.
+    const char *name;
+    uint64_t name_len;
+} EngineStreamedCall;
+
 // How a request ended. Only `error` and `next` are ever NULL.
 typedef struct EngineCompletion {
     uint64_t size;
@@ -655,17 +667,24 @@ typedef struct EngineCompletion {
     uint64_t schema_error_len;
 } EngineCompletion;
 
-// A tool call that is being written. One that the reply's end cuts short is not in the completion.
-typedef struct EngineStreamedCall {
+// A piece of a request's text, or its completion.
+typedef struct EngineEvent {
     uint64_t size;
-    // Its place among the reply's calls.
-    uint64_t index;
-    const char *id;
-    uint64_t id_len;
-    // The tool's name.
-    const char *name;
-    uint64_t name_len;
-} EngineStreamedCall;
+    // As engine_submit gave it.
+    EngineRequestId id;
+    // Which of the request's `n` replies a piece belongs to.
+    uint64_t reply;
+    // Whole UTF-8, and never part of a stop string. Empty beside a completion.
+    const char *text;
+    uint64_t text_len;
+    // Flag: the text is reasoning, which comes before the answer and only with `stream_reasoning`.
+    uint64_t is_reasoning;
+    // With `stream_tool_calls`: the call whose JSON arguments the text is part of, and otherwise NULL. The text of a
+    // call's first piece may be empty.
+    const struct EngineStreamedCall *call;
+    // NULL in a piece. Otherwise this is the request's last event.
+    const struct EngineCompletion *completion;
+} EngineEvent;
 
 // Counts run from creation. Percentiles are within 2% of the true value, and never below it.
 typedef struct EngineStats {
@@ -1083,30 +1102,24 @@ EngineStatus engine_workers_create(uint64_t threads,
 // workers before you unload the library.
 EngineStatus engine_workers_destroy(EngineWorkersHandle workers, const char **error);
 
+// Takes the next piece of text or completion of any request, in the order that they came, or gives NULL if there is
+// none. So a completion comes after all of its request's text. Free the event with engine_free.
+EngineStatus engine_poll_event(EngineHandle engine, const struct EngineEvent **event, const char **error);
+
 // Takes the oldest completion, or gives NULL if there is none. Free it with engine_free.
 EngineStatus engine_poll_completed(EngineHandle engine, const struct EngineCompletion **completion, const char **error);
 
 // Takes the next piece of text from any request with `stream` set, or gives NULL if there is none. Free it with
 // engine_free. A piece is whole UTF-8 and never part of a stop string. A request's pieces add up to its completion's
 // text, and all are queued before the completion is. Those of its reasoning come first, and only with
-// `stream_reasoning`. Reply i of a request for `n` has its id plus i, which no other request gets.
+// `stream_reasoning`. Reply i of a request for `n` has its id plus i, which no other request gets. It discards the
+// pieces of `stream_tool_calls`.
 EngineStatus engine_poll_text(EngineHandle engine,
                               EngineRequestId *id,
                               const char **text,
                               uint64_t *text_len,
                               uint32_t *is_reasoning,
                               const char **error);
-
-// As engine_poll_text, but it also takes the pieces of requests with `stream_tool_calls`, which engine_poll_text
-// discards. For those it gives a `call`, and otherwise NULL; free it with engine_free. The text is then the next part
-// of that call's JSON arguments, and may be empty in its first piece.
-EngineStatus engine_poll_piece(EngineHandle engine,
-                               EngineRequestId *id,
-                               const char **text,
-                               uint64_t *text_len,
-                               uint32_t *is_reasoning,
-                               const struct EngineStreamedCall **call,
-                               const char **error);
 
 // Gives the statistics as of the last step. Set `stats->size` first.
 EngineStatus engine_stats(EngineHandle engine, struct EngineStats *stats, const char **error);

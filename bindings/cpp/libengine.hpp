@@ -173,11 +173,6 @@ struct Piece {
     bool is_reasoning;
 };
 
-// With a `call`, the text is the next part of that call's JSON arguments.
-struct PieceOrCall : Piece {
-    Owned<EngineStreamedCall> call;
-};
-
 struct Progress {
     float loaded;
     bool is_ready;
@@ -314,6 +309,10 @@ public:
         return detail::filled<EngineRequestStatus>(engine_request_status, handle_, id);
     }
 
+    // The next piece of text or completion, in order. Null if there is none.
+    Owned<EngineEvent> poll_event() {
+        return Owned<EngineEvent>(detail::get<const EngineEvent *>(engine_poll_event, handle_));
+    }
     // Null if there is none.
     Owned<EngineCompletion> poll_completed() {
         return Owned<EngineCompletion>(detail::get<const EngineCompletion *>(engine_poll_completed, handle_));
@@ -325,18 +324,6 @@ public:
         bool is_reasoning = detail::get<uint32_t>(engine_poll_text, handle_, &id, &text, &length) != 0;
         if (Owned<char> owner{text}) return Piece{id, std::string(text, length), is_reasoning};
         return std::nullopt;
-    }
-    // Also gives the pieces of `stream_tool_calls`, which poll_text discards.
-    std::optional<PieceOrCall> poll_piece() {
-        EngineRequestId id = 0;
-        const char *text = nullptr;
-        uint64_t length = 0;
-        uint32_t is_reasoning = 0;
-        Owned<EngineStreamedCall> call(
-            detail::get<const EngineStreamedCall *>(engine_poll_piece, handle_, &id, &text, &length, &is_reasoning));
-        Owned<char> owner{text};
-        if (!owner) return std::nullopt;
-        return PieceOrCall{{id, std::string(text, length), is_reasoning != 0}, std::move(call)};
     }
 
     EngineStats stats() const { return detail::filled<EngineStats>(engine_stats, handle_); }

@@ -119,7 +119,8 @@ def files(header: Header) -> dict[str, list[str]]:
     for struct in header.structs:
         body += ["", "[StructLayout(LayoutKind.Sequential)]", f"internal unsafe struct {struct.c_name}", "{"]
         body += [f"    public {_raw_type(member)} {member.name};" for member in struct.members] + ["}"]
-        body += _class(struct)
+        if struct in header.public_structs:
+            body += _class(struct)
     opening = [
         f"// {NOTICE}",
         "#nullable enable",

@@ -9,10 +9,10 @@ from .header import Header
 # A binding's hand-written sources, and the functions that it has no use for.
 _BINDINGS = {
     "bindings/cpp/libengine.hpp": {"abi_version"},
-    "bindings/go/*.go": {"create", "poll_text"},
-    "bindings/node/src/*.ts": {"create", "poll_text", "step"},
-    "bindings/python/libengine/*.py": {"create", "poll_text"},
-    "bindings/csharp/LibEngine/*.cs": {"create", "poll_text"},
+    "bindings/go/*.go": {"create", "poll_completed", "poll_text"},
+    "bindings/node/src/*.ts": {"create", "poll_completed", "poll_text", "step"},
+    "bindings/python/libengine/*.py": {"create", "poll_completed", "poll_text"},
+    "bindings/csharp/LibEngine/*.cs": {"create", "poll_completed", "poll_text"},
 }
 
 

@@ -100,7 +100,7 @@ def files(header: Header) -> dict[str, list[str]]:
             lines += [f"\t{prefix}{_name(constant.name)} {name} = C.ENGINE_{group}_{constant.name.upper()}"]
         lines += [")", "", f"func (value {name}) String() string {{", "\treturn nameOf(value, map[" + name + "]string{"]
         lines += [f'\t\t{constant.value}: "{constant.name}",' for constant in constants] + ["\t})", "}"]
-    for struct in header.structs:
+    for struct in header.public_structs:
         if struct.is_input:
             lines += [line for field in struct.fields for line in _setting(struct, field, header)]
         else:

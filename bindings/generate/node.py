@@ -77,7 +77,7 @@ def _types(header: Header) -> list[str]:
         f"export type {choice_type(group)} = {' | '.join(json.dumps(c.name) for c in items)};"
         for group, items in header.choices.items()
     ]
-    for struct in header.structs:
+    for struct in header.public_structs:
         lines += ["", *_doc(struct.doc, ""), f"export interface {struct.name} {{"]
         for field in struct.fields:
             lines += _doc(field.doc, "  ")

@@ -69,7 +69,7 @@ def _types(header: Header) -> list[str]:
     ]
     lines += ["from typing import Any, Literal, TypedDict", ""]
     lines += [f"{choice_type(group)} = Literal{[c.name for c in items]}" for group, items in header.choices.items()]
-    for struct in header.structs:
+    for struct in header.public_structs:
         lines += ["", "", *comment(struct.doc, "# ")]
         if struct.is_input:
             lines += [f"class {struct.name}(TypedDict, total=False):"]

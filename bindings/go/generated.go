@@ -1093,6 +1093,24 @@ func readRequestStatus(raw *C.EngineRequestStatus) RequestStatus {
 	}
 }
 
+// StreamedCall is a copy of EngineStreamedCall.
+// A tool call that is being written. One that the reply's end cuts short is not in the completion.
+type StreamedCall struct {
+	// Its place among the reply's calls.
+	Index uint64
+	ID    string
+	// The tool's name.
+	Name string
+}
+
+func readStreamedCall(raw *C.EngineStreamedCall) StreamedCall {
+	return StreamedCall{
+		Index: uint64(raw.index),
+		ID:    copyText(raw.id, raw.id_len),
+		Name:  copyText(raw.name, raw.name_len),
+	}
+}
+
 // Completion is a copy of EngineCompletion.
 // How a request ended.
 type Completion struct {
@@ -1181,24 +1199,6 @@ func readCompletion(raw *C.EngineCompletion) Completion {
 		PromptTopTokens:   copyItems[uint32](unsafe.Pointer(raw.prompt_top_tokens), raw.prompt_top_count),
 		PromptTopLogprobs: copyItems[float32](unsafe.Pointer(raw.prompt_top_logprobs), raw.prompt_top_count),
 		SchemaError:       copyText(raw.schema_error, raw.schema_error_len),
-	}
-}
-
-// StreamedCall is a copy of EngineStreamedCall.
-// A tool call that is being written. One that the reply's end cuts short is not in the completion.
-type StreamedCall struct {
-	// Its place among the reply's calls.
-	Index uint64
-	ID    string
-	// The tool's name.
-	Name string
-}
-
-func readStreamedCall(raw *C.EngineStreamedCall) StreamedCall {
-	return StreamedCall{
-		Index: uint64(raw.index),
-		ID:    copyText(raw.id, raw.id_len),
-		Name:  copyText(raw.name, raw.name_len),
 	}
 }
 

@@ -6,8 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, ensure};
-use engine::{AdapterChoice, Completion, Engine, Finish, Prompt, Request, Sampling};
-use serde_json::json;
+use engine::{AdapterChoice, Completion, Engine, Event, Finish, Reply, Request, Sampling};
 
 use crate::flags::EngineFlags;
 use crate::lines::Lines;
@@ -54,28 +53,23 @@ impl Chat {
                 std::process::exit(130);
             }
         })?;
-        let session = engine.create_session();
-        if let Some(text) = &self.system {
-            engine.set_system_message(session, text)?;
-        }
+        let session = engine.session();
+        session.configure(Request { system_message: self.system.clone(), ..Request::default() })?;
         let (mut lines, mut dropped_messages) = (Lines::new(io::stdin()), 0);
         if io::stdin().is_terminal() {
             note("Ctrl-C stops a reply; Ctrl-D ends the chat");
         }
         while let Some(line) = ask(&mut lines)? {
-            let messages = vec![json!({"role": "user", "content": line})];
             let request = Request {
-                session: Some(session),
                 sampling,
                 seed: self.seed,
                 max_tokens: self.max_tokens,
-                stream: true,
                 stream_reasoning: true,
                 adapter: adapter.map(|id| AdapterChoice { id, scale: 1.0 }),
                 drop_old_turns: true,
-                ..Request::new(Prompt::Chat(engine::Chat { messages, ..Default::default() }))
+                ..Request::user(line)
             };
-            let reply = self.stream(&engine, request)?;
+            let reply = self.print(&engine, session.stream(request)?)?;
             match &reply.finish {
                 Finish::Failed(error) => note(error),
                 Finish::Cancelled => note("stopped; the model will not remember this turn"),
@@ -91,28 +85,32 @@ impl Chat {
     }
 
     /// Reasoning goes to standard error.
-    fn stream(&self, engine: &Engine, request: Request) -> Result<Completion> {
+    fn print(&self, engine: &Engine, mut reply: Reply) -> Result<Completion> {
         IS_REPLYING.store(true, Relaxed);
-        let (id, mut output, mut is_reasoning) = (engine.submit(request)?, io::stdout(), false);
+        let mut is_reasoning = false;
         loop {
-            if !IS_REPLYING.load(Relaxed) {
-                engine.cancel(id)?;
-            }
-            crate::run::step(engine, self.engine.step_budget())?;
-            let completion = engine.poll_completed();
-            while let Some(piece) = engine.poll_text() {
-                if std::mem::replace(&mut is_reasoning, piece.is_reasoning) && !is_reasoning {
-                    writeln!(io::stderr(), "\n")?;
+            match reply.try_next()? {
+                None => {
+                    if !IS_REPLYING.load(Relaxed) {
+                        reply.cancel();
+                    }
+                    crate::run::step(engine, self.engine.step_budget())?;
                 }
-                let output: &mut dyn Write = if is_reasoning { &mut io::stderr() } else { &mut output };
-                // A model must not be able to send the terminal commands.
-                write!(output, "{}", piece.text.replace(|c: char| c.is_control() && !"\n\t".contains(c), ""))?;
-                output.flush()?;
-            }
-            if let Some(completion) = completion {
-                IS_REPLYING.store(false, Relaxed);
-                writeln!(output)?;
-                return Ok(completion);
+                Some(Event::Piece(piece)) => {
+                    if is_reasoning && !piece.is_reasoning {
+                        writeln!(io::stderr(), "\n")?;
+                    }
+                    is_reasoning = piece.is_reasoning;
+                    let output: &mut dyn Write = if is_reasoning { &mut io::stderr() } else { &mut io::stdout() };
+                    // A model must not be able to send the terminal commands.
+                    write!(output, "{}", piece.text.replace(|c: char| c.is_control() && !"\n\t".contains(c), ""))?;
+                    output.flush()?;
+                }
+                Some(Event::Completed(completion)) => {
+                    IS_REPLYING.store(false, Relaxed);
+                    writeln!(io::stdout())?;
+                    return Ok(*completion);
+                }
             }
         }
     }

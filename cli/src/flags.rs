@@ -140,14 +140,15 @@ impl EngineFlags {
             Some("off") => (Speculation::Off, None),
             Some("lookup") => (Speculation::Lookup, None),
             _ => {
-                let path = hub::resolve(&self.speculate).context("--speculate takes off, lookup or a draft model")?;
+                let path = hub::resolve(&self.speculate, hub::Report::Text)
+                    .context("--speculate takes off, lookup or a draft model")?;
                 (Speculation::Draft, Some(Source::Path(path)))
             }
         };
         let read =
             |path: &PathBuf| std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
         let chat_template = self.chat_template.as_ref().map(read).transpose()?;
-        let source = match (hub::resolve(&self.model)?, self.model_offset) {
+        let source = match (hub::resolve(&self.model, hub::Report::Text)?, self.model_offset) {
             (path, Some(offset)) => Source::Range { path, offset, bytes: None },
             (path, None) => Source::Path(path),
         };

@@ -6,6 +6,7 @@
 mod cache;
 mod client;
 mod name;
+mod report;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -15,10 +16,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use engine::{ErrorKind, Source};
 use serde::Deserialize;
 
-use crate::{gguf_names, note};
+use crate::gguf_names;
 use cache::{Cache, Listing};
 use client::Client;
 use name::{Name, Wanted, is_plain};
+pub use report::Report;
 
 /// Fetched first, so that a folder with all the required files has these too.
 const OPTIONAL: [&str; 8] = [
@@ -38,28 +40,29 @@ const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
 /// A path as it is, and a hub name as the path of its copy.
-pub fn resolve(model: &Path) -> Result<PathBuf> {
+pub fn resolve(model: &Path, report: Report) -> Result<PathBuf> {
     let Some(name) = Name::parse(model) else { return Ok(model.into()) };
-    fetch(&name).with_context(|| format!("{} is not a path here, and cannot be fetched from the hub", model.display()))
+    fetch(&name, report)
+        .with_context(|| format!("{} is not a path here, and cannot be fetched from the hub", model.display()))
 }
 
-fn fetch(name: &Name) -> Result<PathBuf> {
+fn fetch(name: &Name, report: Report) -> Result<PathBuf> {
     let cache = Cache::of(&name.repo)?;
     let listings = cache.listings(&name.revision);
     let mut cached = listings.iter().filter_map(|listing| Model::find(name, listing, &cache).ok());
-    let Some(model) = cached.find(Model::is_complete) else { return download(name, &name.revision, &cache) };
+    let Some(model) = cached.find(Model::is_complete) else { return download(name, &name.revision, &cache, report) };
     if !model.may_lack_modules(&cache) {
         return Ok(model.path());
     }
     // From the cached commit, since a newer one may have other weights.
-    download(name, &model.listing.sha, &cache).or_else(|cause| {
-        note(format_args!("{MODULES} could not be fetched, so the model's own pooling is unknown: {cause:#}"));
+    download(name, &model.listing.sha, &cache, report).or_else(|cause| {
+        report.note(format_args!("{MODULES} could not be fetched, so the model's own pooling is unknown: {cause:#}"));
         Ok(model.path())
     })
 }
 
-fn download(name: &Name, revision: &str, cache: &Cache) -> Result<PathBuf> {
-    let client = Client::new()?;
+fn download(name: &Name, revision: &str, cache: &Cache, report: Report) -> Result<PathBuf> {
+    let client = Client::new(report)?;
     let listing = client.read(&format!("api/models/{}/revision/{revision}", name.repo))?;
     let listing: Listing = serde_json::from_slice(&listing).context("the hub's list of files")?;
     ensure!(is_plain(&listing.sha), "the hub's commit {:?} is not a hash", listing.sha);
@@ -164,7 +167,9 @@ impl<'a> Model<'a> {
             let path = self.folder.join(file);
             let source = if path.exists() { Some(Source::from(&path)) } else { client.open(self.address(file))? };
             let Some(source) = source else {
-                note(format_args!("the hub does not tell the length of {file}, so it is checked only once it is here"));
+                client.report.note(format_args!(
+                    "the hub does not tell the length of {file}, so it is checked only once it is here"
+                ));
                 return Ok(());
             };
             sources.insert(path, source);

@@ -3,6 +3,7 @@
 mod actions;
 mod bench;
 mod chat;
+mod fetch;
 mod flags;
 mod gguf_names;
 mod gpus;
@@ -14,7 +15,6 @@ mod serve;
 mod wire;
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -35,21 +35,12 @@ enum Command {
     /// Lists the machine's GPUs, with the flags that choose each
     Gpus,
     /// Downloads a model unless it is cached, and prints its path
-    Fetch {
-        /// A hub name: owner/repo, owner/repo:Q4_K_M or owner/repo/file.gguf, with any @revision after the repo
-        model: PathBuf,
-    },
+    Fetch(fetch::Fetch),
 }
 
 /// Writes to standard error, which may be closed without harm.
 fn note(message: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "engine-cli: {message}");
-}
-
-fn fetch(model: &Path) -> anyhow::Result<()> {
-    let path = hub::resolve(model)?;
-    anyhow::ensure!(path.exists(), "{} is neither a path here nor a hub name such as owner/repo", path.display());
-    Ok(writeln!(io::stdout(), "{}", path.display())?)
 }
 
 fn main() -> ExitCode {
@@ -60,7 +51,7 @@ fn main() -> ExitCode {
         Command::Bench(command) => command.execute(),
         Command::Inspect(command) => command.execute(),
         Command::Gpus => gpus::list(),
-        Command::Fetch { model } => fetch(&model),
+        Command::Fetch(command) => command.execute(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

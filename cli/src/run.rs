@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use engine::{Engine, RequestId, SessionId};
+use engine::{Engine, Event, RequestId, SessionId};
 
 use crate::actions::Action;
 use crate::flags::{AdapterFlags, EngineFlags};
@@ -103,14 +103,16 @@ impl Ledger {
     }
 
     fn take_answers(&mut self, engine: &Engine) -> Vec<String> {
-        // Completions are taken first: all their pieces are queued by then.
-        let completions: Vec<_> = std::iter::from_fn(|| engine.poll_completed()).collect();
-        let pieces = std::iter::from_fn(|| engine.poll_text());
-        let mut lines: Vec<_> = pieces.filter_map(|piece| piece_line(self.submitted.get(&piece.id)?, &piece)).collect();
-        for completion in completions {
-            let label = self.submitted.remove(&completion.id).expect("submitting and recording share a lock");
-            self.answers.push(result_line(&label, &completion));
-            label.session.inspect(|name| self.start_next_turn(engine, name));
+        let mut lines = Vec::new();
+        while let Some(event) = engine.poll_event() {
+            match event {
+                Event::Piece(piece) => lines.extend(piece_line(&self.submitted[&piece.id], &piece)),
+                Event::Completed(completion) => {
+                    let label = self.submitted.remove(&completion.id).expect("submitting and recording share a lock");
+                    self.answers.push(result_line(&label, &completion));
+                    label.session.inspect(|name| self.start_next_turn(engine, name));
+                }
+            }
         }
         self.unanswered -= self.answers.len();
         lines.append(&mut self.answers);

@@ -75,7 +75,11 @@ impl Engine {
         if percent.is_some() {
             self.start_stepping_thread()?;
         }
-        shared.change(|mailbox| mailbox.controls.duty_percent = percent);
+        shared.change(|mailbox| {
+            mailbox.controls.duty_percent = percent;
+            // A thread that waits for a reply may now have to step.
+            mailbox.events.wake_all_listeners();
+        });
         Ok(())
     }
 

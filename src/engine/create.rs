@@ -125,7 +125,7 @@ fn load(options: &Options, hooks: &Hooks, progress: &mut LoadProgress) -> Result
         let scheduler =
             Scheduler::new(config(options, &main.sizes), main.sizes.new_cache(idle_pages(options, &main.sizes)));
         let shared = Arc::new(share(options, hooks, info, identity, model, &main));
-        Engine::start(shared.clone(), Stepper::new(shared, main, scheduler, drafter)?)
+        Engine::assemble(shared.clone(), Stepper::new(shared, main, scheduler, drafter)?)
     })
 }
 

@@ -3,8 +3,8 @@
 //! A step only moves a sequence's results here. Turning them into a [`Completion`], and freeing them, takes time that
 //! grows with the request, so the call that polls does it.
 
+use super::completion::{Completion, Finish, Score, Timings};
 use super::member::{Member, Produced};
-use super::request::{Completion, Finish, Score, Timings};
 use super::saves::Transferred;
 use super::task::Task;
 use crate::error::catch_panic;

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::adapters::HeldAdapter;
+use super::completion::Finish;
 use super::embedding::check_finite;
 use super::reply::Reply;
-use super::request::Finish;
 use super::task::{Prepared, Task};
 use crate::backend::{Backend, Batch, Output, Pick};
 use crate::error::error;

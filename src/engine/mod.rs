@@ -5,6 +5,7 @@
 //! ```
 
 mod adapters;
+mod completion;
 mod controls;
 mod create;
 mod devices;
@@ -12,6 +13,7 @@ mod driver;
 mod embedding;
 mod ended;
 mod grammars;
+mod handles;
 mod hooks;
 mod loading;
 mod mailbox;
@@ -38,19 +40,19 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub use adapters::{AdapterChoice, AdapterId};
+pub use completion::{Completion, Event, Finish, Piece, Score, Status, StreamedCall, Timings};
 pub use create::plan;
 pub use devices::{ListedGpu, gpus};
 use driver::Driver;
 pub use embedding::MAX_DOCUMENTS;
+pub use handles::{Reply, Session};
 #[cfg(feature = "internals")]
 pub use hooks::{Hooks, WrapBackend};
 pub use loading::Loading;
 use mailbox::Mailbox;
 pub use options::{Budget, Device, LoadProgress, Log, LogLevel, Options};
 pub use plan::{Description, Plan, check_headers, describe};
-pub use request::{
-    Completion, Finish, MAX_CONTINUATIONS, MAX_STOPS, Piece, Prompt, Request, Score, Status, StreamedCall, Timings,
-};
+pub use request::{MAX_CONTINUATIONS, MAX_STOPS, Prompt, Request};
 pub use saves::{MAX_SAVED_SESSIONS, RestoredKv, Saved};
 use session::Past;
 pub use session::{Role, SessionInfo, SessionMessage, SessionStatus};
@@ -101,7 +103,12 @@ impl Engine {
         create::create(options, &hooks::Hooks::default(), progress)
     }
 
-    fn start(shared: Arc<Shared>, stepper: Stepper) -> Result<Self> {
+    /// The same, without reports of progress.
+    pub fn load(options: &Options) -> Result<Self> {
+        Self::create(options, &mut |_loaded| true)
+    }
+
+    fn assemble(shared: Arc<Shared>, stepper: Stepper) -> Result<Self> {
         let driver = Arc::new(Driver::new(shared.clone(), stepper));
         let engine = Self { shared, driver, stepping_thread: Mutex::default(), process: Process::current() };
         if engine.driver.needs_own_thread(&engine.shared.mailbox()) {

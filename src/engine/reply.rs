@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::request::{Completion, Finish};
+use super::completion::{Completion, Finish};
 use super::speculation::Guessing;
 use super::task::Generation;
 use crate::backend::{Batch, Output, Pick};

@@ -2,6 +2,7 @@
 
 use std::hash::RandomState;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -70,10 +71,12 @@ impl Shared {
     }
 
     /// Unlocks the mailbox, and wakes hosts and preparation threads for whom it holds something.
-    pub fn announce(&self, mailbox: MutexGuard<'_, Mailbox>) {
-        let has_events = !mailbox.events.is_empty();
+    pub fn announce(&self, mut mailbox: MutexGuard<'_, Mailbox>) {
+        let has_events = !mailbox.events.polled.is_empty();
+        let wakers = std::mem::take(&mut mailbox.events.due_wakers);
         let has_work = mailbox.preparation.needs_a_thread();
         drop(mailbox);
+        wakers.into_iter().for_each(Waker::wake);
         if has_events {
             self.events_arrived.notify_all();
         }
@@ -109,7 +112,8 @@ impl Shared {
         let mut mailbox = self.mailbox();
         mailbox.stopping = true;
         mailbox.preparation.interrupt_all();
-        drop(mailbox);
+        mailbox.events.wake_all_listeners();
+        self.announce(mailbox);
         for signal in [&self.work_arrived, &self.changed, &self.events_arrived] {
             signal.notify_all();
         }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::request::Finish;
+use super::completion::Finish;
 
 /// Counts run from creation. Percentiles are within 2% of the true value, and never below it.
 #[derive(Clone, Copy, Debug, Default, Serialize)]

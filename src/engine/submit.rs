@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::adapters::HeldAdapter;
-use super::mailbox::{Command, Mailbox, Ticket, Whereabouts};
+use super::completion::{Completion, Event, Finish, Piece, Status};
+use super::mailbox::{Command, Delivery, Mailbox, Ticket, Whereabouts};
 use super::prepare::{Lane, Preparation, Submitted, Urgency};
-use super::request::{Completion, Finish, Piece, Prompt, Request, Status};
+use super::request::{Prompt, Request};
 use super::session::{History, Past, take_chat};
 use super::{Engine, Options, Shared};
 use crate::Result;
@@ -55,8 +56,12 @@ impl Shared {
 }
 
 impl Engine {
-    /// Queues a request. Unless this fails, exactly one completion follows.
-    pub fn submit(&self, mut request: Request) -> Result<RequestId> {
+    /// Queues a request. Unless this fails, exactly one completion follows, which [`Engine::poll_event`] gives.
+    pub fn submit(&self, request: Request) -> Result<RequestId> {
+        self.queue(request, Delivery::Polled)
+    }
+
+    pub(super) fn queue(&self, mut request: Request, delivery: Delivery) -> Result<RequestId> {
         let shared = self.shared()?;
         let context = shared.sizes.context_tokens;
         request.check_task(shared.info.model.kind)?;
@@ -109,6 +114,9 @@ impl Engine {
             has_started: false,
         };
         let id = mailbox.open_ticket(ticket);
+        if delivery == Delivery::ToReply {
+            mailbox.events.add_listener(id);
+        }
         let joined = past.as_ref().ok().and_then(Option::as_ref);
         let _turn_before = turn_of.and_then(|session| mailbox.sessions.begin_turn(session, id, joined));
         drop(calls);
@@ -167,6 +175,12 @@ impl Engine {
         self.shared().map_or(0, |shared| shared.mailbox().unfinished())
     }
 
+    /// The next piece of text or completion of any submitted request. A completion comes after all of its text.
+    pub fn poll_event(&self) -> Option<Event> {
+        let event = self.shared().ok()?.mailbox().take_event(None)?;
+        Some(event.into_event())
+    }
+
     /// The oldest completion that has not been polled.
     pub fn poll_completed(&self) -> Option<Completion> {
         let ended = self.shared().ok()?.mailbox().take_ended()?;
@@ -175,12 +189,13 @@ impl Engine {
 
     /// The next piece of any streaming request. All of a request's pieces are queued before its completion is.
     pub fn poll_text(&self) -> Option<Piece> {
-        self.shared().ok()?.mailbox().events.pop_piece()
+        self.shared().ok()?.mailbox().events.polled.pop_piece()
     }
 
     /// Sleeps until there is text or a completion to poll; returns false if the time runs out or the engine stops.
     pub fn wait(&self, timeout: Duration) -> bool {
         let Ok(shared) = self.shared() else { return false };
-        !shared.wait_while(&shared.events_arrived, Some(timeout), |mailbox| mailbox.events.is_empty()).events.is_empty()
+        let is_empty = |mailbox: &Mailbox| mailbox.events.polled.is_empty();
+        !is_empty(&shared.wait_while(&shared.events_arrived, Some(timeout), is_empty))
     }
 }

@@ -3,10 +3,9 @@
 use std::ffi::c_char;
 use std::ptr;
 
-use super::handles::with_engine;
-use super::library::{ENGINE_OK, EngineHandle, EngineRequestId, EngineSessionId, EngineStatus, status_of};
-use super::output::{Loan, lend_text, put, required};
-use crate::{Completion, Finish, StreamedCall, ToolCall};
+use super::library::{ENGINE_OK, EngineRequestId, EngineSessionId, EngineStatus, status_of};
+use super::output::Loan;
+use crate::{Completion, Finish, ToolCall};
 
 pub const ENGINE_FINISH_END_TOKEN: u32 = 0;
 pub const ENGINE_FINISH_STOP_STRING: u32 = 1;
@@ -102,14 +101,20 @@ pub struct EngineCompletion {
     pub schema_error_len: u64,
 }
 
-fn lend(mut completion: Completion) -> *const EngineCompletion {
-    let (mut loan, mut next) = (Loan::default(), ptr::null());
+pub fn lend_completion(completion: Completion) -> *const EngineCompletion {
+    let mut loan = Loan::default();
+    let first = keep_completion(completion, &mut loan);
+    loan.lend(first)
+}
+
+/// Converts the first reply. The loan keeps all that it points to, the other replies included.
+pub fn keep_completion(mut completion: Completion, loan: &mut Loan) -> EngineCompletion {
+    let mut next = ptr::null();
     while let Some(other) = completion.others.pop() {
-        let other = convert(other, next, &mut loan);
+        let other = convert(other, next, loan);
         next = loan.keep(vec![other]);
     }
-    let first = convert(completion, next, &mut loan);
-    loan.lend(first)
+    convert(completion, next, loan)
 }
 
 fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loan) -> EngineCompletion {
@@ -180,86 +185,4 @@ fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loa
         schema_error_len: completion.schema_error.as_ref().map_or(0, String::len) as u64,
         schema_error: loan.keep_text(completion.schema_error.unwrap_or_default()),
     }
-}
-
-/// Takes the oldest completion, or gives NULL if there is none. Free it with engine_free.
-#[unsafe(no_mangle)]
-pub extern "C" fn engine_poll_completed(
-    engine: EngineHandle,
-    completion: Option<&mut *const EngineCompletion>,
-    error: Option<&mut *const c_char>,
-) -> EngineStatus {
-    with_engine(engine, error, |engine| {
-        let completion = required("completion", completion)?;
-        *completion = engine.poll_completed().map_or(ptr::null(), lend);
-        Ok(())
-    })
-}
-
-/// Takes the next piece of text from any request with `stream` set, or gives NULL if there is none. Free it with
-/// engine_free. A piece is whole UTF-8 and never part of a stop string. A request's pieces add up to its completion's
-/// text, and all are queued before the completion is. Those of its reasoning come first, and only with
-/// `stream_reasoning`. Reply i of a request for `n` has its id plus i, which no other request gets.
-#[unsafe(no_mangle)]
-pub extern "C" fn engine_poll_text(
-    engine: EngineHandle,
-    id: Option<&mut EngineRequestId>,
-    text: Option<&mut *const c_char>,
-    text_len: Option<&mut u64>,
-    is_reasoning: Option<&mut u32>,
-    error: Option<&mut *const c_char>,
-) -> EngineStatus {
-    engine_poll_piece(engine, id, text, text_len, is_reasoning, None, error)
-}
-
-/// A tool call that is being written. One that the reply's end cuts short is not in the completion.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct EngineStreamedCall {
-    pub size: u64,
-    /// Its place among the reply's calls.
-    pub index: u64,
-    pub id: *const c_char,
-    pub id_len: u64,
-    /// The tool's name.
-    pub name: *const c_char,
-    pub name_len: u64,
-}
-
-/// As engine_poll_text, but it also takes the pieces of requests with `stream_tool_calls`, which engine_poll_text
-/// discards. For those it gives a `call`, and otherwise NULL; free it with engine_free. The text is then the next part
-/// of that call's JSON arguments, and may be empty in its first piece.
-#[unsafe(no_mangle)]
-pub extern "C" fn engine_poll_piece(
-    engine: EngineHandle,
-    id: Option<&mut EngineRequestId>,
-    text: Option<&mut *const c_char>,
-    text_len: Option<&mut u64>,
-    is_reasoning: Option<&mut u32>,
-    call: Option<&mut *const EngineStreamedCall>,
-    error: Option<&mut *const c_char>,
-) -> EngineStatus {
-    with_engine(engine, error, |engine| {
-        let text = required("text", text)?;
-        let mut piece = std::iter::from_fn(|| engine.poll_text()).find(|piece| call.is_some() || piece.call.is_none());
-        put(id, piece.as_ref().map_or(0, |piece| piece.id.0 + piece.index as u64));
-        put(text_len, piece.as_ref().map_or(0, |piece| piece.text.len() as u64));
-        put(is_reasoning, piece.as_ref().is_some_and(|piece| piece.is_reasoning).into());
-        put(call, piece.as_mut().and_then(|piece| piece.call.take()).map_or(ptr::null(), lend_call));
-        *text = piece.map_or(ptr::null(), |piece| lend_text(piece.text, None));
-        Ok(())
-    })
-}
-
-fn lend_call(call: StreamedCall) -> *const EngineStreamedCall {
-    let mut loan = Loan::default();
-    let call = EngineStreamedCall {
-        size: size_of::<EngineStreamedCall>() as u64,
-        index: call.index as u64,
-        id_len: call.id.len() as u64,
-        id: loan.keep_text(call.id),
-        name_len: call.name.len() as u64,
-        name: loan.keep_text(call.name),
-    };
-    loan.lend(call)
 }

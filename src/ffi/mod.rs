@@ -19,6 +19,7 @@ mod running;
 mod controls;
 
 mod completion;
+mod events;
 
 mod info;
 

@@ -53,19 +53,25 @@ static void a_call_comes_back_parsed(EngineHandle engine) {
     engine_free(done);
 
     request.stream_tool_calls = 1;
-    done = run(engine, request);
-    char arguments[64] = "";
-    const char *piece;
-    const EngineStreamedCall *call;
-    while (OK(engine_poll_piece(engine, NULL, &piece, NULL, NULL, &call, &error)), piece) {
-        CHECK(call && call->index == 0 && !strcmp(call->name, "go") && strstr(done->tool_calls_json, call->id));
-        strcat(arguments, piece);
-        engine_free(piece);
-        engine_free(call);
+    EngineRequestId id;
+    OK(engine_submit(engine, &request, &id, &error));
+    for (uint64_t unfinished = 1; unfinished;) OK(engine_step(engine, ENGINE_WHOLE_PASS, &unfinished, &error));
+    char arguments[64] = "", call_id[64] = "";
+    const EngineEvent *event;
+    while (OK(engine_poll_event(engine, &event, &error)), !event->completion) {
+        CHECK(event->id == id && event->call && event->call->index == 0 && !strcmp(event->call->name, "go"));
+        strcpy(call_id, event->call->id);
+        strcat(arguments, event->text);
+        engine_free(event);
     }
-    CHECK(!call && !strcmp(arguments, done->tool_arguments[0]));
-    engine_free(done);
+    CHECK(event->id == id && !event->call && !event->text_len);
+    CHECK(!strcmp(arguments, event->completion->tool_arguments[0]));
+    CHECK(call_id[0] && strstr(event->completion->tool_calls_json, call_id));
+    engine_free(event);
+    OK(engine_poll_event(engine, &event, &error));
+    CHECK(!event);
 
+    const char *piece;
     engine_free(run(engine, request));
     OK(engine_poll_text(engine, NULL, &piece, NULL, NULL, &error));
     CHECK(!piece);

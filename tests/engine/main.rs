@@ -16,6 +16,7 @@ mod faulty_backend;
 mod filter;
 mod fitting;
 mod foreign_json;
+mod handles;
 mod kernels;
 mod native_calls;
 #[cfg(target_os = "linux")]

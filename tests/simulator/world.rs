@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use engine::{
-    AdapterChoice, AdapterId, Completion, Engine, Error, ErrorKind, Finish, Options, Request, RequestId, SessionId,
-    Stats,
+    AdapterChoice, AdapterId, Completion, Engine, Error, ErrorKind, Event, Finish, Options, Piece, Reply, Request,
+    RequestId, SessionId, Stats,
 };
 use fastrand::Rng;
 
@@ -64,6 +64,8 @@ pub struct World<'a> {
     pub setup: &'a Setup,
     pub journal: Journal,
     pub open: BTreeMap<RequestId, Record>,
+    /// Of the open requests that were started, and not submitted.
+    replies: Vec<Reply>,
     pub ended: Vec<Ended>,
     pub sessions: BTreeMap<SessionId, Conversation>,
     pub saves: Saves,
@@ -87,6 +89,7 @@ impl<'a> World<'a> {
             setup,
             journal,
             open: BTreeMap::new(),
+            replies: Vec::new(),
             ended: Vec::new(),
             sessions: BTreeMap::new(),
             saves: Saves::default(),
@@ -115,7 +118,15 @@ impl<'a> World<'a> {
         request.adapter = adapter.map(|(id, _)| AdapterChoice { id, scale: one_of(rng, &[1.0, 1.0, -0.5, 0.0]) });
         whole.adapter = request.adapter;
         let is_tight = self.is_budget_tight();
-        let outcome = self.engine.submit(request.clone());
+        let outcome = if one_in(rng, 3) {
+            self.engine.start(request.clone()).map(|reply| {
+                let id = reply.id();
+                self.replies.push(reply);
+                id
+            })
+        } else {
+            self.engine.submit(request.clone())
+        };
         self.journal.note(format!("submit {}: {outcome:?}", requests::describe(&request)));
 
         if let Err(error) = &outcome {
@@ -162,24 +173,31 @@ impl<'a> World<'a> {
             record.met_tight_budget |= is_tight;
             record.may_be_refused &= self.engine.status(id).unwrap().prompt_tokens == 0;
         }
-        // A request's pieces are queued before its completion, so all of them are there after it.
-        let completions: Vec<_> = std::iter::from_fn(|| self.engine.poll_completed()).collect();
-        while let Some(piece) = self.engine.poll_text() {
-            let record = self.open.get_mut(&piece.id).expect("no piece follows its completion");
-            let reply = &mut record.replies[piece.index];
-            if piece.call.is_some() {
-                testkit::host::add_call_piece(&mut reply.streamed_calls, piece);
-                continue;
-            }
-            let streamed = if piece.is_reasoning { &mut reply.streamed_reasoning } else { &mut reply.streamed_text };
-            streamed.push_str(&piece.text);
+        let mut events: Vec<_> = std::iter::from_fn(|| self.engine.poll_event()).collect();
+        for reply in &mut self.replies {
+            events.extend(std::iter::from_fn(|| reply.try_next().unwrap()));
         }
-        for completion in completions {
-            if !saves::take_completion(self, &completion) {
-                self.take_completion(completion);
+        for event in events {
+            match event {
+                Event::Piece(piece) => self.take_piece(piece),
+                Event::Completed(completion) if saves::take_completion(self, &completion) => {}
+                Event::Completed(completion) => self.take_completion(*completion),
             }
         }
+        self.replies.retain(|reply| self.open.contains_key(&reply.id()));
         invariants::check(self);
+    }
+
+    fn take_piece(&mut self, piece: Piece) {
+        let record = self.open.get_mut(&piece.id).expect("no piece follows its completion");
+        let reply = &mut record.replies[piece.index];
+        if piece.call.is_some() {
+            testkit::host::add_call_piece(&mut reply.streamed_calls, piece);
+        } else if piece.is_reasoning {
+            reply.streamed_reasoning.push_str(&piece.text);
+        } else {
+            reply.streamed_text.push_str(&piece.text);
+        }
     }
 
     fn take_completion(&mut self, completion: Completion) {

@@ -98,13 +98,13 @@ namespace LibEngine
         public static extern int engine_workers_destroy(ulong @workers, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_poll_event(ulong @engine, out EngineEvent* @event, out byte* @error);
+
+        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_poll_completed(ulong @engine, out EngineCompletion* @completion, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_poll_text(ulong @engine, out ulong @id, out byte* @text, out ulong @text_len, out uint @is_reasoning, out byte* @error);
-
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
-        public static extern int engine_poll_piece(ulong @engine, out ulong @id, out byte* @text, out ulong @text_len, out uint @is_reasoning, out EngineStreamedCall* @call, out byte* @error);
 
         [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_stats(ulong @engine, EngineStats* @stats, out byte* @error);
@@ -1285,6 +1285,40 @@ namespace LibEngine
     }
 
     [StructLayout(LayoutKind.Sequential)]
+    internal unsafe struct EngineStreamedCall
+    {
+        public ulong size;
+        public ulong index;
+        public byte* id;
+        public ulong id_len;
+        public byte* name;
+        public ulong name_len;
+    }
+
+    /// <summary>
+    /// A tool call that is being written. One that the reply's end cuts short is not in the completion.
+    /// </summary>
+    public sealed unsafe partial class StreamedCall
+    {
+        /// <summary>
+        /// Its place among the reply's calls.
+        /// </summary>
+        public ulong Index { get; }
+        public string Id { get; }
+        /// <summary>
+        /// The tool's name.
+        /// </summary>
+        public string Name { get; }
+
+        internal StreamedCall(in EngineStreamedCall raw)
+        {
+            Index = raw.index;
+            Id = Copy.Text(raw.id, raw.id_len);
+            Name = Copy.Text(raw.name, raw.name_len);
+        }
+    }
+
+    [StructLayout(LayoutKind.Sequential)]
     internal unsafe struct EngineCompletion
     {
         public ulong size;
@@ -1471,37 +1505,16 @@ namespace LibEngine
     }
 
     [StructLayout(LayoutKind.Sequential)]
-    internal unsafe struct EngineStreamedCall
+    internal unsafe struct EngineEvent
     {
         public ulong size;
-        public ulong index;
-        public byte* id;
-        public ulong id_len;
-        public byte* name;
-        public ulong name_len;
-    }
-
-    /// <summary>
-    /// A tool call that is being written. One that the reply's end cuts short is not in the completion.
-    /// </summary>
-    public sealed unsafe partial class StreamedCall
-    {
-        /// <summary>
-        /// Its place among the reply's calls.
-        /// </summary>
-        public ulong Index { get; }
-        public string Id { get; }
-        /// <summary>
-        /// The tool's name.
-        /// </summary>
-        public string Name { get; }
-
-        internal StreamedCall(in EngineStreamedCall raw)
-        {
-            Index = raw.index;
-            Id = Copy.Text(raw.id, raw.id_len);
-            Name = Copy.Text(raw.name, raw.name_len);
-        }
+        public ulong id;
+        public ulong reply;
+        public byte* text;
+        public ulong text_len;
+        public ulong is_reasoning;
+        public EngineStreamedCall* call;
+        public EngineCompletion* completion;
     }
 
     [StructLayout(LayoutKind.Sequential)]

@@ -194,6 +194,14 @@ export const MEMBERS = {
     prompt_tokens_done: "uint64_t",
     generated_tokens: "uint64_t",
   },
+  EngineStreamedCall: {
+    size: "uint64_t",
+    index: "uint64_t",
+    id: "void *",
+    id_len: "uint64_t",
+    name: "void *",
+    name_len: "uint64_t",
+  },
   EngineCompletion: {
     size: "uint64_t",
     id: "uint64_t",
@@ -245,13 +253,15 @@ export const MEMBERS = {
     schema_error: "void *",
     schema_error_len: "uint64_t",
   },
-  EngineStreamedCall: {
+  EngineEvent: {
     size: "uint64_t",
-    index: "uint64_t",
-    id: "void *",
-    id_len: "uint64_t",
-    name: "void *",
-    name_len: "uint64_t",
+    id: "uint64_t",
+    reply: "uint64_t",
+    text: "void *",
+    text_len: "uint64_t",
+    is_reasoning: "uint64_t",
+    call: "void *",
+    completion: "void *",
   },
   EngineStats: {
     size: "uint64_t",
@@ -523,6 +533,11 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     promptTokensDone: ["number", "prompt_tokens_done", "", "uint64_t"],
     generatedTokens: ["number", "generated_tokens", "", "uint64_t"],
   },
+  EngineStreamedCall: {
+    index: ["number", "index", "", "uint64_t"],
+    id: ["text", "id", "id_len", "char"],
+    name: ["text", "name", "name_len", "char"],
+  },
   EngineCompletion: {
     id: ["number", "id", "", "uint64_t"],
     finish: ["choice", "finish", "", "FINISH"],
@@ -554,10 +569,7 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     schemaError: ["text", "schema_error", "schema_error_len", "char"],
     saved: ["bytes", "saved", "saved_len", "uint8_t"],
   },
-  EngineStreamedCall: {
-    index: ["number", "index", "", "uint64_t"],
-    id: ["text", "id", "id_len", "char"],
-    name: ["text", "name", "name_len", "char"],
+  EngineEvent: {
   },
   EngineStats: {
     requestsPending: ["number", "requests_pending", "", "uint64_t"],
@@ -723,9 +735,9 @@ export const FUNCTIONS = {
   engine_set_background_duty: ["int32_t", ["uint64_t", "uint32_t"], ["void *"]],
   engine_workers_create: ["int32_t", ["uint64_t", "void *", "uint64_t", "uint32_t"], ["uint64_t", "void *"]],
   engine_workers_destroy: ["int32_t", ["uint64_t"], ["void *"]],
+  engine_poll_event: ["int32_t", ["uint64_t"], ["void *", "void *"]],
   engine_poll_completed: ["int32_t", ["uint64_t"], ["void *", "void *"]],
   engine_poll_text: ["int32_t", ["uint64_t"], ["uint64_t", "void *", "uint64_t", "uint32_t", "void *"]],
-  engine_poll_piece: ["int32_t", ["uint64_t"], ["uint64_t", "void *", "uint64_t", "uint32_t", "void *", "void *"]],
   engine_stats: ["int32_t", ["uint64_t", "inout EngineStats"], ["void *"]],
   engine_info: ["int32_t", ["uint64_t"], ["void *", "void *"]],
   engine_tokenize: ["int32_t", ["uint64_t", "void *", "uint64_t", "uint32_t", "uint32_t"], ["void *", "uint64_t", "void *"]],

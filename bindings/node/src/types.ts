@@ -282,6 +282,15 @@ export interface RequestStatus {
   generatedTokens: number;
 }
 
+/** A tool call that is being written. One that the reply's end cuts short is not in the completion. */
+export interface StreamedCall {
+  /** Its place among the reply's calls. */
+  index: number;
+  id: string;
+  /** The tool's name. */
+  name: string;
+}
+
 /** How a request ended. */
 export interface Completion {
   id: number;
@@ -342,15 +351,6 @@ export interface Completion {
   promptTopLogprobs: number[];
   /** Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit. */
   schemaError: string;
-}
-
-/** A tool call that is being written. One that the reply's end cuts short is not in the completion. */
-export interface StreamedCall {
-  /** Its place among the reply's calls. */
-  index: number;
-  id: string;
-  /** The tool's name. */
-  name: string;
 }
 
 /** Counts run from creation. Percentiles are within 2% of the true value, and never below it. */

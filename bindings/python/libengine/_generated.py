@@ -212,6 +212,17 @@ class EngineRequestStatus(c.Structure):
     )
 
 
+class EngineStreamedCall(c.Structure):
+    _fields_ = (
+        ('size', c.c_uint64),
+        ('index', c.c_uint64),
+        ('id', c.c_void_p),
+        ('id_len', c.c_uint64),
+        ('name', c.c_void_p),
+        ('name_len', c.c_uint64),
+    )
+
+
 class EngineCompletion(c.Structure):
     _fields_ = (
         ('size', c.c_uint64),
@@ -266,14 +277,16 @@ class EngineCompletion(c.Structure):
     )
 
 
-class EngineStreamedCall(c.Structure):
+class EngineEvent(c.Structure):
     _fields_ = (
         ('size', c.c_uint64),
-        ('index', c.c_uint64),
-        ('id', c.c_void_p),
-        ('id_len', c.c_uint64),
-        ('name', c.c_void_p),
-        ('name_len', c.c_uint64),
+        ('id', c.c_uint64),
+        ('reply', c.c_uint64),
+        ('text', c.c_void_p),
+        ('text_len', c.c_uint64),
+        ('is_reasoning', c.c_uint64),
+        ('call', c.c_void_p),
+        ('completion', c.c_void_p),
     )
 
 
@@ -558,6 +571,11 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'prompt_tokens_done': ('number', 'prompt_tokens_done', '', ''),
         'generated_tokens': ('number', 'generated_tokens', '', ''),
     },
+    EngineStreamedCall: {
+        'index': ('number', 'index', '', ''),
+        'id': ('text', 'id', 'id_len', ''),
+        'name': ('text', 'name', 'name_len', ''),
+    },
     EngineCompletion: {
         'id': ('number', 'id', '', ''),
         'finish': ('choice', 'finish', '', 'FINISH'),
@@ -589,10 +607,7 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'schema_error': ('text', 'schema_error', 'schema_error_len', ''),
         'saved': ('bytes', 'saved', 'saved_len', ''),
     },
-    EngineStreamedCall: {
-        'index': ('number', 'index', '', ''),
-        'id': ('text', 'id', 'id_len', ''),
-        'name': ('text', 'name', 'name_len', ''),
+    EngineEvent: {
     },
     EngineStats: {
         'requests_pending': ('number', 'requests_pending', '', ''),
@@ -758,9 +773,9 @@ FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {
     'engine_set_background_duty': (c.c_int32, [c.c_uint64, c.c_uint32], [c.c_void_p]),
     'engine_workers_create': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32], [c.c_uint64, c.c_void_p]),
     'engine_workers_destroy': (c.c_int32, [c.c_uint64], [c.c_void_p]),
+    'engine_poll_event': (c.c_int32, [c.c_uint64], [c.c_void_p, c.c_void_p]),
     'engine_poll_completed': (c.c_int32, [c.c_uint64], [c.c_void_p, c.c_void_p]),
     'engine_poll_text': (c.c_int32, [c.c_uint64], [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32, c.c_void_p]),
-    'engine_poll_piece': (c.c_int32, [c.c_uint64], [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32, c.c_void_p, c.c_void_p]),
     'engine_stats': (c.c_int32, [c.c_uint64, c.c_void_p], [c.c_void_p]),
     'engine_info': (c.c_int32, [c.c_uint64], [c.c_void_p, c.c_void_p]),
     'engine_tokenize': (c.c_int32, [c.c_uint64, c.c_void_p, c.c_uint64, c.c_uint32, c.c_uint32], [c.c_void_p, c.c_uint64, c.c_void_p]),

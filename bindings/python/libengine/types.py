@@ -268,6 +268,16 @@ class RequestStatus:
     generated_tokens: int
 
 
+# A tool call that is being written. One that the reply's end cuts short is not in the completion.
+@dataclass(frozen=True)
+class StreamedCall:
+    # Its place among the reply's calls.
+    index: int
+    id: str
+    # The tool's name.
+    name: str
+
+
 # How a request ended.
 @dataclass(frozen=True)
 class Completion:
@@ -323,16 +333,6 @@ class Completion:
     prompt_top_logprobs: list[float]
     # Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit.
     schema_error: str
-
-
-# A tool call that is being written. One that the reply's end cuts short is not in the completion.
-@dataclass(frozen=True)
-class StreamedCall:
-    # Its place among the reply's calls.
-    index: int
-    id: str
-    # The tool's name.
-    name: str
 
 
 # Counts run from creation. Percentiles are within 2% of the true value, and never below it.

@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use engine::Source;
-use indicatif::{ProgressBar, ProgressStyle};
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::cache::{home, setting};
-use crate::note;
+use super::report::Report;
 
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(300));
 /// Enough for the header of most safetensors files.
@@ -24,10 +23,11 @@ pub struct Client {
     agent: Agent,
     endpoint: String,
     token: Option<String>,
+    pub report: Report,
 }
 
 impl Client {
-    pub fn new() -> Result<Self> {
+    pub fn new(report: Report) -> Result<Self> {
         let offline = setting("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
         ensure!(!["1", "on", "yes", "true"].contains(&&*offline), "it is not in the cache, and HF_HUB_OFFLINE is set");
         #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
@@ -42,6 +42,7 @@ impl Client {
             agent: config.build().into(),
             endpoint: setting("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
             token: setting("HF_TOKEN").or_else(|| fs::read_to_string(home().ok()?.join("token")).ok()),
+            report,
         })
     }
 
@@ -118,14 +119,8 @@ impl Client {
         io::Seek::seek(&mut part, io::SeekFrom::Start(start))?;
 
         let name = path.file_name().unwrap_or_default().display().to_string();
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-        let bar = ProgressBar::new(start + response.body().content_length().unwrap_or(0)).with_style(style);
-        if bar.is_hidden() {
-            note(format_args!("downloading {name}"));
-        }
-        let bar = bar.with_message(name).with_position(start);
-        io::copy(&mut bar.wrap_read(response.into_body().into_reader()), &mut part)?;
-        bar.finish_and_clear();
+        let total = start + response.body().content_length().unwrap_or(0);
+        self.report.copy(&name, start, total, response.into_body().into_reader(), &mut part)?;
         part.sync_all()?;
         Ok(fs::rename(part_path, path)?)
     }

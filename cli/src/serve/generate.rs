@@ -8,12 +8,12 @@ use std::sync::Arc;
 use axum::Json;
 use axum::response::sse::{self, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
-use engine::{Completion, Piece, Request};
+use engine::{Completion, Event, Piece, Request};
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 
 use super::body::Body;
-use super::dispatch::{Event, Running};
+use super::dispatch::Running;
 use super::error::{ApiError, Result};
 use super::{Server, chat, settings};
 
@@ -139,7 +139,7 @@ impl Order {
                     let deltas = Delta::of_piece(&piece, begins_call);
                     deltas.flat_map(|delta| writer.delta(place, piece.index, delta)).collect()
                 }
-                Ok(Some((place, Event::Ended(completion)))) => writer.ending(place, &completion),
+                Ok(Some((place, Event::Completed(completion)))) => writer.ending(place, &completion),
                 Ok(None) => writer.closing(None),
                 Err(error) => writer.closing(Some(error)),
             })

@@ -128,7 +128,7 @@ impl Serve {
         runtime.block_on(async { forward_signals(&stop) })?;
         let (stepped, budget) = (server.clone(), self.engine.step_budget());
         let stepper = std::thread::spawn(move || {
-            let outcome = stepped.dispatch.step_until_closed(budget, &stepped.metrics);
+            let outcome = stepped.dispatch.step_until_closed(budget);
             let _ = stop.send(());
             outcome
         });

@@ -174,6 +174,25 @@ fn an_encoder_that_was_cached_without_its_modules_gets_them_or_is_known_to_have_
 }
 
 #[test]
+fn another_program_gets_progress_and_the_outcome_as_json_lines() {
+    let hub = Hub::start();
+    let served = hub.commit("c0ffee").join("a.gguf");
+    large_gguf("phi3").write(&served);
+    let lines = |name| {
+        let ended = hub.cli(&["fetch", "--json", name], "secret");
+        assert_eq!(ended.stderr, "");
+        ended.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<serde_json::Value>>()
+    };
+    let bytes = served.metadata().unwrap().len();
+    let progress = serde_json::json!({"file": "a.gguf", "bytes": bytes, "total_bytes": bytes});
+    let path = serde_json::json!({"path": hub.cached("c0ffee/a.gguf")});
+    assert!(lines("maker/tiny/a.gguf").ends_with(&[progress, path.clone()]));
+    assert_eq!(lines("maker/tiny/a.gguf"), [path]);
+    assert!(lines("maker/tiny/b.gguf")[0]["error"].as_str().unwrap().contains("has no b.gguf"));
+    assert_eq!(lines("./no/such.gguf"), [serde_json::json!({"path": "./no/such.gguf"})]);
+}
+
+#[test]
 fn one_gguf_file_is_fetched_by_name() {
     let hub = Hub::start();
     // Their loaders read small tensors, such as divisors, which the check must do without.

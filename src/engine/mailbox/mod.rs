@@ -3,6 +3,7 @@
 //! It lies under one lock, and no call here takes longer for a longer queue. That is why submitting, cancelling and
 //! polling never wait for a step. A request ends in one place, [`Mailbox::complete_if_ended`], and so exactly once.
 
+mod event_queue;
 mod events;
 mod promises;
 mod ticket;
@@ -12,16 +13,18 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use event_queue::QueuedEvent;
+pub use events::Delivery;
 use events::Events;
 pub use promises::{Lengths, Promises, check_budget};
 pub use ticket::{Ticket, Whereabouts};
 
 use super::adapters::Adapters;
+use super::completion::{Finish, Status};
 use super::controls::Controls;
 use super::ended::{EndedRequest, EndedSequence};
 use super::grammars::BuiltMatcher;
 use super::prepare::{Lane, Preparation, PreparationQueue, Urgency};
-use super::request::{Finish, Status};
 use super::saves::{Restoring, Transferred};
 use super::session::Sessions;
 use super::stats::{Meter, Stats};
@@ -398,14 +401,41 @@ impl Mailbox {
             self.commands.push_back(Command::Unpin(id));
         }
         self.meter.count_finish(ended.finish());
-        self.events.ended.push_back(Box::new(ended));
+        if let Some(unwanted) = self.events.push_ended(Box::new(ended)) {
+            self.discard_ended(unwanted);
+        }
         self.changes += 1;
     }
 
     pub fn take_ended(&mut self) -> Option<Box<EndedRequest>> {
-        let ended = self.events.ended.pop_front()?;
+        let ended = self.events.polled.pop_ended()?;
         self.counts.bytes -= ended.bytes;
         Some(ended)
+    }
+
+    /// The next event of the request that has this listener, or else of all that have none.
+    pub fn take_event(&mut self, listener: Option<RequestId>) -> Option<QueuedEvent> {
+        let event = match listener {
+            Some(id) => self.events.pop_for_listener(id)?,
+            None => self.events.polled.pop()?,
+        };
+        if let QueuedEvent::Ended(ended) = &event {
+            self.counts.bytes -= ended.bytes;
+        }
+        Some(event)
+    }
+
+    /// Cancels the request of a listener that leaves, and drops its events.
+    pub fn abandon(&mut self, id: RequestId, now_us: u64) {
+        match self.events.remove_listener(id) {
+            Some(ended) => self.discard_ended(ended),
+            None => self.stop_request(id, &Finish::Cancelled, now_us),
+        }
+    }
+
+    fn discard_ended(&mut self, ended: Box<EndedRequest>) {
+        self.counts.bytes -= ended.bytes;
+        self.preparation.discard(ended);
     }
 
     /// Ends whatever the stepper has not.
@@ -456,7 +486,8 @@ impl Mailbox {
 
     /// Panics unless the counts are those of the tickets. Returns the sequences that the scheduler should have.
     pub fn audit(&self) -> Vec<SequenceId> {
-        let mut counts = Counts { bytes: self.events.ended.iter().map(|ended| ended.bytes).sum(), ..Counts::default() };
+        let mut counts = Counts { bytes: self.events.ended().map(|ended| ended.bytes).sum(), ..Counts::default() };
+        self.events.audit();
         let mut scheduled = Vec::new();
         for (&request, ticket) in &self.tickets {
             assert!(!ticket.has_ended(), "a request that has ended has no completion");

@@ -2,8 +2,8 @@
 
 use super::promises::{Lengths, Promise, Promises};
 use crate::engine::adapters::HeldAdapter;
+use crate::engine::completion::{Finish, Status};
 use crate::engine::ended::EndedSequence;
-use crate::engine::request::{Finish, Status};
 use crate::sched::{SessionId, State};
 
 pub enum Whereabouts {

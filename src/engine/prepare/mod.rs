@@ -16,9 +16,10 @@ use prompt::Encoded;
 pub use queue::{Lane, Preparation, PreparationQueue, Urgency};
 
 use super::Shared;
+use super::completion::Finish;
 use super::grammars::NamedGrammar;
 use super::mailbox::{Mailbox, Ready};
-use super::request::{Finish, Prompt, Request};
+use super::request::{Prompt, Request};
 use super::session::Past;
 use super::task::{Generation, Prepared, Task};
 use crate::constraint::GrammarSource;

@@ -14,10 +14,10 @@ use restore::{Checked, read_file};
 pub use restore::{KvImport, Opened, RestoredKv};
 use write::Snapshot;
 
+use super::completion::Finish;
 use super::driver::Driver;
 use super::mailbox::{Command, Ticket};
 use super::prepare::{Lane, Preparation, Urgency};
-use super::request::Finish;
 use super::{Engine, Shared};
 use crate::Result;
 use crate::error::{catch_panic, ensure, error, within};

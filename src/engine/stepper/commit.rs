@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::pass::Abandoned;
 use super::{Phase, Stepper, Work};
+use crate::engine::completion::{Finish, Status};
 use crate::engine::member::Taken;
-use crate::engine::request::{Finish, Status};
 use crate::engine::speculation::DraftSource;
 use crate::error::catch_panic;
 use crate::kv::common_len;

@@ -3,9 +3,9 @@
 use super::Stepper;
 use crate::Error;
 use crate::engine::Shared;
+use crate::engine::completion::Finish;
 use crate::engine::ended::EndedSequence;
 use crate::engine::member::Member;
-use crate::engine::request::Finish;
 use crate::engine::session::TurnEnd;
 use crate::error::catch_panic;
 use crate::model::PAGE_TOKENS;

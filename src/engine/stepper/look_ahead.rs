@@ -3,7 +3,7 @@
 use super::{Phase, Stepper, Work};
 use crate::Result;
 use crate::backend::Limit;
-use crate::engine::request::Finish;
+use crate::engine::completion::Finish;
 use crate::engine::speculation::DraftSource;
 use crate::error::catch_panic;
 use crate::model::PAGE_TOKENS;
