@@ -11,7 +11,7 @@ use futures_core::Stream;
 
 use crate::engine::driver::Driver;
 use crate::engine::mailbox::Delivery;
-use crate::engine::{Completion, Engine, Event, Request, Shared};
+use crate::engine::{Completion, Engine, Event, Finish, Request, Shared};
 use crate::error::{ensure, error};
 use crate::sched::RequestId;
 use crate::system::Process;
