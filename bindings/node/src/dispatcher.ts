@@ -1,15 +1,34 @@
 import koffi from "koffi";
 import { CHOICES } from "./generated.js";
-import { decode, take, takeText } from "./marshal.js";
+import { decode, take } from "./marshal.js";
 import { call, callOnPool, EngineError, structs, type Address } from "./native.js";
-import type { Reply } from "./reply.js";
-import type { Completion, StreamedCall } from "./types.js";
+import type { Piece, Reply } from "./reply.js";
+import type { Completion } from "./types.js";
 
 // A wait holds one of Node's pool threads, and `process.exit` waits for those.
 const WAIT_US = 100_000;
 
-function takeCall(address: Address): StreamedCall {
-  return take(address, () => decode("EngineStreamedCall", koffi.decode(address, structs.EngineStreamedCall)));
+interface RawEvent {
+  id: number;
+  reply: number;
+  text: Address;
+  text_len: number;
+  is_reasoning: number;
+  call: Address | null;
+  completion: Address | null;
+}
+
+function readPiece(event: RawEvent): Piece {
+  const text = koffi.decode.string(event.text, event.text_len);
+  const piece: Piece = { text, isReasoning: event.is_reasoning !== 0, reply: event.reply };
+  if (event.call) piece.call = decode("EngineStreamedCall", koffi.decode(event.call, structs.EngineStreamedCall));
+  return piece;
+}
+
+function readOutcome(address: Address): Completion | EngineError {
+  const raw = koffi.decode(address, structs.EngineCompletion);
+  if (raw.status) return new EngineError(raw.status, koffi.decode.string(raw.error, raw.error_len));
+  return decode<Completion>("EngineCompletion", raw);
 }
 
 /** Hands an engine's events to their replies. It waits only while there are some, so an idle process can exit. */
@@ -22,8 +41,8 @@ export class Dispatcher {
     this.#handle = handle;
   }
 
-  follow(reply: Reply, n: number): void {
-    for (let index = 0; index < n; index++) this.#replies.set(reply.id + index, reply);
+  follow(reply: Reply): void {
+    this.#replies.set(reply.id, reply);
     if (!this.#isRunning) void this.#run();
   }
 
@@ -32,7 +51,7 @@ export class Dispatcher {
     try {
       while (this.#replies.size) {
         await callOnPool("engine_wait", this.#handle, WAIT_US);
-        this.#deliver();
+        this.#deliverAll();
       }
     } catch (error) {
       const closed = new EngineError(CHOICES.ERROR.cancelled, "the engine was closed");
@@ -42,31 +61,21 @@ export class Dispatcher {
     this.#isRunning = false;
   }
 
-  #deliver(): void {
-    // Completions are taken first: all their text is queued by then.
-    const outcomes = new Map<number, Completion | Error>();
+  #deliverAll(): void {
     for (;;) {
-      const [address] = call<[Address | null]>("engine_poll_completed", this.#handle);
-      if (!address) break;
-      take(address, () => {
-        const raw = koffi.decode(address, structs.EngineCompletion);
-        const failure = raw.status && new EngineError(raw.status, koffi.decode.string(raw.error, raw.error_len));
-        outcomes.set(raw.id, failure || decode("EngineCompletion", raw));
-      });
+      const [address] = call<[Address | null]>("engine_poll_event", this.#handle);
+      if (!address) return;
+      take(address, () => this.#deliver(koffi.decode(address, structs.EngineEvent)));
     }
-    for (;;) {
-      type Polled = [id: number, text: Address | null, length: number, isReasoning: number, call: Address | null];
-      const [id, address, length, isReasoning, callAddress] = call<Polled>("engine_poll_piece", this.#handle);
-      if (!address) break;
-      const text = takeText([address, length]);
-      const ofCall = callAddress ? { call: takeCall(callAddress) } : {};
-      const reply = this.#replies.get(id);
-      reply?.add({ text, isReasoning: isReasoning !== 0, reply: id - reply.id, ...ofCall });
-    }
-    for (const [id, outcome] of outcomes) {
-      const reply = this.#replies.get(id);
-      reply?.end(outcome);
-      for (let listed = id; reply && this.#replies.get(listed) === reply; listed++) this.#replies.delete(listed);
+  }
+
+  #deliver(event: RawEvent): void {
+    const reply = this.#replies.get(event.id);
+    if (event.completion) {
+      reply?.end(readOutcome(event.completion));
+      this.#replies.delete(event.id);
+    } else {
+      reply?.add(readPiece(event));
     }
   }
 }

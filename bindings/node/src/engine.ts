@@ -132,15 +132,15 @@ export class Engine extends Requester {
   }
 
   submit({ signal, ...request }: RequestSettings): Reply {
-    return this.#follow("engine_submit", [marshal.encodeRequest(request)], signal, Number(request.n ?? 1));
+    return this.#follow("engine_submit", [marshal.encodeRequest(request)], signal);
   }
 
   /** Makes a call that ends with a completion. */
-  #follow(name: FunctionName, inputs: unknown[], signal?: AbortSignal, replies = 1): Reply {
+  #follow(name: FunctionName, inputs: unknown[], signal?: AbortSignal): Reply {
     signal?.throwIfAborted();
     const [id] = call<[number]>(name, this.handle, ...inputs);
     const reply = new Reply(this, id, signal);
-    this.#dispatcher.follow(reply, replies);
+    this.#dispatcher.follow(reply);
     return reply;
   }
 
