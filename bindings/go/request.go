@@ -26,7 +26,7 @@ func (r requester) Submit(ctx context.Context, options ...RequestOption) (*Reply
 	if in.err != nil {
 		return nil, in.err
 	}
-	return engine.follow(ctx, uint64(raw.n), func(id *C.EngineRequestId, e errorOut) C.EngineStatus {
+	return engine.follow(ctx, func(id *C.EngineRequestId, e errorOut) C.EngineStatus {
 		return C.engine_submit(engine.handle, raw, id, e)
 	})
 }
@@ -34,7 +34,7 @@ func (r requester) Submit(ctx context.Context, options ...RequestOption) (*Reply
 type submitter = func(*C.EngineRequestId, errorOut) C.EngineStatus
 
 // follow makes a call that ends with a completion.
-func (engine *Engine) follow(ctx context.Context, replies uint64, submit submitter) (*Reply, error) {
+func (engine *Engine) follow(ctx context.Context, submit submitter) (*Reply, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
@@ -45,9 +45,7 @@ func (engine *Engine) follow(ctx context.Context, replies uint64, submit submitt
 		return nil, err
 	}
 	reply := newReply(ctx, engine, uint64(id))
-	for index := range replies {
-		engine.replies[reply.ID+index] = reply
-	}
+	engine.replies[reply.ID] = reply
 	return reply, nil
 }
 

@@ -55,7 +55,7 @@ func (engine *Engine) restore(ctx context.Context, submit submitter) (sessions [
 }
 
 func (engine *Engine) transfer(ctx context.Context, submit submitter) (Completion, error) {
-	reply, err := engine.follow(ctx, 1, submit)
+	reply, err := engine.follow(ctx, submit)
 	if err != nil {
 		return Completion{}, err
 	}
