@@ -1,6 +1,5 @@
 #nullable enable
 using System.Collections.Generic;
-using System.Linq;
 using System.Threading;
 
 namespace LibEngine
@@ -40,7 +39,7 @@ namespace LibEngine
             {
                 lock (Replies)
                 {
-                    foreach (var reply in Replies.Values.Distinct())
+                    foreach (var reply in Replies.Values)
                         reply.End(null, new EngineException(ErrorCode.Cancelled, "the engine was closed"));
                     Replies.Clear();
                 }
@@ -49,38 +48,28 @@ namespace LibEngine
 
         void Deliver()
         {
-            // Completions are taken first: all their text is queued by then.
-            var outcomes = new List<(Completion Completion, EngineException? Failure)>();
             while (true)
             {
-                EngineException.Check(Native.engine_poll_completed(engine, out var raw, out var error), error);
-                if (raw == null) break;
-                var code = (ErrorCode)raw->status;
-                var failure = code == 0 ? null : new EngineException(code, Copy.Text(raw->error));
-                outcomes.Add((new Completion(*raw), failure));
-                Native.engine_free(raw);
+                EngineException.Check(Native.engine_poll_event(engine, out var raw, out var error), error);
+                if (raw == null) return;
+                try { lock (Replies) Deliver(*raw); }
+                finally { Native.engine_free(raw); }
             }
-            while (true)
+        }
+
+        void Deliver(in EngineEvent raw)
+        {
+            var reply = Replies[raw.id];
+            if (raw.completion == null)
             {
-                int status = Native.engine_poll_piece(
-                    engine, out ulong id, out var text, out ulong length, out uint isReasoning, out var rawCall,
-                    out var error);
-                EngineException.Check(status, error);
-                if (text == null) break;
-                string piece = Copy.TakeText(text, length);
-                var call = rawCall == null ? null : new StreamedCall(*rawCall);
-                Native.engine_free(rawCall);
-                lock (Replies) Replies[id].Add(new Piece(piece, isReasoning != 0, (int)(id - Replies[id].Id), call));
+                var call = raw.call == null ? null : new StreamedCall(*raw.call);
+                reply.Add(new Piece(Copy.Text(raw.text, raw.text_len), raw.is_reasoning != 0, (int)raw.reply, call));
+                return;
             }
-            foreach (var (completion, failure) in outcomes)
-            {
-                lock (Replies)
-                {
-                    var reply = Replies[completion.Id];
-                    for (ulong id = reply.Id; Replies.GetValueOrDefault(id) == reply; id++) Replies.Remove(id);
-                    reply.End(completion, failure);
-                }
-            }
+            Replies.Remove(raw.id);
+            var code = (ErrorCode)raw.completion->status;
+            var failure = code == 0 ? null : new EngineException(code, Copy.Text(raw.completion->error));
+            reply.End(new Completion(*raw.completion), failure);
         }
     }
 }

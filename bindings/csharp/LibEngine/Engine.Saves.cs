@@ -39,7 +39,7 @@ namespace LibEngine
             {
                 uint flag = withKv ? 1u : 0u;
                 Check(engine_submit_save(Handle, ids, count, flag, text, length, out ulong id, out var error), error);
-                return Follow(id, 1, cancellation);
+                return Follow(id, cancellation);
             }
         }
 
@@ -54,7 +54,7 @@ namespace LibEngine
                     ? engine_submit_restore_file(Handle, data, count, out ulong id, out var error)
                     : engine_submit_restore(Handle, data, count, out id, out error);
                 Check(status, error);
-                return Follow(id, 1, cancellation);
+                return Follow(id, cancellation);
             }
         }
     }

@@ -236,16 +236,12 @@ namespace LibEngine
             lock (dispatcher.Replies)
             {
                 Check(engine_submit(Handle, &raw, out ulong id, out var error), error);
-                return Follow(id, raw.n, cancellation);
+                return Follow(id, cancellation);
             }
         }
 
         /// <summary>The dispatcher's replies have been locked since before the submission.</summary>
-        Reply Follow(ulong id, ulong replies, CancellationToken cancellation)
-        {
-            var reply = new Reply(this, id, cancellation);
-            for (ulong index = 0; index < replies; index++) dispatcher.Replies[id + index] = reply;
-            return reply;
-        }
+        Reply Follow(ulong id, CancellationToken cancellation) =>
+            dispatcher.Replies[id] = new Reply(this, id, cancellation);
     }
 }
