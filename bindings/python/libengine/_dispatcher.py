@@ -4,20 +4,23 @@ import ctypes as c
 import threading
 from collections.abc import Callable
 
-from ._generated import CHOICES, EngineCompletion
-from ._marshal import take_bytes, take_struct
+from ._generated import CHOICES, EngineCompletion, EngineEvent, EngineStreamedCall
+from ._marshal import decode
 from ._native import UNSET, EngineError, call, library
 from ._reply import CallPiece, Piece, Reply
-from .types import Completion, StreamedCall
+from .types import Completion
 
 
-def _take_outcome(address: int) -> tuple[int, Completion | Exception]:
-    raw = EngineCompletion.from_address(address)
-    if not raw.status:
-        return raw.id, take_struct(Completion, address)
-    failure = raw.id, EngineError(raw.status, c.string_at(raw.error, raw.error_len).decode())
-    library.engine_free(address)
-    return failure
+def _outcome(raw: EngineCompletion) -> Completion | EngineError:
+    if raw.status:
+        return EngineError(raw.status, c.string_at(raw.error, raw.error_len).decode())
+    completion: Completion = decode(raw)
+    return completion
+
+
+def _piece(event: EngineEvent) -> Piece:
+    piece = Piece(c.string_at(event.text, event.text_len).decode(), bool(event.is_reasoning), event.reply)
+    return CallPiece.of(piece, decode(EngineStreamedCall.from_address(event.call))) if event.call else piece
 
 
 class Dispatcher(threading.Thread):
@@ -38,7 +41,7 @@ class Dispatcher(threading.Thread):
             self._submitter = threading.get_ident()
             try:
                 reply = start()
-                self._replies.update(dict.fromkeys(reply._ids, reply))
+                self._replies[reply.id] = reply
                 return reply
             finally:
                 self._submitter = 0
@@ -51,31 +54,23 @@ class Dispatcher(threading.Thread):
         try:
             while True:
                 call("engine_wait", self._engine_handle, UNSET)
-                self._deliver()
+                while address := call("engine_poll_event", self._engine_handle):
+                    try:
+                        self._deliver(EngineEvent.from_address(address))
+                    finally:
+                        library.engine_free(address)
         except EngineError:
             with self._lock:
                 orphans, self._replies = self._replies, {}
-            for reply in set(orphans.values()):
+            for reply in orphans.values():
                 reply._end(EngineError(CHOICES["ERROR"]["cancelled"], "the engine was closed"))
 
-    def _deliver(self) -> None:
-        # Completions are taken first: all their text is queued by then.
-        outcomes = []
-        while address := call("engine_poll_completed", self._engine_handle):
-            outcomes.append(_take_outcome(address))
-        while (polled := call("engine_poll_piece", self._engine_handle))[1]:
-            request_id, address, length, is_reasoning, call_address = polled
-            with self._lock:
-                reply = self._replies.get(request_id)
-            text = take_bytes(address, length).decode()
-            tool_call = take_struct(StreamedCall, call_address) if call_address else None
-            if reply:  # Ctrl-C can come between a submission and its listing.
-                piece = Piece(text, bool(is_reasoning), request_id - reply.id)
-                reply._add(CallPiece.of(piece, tool_call) if tool_call else piece)
-        for request_id, outcome in outcomes:
-            with self._lock:
-                reply = self._replies.get(request_id)
-                for listed in reply._ids if reply else ():
-                    self._replies.pop(listed, None)
-            if reply:
-                reply._end(outcome)
+    def _deliver(self, event: EngineEvent) -> None:
+        with self._lock:
+            reply = self._replies.pop(event.id, None) if event.completion else self._replies.get(event.id)
+        if reply is None:  # Ctrl-C can come between a submission and its listing.
+            return
+        if event.completion:
+            reply._end(_outcome(EngineCompletion.from_address(event.completion)))
+        else:
+            reply._add(_piece(event))

@@ -115,11 +115,11 @@ class Engine(Requester):
 
     def submit(self, **request: Unpack[Request]) -> Reply:
         raw = raw_request(request)
-        return self._follow("engine_submit", c.byref(raw), replies=raw.n)
+        return self._follow("engine_submit", c.byref(raw))
 
-    def _follow(self, function: str, *inputs: Any, replies: int = 1) -> Reply:
+    def _follow(self, function: str, *inputs: Any) -> Reply:
         """Makes a call that ends with a completion."""
-        return self._dispatcher.submit(lambda: Reply(self, call(function, self._handle, *inputs), replies))
+        return self._dispatcher.submit(lambda: Reply(self, call(function, self._handle, *inputs)))
 
     def step(self, budget_us: int | None = None) -> int:
         """Works for this long, or for one whole pass, and gives the number of unfinished requests."""

@@ -60,9 +60,8 @@ class Reply:
     `async for` that is left only later; leaving `async with` cancels the request at once, and waits for its end.
     """
 
-    def __init__(self, engine: "Engine", request_id: int, n: int) -> None:
+    def __init__(self, engine: "Engine", request_id: int) -> None:
         self.id = request_id
-        self._ids = range(request_id, request_id + n)
         self._engine = engine
         self._outcome: Future[Completion] = _promise()
         # A chain that threads and tasks can both follow: each link gives a piece and the next link, or None.
