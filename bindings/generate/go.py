@@ -3,11 +3,13 @@
 import re
 
 from .header import NOTICE, Field, Header, Kind, Struct, choice_type, pascal
-from .wording import comment
+from .wording import Spelling, comment, reworded
 
 _NUMBERS = {"float": "float32", "double": "float64"}
 _INITIALISMS = re.compile(r"(Id|Cpu|Gpu|Cuda|Vram|Ram|Kv|Eos|Io|Json|Gbnf)(?=[A-Z]|$)")
 _SETTING_TYPES = {"EngineOptions": "Option", "EngineRequest": "RequestOption"}
+_MICROSECONDS = re.compile(r"_us(?=_|$)")
+_FUNCTIONS = {"engine_info": "Info", "engine_gpu": "GPUs", "engine_unpin": "Unpin", "engine_adapter_load": "LoadAdapter"}
 
 
 def _exported(name: str) -> str:
@@ -36,11 +38,27 @@ def _type(field: Field, is_input: bool) -> str:
     }[field.kind]
 
 
-def _setting(struct: Struct, field: Field, header: Header) -> list[str]:
+def _field_name(struct: Struct, field: Field, header: Header) -> str:
+    if not struct.is_input:
+        return _name(field.name)
     # Go has one namespace for both kinds, and an engine's setting is the default for a request's of the same name.
     of_requests = [other.name for each in header.structs if each.name == "Request" for other in each.fields]
     prefix = "WithDefault" if struct.name == "Options" and field.name in of_requests else "With"
-    member, count, name = f"raw.{field.member}", f"raw.{field.count}", prefix + _name(field.name)
+    return prefix + _name(field.name)
+
+
+def _constant_name(group: str, name: str) -> str:
+    return ("Err" if group == "ERROR" else _name(group)) + _name(name)
+
+
+def _comment(doc: str, prefix: str, header: Header, struct: Struct | None = None) -> list[str]:
+    spelling = Spelling(lambda owner, field: _field_name(owner, field, header), _constant_name, _FUNCTIONS, "-Inf")
+    # Go's comments write names without quotes.
+    return comment(re.sub(r"`(-?\w+)`", r"\1", reworded(doc, header, spelling, struct)), prefix)
+
+
+def _setting(struct: Struct, field: Field, header: Header) -> list[str]:
+    member, count, name = f"raw.{field.member}", f"raw.{field.count}", _field_name(struct, field, header)
     body = {
         Kind.NUMBER: f"set(&{member}, value)",
         Kind.CHOICE: f"set(&{member}, value)",
@@ -53,14 +71,21 @@ def _setting(struct: Struct, field: Field, header: Header) -> list[str]:
         Kind.ADDRESS: f"{member} = value",
         Kind.BIASES: f"{member}, raw.bias_values, {count} = in.biases(value)",
     }[field.kind]
-    return [
+    option, owner = _SETTING_TYPES[struct.c_name], "an engine" if struct.name == "Options" else "a request"
+    doc = _comment(field.doc, "// ", header, struct)
+    lines = [
         "",
-        f"// {name} sets {field.member}.",
-        *comment(field.doc, "// "),
-        f"func {name}(value {_type(field, True)}) {_SETTING_TYPES[struct.c_name]} {{",
+        f"// {name} is a setting of {owner}.",
+        *doc,
+        f"func {name}(value {_type(field, True)}) {option} {{",
         f"\treturn func(raw *C.{struct.c_name}, in *inputs) {{ {body} }}",
         "}",
     ]
+    if _MICROSECONDS.search(field.name):
+        timed = name.removesuffix("Us")
+        lines += ["", f"// {timed} is {name} for a duration. A negative one counts as 0.", *doc]
+        lines += [f"func {timed}(value time.Duration) {option} {{ return {name}(uint64(microseconds(value))) }}"]
+    return lines
 
 
 def _reading(field: Field) -> str:
@@ -78,31 +103,44 @@ def _reading(field: Field) -> str:
     }.get(field.kind, f"{go_type}({member})")
 
 
-def _result(struct: Struct) -> list[str]:
+def _duration_method(owner: str, field: Field) -> list[str]:
+    name, number = _name(_MICROSECONDS.sub("_time", field.name)), _name(field.name)
+    return [
+        "",
+        f"// {name} is {number} as a duration.",
+        f"func (result {owner}) {name}() time.Duration {{ return duration(result.{number}) }}",
+    ]
+
+
+def _result(struct: Struct, header: Header) -> list[str]:
     name = _exported(struct.name)
-    lines = ["", f"// {name} is a copy of {struct.c_name}.", *comment(struct.doc, "// "), f"type {name} struct {{"]
+    lines = ["", f"// {name} is a copy of a result.", *_comment(struct.doc, "// ", header, struct)]
+    lines += [f"type {name} struct {{"]
     for field in struct.fields:
-        lines += [*comment(field.doc, "\t// "), f"\t{_name(field.name)} {_type(field, False)}"]
+        lines += [*_comment(field.doc, "\t// ", header, struct), f"\t{_name(field.name)} {_type(field, False)}"]
     lines += ["}", "", f"func read{name}(raw *C.{struct.c_name}) {name} {{", f"\treturn {name}{{"]
     lines += [f"\t\t{_name(field.name)}: {_reading(field)}," for field in struct.fields]
-    return [*lines, "\t}", "}"]
+    lines += ["\t}", "}"]
+    for field in struct.fields:
+        if _MICROSECONDS.search(field.name):
+            lines += _duration_method(name, field)
+    return lines
 
 
 def files(header: Header) -> dict[str, list[str]]:
     lines = [f"// {NOTICE}", "", "package libengine", "", "// #include <libengine.h>", 'import "C"', ""]
-    lines += ["import (", '\t"encoding/json"', '\t"unsafe"', ")"]
+    lines += ["import (", '\t"encoding/json"', '\t"time"', '\t"unsafe"', ")"]
     for group, constants in header.choices.items():
         name = _exported(choice_type(group))
-        lines += ["", f"// {name} is an ENGINE_{group}_ value.", f"type {name} uint32", "", "const ("]
+        lines += ["", f"// {name} is one of the constants below.", f"type {name} uint32", "", "const ("]
         for constant in constants:
-            prefix = "Err" if group == "ERROR" else _name(group)
-            lines += comment(constant.doc, "\t// ")
-            lines += [f"\t{prefix}{_name(constant.name)} {name} = C.ENGINE_{group}_{constant.name.upper()}"]
+            lines += _comment(constant.doc, "\t// ", header)
+            lines += [f"\t{_constant_name(group, constant.name)} {name} = C.ENGINE_{group}_{constant.name.upper()}"]
         lines += [")", "", f"func (value {name}) String() string {{", "\treturn nameOf(value, map[" + name + "]string{"]
         lines += [f'\t\t{constant.value}: "{constant.name}",' for constant in constants] + ["\t})", "}"]
     for struct in header.public_structs:
         if struct.is_input:
             lines += [line for field in struct.fields for line in _setting(struct, field, header)]
         else:
-            lines += _result(struct)
+            lines += _result(struct, header)
     return {"bindings/go/generated.go": lines}

@@ -1,7 +1,9 @@
 // Package libengine runs local language models inside your program. All of it is safe from many goroutines.
 package libengine
 
-// #cgo pkg-config: libengine
+// // With --static, pkg-config adds the system's libraries that libengine.a needs. The link stays dynamic by default.
+// #cgo linux pkg-config: --static libengine
+// #cgo !linux pkg-config: libengine
 // #include <libengine.h>
 import "C"
 
@@ -84,7 +86,7 @@ func New(ctx context.Context, options ...Option) (*Engine, error) {
 		return nil, err
 	}
 	if raw.model_read_once != 0 {
-		in.release()
+		in.releaseModel()
 	}
 	engine.dispatched.Add(1)
 	go engine.dispatch()
@@ -115,7 +117,7 @@ func (engine *Engine) Close() error {
 
 // Step works for this long, or for a WholePass, and gives the number of unfinished requests.
 func (engine *Engine) Step(budget time.Duration) (int, error) {
-	budgetUs, unfinished := C.uint64_t(max(budget.Microseconds(), 0)), C.uint64_t(0)
+	budgetUs, unfinished := microseconds(budget), C.uint64_t(0)
 	if budget == WholePass {
 		budgetUs = C.ENGINE_WHOLE_PASS
 	}

@@ -7,10 +7,11 @@ import "C"
 
 import (
 	"encoding/json"
+	"time"
 	"unsafe"
 )
 
-// Role is an ENGINE_ROLE_ value.
+// Role is one of the constants below.
 type Role uint32
 
 const (
@@ -30,12 +31,12 @@ func (value Role) String() string {
 	})
 }
 
-// Device is an ENGINE_DEVICE_ value.
+// Device is one of the constants below.
 type Device uint32
 
 const (
-	// CUDA when it works, then a Vulkan GPU that works and is faster than the CPU, and otherwise the CPU. engine_info
-	// tells which, and why.
+	// CUDA when it works, then a Vulkan GPU that works and is faster than the CPU, and otherwise the CPU. Info tells
+	// which, and why.
 	DeviceAuto   Device = C.ENGINE_DEVICE_AUTO
 	DeviceCPU    Device = C.ENGINE_DEVICE_CPU
 	DeviceCUDA   Device = C.ENGINE_DEVICE_CUDA
@@ -51,7 +52,7 @@ func (value Device) String() string {
 	})
 }
 
-// Quantize is an ENGINE_QUANTIZE_ value.
+// Quantize is one of the constants below.
 type Quantize uint32
 
 const (
@@ -69,7 +70,7 @@ func (value Quantize) String() string {
 	})
 }
 
-// KVType is an ENGINE_KV_ value.
+// KVType is one of the constants below.
 type KVType uint32
 
 const (
@@ -85,12 +86,12 @@ func (value KVType) String() string {
 	})
 }
 
-// Policy is an ENGINE_POLICY_ value.
+// Policy is one of the constants below.
 type Policy uint32
 
 const (
 	PolicyFirstCome Policy = C.ENGINE_POLICY_FIRST_COME
-	// By prompt length plus `max_tokens`.
+	// By prompt length plus WithMaxTokens.
 	PolicyShortestFirst Policy = C.ENGINE_POLICY_SHORTEST_FIRST
 	// A request gives its slot to a waiting one after each time slice.
 	PolicyRoundRobin Policy = C.ENGINE_POLICY_ROUND_ROBIN
@@ -104,7 +105,7 @@ func (value Policy) String() string {
 	})
 }
 
-// BatchPreset is an ENGINE_BATCH_ value.
+// BatchPreset is one of the constants below.
 type BatchPreset uint32
 
 const (
@@ -127,7 +128,7 @@ func (value BatchPreset) String() string {
 	})
 }
 
-// Speculation is an ENGINE_SPECULATE_ value.
+// Speculation is one of the constants below.
 type Speculation uint32
 
 const (
@@ -135,7 +136,7 @@ const (
 	SpeculateOff Speculation = C.ENGINE_SPECULATE_OFF
 	// Guesses that a reply goes on as its last tokens did earlier in the prompt or the reply.
 	SpeculateLookup Speculation = C.ENGINE_SPECULATE_LOOKUP
-	// Also asks `draft_model`.
+	// Also asks WithDraftModel.
 	SpeculateDraft Speculation = C.ENGINE_SPECULATE_DRAFT
 )
 
@@ -147,7 +148,7 @@ func (value Speculation) String() string {
 	})
 }
 
-// HostLayers is an ENGINE_HOST_LAYERS_ value.
+// HostLayers is one of the constants below.
 type HostLayers uint32
 
 const (
@@ -167,7 +168,7 @@ func (value HostLayers) String() string {
 	})
 }
 
-// LogLevel is an ENGINE_LOG_ value.
+// LogLevel is one of the constants below.
 type LogLevel uint32
 
 const (
@@ -182,7 +183,7 @@ func (value LogLevel) String() string {
 	})
 }
 
-// Pooling is an ENGINE_POOLING_ value.
+// Pooling is one of the constants below.
 type Pooling uint32
 
 const (
@@ -194,7 +195,7 @@ const (
 	PoolingLast Pooling = C.ENGINE_POOLING_LAST
 	// The final hidden state of the first token, such as `[CLS]`. Only for an encoder.
 	PoolingFirst Pooling = C.ENGINE_POOLING_FIRST
-	// The one of those three that the model's files name; see EngineInfo.
+	// The one of those three that the model's files name; Info tells which.
 	PoolingModel Pooling = C.ENGINE_POOLING_MODEL
 )
 
@@ -208,7 +209,7 @@ func (value Pooling) String() string {
 	})
 }
 
-// ToolChoice is an ENGINE_TOOL_CHOICE_ value.
+// ToolChoice is one of the constants below.
 type ToolChoice uint32
 
 const (
@@ -227,7 +228,7 @@ func (value ToolChoice) String() string {
 	})
 }
 
-// State is an ENGINE_STATE_ value.
+// State is one of the constants below.
 type State uint32
 
 const (
@@ -250,7 +251,7 @@ func (value State) String() string {
 	})
 }
 
-// WorkerPriority is an ENGINE_WORKER_PRIORITY_ value.
+// WorkerPriority is one of the constants below.
 type WorkerPriority uint32
 
 const (
@@ -271,7 +272,7 @@ func (value WorkerPriority) String() string {
 	})
 }
 
-// Finish is an ENGINE_FINISH_ value.
+// Finish is one of the constants below.
 type Finish uint32
 
 const (
@@ -282,11 +283,11 @@ const (
 	FinishContextFull Finish = C.ENGINE_FINISH_CONTEXT_FULL
 	FinishCancelled   Finish = C.ENGINE_FINISH_CANCELLED
 	FinishDeadline    Finish = C.ENGINE_FINISH_DEADLINE
-	// The completion's `status` and `error` say why.
+	// It is reported as an error, which says why.
 	FinishFailed Finish = C.ENGINE_FINISH_FAILED
 	// A save or a restore has succeeded.
 	FinishDone Finish = C.ENGINE_FINISH_DONE
-	// It ended with an end token, but its answer or a call does not fit its schema. `schema_error` says why.
+	// It ended with an end token, but its answer or a call does not fit its schema. SchemaError says why.
 	FinishSchemaMismatch Finish = C.ENGINE_FINISH_SCHEMA_MISMATCH
 )
 
@@ -304,7 +305,7 @@ func (value Finish) String() string {
 	})
 }
 
-// ModelKind is an ENGINE_MODEL_KIND_ value.
+// ModelKind is one of the constants below.
 type ModelKind uint32
 
 const (
@@ -324,7 +325,7 @@ func (value ModelKind) String() string {
 	})
 }
 
-// GPUKind is an ENGINE_GPU_KIND_ value.
+// GPUKind is one of the constants below.
 type GPUKind uint32
 
 const (
@@ -344,7 +345,7 @@ func (value GPUKind) String() string {
 	})
 }
 
-// RestoredKV is an ENGINE_RESTORED_KV_ value.
+// RestoredKV is one of the constants below.
 type RestoredKV uint32
 
 const (
@@ -369,7 +370,7 @@ func (value RestoredKV) String() string {
 	})
 }
 
-// Tier is an ENGINE_TIER_ value.
+// Tier is one of the constants below.
 type Tier uint32
 
 const (
@@ -389,7 +390,7 @@ func (value Tier) String() string {
 	})
 }
 
-// ErrorCode is an ENGINE_ERROR_ value.
+// ErrorCode is one of the constants below.
 type ErrorCode uint32
 
 const (
@@ -436,7 +437,7 @@ func (value ErrorCode) String() string {
 	})
 }
 
-// Message is a copy of EngineMessage.
+// Message is a copy of a result.
 // One of a session's messages.
 type Message struct {
 	Role Role
@@ -456,197 +457,210 @@ func readMessage(raw *C.EngineMessage) Message {
 	}
 }
 
-// WithModel sets model.
+// WithModel is a setting of an engine.
 // A model folder, a GGUF file, or any part of a split one. Its files stay open. One that is replaced by a rename goes
-// on working; one that is overwritten gives ENGINE_ERROR_BAD_FILE when it is next read.
+// on working; one that is overwritten gives ErrBadFile when it is next read.
 func WithModel(value string) Option {
 	return func(raw *C.EngineOptions, in *inputs) { raw.model, raw.model_len = in.text(value) }
 }
 
-// WithDevice sets device.
+// WithDevice is a setting of an engine.
 func WithDevice(value Device) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.device, value) }
 }
 
-// WithQuantize sets quantize.
+// WithQuantize is a setting of an engine.
 // For weights that the file holds as floats.
 func WithQuantize(value Quantize) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.quantize, value) }
 }
 
-// WithKVType sets kv_type.
+// WithKVType is a setting of an engine.
 func WithKVType(value KVType) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.kv_type, value) }
 }
 
-// WithPolicy sets policy.
+// WithPolicy is a setting of an engine.
 // Who goes first within a priority.
 func WithPolicy(value Policy) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.policy, value) }
 }
 
-// WithBatchPreset sets batch_preset.
+// WithBatchPreset is a setting of an engine.
 func WithBatchPreset(value BatchPreset) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.batch_preset, value) }
 }
 
-// WithBackgroundDutyPercent sets background_duty_percent.
-// From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step.
+// WithBackgroundDutyPercent is a setting of an engine.
+// From 1 to 100: the engine steps on its own thread for this share of the time. Unset: 100. With 0, you step.
 func WithBackgroundDutyPercent(value uint32) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.background_duty_percent, value) }
 }
 
-// WithThreads sets threads.
+// WithThreads is a setting of an engine.
 // CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
 func WithThreads(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.threads, value) }
 }
 
-// WithContextTokens sets context_tokens.
+// WithContextTokens is a setting of an engine.
 // The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used.
 func WithContextTokens(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.context_tokens, value) }
 }
 
-// WithSlots sets slots.
+// WithSlots is a setting of an engine.
 // Requests that run at once. Unset: 64.
 func WithSlots(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.slots, value) }
 }
 
-// WithMaxQueue sets max_queue.
+// WithMaxQueue is a setting of an engine.
 // Requests that may wait for a slot. Unset: 16,384.
 func WithMaxQueue(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.max_queue, value) }
 }
 
-// WithChunkTokens sets chunk_tokens.
+// WithChunkTokens is a setting of an engine.
 // The most prompt tokens in a pass. Unset: the fewest at which the device reaches full speed.
 func WithChunkTokens(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.chunk_tokens, value) }
 }
 
-// WithAgeingUs sets ageing_us.
+// WithAgeingUs is a setting of an engine.
 // The wait that is worth one level of priority. Unset: 5 s.
 func WithAgeingUs(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.ageing_us, value) }
 }
 
-// WithTimeSliceUs sets time_slice_us.
-// A request's turn under ENGINE_POLICY_ROUND_ROBIN. Unset: 250 ms.
+// WithAgeing is WithAgeingUs for a duration. A negative one counts as 0.
+// The wait that is worth one level of priority. Unset: 5 s.
+func WithAgeing(value time.Duration) Option { return WithAgeingUs(uint64(microseconds(value))) }
+
+// WithTimeSliceUs is a setting of an engine.
+// A request's turn under PolicyRoundRobin. Unset: 250 ms.
 func WithTimeSliceUs(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.time_slice_us, value) }
 }
 
-// WithMinBatch sets min_batch.
-// Requests to wait for, the longest wait, and the most requests in a pass. Unset: as `batch_preset` has them.
+// WithTimeSlice is WithTimeSliceUs for a duration. A negative one counts as 0.
+// A request's turn under PolicyRoundRobin. Unset: 250 ms.
+func WithTimeSlice(value time.Duration) Option { return WithTimeSliceUs(uint64(microseconds(value))) }
+
+// WithMinBatch is a setting of an engine.
+// Requests to wait for, the longest wait, and the most requests in a pass. Unset: as WithBatchPreset has them.
 func WithMinBatch(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.min_batch, value) }
 }
 
-// WithBatchTimeoutUs sets batch_timeout_us.
+// WithBatchTimeoutUs is a setting of an engine.
 func WithBatchTimeoutUs(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.batch_timeout_us, value) }
 }
 
-// WithMaxBatch sets max_batch.
+// WithBatchTimeout is WithBatchTimeoutUs for a duration. A negative one counts as 0.
+func WithBatchTimeout(value time.Duration) Option {
+	return WithBatchTimeoutUs(uint64(microseconds(value)))
+}
+
+// WithMaxBatch is a setting of an engine.
 func WithMaxBatch(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.max_batch, value) }
 }
 
-// WithVRAMBudgetBytes sets vram_budget_bytes.
+// WithVRAMBudgetBytes is a setting of an engine.
 // Covers weights, KV and scratch. Unset: four fifths of what is free.
 func WithVRAMBudgetBytes(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.vram_budget_bytes, value) }
 }
 
-// WithRAMBudgetBytes sets ram_budget_bytes.
+// WithRAMBudgetBytes is a setting of an engine.
 // The same on the CPU. Beside a GPU it bounds what moves out of VRAM, and unset is half of what is free.
 func WithRAMBudgetBytes(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.ram_budget_bytes, value) }
 }
 
-// WithPrefixCacheBytes sets prefix_cache_bytes.
+// WithPrefixCacheBytes is a setting of an engine.
 // How far memory grows only to keep finished requests' KV. Unset: 16,384 tokens, and at most 1 GiB.
 func WithPrefixCacheBytes(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.prefix_cache_bytes, value) }
 }
 
-// WithInstructionSet sets instruction_set.
+// WithInstructionSet is a setting of an engine.
 // Forces a CPU instruction set, such as "avx2". Unset: the fastest.
 func WithInstructionSet(value string) Option {
 	return func(raw *C.EngineOptions, in *inputs) { raw.instruction_set, raw.instruction_set_len = in.text(value) }
 }
 
-// WithCUDAContext sets cuda_context.
-// A `CUcontext` of yours to work in, which must outlive the engine. Unset: the device's primary context.
+// WithCUDAContext is a setting of an engine.
+// A CUcontext of yours to work in, which must outlive the engine. Unset: the device's primary context.
 func WithCUDAContext(value unsafe.Pointer) Option {
 	return func(raw *C.EngineOptions, in *inputs) { raw.cuda_context = value }
 }
 
-// WithModelBytes sets model_bytes.
+// WithModelBytes is a setting of an engine.
 // A GGUF file in memory, at any alignment. The engine packs its own copy of the weights, and reads this one again for
-// layers that do not fit. Keep it unchanged for as long as the engine lives, unless `model_read_once` is set.
+// layers that do not fit. Keep it unchanged for as long as the engine lives, unless WithModelReadOnce is set.
 func WithModelBytes(value []byte) Option {
 	return func(raw *C.EngineOptions, in *inputs) { raw.model_bytes, raw.model_byte_count = in.bytes(value) }
 }
 
-// WithModelOffset sets model_offset.
-// Where a GGUF file starts within the file `model`, such as a game's archive. Any alignment will do.
+// WithModelOffset is a setting of an engine.
+// Where a GGUF file starts within the file WithModel, such as a game's archive. Any alignment will do.
 func WithModelOffset(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.model_offset, value) }
 }
 
-// WithModelByteCount sets model_byte_count.
-// The length of the GGUF file in memory, in a reader, or at `model_offset`. Unset: up to the file's end.
+// WithModelByteCount is a setting of an engine.
+// The length of the GGUF file in memory, in a reader, or at WithModelOffset. Unset: up to the file's end.
 func WithModelByteCount(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.model_byte_count, value) }
 }
 
-// WithChatTemplate sets chat_template.
+// WithChatTemplate is a setting of an engine.
 // Jinja source to use in place of the model's own chat template. Unset: the model's.
 func WithChatTemplate(value string) Option {
 	return func(raw *C.EngineOptions, in *inputs) { raw.chat_template, raw.chat_template_len = in.text(value) }
 }
 
-// WithDefaultSpeculation sets speculation.
-// For requests that do not choose. Unset: by `draft_model`, or else by lookup.
+// WithDefaultSpeculation is a setting of an engine.
+// For requests that do not choose. Unset: by WithDraftModel, or else by lookup.
 func WithDefaultSpeculation(value Speculation) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.speculation, value) }
 }
 
-// WithDraftModel sets draft_model.
+// WithDraftModel is a setting of an engine.
 // A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident.
 func WithDraftModel(value string) Option {
 	return func(raw *C.EngineOptions, in *inputs) { raw.draft_model, raw.draft_model_len = in.text(value) }
 }
 
-// WithDraftTokens sets draft_tokens.
+// WithDraftTokens is a setting of an engine.
 // From 1 to 31 guesses for each reply in a pass. Unset: as many as pay, which may be none.
 func WithDraftTokens(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.draft_tokens, value) }
 }
 
-// WithHostLayers sets host_layers.
+// WithHostLayers is a setting of an engine.
 // How a GPU uses the layers that are in RAM.
 func WithHostLayers(value HostLayers) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.host_layers, value) }
 }
 
-// WithModelReadOnce sets model_read_once.
+// WithModelReadOnce is a setting of an engine.
 // The model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays on the
 // device in exchange: the minimum budget covers them all, and layers cannot be evicted.
 func WithModelReadOnce(value bool) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.model_read_once, flag(value)) }
 }
 
-// WithDeviceIndex sets device_index.
-// With CUDA or Vulkan as the device: the `index` of a GPU from engine_gpu. Unset: CUDA's first, or Vulkan's best.
+// WithDeviceIndex is a setting of an engine.
+// With CUDA or Vulkan as the device: the Index of a GPU from GPUs. Unset: CUDA's first, or Vulkan's best.
 func WithDeviceIndex(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.device_index, value) }
 }
 
-// Plan is a copy of EnginePlan.
+// Plan is a copy of a result.
 // What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU or an integrated
 // GPU.
 type Plan struct {
@@ -692,32 +706,32 @@ func readPlan(raw *C.EnginePlan) Plan {
 	}
 }
 
-// WithUserMessage sets user_message.
+// WithUserMessage is a setting of a request.
 // A chat of one message, as plain text that needs no escaping.
 func WithUserMessage(value string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.user_message, raw.user_message_len = in.text(value) }
 }
 
-// WithSystemMessage sets system_message.
+// WithSystemMessage is a setting of a request.
 // Optional; begins the chat. In a session it replaces the one before, so it need be sent only once.
 func WithSystemMessage(value string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.system_message, raw.system_message_len = in.text(value) }
 }
 
-// WithMessages sets messages_json.
-// A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`, which
-// may have OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`; other fields go to the template.
+// WithMessages is a setting of a request.
+// A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as messages, which may
+// have OpenAI's tools, tool_choice and parallel_tool_calls; other fields go to the template.
 func WithMessages(value any) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.messages_json, raw.messages_json_len = in.json(value) }
 }
 
-// WithPrompt sets prompt.
+// WithPrompt is a setting of a request.
 // Raw text to continue, after the model's start token if it has one.
 func WithPrompt(value string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.prompt, raw.prompt_len = in.text(value) }
 }
 
-// WithTokens sets tokens.
+// WithTokens is a setting of a request.
 // Ids, used as given.
 func WithTokens(value []uint32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) {
@@ -725,292 +739,298 @@ func WithTokens(value []uint32) RequestOption {
 	}
 }
 
-// WithSession sets session.
+// WithSession is a setting of a request.
 // Makes this the session's next turn, so send only what is new. 0: none.
 func WithSession(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.session, value) }
 }
 
-// WithMaxTokens sets max_tokens.
+// WithMaxTokens is a setting of a request.
 // Unset: up to an end token or a full context. 0 only computes the prompt.
 func WithMaxTokens(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.max_tokens, value) }
 }
 
-// WithTemperature sets temperature.
-// Unset, these four and `repetition_penalty` take the model's own value, if its files give one. 0 takes the most likely
-// token; otherwise the default is 1.
+// WithTemperature is a setting of a request.
+// Unset, these four and WithRepetitionPenalty take the model's own value, if its files give one. 0 takes the most
+// likely token; otherwise the default is 1.
 func WithTemperature(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.temperature, value) }
 }
 
-// WithTopK sets top_k.
+// WithTopK is a setting of a request.
 // 0 keeps every token.
 func WithTopK(value uint32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.top_k, value) }
 }
 
-// WithTopP sets top_p.
+// WithTopP is a setting of a request.
 // 1 keeps every token.
 func WithTopP(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.top_p, value) }
 }
 
-// WithMinP sets min_p.
+// WithMinP is a setting of a request.
 // 0 keeps every token.
 func WithMinP(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.min_p, value) }
 }
 
-// WithSeed sets seed.
+// WithSeed is a setting of a request.
 // The same request and seed give the same reply, whatever else runs. Unset: a different seed each time.
 func WithSeed(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.seed, value) }
 }
 
-// WithStop sets stop.
+// WithStop is a setting of a request.
 // Up to 64 strings of up to 1,024 bytes, which end the reply and are left out of its text. They may spell control
 // tokens.
 func WithStop(value ...string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.stop, raw.stop_lens, raw.stop_count = in.texts(value) }
 }
 
-// WithDeadlineUs sets deadline_us.
+// WithDeadlineUs is a setting of a request.
 // Ends the request this long after it is submitted. Unset: never.
 func WithDeadlineUs(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.deadline_us, value) }
 }
 
-// WithPriority sets priority.
+// WithDeadline is WithDeadlineUs for a duration. A negative one counts as 0.
+// Ends the request this long after it is submitted. Unset: never.
+func WithDeadline(value time.Duration) RequestOption {
+	return WithDeadlineUs(uint64(microseconds(value)))
+}
+
+// WithPriority is a setting of a request.
 // Lower runs first, and may take the slot of a higher one. Default 0.
 func WithPriority(value int32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.priority, value) }
 }
 
-// WithStream sets stream.
+// WithStream is a setting of a request.
 // Also delivers the reply piece by piece.
 func WithStream(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.stream, flag(value)) }
 }
 
-// WithIgnoreEOS sets ignore_eos.
+// WithIgnoreEOS is a setting of a request.
 // Goes on past end tokens.
 func WithIgnoreEOS(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.ignore_eos, flag(value)) }
 }
 
-// WithLogprobs sets logprobs.
+// WithLogprobs is a setting of a request.
 // Fill the completion's fields of the same names.
 func WithLogprobs(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.logprobs, flag(value)) }
 }
 
-// WithPromptLogprobs sets prompt_logprobs.
+// WithPromptLogprobs is a setting of a request.
 // Fill the completion's fields of the same names.
 func WithPromptLogprobs(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.prompt_logprobs, flag(value)) }
 }
 
-// WithParseSpecial sets parse_special.
-// Reads control tokens that are spelled out in `prompt` as control tokens. Never set it for users' text.
+// WithParseSpecial is a setting of a request.
+// Reads control tokens that are spelled out in WithPrompt as control tokens. Never set it for users' text.
 func WithParseSpecial(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.parse_special, flag(value)) }
 }
 
-// WithDropOldTurns sets drop_old_turns.
+// WithDropOldTurns is a setting of a request.
 // A chat that outgrows the context loses its oldest turns, and keeps its system message.
 func WithDropOldTurns(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.drop_old_turns, flag(value)) }
 }
 
-// WithPin sets pin.
-// Keeps the prompt's KV on the device until engine_unpin.
+// WithPin is a setting of a request.
+// Keeps the prompt's KV on the device until Unpin.
 func WithPin(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.pin, flag(value)) }
 }
 
-// WithAdapter sets adapter.
-// From engine_adapter_load. 0: none.
+// WithAdapter is a setting of a request.
+// From LoadAdapter. 0: none.
 func WithAdapter(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.adapter, value) }
 }
 
-// WithAdapterScale sets adapter_scale.
+// WithAdapterScale is a setting of a request.
 // The default, 1, applies the adapter as it was trained, and 0 not at all.
 func WithAdapterScale(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.adapter_scale, value) }
 }
 
-// WithStreamReasoning sets stream_reasoning.
+// WithStreamReasoning is a setting of a request.
 // Delivers a chat reply's reasoning too.
 func WithStreamReasoning(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.stream_reasoning, flag(value)) }
 }
 
-// WithPooling sets pooling.
+// WithPooling is a setting of a request.
 // With one, the request gives the prompt's embedding and no reply.
 func WithPooling(value Pooling) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.pooling, value) }
 }
 
-// WithNormalize sets normalize.
+// WithNormalize is a setting of a request.
 // Scales the embedding to length 1. Unset, it is done unless an encoder's files say otherwise.
 func WithNormalize(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.normalize, flag(value)) }
 }
 
-// WithRepetitionPenalty sets repetition_penalty.
+// WithRepetitionPenalty is a setting of a request.
 // Divides the positive logits of recent tokens, the prompt's included, and multiplies the negative ones.
 func WithRepetitionPenalty(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.repetition_penalty, value) }
 }
 
-// WithPresencePenalty sets presence_penalty.
+// WithPresencePenalty is a setting of a request.
 // Taken from the logit of each token that the reply has used: once, and for each use.
 func WithPresencePenalty(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.presence_penalty, value) }
 }
 
-// WithFrequencyPenalty sets frequency_penalty.
+// WithFrequencyPenalty is a setting of a request.
 func WithFrequencyPenalty(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.frequency_penalty, value) }
 }
 
-// WithPenaltyWindow sets penalty_window.
+// WithPenaltyWindow is a setting of a request.
 // Every penalty looks at this many of the latest tokens. Default 1,024; at most 4,096.
 func WithPenaltyWindow(value uint32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.penalty_window, value) }
 }
 
-// WithDryMultiplier sets dry_multiplier.
-// DRY: a token that would lengthen a repeat of n >= `dry_allowed_length` tokens loses `dry_multiplier` times `dry_base`
-// to the power n - `dry_allowed_length`. Defaults 0, 1.75 and 2.
+// WithDryMultiplier is a setting of a request.
+// DRY: a token that would lengthen a repeat of n >= WithDryAllowedLength tokens loses WithDryMultiplier times
+// WithDryBase to the power n - WithDryAllowedLength. Defaults 0, 1.75 and 2.
 func WithDryMultiplier(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.dry_multiplier, value) }
 }
 
-// WithDryBase sets dry_base.
+// WithDryBase is a setting of a request.
 func WithDryBase(value float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.dry_base, value) }
 }
 
-// WithDryAllowedLength sets dry_allowed_length.
+// WithDryAllowedLength is a setting of a request.
 func WithDryAllowedLength(value uint32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.dry_allowed_length, value) }
 }
 
-// WithTopLogprobs sets top_logprobs.
-// Up to 20: fills the completion's `top_tokens`, `top_logprobs` and `logprobs`.
+// WithTopLogprobs is a setting of a request.
+// Up to 20: fills the completion's TopTokens, TopLogprobs and Logprobs.
 func WithTopLogprobs(value uint32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.top_logprobs, value) }
 }
 
-// WithDryBreakers sets dry_breakers.
-// A list like `stop`. A repeat cannot span a token that contains one. Unset: a line end, `:`, `"` and `*`.
+// WithDryBreakers is a setting of a request.
+// Texts that end a repeat for DRY. Unset: a line end, `:`, `"` and `*`.
 func WithDryBreakers(value ...string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) {
 		raw.dry_breakers, raw.dry_breaker_lens, raw.dry_breaker_count = in.texts(value)
 	}
 }
 
-// WithLogitBias sets bias_tokens.
-// Up to 1,024 tokens, and what is added to their logits. -INFINITY bans one.
+// WithLogitBias is a setting of a request.
+// Up to 1,024 tokens, and what is added to their logits. -Inf bans one.
 func WithLogitBias(value map[uint32]float32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) {
 		raw.bias_tokens, raw.bias_values, raw.bias_count = in.biases(value)
 	}
 }
 
-// WithMinTokens sets min_tokens.
+// WithMinTokens is a setting of a request.
 // No end token comes before the reply has this many, unless its grammar allows nothing else.
 func WithMinTokens(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.min_tokens, value) }
 }
 
-// WithN sets n.
-// Up to 128 replies, which share the prompt's KV and come in one completion. Reply i has the seed `seed` + i.
+// WithN is a setting of a request.
+// Up to 128 replies, which share the prompt's KV and come in one completion. Reply i has the seed WithSeed + i.
 func WithN(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.n, value) }
 }
 
-// WithJSONSchema sets json_schema.
+// WithJSONSchema is a setting of a request.
 // At most one of these five holds the answer to a form; each may have 256 KiB. Only a reply that ends with
-// ENGINE_FINISH_END_TOKEN is whole. One that is invalid or unsupported arrives as a failed completion.
+// FinishEndToken is whole. One that is invalid or unsupported arrives as a failed completion.
 func WithJSONSchema(value any) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.json_schema, raw.json_schema_len = in.schema(value) }
 }
 
-// WithRegex sets regex.
+// WithRegex is a setting of a request.
 func WithRegex(value string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.regex, raw.regex_len = in.text(value) }
 }
 
-// WithLark sets lark.
+// WithLark is a setting of a request.
 func WithLark(value string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.lark, raw.lark_len = in.text(value) }
 }
 
-// WithGBNF sets gbnf.
+// WithGBNF is a setting of a request.
 func WithGBNF(value string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.gbnf, raw.gbnf_len = in.text(value) }
 }
 
-// WithChoices sets choices.
-// A list like `stop`.
+// WithChoices is a setting of a request.
+// The answer is one of these texts.
 func WithChoices(value ...string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) {
 		raw.choices, raw.choice_lens, raw.choice_count = in.texts(value)
 	}
 }
 
-// WithContinuations sets continuations.
-// A list like `stop`, of up to 256 texts to score after the prompt in place of a reply. A session stays as it was.
+// WithContinuations is a setting of a request.
+// Up to 256 texts to score after the prompt in place of a reply. A session stays as it was.
 func WithContinuations(value ...string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) {
 		raw.continuations, raw.continuation_lens, raw.continuation_count = in.texts(value)
 	}
 }
 
-// WithTools sets tools_json.
+// WithTools is a setting of a request.
 // Functions that a chat's reply may call, in the OpenAI shape: `[{"type": "function", "function": {"name": "wave",
 // "description": "...", "parameters": {...}}}]`.
 func WithTools(value any) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.tools_json, raw.tools_json_len = in.json(value) }
 }
 
-// WithToolName sets tool_name.
+// WithToolName is a setting of a request.
 // Makes the reply one call of this tool.
 func WithToolName(value string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.tool_name, raw.tool_name_len = in.text(value) }
 }
 
-// WithToolChoice sets tool_choice.
+// WithToolChoice is a setting of a request.
 func WithToolChoice(value ToolChoice) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.tool_choice, value) }
 }
 
-// WithParallelToolCalls sets parallel_tool_calls.
+// WithParallelToolCalls is a setting of a request.
 // Set by default: one reply may make several calls.
 func WithParallelToolCalls(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.parallel_tool_calls, flag(value)) }
 }
 
-// WithSpeculation sets speculation.
+// WithSpeculation is a setting of a request.
 // Unset: the engine's.
 func WithSpeculation(value Speculation) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.speculation, value) }
 }
 
-// WithBannedPhrases sets banned_phrases.
-// A list like `stop`, of up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of a
-// string is a phrase of up to 256 bytes, so one string may be a whole file.
+// WithBannedPhrases is a setting of a request.
+// Up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of a string is a phrase of up
+// to 256 bytes, so one string may be a whole file.
 func WithBannedPhrases(value ...string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) {
 		raw.banned_phrases, raw.banned_phrase_lens, raw.banned_phrase_count = in.texts(value)
 	}
 }
 
-// WithStopTokenIds sets stop_token_ids.
+// WithStopTokenIds is a setting of a request.
 // Up to 64 tokens that end the reply as a stop string does, and add no text.
 func WithStopTokenIds(value []uint32) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) {
@@ -1018,63 +1038,63 @@ func WithStopTokenIds(value []uint32) RequestOption {
 	}
 }
 
-// WithMaxReasoningTokens sets max_reasoning_tokens.
+// WithMaxReasoningTokens is a setting of a request.
 // Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
 func WithMaxReasoningTokens(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.max_reasoning_tokens, value) }
 }
 
-// WithDocuments sets documents.
-// A list like `stop`, of up to 1,024 texts that a reranker scores against `prompt`, which is their query.
+// WithDocuments is a setting of a request.
+// Up to 1,024 texts that a reranker scores against WithPrompt, which is their query.
 func WithDocuments(value ...string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) {
 		raw.documents, raw.document_lens, raw.document_count = in.texts(value)
 	}
 }
 
-// WithTruncate sets truncate.
+// WithTruncate is a setting of a request.
 // Cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
 func WithTruncate(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.truncate, flag(value)) }
 }
 
-// WithStateMessage sets state_message.
+// WithStateMessage is a setting of a request.
 // Told to the model at the end of this prompt only, in place of the session's. It never becomes a message.
 func WithStateMessage(value string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.state_message, raw.state_message_len = in.text(value) }
 }
 
-// WithReplyStart sets reply_start.
+// WithReplyStart is a setting of a request.
 // The words that a chat's reply begins with. A session keeps them, but they are not part of the completion's text.
 func WithReplyStart(value string) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { raw.reply_start, raw.reply_start_len = in.text(value) }
 }
 
-// WithContinueFinalMessage sets continue_final_message.
+// WithContinueFinalMessage is a setting of a request.
 // The reply goes on from the chat's last message, which is the assistant's.
 func WithContinueFinalMessage(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.continue_final_message, flag(value)) }
 }
 
-// WithRegenerate sets regenerate.
+// WithRegenerate is a setting of a request.
 // The reply takes the place of the session's last one. With the same seed it is the same reply.
 func WithRegenerate(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.regenerate, flag(value)) }
 }
 
-// WithUnixTime sets unix_time.
+// WithUnixTime is a setting of a request.
 // The date that the chat template sees, in seconds since 1970. Unset: the session's, or else the clock's.
 func WithUnixTime(value uint64) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.unix_time, value) }
 }
 
-// WithStreamToolCalls sets stream_tool_calls.
+// WithStreamToolCalls is a setting of a request.
 // Delivers the names and the arguments of tool calls as they are written.
 func WithStreamToolCalls(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.stream_tool_calls, flag(value)) }
 }
 
-// RequestStatus is a copy of EngineRequestStatus.
+// RequestStatus is a copy of a result.
 // The counts are 0 once the request has completed.
 type RequestStatus struct {
 	State State
@@ -1093,7 +1113,7 @@ func readRequestStatus(raw *C.EngineRequestStatus) RequestStatus {
 	}
 }
 
-// StreamedCall is a copy of EngineStreamedCall.
+// StreamedCall is a copy of a result.
 // A tool call that is being written. One that the reply's end cuts short is not in the completion.
 type StreamedCall struct {
 	// Its place among the reply's calls.
@@ -1111,7 +1131,7 @@ func readStreamedCall(raw *C.EngineStreamedCall) StreamedCall {
 	}
 }
 
-// Completion is a copy of EngineCompletion.
+// Completion is a copy of a result.
 // How a request ended.
 type Completion struct {
 	ID     uint64
@@ -1128,7 +1148,7 @@ type Completion struct {
 	PromptLogprobs []float32
 	// Prompt tokens that came from the cache.
 	CachedTokens uint64
-	// Messages that `drop_old_turns` left out: the first so many after the system message.
+	// Messages that WithDropOldTurns left out: the first so many after the system message.
 	DroppedMessages uint64
 	Preemptions     uint64
 	// From submission to its first slot, to its first token (0 if it made none), and to its end.
@@ -1137,34 +1157,34 @@ type Completion struct {
 	TotalUs      uint64
 	// What a chat reply thought before its answer, such as the text within `<think>` and `</think>`.
 	Reasoning string
-	// For a request with `pooling` that ended with ENGINE_FINISH_MAX_TOKENS.
+	// For a request with WithPooling that ended with FinishMaxTokens.
 	Embedding []float32
-	// If asked for: the `top_count` likeliest tokens at each of the `token_count` positions, in order.
+	// If asked for: the likeliest tokens at each position, in order.
 	TopTokens   [][]uint32
 	TopLogprobs [][]float32
-	// The reply's whole calls, which are not part of `text`, as a list in the OpenAI shape.
+	// The reply's whole calls, which are not part of Text, as a list in the OpenAI shape.
 	ToolCalls json.RawMessage
 	// The same as strings: each call's name, and its arguments as a JSON object.
 	ToolNames     []string
 	ToolArguments []string
 	// For each continuation, the sum of its tokens' log probabilities and their number. The request then ends with
-	// ENGINE_FINISH_MAX_TOKENS.
+	// FinishMaxTokens.
 	Scores           []float32
 	ScoreTokenCounts []uint32
-	// The rest of a request's `n` replies.
+	// The rest of a request's WithN replies.
 	Others []Completion
 	// For each document, the reranker's logit, which is higher for a better match. The request then ends with
-	// ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
+	// FinishMaxTokens, and PromptTokens holds every pair of query and document, one after another.
 	Relevance []float32
 	// The bytes of a save that was given no path.
 	Saved []byte
 	// The sessions that a restore has opened.
 	Sessions []uint64
-	// If the request has both `prompt_logprobs` and `top_logprobs`: that many of the likeliest tokens for each of
-	// `prompt_logprobs`, one run after another.
+	// If the request has both WithPromptLogprobs and WithTopLogprobs: that many of the likeliest tokens for each of
+	// PromptLogprobs, one run after another.
 	PromptTopTokens   []uint32
 	PromptTopLogprobs []float32
-	// Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit.
+	// Why the answer does not fit WithJSONSchema, or a call its tool's parameters. Empty if all fit.
 	SchemaError string
 }
 
@@ -1202,7 +1222,16 @@ func readCompletion(raw *C.EngineCompletion) Completion {
 	}
 }
 
-// Stats is a copy of EngineStats.
+// QueuedTime is QueuedUs as a duration.
+func (result Completion) QueuedTime() time.Duration { return duration(result.QueuedUs) }
+
+// FirstTokenTime is FirstTokenUs as a duration.
+func (result Completion) FirstTokenTime() time.Duration { return duration(result.FirstTokenUs) }
+
+// TotalTime is TotalUs as a duration.
+func (result Completion) TotalTime() time.Duration { return duration(result.TotalUs) }
+
+// Stats is a copy of a result.
 // Counts run from creation. Percentiles are within 2% of the true value, and never below it.
 type Stats struct {
 	// Requests that have not had a slot yet.
@@ -1319,7 +1348,7 @@ type Stats struct {
 	DraftAcceptanceRate float64
 	// Passes through the draft model.
 	DraftPasses uint64
-	// Set aside for its weights, scratch and KV, and part of `scratch_bytes`; 0 while the budget has no room for it.
+	// Set aside for its weights, scratch and KV, and part of ScratchBytes; 0 while the budget has no room for it.
 	DraftModelBytes uint64
 	// Set from a pause until the engine is resumed.
 	IsPaused bool
@@ -1423,7 +1452,45 @@ func readStats(raw *C.EngineStats) Stats {
 	}
 }
 
-// Info is a copy of EngineInfo.
+// FirstTokenTimeMean is FirstTokenUsMean as a duration.
+func (result Stats) FirstTokenTimeMean() time.Duration { return duration(result.FirstTokenUsMean) }
+
+// FirstTokenTimeP50 is FirstTokenUsP50 as a duration.
+func (result Stats) FirstTokenTimeP50() time.Duration { return duration(result.FirstTokenUsP50) }
+
+// FirstTokenTimeP99 is FirstTokenUsP99 as a duration.
+func (result Stats) FirstTokenTimeP99() time.Duration { return duration(result.FirstTokenUsP99) }
+
+// BetweenTokensTimeMean is BetweenTokensUsMean as a duration.
+func (result Stats) BetweenTokensTimeMean() time.Duration {
+	return duration(result.BetweenTokensUsMean)
+}
+
+// BetweenTokensTimeP50 is BetweenTokensUsP50 as a duration.
+func (result Stats) BetweenTokensTimeP50() time.Duration { return duration(result.BetweenTokensUsP50) }
+
+// BetweenTokensTimeP99 is BetweenTokensUsP99 as a duration.
+func (result Stats) BetweenTokensTimeP99() time.Duration { return duration(result.BetweenTokensUsP99) }
+
+// StepTimeP50 is StepUsP50 as a duration.
+func (result Stats) StepTimeP50() time.Duration { return duration(result.StepUsP50) }
+
+// StepTimeP99 is StepUsP99 as a duration.
+func (result Stats) StepTimeP99() time.Duration { return duration(result.StepUsP99) }
+
+// StepTimeMax is StepUsMax as a duration.
+func (result Stats) StepTimeMax() time.Duration { return duration(result.StepUsMax) }
+
+// StalledTime is StalledUs as a duration.
+func (result Stats) StalledTime() time.Duration { return duration(result.StalledUs) }
+
+// StreamStalledTime is StreamStalledUs as a duration.
+func (result Stats) StreamStalledTime() time.Duration { return duration(result.StreamStalledUs) }
+
+// PausedTime is PausedUs as a duration.
+func (result Stats) PausedTime() time.Duration { return duration(result.PausedUs) }
+
+// Info is a copy of a result.
 // The model and its device.
 type Info struct {
 	ModelName string
@@ -1442,15 +1509,15 @@ type Info struct {
 	ContextTokens      uint64
 	// The ids that end a reply.
 	EndTokens []uint32
-	// Without a template, a model takes only `prompt` and `tokens`.
+	// Without a template, a model takes only WithPrompt and WithTokens.
 	HasChatTemplate bool
 	Device          Device
 	DeviceName      string
 	// Why this device was chosen.
 	DeviceReason string
 	ModelKind    ModelKind
-	// The ENGINE_POOLING_ value that ENGINE_POOLING_MODEL stands for. Where the model's files name none, it is the last
-	// token for a decoder and the mean for an encoder.
+	// The pooling that PoolingModel stands for. Where the model's files name none, it is the last token for a decoder and
+	// the mean for an encoder.
 	Pooling uint32
 	// The floats in an embedding.
 	EmbeddingLength uint64
@@ -1482,14 +1549,14 @@ func readInfo(raw *C.EngineInfo) Info {
 	}
 }
 
-// GPU is a copy of EngineGpu.
+// GPU is a copy of a result.
 // A GPU as one driver offers it. An NVIDIA card is offered by CUDA and by Vulkan.
 type GPU struct {
 	Name string
-	// ENGINE_DEVICE_CUDA or ENGINE_DEVICE_VULKAN. To choose this GPU, give it as the option `device`.
+	// To choose this GPU, give it as the option WithDevice.
 	Device Device
 	Kind   GPUKind
-	// To choose this GPU, give it as the option `device_index`.
+	// To choose this GPU, give it as the option WithDeviceIndex.
 	Index uint64
 	// All of its memory, used or not.
 	MemoryBytes uint64
@@ -1508,7 +1575,7 @@ func readGPU(raw *C.EngineGpu) GPU {
 	}
 }
 
-// SessionInfo is a copy of EngineSessionInfo.
+// SessionInfo is a copy of a result.
 // A session's completed turns.
 type SessionInfo struct {
 	Turns uint64
@@ -1528,7 +1595,7 @@ func readSessionInfo(raw *C.EngineSessionInfo) SessionInfo {
 	}
 }
 
-// SessionStatus is a copy of EngineSessionStatus.
+// SessionStatus is a copy of a result.
 // What can be told of a session without copying it.
 type SessionStatus struct {
 	Turns uint64

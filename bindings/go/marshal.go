@@ -4,12 +4,14 @@ package libengine
 import "C"
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"reflect"
 	"runtime"
 	"slices"
 	"strconv"
+	"time"
 	"unsafe"
 )
 
@@ -23,11 +25,18 @@ type RequestOption func(*C.EngineRequest, *inputs)
 type inputs struct {
 	runtime.Pinner
 	reader *modelReader
+	log    logTarget
 	err    error
 }
 
-// release lets go of an engine's inputs, once it no longer reads its model.
+// release lets go of all of an engine's inputs.
 func (in *inputs) release() {
+	in.releaseModel()
+	in.log.release()
+}
+
+// releaseModel is for an engine that no longer reads its model.
+func (in *inputs) releaseModel() {
 	in.Unpin()
 	if in.reader != nil {
 		in.reader.handle.Delete()
@@ -95,11 +104,20 @@ func (in *inputs) bytes(data []byte) (unsafe.Pointer, C.uint64_t) {
 	return pin(in, data), C.uint64_t(len(data))
 }
 
+// marshal is json.Marshal without its escapes for HTML, which a model would read as they are written.
+func marshal(value any) ([]byte, error) {
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	err := encoder.Encode(value)
+	return bytes.TrimSuffix(text.Bytes(), []byte("\n")), err
+}
+
 func (in *inputs) json(value any) (*C.char, C.uint64_t) {
 	if text, isText := value.(string); isText {
 		return in.text(text)
 	}
-	encoded, err := json.Marshal(value)
+	encoded, err := marshal(value)
 	if err != nil {
 		in.fail(&Error{ErrInvalidArgument, fmt.Sprintf("a setting cannot be written as JSON: %v", err)})
 	}
@@ -110,7 +128,7 @@ func (in *inputs) json(value any) (*C.char, C.uint64_t) {
 func (in *inputs) schema(value any) (*C.char, C.uint64_t) {
 	text, length := in.json(value)
 	if reflect.Indirect(reflect.ValueOf(value)).Kind() == reflect.Struct && copyText(text, length) == "{}" {
-		in.fail(&Error{ErrInvalidArgument, fmt.Sprintf("json_schema: a %T is not a JSON Schema", value)})
+		in.fail(&Error{ErrInvalidArgument, fmt.Sprintf("json_schema: a %T is not a JSON Schema; use Parse or SchemaFor", value)})
 	}
 	return text, length
 }
@@ -143,6 +161,15 @@ func flag(value bool) C.uint32_t {
 		return 1
 	}
 	return 0
+}
+
+// microseconds takes a negative duration, such as the time until a moment that has passed, as 0.
+func microseconds(duration time.Duration) C.uint64_t {
+	return C.uint64_t(max(duration.Microseconds(), 0))
+}
+
+func duration(microseconds uint64) time.Duration {
+	return time.Duration(microseconds) * time.Microsecond
 }
 
 func nameOf[T ~uint32](value T, names map[T]string) string {

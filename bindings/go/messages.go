@@ -59,7 +59,7 @@ func (s *Session) RemoveMessages(first int64, count uint64) error {
 	})
 }
 
-// SetMessages replaces the history with a list such as Info gives, as JSON text or as a value to marshal.
+// SetMessages replaces the history with a []ChatMessage, or with JSON text or any value in the OpenAI shape.
 func (s *Session) SetMessages(messages any) error {
 	var in inputs
 	defer in.Unpin()

@@ -18,6 +18,11 @@ type Piece struct {
 	Call *StreamedCall
 }
 
+// isAnswer tells whether the piece is part of the first reply's Text.
+func (piece Piece) isAnswer() bool {
+	return !piece.IsReasoning && piece.Call == nil && piece.Reply == 0
+}
+
 // A link is filled, and then its channel is closed. Slow readers thus never hold up the dispatcher.
 type link struct {
 	filled chan struct{}

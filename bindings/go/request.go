@@ -67,7 +67,7 @@ func (r requester) Stream(ctx context.Context, options ...RequestOption) iter.Se
 			return
 		}
 		for piece, err := range reply.Pieces() {
-			if !piece.IsReasoning && piece.Call == nil && piece.Reply == 0 && !yield(piece.Text, err) {
+			if piece.isAnswer() && !yield(piece.Text, err) {
 				return
 			}
 		}
