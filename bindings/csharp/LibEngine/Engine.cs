@@ -1,6 +1,7 @@
 #nullable enable
 using System;
 using System.Collections.Generic;
+using System.Diagnostics;
 using System.Threading;
 using System.Threading.Tasks;
 using static LibEngine.Native;
@@ -21,13 +22,20 @@ namespace LibEngine
 
         public static unsafe string Version => Copy.Text(engine_version());
 
+#if !UNITY_5_3_OR_NEWER
+        /// <summary>Takes the log messages of engines without OnLog. Its switch lets only warnings pass at first.</summary>
+        public static TraceSource Log { get; } = new TraceSource("LibEngine", SourceLevels.Warning);
+#endif
+
         public bool IsClosed => owner.IsClosed;
 
         internal ulong Handle => owner.Value;
 
+        /// <summary>Loads a model. The task does not need the caller's context to end, so a host may block on it.</summary>
         public static async Task<Engine> CreateAsync(
             Options options, IProgress<float>? progress = null, CancellationToken cancellationToken = default)
         {
+            var report = progress == null ? null : CallerContext.Bind<float>(progress.Report);
             var owner = EngineHandle.StartLoading(options);
             try
             {
@@ -35,7 +43,7 @@ namespace LibEngine
                 {
                     await Task.Delay(LoadPollMilliseconds, cancellationToken).ConfigureAwait(false);
                     bool isReady = owner.IsReady(out float loaded);
-                    progress?.Report(loaded);
+                    report?.Invoke(loaded);
                     if (isReady) return new Engine(owner);
                 }
             }
@@ -51,6 +59,7 @@ namespace LibEngine
         {
             using var pins = new Pins();
             var (settings, raw) = (pins.Options(options), new EnginePlan { size = (ulong)sizeof(EnginePlan) });
+            pins.AddLogger(options, ref settings);
             EngineException.Check(engine_plan(&settings, &raw, out var error), error, pins.Reader?.Failure);
             return new Plan(raw);
         }
@@ -81,6 +90,9 @@ namespace LibEngine
             Check(engine_step(Handle, budgetUs, out ulong unfinished, out var error), error);
             return unfinished;
         }
+
+        /// <summary>Works for this long, and gives the number of unfinished requests.</summary>
+        public ulong Step(TimeSpan budget) => Step(Microseconds.From(budget, nameof(budget)));
 
         /// <summary>Starts every request submitted so far, without waiting for a fuller batch.</summary>
         public unsafe void Flush() => Check(engine_flush(Handle, out var error), error);
@@ -225,6 +237,12 @@ namespace LibEngine
 
         private protected override Reply Queue(Request request, bool stream, CancellationToken cancellation) =>
             Queue(request, stream, session: 0, cancellation);
+
+        private protected override Session SessionFor(Request request, out bool isTemporary)
+        {
+            isTemporary = request.Session is null or 0;
+            return isTemporary ? CreateSession() : new Session(this, request.Session!.Value);
+        }
 
         internal unsafe Reply Queue(Request request, bool stream, ulong session, CancellationToken cancellation)
         {

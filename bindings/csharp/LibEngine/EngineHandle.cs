@@ -11,6 +11,8 @@ namespace LibEngine
     internal sealed class EngineHandle : SafeHandle
     {
         readonly Pins pins = new Pins();
+        // These last as long as the engine, even if the model is read once.
+        readonly Pins logPins = new Pins();
         bool readsOnce;
 
         EngineHandle() : base(IntPtr.Zero, ownsHandle: true) { }
@@ -27,15 +29,20 @@ namespace LibEngine
             try
             {
                 var raw = owner.pins.Options(options);
+                owner.logPins.AddLogger(options, ref raw);
                 owner.readsOnce = raw.model_read_once != 0;
                 raw.background_duty_percent = options.BackgroundDutyPercent ?? 100;
                 EngineException.Check(Native.engine_create_async(&raw, out ulong engine, out var error), error);
                 owner.SetHandle((IntPtr)engine);
+#if UNITY_EDITOR
+                UnityEditorReload.Watch(engine);
+#endif
                 return owner;
             }
             catch
             {
                 owner.pins.Dispose();
+                owner.logPins.Dispose();
                 throw;
             }
         }
@@ -53,6 +60,7 @@ namespace LibEngine
             int status = Native.engine_destroy(Value, out var error);
             if (status != 0) Native.engine_free(error);
             pins.Dispose();
+            logPins.Dispose();
             return status == 0;
         }
     }

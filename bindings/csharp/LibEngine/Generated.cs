@@ -8,195 +8,201 @@ namespace LibEngine
 {
     internal static unsafe class Native
     {
+    #if UNITY_IOS && !UNITY_EDITOR
+        // On iOS, Unity links the static library into the app.
+        const string Library = "__Internal";
+    #else
+        const string Library = "engine";
+    #endif
         public const uint AbiVersion = 2;
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern uint engine_abi_version();
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern byte* engine_version();
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern void engine_free(void* @pointer);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_message(ulong @engine, ulong @session, long @index, out EngineMessage* @message, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_set_system_message(ulong @engine, ulong @session, byte* @text, ulong @text_len, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_set_state_message(ulong @engine, ulong @session, byte* @text, ulong @text_len, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_add_message(ulong @engine, ulong @session, uint @role, byte* @text, ulong @text_len, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_edit_message(ulong @engine, ulong @session, long @index, byte* @text, ulong @text_len, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_remove_messages(ulong @engine, ulong @session, long @first, ulong @count, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_set_messages(ulong @engine, ulong @session, byte* @messages_json, ulong @messages_json_len, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_options_init(EngineOptions* @options, ulong @size, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_create(EngineOptions* @options, out ulong @engine, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_create_async(EngineOptions* @options, out ulong @engine, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_load_progress(ulong @engine, out float @loaded, out uint @is_ready, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_destroy(ulong @engine, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_plan(EngineOptions* @options, EnginePlan* @plan, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_request_init(EngineRequest* @request, ulong @size, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_submit(ulong @engine, EngineRequest* @request, out ulong @id, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_step(ulong @engine, ulong @budget_us, out ulong @unfinished, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_wait(ulong @engine, ulong @timeout_us, out uint @has_events, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_cancel(ulong @engine, ulong @id, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_flush(ulong @engine, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_request_status(ulong @engine, ulong @id, EngineRequestStatus* @status, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_pause(ulong @engine, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_resume(ulong @engine, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_set_threads(ulong @engine, ulong @threads, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_set_background_duty(ulong @engine, uint @percent, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_workers_create(ulong @threads, uint* @cpus, ulong @cpu_count, uint @priority, out ulong @workers, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_workers_destroy(ulong @workers, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_poll_event(ulong @engine, out EngineEvent* @event, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_poll_completed(ulong @engine, out EngineCompletion* @completion, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_poll_text(ulong @engine, out ulong @id, out byte* @text, out ulong @text_len, out uint @is_reasoning, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_stats(ulong @engine, EngineStats* @stats, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_info(ulong @engine, out EngineInfo* @info, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_tokenize(ulong @engine, byte* @text, ulong @text_len, uint @add_start, uint @parse_special, out uint* @tokens, out ulong @token_count, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_detokenize(ulong @engine, uint* @tokens, ulong @token_count, uint @show_special, out byte* @text, out ulong @text_len, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_trace_start(ulong @engine, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_trace_stop(ulong @engine, out byte* @json, out ulong @json_len, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_gpu(ulong @position, out EngineGpu* @gpu, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_save(ulong @engine, ulong @session, uint @with_kv, out byte* @bytes, out ulong @byte_count, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_save_file(ulong @engine, ulong @session, uint @with_kv, byte* @path, ulong @path_len, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_restore(ulong @engine, byte* @bytes, ulong @byte_count, out ulong @session, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_restore_file(ulong @engine, byte* @path, ulong @path_len, out ulong @session, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_submit_save(ulong @engine, ulong* @sessions, ulong @session_count, uint @with_kv, byte* @path, ulong @path_len, out ulong @id, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_submit_restore(ulong @engine, byte* @bytes, ulong @byte_count, out ulong @id, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_submit_restore_file(ulong @engine, byte* @path, ulong @path_len, out ulong @id, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_create(ulong @engine, out ulong @session, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_fork(ulong @engine, ulong @original, out ulong @session, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_configure(ulong @engine, ulong @session, EngineRequest* @settings, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_interrupt(ulong @engine, ulong @session, byte* @shown, ulong @shown_len, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_rewind(ulong @engine, ulong @session, ulong @turns, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_close(ulong @engine, ulong @session, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_info(ulong @engine, ulong @session, out EngineSessionInfo* @info, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_status(ulong @engine, ulong @session, EngineSessionStatus* @status, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_adapter_load(ulong @engine, byte* @path, ulong @path_len, out ulong @adapter, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_adapter_load_bytes(ulong @engine, void* @bytes, ulong @byte_count, out ulong @adapter, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_adapter_unload(ulong @engine, ulong @adapter, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_cached_tokens(ulong @engine, EngineRequest* @request, out ulong @cached_tokens, out ulong @prompt_tokens, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_unpin(ulong @engine, ulong @id, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_clear_cache(ulong @engine, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_set_budget(ulong @engine, ulong @vram_bytes, ulong @ram_bytes, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_set_layer_priority(ulong @engine, ulong @first_layer, ulong @layer_count, int @priority, out byte* @error);
 
-        [DllImport("engine", CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_evict_layers(ulong @engine, ulong @first_layer, ulong @layer_count, uint @tier, out byte* @error);
     }
 
@@ -214,8 +220,8 @@ namespace LibEngine
     public enum Device
     {
         /// <summary>
-        /// CUDA when it works, then a Vulkan GPU that works and is faster than the CPU, and otherwise the CPU. engine_info
-        /// tells which, and why.
+        /// CUDA when it works, then a Vulkan GPU that works and is faster than the CPU, and otherwise the CPU.
+        /// <c>Engine.Info</c> tells which, and why.
         /// </summary>
         Auto = 0,
         Cpu = 1,
@@ -246,7 +252,7 @@ namespace LibEngine
     {
         FirstCome = 0,
         /// <summary>
-        /// By prompt length plus `max_tokens`.
+        /// By prompt length plus <c>MaxTokens</c>.
         /// </summary>
         ShortestFirst = 1,
         /// <summary>
@@ -286,7 +292,7 @@ namespace LibEngine
         /// </summary>
         Lookup = 1,
         /// <summary>
-        /// Also asks `draft_model`.
+        /// Also asks <c>DraftModel</c>.
         /// </summary>
         Draft = 2,
     }
@@ -328,11 +334,11 @@ namespace LibEngine
         /// </summary>
         Last = 2,
         /// <summary>
-        /// The final hidden state of the first token, such as `[CLS]`. Only for an encoder.
+        /// The final hidden state of the first token, such as <c>[CLS]</c>. Only for an encoder.
         /// </summary>
         First = 3,
         /// <summary>
-        /// The one of those three that the model's files name; see EngineInfo.
+        /// The one of those three that the model's files name; <c>Engine.Info</c> tells which.
         /// </summary>
         Model = 4,
     }
@@ -391,7 +397,7 @@ namespace LibEngine
         Cancelled = 4,
         Deadline = 5,
         /// <summary>
-        /// The completion's `status` and `error` say why.
+        /// It is reported as an error, which says why.
         /// </summary>
         Failed = 6,
         /// <summary>
@@ -399,7 +405,7 @@ namespace LibEngine
         /// </summary>
         Done = 7,
         /// <summary>
-        /// It ended with an end token, but its answer or a call does not fit its schema. `schema_error` says why.
+        /// It ended with an end token, but its answer or a call does not fit its schema. <c>SchemaError</c> says why.
         /// </summary>
         SchemaMismatch = 8,
     }
@@ -612,13 +618,13 @@ namespace LibEngine
     }
 
     /// <summary>
-    /// Only `model`, or a buffer or a reader in its place, has no default.
+    /// Only <c>Model</c>, or a buffer or a reader in its place, has no default.
     /// </summary>
     public sealed unsafe partial class Options
     {
         /// <summary>
         /// A model folder, a GGUF file, or any part of a split one. Its files stay open. One that is replaced by a rename
-        /// goes on working; one that is overwritten gives ENGINE_ERROR_BAD_FILE when it is next read.
+        /// goes on working; one that is overwritten gives <c>ErrorCode.BadFile</c> when it is next read.
         /// </summary>
         public string? Model { get; set; }
         public Device? Device { get; set; }
@@ -633,7 +639,7 @@ namespace LibEngine
         public Policy? Policy { get; set; }
         public BatchPreset? BatchPreset { get; set; }
         /// <summary>
-        /// From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step.
+        /// From 1 to 100: the engine steps on its own thread for this share of the time. Unset: 100. With 0, you step.
         /// </summary>
         public uint? BackgroundDutyPercent { get; set; }
         /// <summary>
@@ -660,15 +666,33 @@ namespace LibEngine
         /// The wait that is worth one level of priority. Unset: 5 s.
         /// </summary>
         public ulong? AgeingUs { get; set; }
+        /// <summary><see cref="AgeingUs"/> as a duration.</summary>
+        public TimeSpan? Ageing
+        {
+            get => Microseconds.ToSpan(AgeingUs);
+            set => AgeingUs = Microseconds.From(value, nameof(Ageing));
+        }
         /// <summary>
-        /// A request's turn under ENGINE_POLICY_ROUND_ROBIN. Unset: 250 ms.
+        /// A request's turn under <c>Policy.RoundRobin</c>. Unset: 250 ms.
         /// </summary>
         public ulong? TimeSliceUs { get; set; }
+        /// <summary><see cref="TimeSliceUs"/> as a duration.</summary>
+        public TimeSpan? TimeSlice
+        {
+            get => Microseconds.ToSpan(TimeSliceUs);
+            set => TimeSliceUs = Microseconds.From(value, nameof(TimeSlice));
+        }
         /// <summary>
-        /// Requests to wait for, the longest wait, and the most requests in a pass. Unset: as `batch_preset` has them.
+        /// Requests to wait for, the longest wait, and the most requests in a pass. Unset: as <c>BatchPreset</c> has them.
         /// </summary>
         public ulong? MinBatch { get; set; }
         public ulong? BatchTimeoutUs { get; set; }
+        /// <summary><see cref="BatchTimeoutUs"/> as a duration.</summary>
+        public TimeSpan? BatchTimeout
+        {
+            get => Microseconds.ToSpan(BatchTimeoutUs);
+            set => BatchTimeoutUs = Microseconds.From(value, nameof(BatchTimeout));
+        }
         public ulong? MaxBatch { get; set; }
         /// <summary>
         /// Covers weights, KV and scratch. Unset: four fifths of what is free.
@@ -687,20 +711,21 @@ namespace LibEngine
         /// </summary>
         public string? InstructionSet { get; set; }
         /// <summary>
-        /// A `CUcontext` of yours to work in, which must outlive the engine. Unset: the device's primary context.
+        /// A <c>CUcontext</c> of yours to work in, which must outlive the engine. Unset: the device's primary context.
         /// </summary>
         public IntPtr? CudaContext { get; set; }
         /// <summary>
         /// A GGUF file in memory, at any alignment. The engine packs its own copy of the weights, and reads this one again
-        /// for layers that do not fit. Keep it unchanged for as long as the engine lives, unless `model_read_once` is set.
+        /// for layers that do not fit. Keep it unchanged for as long as the engine lives, unless <c>ModelReadOnce</c> is
+        /// set.
         /// </summary>
         public byte[]? ModelBytes { get; set; }
         /// <summary>
-        /// Where a GGUF file starts within the file `model`, such as a game's archive. Any alignment will do.
+        /// Where a GGUF file starts within the file <c>Model</c>, such as a game's archive. Any alignment will do.
         /// </summary>
         public ulong? ModelOffset { get; set; }
         /// <summary>
-        /// The length of the GGUF file in memory, in a reader, or at `model_offset`. Unset: up to the file's end.
+        /// The length of the GGUF file in memory, in a reader, or at <c>ModelOffset</c>. Unset: up to the file's end.
         /// </summary>
         public ulong? ModelByteCount { get; set; }
         /// <summary>
@@ -708,7 +733,7 @@ namespace LibEngine
         /// </summary>
         public string? ChatTemplate { get; set; }
         /// <summary>
-        /// For requests that do not choose. Unset: by `draft_model`, or else by lookup.
+        /// For requests that do not choose. Unset: by <c>DraftModel</c>, or else by lookup.
         /// </summary>
         public Speculation? Speculation { get; set; }
         /// <summary>
@@ -729,7 +754,8 @@ namespace LibEngine
         /// </summary>
         public bool? ModelReadOnce { get; set; }
         /// <summary>
-        /// With CUDA or Vulkan as the device: the `index` of a GPU from engine_gpu. Unset: CUDA's first, or Vulkan's best.
+        /// With CUDA or Vulkan as the device: the <c>Index</c> of a GPU from <c>Engine.Gpus</c>. Unset: CUDA's first, or
+        /// Vulkan's best.
         /// </summary>
         public ulong? DeviceIndex { get; set; }
 
@@ -950,8 +976,9 @@ namespace LibEngine
     }
 
     /// <summary>
-    /// Set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`. A session's turn may have none, and the
-    /// character then speaks unprompted. Control tokens that are spelled out in a message stay plain text.
+    /// Set exactly one of <c>UserMessage</c>, <c>MessagesJson</c>, <c>Prompt</c> and <c>Tokens</c>. A session's turn may
+    /// have none, and the character then speaks unprompted. Control tokens that are spelled out in a message stay plain
+    /// text.
     /// </summary>
     public sealed unsafe partial class Request
     {
@@ -964,8 +991,9 @@ namespace LibEngine
         /// </summary>
         public string? SystemMessage { get; set; }
         /// <summary>
-        /// A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`,
-        /// which may have OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`; other fields go to the template.
+        /// A chat in the OpenAI shape: <c>[{"role": "user", "content": "Hi"}]</c>. Or an object with that list as
+        /// <c>messages</c>, which may have OpenAI's <c>tools</c>, <c>tool_choice</c> and <c>parallel_tool_calls</c>; other
+        /// fields go to the template.
         /// </summary>
         public string? MessagesJson { get; set; }
         /// <summary>
@@ -985,8 +1013,8 @@ namespace LibEngine
         /// </summary>
         public ulong? MaxTokens { get; set; }
         /// <summary>
-        /// Unset, these four and `repetition_penalty` take the model's own value, if its files give one. 0 takes the most
-        /// likely token; otherwise the default is 1.
+        /// Unset, these four and <c>RepetitionPenalty</c> take the model's own value, if its files give one. 0 takes the
+        /// most likely token; otherwise the default is 1.
         /// </summary>
         public float? Temperature { get; set; }
         /// <summary>
@@ -1014,6 +1042,12 @@ namespace LibEngine
         /// Ends the request this long after it is submitted. Unset: never.
         /// </summary>
         public ulong? DeadlineUs { get; set; }
+        /// <summary><see cref="DeadlineUs"/> as a duration.</summary>
+        public TimeSpan? Deadline
+        {
+            get => Microseconds.ToSpan(DeadlineUs);
+            set => DeadlineUs = Microseconds.From(value, nameof(Deadline));
+        }
         /// <summary>
         /// Lower runs first, and may take the slot of a higher one. Default 0.
         /// </summary>
@@ -1035,7 +1069,7 @@ namespace LibEngine
         /// </summary>
         public bool? PromptLogprobs { get; set; }
         /// <summary>
-        /// Reads control tokens that are spelled out in `prompt` as control tokens. Never set it for users' text.
+        /// Reads control tokens that are spelled out in <c>Prompt</c> as control tokens. Never set it for users' text.
         /// </summary>
         public bool? ParseSpecial { get; set; }
         /// <summary>
@@ -1043,11 +1077,11 @@ namespace LibEngine
         /// </summary>
         public bool? DropOldTurns { get; set; }
         /// <summary>
-        /// Keeps the prompt's KV on the device until engine_unpin.
+        /// Keeps the prompt's KV on the device until <c>Engine.Unpin</c>.
         /// </summary>
         public bool? Pin { get; set; }
         /// <summary>
-        /// From engine_adapter_load. 0: none.
+        /// From <c>Engine.LoadAdapter</c>. 0: none.
         /// </summary>
         public ulong? Adapter { get; set; }
         /// <summary>
@@ -1080,22 +1114,22 @@ namespace LibEngine
         /// </summary>
         public uint? PenaltyWindow { get; set; }
         /// <summary>
-        /// DRY: a token that would lengthen a repeat of n &gt;= `dry_allowed_length` tokens loses `dry_multiplier` times
-        /// `dry_base` to the power n - `dry_allowed_length`. Defaults 0, 1.75 and 2.
+        /// DRY: a token that would lengthen a repeat of n &gt;= <c>DryAllowedLength</c> tokens loses <c>DryMultiplier</c>
+        /// times <c>DryBase</c> to the power n - <c>DryAllowedLength</c>. Defaults 0, 1.75 and 2.
         /// </summary>
         public float? DryMultiplier { get; set; }
         public float? DryBase { get; set; }
         public uint? DryAllowedLength { get; set; }
         /// <summary>
-        /// Up to 20: fills the completion's `top_tokens`, `top_logprobs` and `logprobs`.
+        /// Up to 20: fills the completion's <c>TopTokens</c>, <c>TopLogprobs</c> and <c>Logprobs</c>.
         /// </summary>
         public uint? TopLogprobs { get; set; }
         /// <summary>
-        /// A list like `stop`. A repeat cannot span a token that contains one. Unset: a line end, `:`, `"` and `*`.
+        /// Texts that end a repeat for DRY. Unset: a line end, <c>:</c>, <c>"</c> and <c>*</c>.
         /// </summary>
         public string[]? DryBreakers { get; set; }
         /// <summary>
-        /// Up to 1,024 tokens, and what is added to their logits. -INFINITY bans one.
+        /// Up to 1,024 tokens, and what is added to their logits. <c>float.NegativeInfinity</c> bans one.
         /// </summary>
         public IReadOnlyDictionary<uint, float>? LogitBias { get; set; }
         /// <summary>
@@ -1103,28 +1137,28 @@ namespace LibEngine
         /// </summary>
         public ulong? MinTokens { get; set; }
         /// <summary>
-        /// Up to 128 replies, which share the prompt's KV and come in one completion. Reply i has the seed `seed` + i.
+        /// Up to 128 replies, which share the prompt's KV and come in one completion. Reply i has the seed <c>Seed</c> + i.
         /// </summary>
         public ulong? N { get; set; }
         /// <summary>
         /// At most one of these five holds the answer to a form; each may have 256 KiB. Only a reply that ends with
-        /// ENGINE_FINISH_END_TOKEN is whole. One that is invalid or unsupported arrives as a failed completion.
+        /// <c>Finish.EndToken</c> is whole. One that is invalid or unsupported arrives as a failed completion.
         /// </summary>
         public string? JsonSchema { get; set; }
         public string? Regex { get; set; }
         public string? Lark { get; set; }
         public string? Gbnf { get; set; }
         /// <summary>
-        /// A list like `stop`.
+        /// The answer is one of these texts.
         /// </summary>
         public string[]? Choices { get; set; }
         /// <summary>
-        /// A list like `stop`, of up to 256 texts to score after the prompt in place of a reply. A session stays as it was.
+        /// Up to 256 texts to score after the prompt in place of a reply. A session stays as it was.
         /// </summary>
         public string[]? Continuations { get; set; }
         /// <summary>
-        /// Functions that a chat's reply may call, in the OpenAI shape: `[{"type": "function", "function": {"name": "wave",
-        /// "description": "...", "parameters": {...}}}]`.
+        /// Functions that a chat's reply may call, in the OpenAI shape: <c>[{"type": "function", "function": {"name":
+        /// "wave", "description": "...", "parameters": {...}}}]</c>.
         /// </summary>
         public string? ToolsJson { get; set; }
         /// <summary>
@@ -1141,8 +1175,8 @@ namespace LibEngine
         /// </summary>
         public Speculation? Speculation { get; set; }
         /// <summary>
-        /// A list like `stop`, of up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of
-        /// a string is a phrase of up to 256 bytes, so one string may be a whole file.
+        /// Up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of a string is a phrase
+        /// of up to 256 bytes, so one string may be a whole file.
         /// </summary>
         public string[]? BannedPhrases { get; set; }
         /// <summary>
@@ -1154,7 +1188,7 @@ namespace LibEngine
         /// </summary>
         public ulong? MaxReasoningTokens { get; set; }
         /// <summary>
-        /// A list like `stop`, of up to 1,024 texts that a reranker scores against `prompt`, which is their query.
+        /// Up to 1,024 texts that a reranker scores against <c>Prompt</c>, which is their query.
         /// </summary>
         public string[]? Documents { get; set; }
         /// <summary>
@@ -1404,7 +1438,7 @@ namespace LibEngine
         /// </summary>
         public ulong CachedTokens { get; }
         /// <summary>
-        /// Messages that `drop_old_turns` left out: the first so many after the system message.
+        /// Messages that <c>DropOldTurns</c> left out: the first so many after the system message.
         /// </summary>
         public ulong DroppedMessages { get; }
         public ulong Preemptions { get; }
@@ -1412,23 +1446,30 @@ namespace LibEngine
         /// From submission to its first slot, to its first token (0 if it made none), and to its end.
         /// </summary>
         public ulong QueuedUs { get; }
+        /// <summary><see cref="QueuedUs"/> as a duration.</summary>
+        public TimeSpan Queued => Microseconds.ToSpan(QueuedUs);
         public ulong FirstTokenUs { get; }
+        /// <summary><see cref="FirstTokenUs"/> as a duration.</summary>
+        public TimeSpan FirstToken => Microseconds.ToSpan(FirstTokenUs);
         public ulong TotalUs { get; }
+        /// <summary><see cref="TotalUs"/> as a duration.</summary>
+        public TimeSpan Total => Microseconds.ToSpan(TotalUs);
         /// <summary>
-        /// What a chat reply thought before its answer, such as the text within `&lt;think&gt;` and `&lt;/think&gt;`.
+        /// What a chat reply thought before its answer, such as the text within <c>&lt;think&gt;</c> and
+        /// <c>&lt;/think&gt;</c>.
         /// </summary>
         public string Reasoning { get; }
         /// <summary>
-        /// For a request with `pooling` that ended with ENGINE_FINISH_MAX_TOKENS.
+        /// For a request with <c>Pooling</c> that ended with <c>Finish.MaxTokens</c>.
         /// </summary>
         public float[] Embedding { get; }
         /// <summary>
-        /// If asked for: the `top_count` likeliest tokens at each of the `token_count` positions, in order.
+        /// If asked for: the likeliest tokens at each position, in order.
         /// </summary>
         public uint[][] TopTokens { get; }
         public float[][] TopLogprobs { get; }
         /// <summary>
-        /// The reply's whole calls, which are not part of `text`, as a list in the OpenAI shape.
+        /// The reply's whole calls, which are not part of <c>Text</c>, as a list in the OpenAI shape.
         /// </summary>
         public string ToolCallsJson { get; }
         /// <summary>
@@ -1438,17 +1479,17 @@ namespace LibEngine
         public string[] ToolArguments { get; }
         /// <summary>
         /// For each continuation, the sum of its tokens' log probabilities and their number. The request then ends with
-        /// ENGINE_FINISH_MAX_TOKENS.
+        /// <c>Finish.MaxTokens</c>.
         /// </summary>
         public float[] Scores { get; }
         public uint[] ScoreTokenCounts { get; }
         /// <summary>
-        /// The rest of a request's `n` replies.
+        /// The rest of a request's <c>N</c> replies.
         /// </summary>
         public Completion[] Others { get; }
         /// <summary>
         /// For each document, the reranker's logit, which is higher for a better match. The request then ends with
-        /// ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
+        /// <c>Finish.MaxTokens</c>, and <c>PromptTokens</c> holds every pair of query and document, one after another.
         /// </summary>
         public float[] Relevance { get; }
         /// <summary>
@@ -1460,13 +1501,13 @@ namespace LibEngine
         /// </summary>
         public ulong[] Sessions { get; }
         /// <summary>
-        /// If the request has both `prompt_logprobs` and `top_logprobs`: that many of the likeliest tokens for each of
-        /// `prompt_logprobs`, one run after another.
+        /// If the request has both <c>PromptLogprobs</c> and <c>TopLogprobs</c>: that many of the likeliest tokens for each
+        /// of <c>PromptLogprobs</c>, one run after another.
         /// </summary>
         public uint[] PromptTopTokens { get; }
         public float[] PromptTopLogprobs { get; }
         /// <summary>
-        /// Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit.
+        /// Why the answer does not fit <c>JsonSchema</c>, or a call its tool's parameters. Empty if all fit.
         /// </summary>
         public string SchemaError { get; }
 
@@ -1664,18 +1705,36 @@ namespace LibEngine
         public double PrefillTokensPerSecond { get; }
         public double DecodeTokensPerSecond { get; }
         public ulong FirstTokenUsMean { get; }
+        /// <summary><see cref="FirstTokenUsMean"/> as a duration.</summary>
+        public TimeSpan FirstTokenMean => Microseconds.ToSpan(FirstTokenUsMean);
         public ulong FirstTokenUsP50 { get; }
+        /// <summary><see cref="FirstTokenUsP50"/> as a duration.</summary>
+        public TimeSpan FirstTokenP50 => Microseconds.ToSpan(FirstTokenUsP50);
         public ulong FirstTokenUsP99 { get; }
+        /// <summary><see cref="FirstTokenUsP99"/> as a duration.</summary>
+        public TimeSpan FirstTokenP99 => Microseconds.ToSpan(FirstTokenUsP99);
         public ulong BetweenTokensUsMean { get; }
+        /// <summary><see cref="BetweenTokensUsMean"/> as a duration.</summary>
+        public TimeSpan BetweenTokensMean => Microseconds.ToSpan(BetweenTokensUsMean);
         public ulong BetweenTokensUsP50 { get; }
+        /// <summary><see cref="BetweenTokensUsP50"/> as a duration.</summary>
+        public TimeSpan BetweenTokensP50 => Microseconds.ToSpan(BetweenTokensUsP50);
         public ulong BetweenTokensUsP99 { get; }
+        /// <summary><see cref="BetweenTokensUsP99"/> as a duration.</summary>
+        public TimeSpan BetweenTokensP99 => Microseconds.ToSpan(BetweenTokensUsP99);
         /// <summary>
         /// Steps that had work to do.
         /// </summary>
         public ulong Steps { get; }
         public ulong StepUsP50 { get; }
+        /// <summary><see cref="StepUsP50"/> as a duration.</summary>
+        public TimeSpan StepP50 => Microseconds.ToSpan(StepUsP50);
         public ulong StepUsP99 { get; }
+        /// <summary><see cref="StepUsP99"/> as a duration.</summary>
+        public TimeSpan StepP99 => Microseconds.ToSpan(StepUsP99);
         public ulong StepUsMax { get; }
+        /// <summary><see cref="StepUsMax"/> as a duration.</summary>
+        public TimeSpan StepMax => Microseconds.ToSpan(StepUsMax);
         public ulong PageBytes { get; }
         /// <summary>
         /// Pages held by requests, sessions and pins.
@@ -1749,6 +1808,8 @@ namespace LibEngine
         /// Time that steps spent on such moves instead of on passes.
         /// </summary>
         public ulong StalledUs { get; }
+        /// <summary><see cref="StalledUs"/> as a duration.</summary>
+        public TimeSpan Stalled => Microseconds.ToSpan(StalledUs);
         /// <summary>
         /// Buffers taken from the device or the system, given back, and refused.
         /// </summary>
@@ -1765,6 +1826,8 @@ namespace LibEngine
         /// </summary>
         public ulong BytesStreamed { get; }
         public ulong StreamStalledUs { get; }
+        /// <summary><see cref="StreamStalledUs"/> as a duration.</summary>
+        public TimeSpan StreamStalled => Microseconds.ToSpan(StreamStalledUs);
         /// <summary>
         /// Uploads that found a pinned staging buffer in the pool, and those that had to allocate one.
         /// </summary>
@@ -1794,7 +1857,8 @@ namespace LibEngine
         /// </summary>
         public ulong DraftPasses { get; }
         /// <summary>
-        /// Set aside for its weights, scratch and KV, and part of `scratch_bytes`; 0 while the budget has no room for it.
+        /// Set aside for its weights, scratch and KV, and part of <c>ScratchBytes</c>; 0 while the budget has no room for
+        /// it.
         /// </summary>
         public ulong DraftModelBytes { get; }
         /// <summary>
@@ -1805,6 +1869,8 @@ namespace LibEngine
         /// The time for which the engine has been paused. No deadline or timing counts it.
         /// </summary>
         public ulong PausedUs { get; }
+        /// <summary><see cref="PausedUs"/> as a duration.</summary>
+        public TimeSpan Paused => Microseconds.ToSpan(PausedUs);
         /// <summary>
         /// The CPU threads in use, counting the one that steps.
         /// </summary>
@@ -1965,7 +2031,7 @@ namespace LibEngine
         /// </summary>
         public uint[] EndTokens { get; }
         /// <summary>
-        /// Without a template, a model takes only `prompt` and `tokens`.
+        /// Without a template, a model takes only <c>Prompt</c> and <c>Tokens</c>.
         /// </summary>
         public bool HasChatTemplate { get; }
         public Device Device { get; }
@@ -1976,8 +2042,8 @@ namespace LibEngine
         public string DeviceReason { get; }
         public ModelKind ModelKind { get; }
         /// <summary>
-        /// The ENGINE_POOLING_ value that ENGINE_POOLING_MODEL stands for. Where the model's files name none, it is the
-        /// last token for a decoder and the mean for an encoder.
+        /// The pooling that <c>Pooling.Model</c> stands for. Where the model's files name none, it is the last token for a
+        /// decoder and the mean for an encoder.
         /// </summary>
         public uint Pooling { get; }
         /// <summary>
@@ -2032,12 +2098,12 @@ namespace LibEngine
     {
         public string Name { get; }
         /// <summary>
-        /// ENGINE_DEVICE_CUDA or ENGINE_DEVICE_VULKAN. To choose this GPU, give it as the option `device`.
+        /// To choose this GPU, give it as the option <c>Device</c>.
         /// </summary>
         public Device Device { get; }
         public GpuKind Kind { get; }
         /// <summary>
-        /// To choose this GPU, give it as the option `device_index`.
+        /// To choose this GPU, give it as the option <c>DeviceIndex</c>.
         /// </summary>
         public ulong Index { get; }
         /// <summary>
@@ -2084,7 +2150,7 @@ namespace LibEngine
         /// </summary>
         public uint[] Tokens { get; }
         /// <summary>
-        /// Every message, replies included; `[]` in a session of raw text.
+        /// Every message, replies included; <c>[]</c> in a session of raw text.
         /// </summary>
         public string MessagesJson { get; }
         public string StateMessage { get; }

@@ -11,13 +11,6 @@ namespace LibEngine
         [UnmanagedFunctionPointer(CallingConvention.Cdecl)]
         delegate long ReadCallback(IntPtr userData, ulong offset, byte* buffer, ulong count);
 
-        /// <summary>Unity's IL2CPP makes a method callable from native code if it has an attribute of this name.</summary>
-        [AttributeUsage(AttributeTargets.Method)]
-        sealed class MonoPInvokeCallbackAttribute : Attribute
-        {
-            public MonoPInvokeCallbackAttribute(Type callback) { }
-        }
-
         // The field keeps the delegate, and so its address, alive.
         static readonly ReadCallback callback = Read;
 

@@ -1,4 +1,5 @@
 #nullable enable
+using System;
 using System.IO;
 
 namespace LibEngine
@@ -14,5 +15,11 @@ namespace LibEngine
         /// open, and leave it alone, until the engine is disposed or, with ModelReadOnce, until it has loaded.
         /// </summary>
         public Stream? ModelStream { get; set; }
+
+        /// <summary>
+        /// Takes the log messages, in the synchronization context that created the engine. Without a context it is
+        /// called on any thread, and must not step or dispose of the engine. Unset: Engine.Log, or Unity's console.
+        /// </summary>
+        public Action<LogLevel, string>? OnLog { get; set; }
     }
 }

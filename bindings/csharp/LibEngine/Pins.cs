@@ -61,6 +61,12 @@ namespace LibEngine
             return raw;
         }
 
+        public void AddLogger(Options options, ref EngineOptions raw)
+        {
+            raw.on_log = Logger.Callback;
+            raw.user_data = (void*)Keep(new Logger(options.OnLog));
+        }
+
         IntPtr Keep(object target)
         {
             var handle = GCHandle.Alloc(target);
@@ -72,7 +78,7 @@ namespace LibEngine
         {
             EngineRequest raw;
             EngineException.Check(Native.engine_request_init(&raw, (ulong)sizeof(EngineRequest), out var error), error);
-            request.Write(ref raw, this);
+            request.WithJson().Write(ref raw, this);
             return raw;
         }
 

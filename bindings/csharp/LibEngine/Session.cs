@@ -1,5 +1,6 @@
 #nullable enable
 using System;
+using System.Collections.Generic;
 using System.Threading;
 using static LibEngine.Native;
 
@@ -34,6 +35,9 @@ namespace LibEngine
 
         /// <summary>Replaces the history with a list such as Info gives.</summary>
         public void SetMessages(string messagesJson) => Change(engine_session_set_messages, messagesJson);
+
+        /// <summary>Replaces the history.</summary>
+        public void SetMessages(IEnumerable<Message> messages) => SetMessages(LibEngine.Message.ToJson(messages));
 
         /// <summary>Adds a scripted line, something overheard or a call's result, with no reply.</summary>
         public void AddMessage(Role role, string message)
@@ -116,5 +120,11 @@ namespace LibEngine
 
         private protected override Reply Queue(Request request, bool stream, CancellationToken cancellation) =>
             engine.Queue(request, stream, Id, cancellation);
+
+        private protected override Session SessionFor(Request request, out bool isTemporary)
+        {
+            isTemporary = false;
+            return this;
+        }
     }
 }

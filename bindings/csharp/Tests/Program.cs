@@ -1,18 +1,19 @@
-// Run by scripts/test-hosts, with SmolLM2-135M and what transformers gives for it.
-using System.Runtime.CompilerServices;
-using System.Text.Json;
-using System.Text.Json.Nodes;
+// Run by scripts/test-hosts on .NET and on Mono, with SmolLM2-135M and what transformers gives for it.
 using LibEngine;
+using static Harness;
+
+await ParseTests.Run();
+await ToolTests.Run();
+await HostTests.Run();
 
 string model = Environment.GetEnvironmentVariable("LIBENGINE_TEST_MODEL")!;
-var reference = JsonNode.Parse(File.ReadAllText(Environment.GetEnvironmentVariable("LIBENGINE_TEST_REFERENCE")!))!;
-T Expected<T>(string name) => reference[name].Deserialize<T>()!;
-string answer = Expected<string>("text");
+var reference = Reference.Read(Environment.GetEnvironmentVariable("LIBENGINE_TEST_REFERENCE")!);
+string answer = reference.Text;
 using var engine = await Engine.CreateAsync(new Options { Model = model });
 
 Request Question(Action<Request>? change = null)
 {
-    var request = new Request { MessagesJson = reference["messages"]!.ToJsonString(), Temperature = 0 };
+    var request = new Request { Messages = reference.Chat, Temperature = 0 };
     change?.Invoke(request);
     return request;
 }
@@ -22,18 +23,18 @@ await Test("a completion matches transformers", async () =>
 {
     var done = await engine.GenerateAsync(Question(request => request.Logprobs = true));
     Check(done.Text == answer && done.Finish == Finish.EndToken);
-    Check(done.Tokens.SequenceEqual(Expected<uint[]>("tokens")));
-    Check(done.PromptTokens.SequenceEqual(Expected<uint[]>("prompt_tokens")));
-    Check(Expected<float[]>("logprobs").Select((theirs, i) => Math.Abs(done.Logprobs[i] - theirs)).Max() < 0.1);
+    Check(done.Tokens.SequenceEqual(reference.Tokens));
+    Check(done.PromptTokens.SequenceEqual(reference.PromptTokens));
+    Check(reference.Logprobs.Select((theirs, i) => Math.Abs(done.Logprobs[i] - theirs)).Max() < 0.1);
 });
 
 await Test("tasks each stream their own reply", async () =>
 {
-    var words = Expected<uint[]>("tokens").Select(token => engine.Detokenize([token])).ToArray();
+    var words = reference.Tokens.Select(token => engine.Detokenize([token])).ToArray();
     await Task.WhenAll(Enumerable.Range(1, 7).Select(count => Task.Run(async () =>
     {
         var pieces = await Collect(engine.Stream(Question(request => request.MaxTokens = (ulong)count)));
-        Check(pieces.SequenceEqual(words[..count]));
+        Check(pieces.SequenceEqual(words.Take(count)));
     })));
     Check((await Collect(engine.Submit(Question()))).Single() == answer);
 });
@@ -104,7 +105,7 @@ await Test("sessions fork, rewind and restore", async () =>
 await Test("text and lists cross whole", async () =>
 {
     foreach (string text in new[] { "", "a\0b 🐉 안녕" }) Check(engine.Detokenize(engine.Tokenize(text)) == text);
-    var request = new Request { Tokens = Expected<uint[]>("prompt_tokens"), Temperature = 0, Stop = ["🐉", "Paris"] };
+    var request = new Request { Tokens = reference.PromptTokens, Temperature = 0, Stop = ["🐉", "Paris"] };
     Check((await engine.GenerateAsync(request)).Text == "The capital of France is ");
     Check((await engine.GenerateAsync(new Request { Prompt = "ferry", Pooling = Pooling.Mean })).Embedding.Length == 576);
     Check(engine.Info() is { Architecture: "llama", Layers: 30, HasChatTemplate: true });
@@ -139,7 +140,7 @@ await Test("constraints, tools and scores cross", async () =>
          "additionalProperties": false}
         """;
     var done = await engine.GenerateAsync(Question(request => request.JsonSchema = Schema));
-    Check((string?)JsonNode.Parse(done.Text)!["city"] == "Paris");
+    Check(done.Text == """{"city": "Paris"}""");
     const string Twice = """
         {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "contains": true, "maxContains": 1}
         """;
@@ -155,7 +156,7 @@ await Test("constraints, tools and scores cross", async () =>
     Check(arguments == (await calling.Completion).ToolArguments[0]);
     await foreach (string text in calling) Check(text == "");
     done = await engine.GenerateAsync(Question(request => request.Continuations = ["Xyzzy", "The"]));
-    Check(Math.Abs(done.Scores[1] - Expected<float[]>("logprobs")[0]) < 0.1);
+    Check(Math.Abs(done.Scores[1] - reference.Logprobs[0]) < 0.1);
 });
 
 await Test("banned phrases and stop tokens cross", async () =>
@@ -164,7 +165,7 @@ await Test("banned phrases and stop tokens cross", async () =>
     filtering.MaxTokens = 12;
     string text = (await engine.GenerateAsync(filtering)).Text;
     Check(text.StartsWith("The capital of France is ") && !text.Contains("Paris"));
-    var stopping = Question(request => request.StopTokenIds = [Expected<uint[]>("tokens")[1]]);
+    var stopping = Question(request => request.StopTokenIds = [reference.Tokens[1]]);
     stopping.MaxReasoningTokens = 0;
     Check((await engine.GenerateAsync(stopping)).Text == "The");
 });
@@ -172,7 +173,7 @@ await Test("banned phrases and stop tokens cross", async () =>
 await Test("biases, alternatives and several replies cross", async () =>
 {
     uint[][] top = (await engine.GenerateAsync(Question(request => request.TopLogprobs = 3))).TopTokens;
-    Check(top.Select(row => row[0]).SequenceEqual(Expected<uint[]>("tokens")));
+    Check(top.Select(row => row[0]).SequenceEqual(reference.Tokens));
     var ban = new Dictionary<uint, float> { [top[0][0]] = float.NegativeInfinity };
     var done = await engine.GenerateAsync(Question(request => (request.LogitBias, request.MaxTokens) = (ban, 1)));
     Check(done.Tokens.Single() == top[0][1]);
@@ -205,8 +206,7 @@ await Test("a host can step, and disposing ends what is left", async () =>
     await Fails(ErrorCode.Cancelled, () => unfinished.Completion);
 });
 
-// The model of bindings/tiny_gguf.py.
-string gguf = Environment.GetEnvironmentVariable("LIBENGINE_TEST_GGUF")!;
+string gguf = Tiny.Path;
 var tinyRequest = new Request { Tokens = [1, 50, 60], MaxTokens = 8, IgnoreEos = true, Seed = 1, Logprobs = true };
 async Task<bool> IsTinyAnswer(Task<Completion> completion)
 {
@@ -267,30 +267,3 @@ await Test("a forgotten engine is destroyed", async () =>
         GC.Collect();
     }
 });
-
-static async Task Test(string name, Func<Task> test)
-{
-    await test();
-    Console.WriteLine($"ok: {name}");
-}
-
-static void Check(bool holds, [CallerArgumentExpression(nameof(holds))] string claim = "")
-{
-    if (!holds) throw new InvalidOperationException($"not true: {claim}");
-}
-
-static async Task<T> Throws<T>(Func<Task> work) where T : Exception
-{
-    try { await work(); }
-    catch (T thrown) { return thrown; }
-    throw new InvalidOperationException($"no {typeof(T).Name} was thrown");
-}
-
-static async Task Fails(ErrorCode code, Func<Task> work) => Check((await Throws<EngineException>(work)).Code == code);
-
-static async Task<List<string>> Collect(Reply reply)
-{
-    var pieces = new List<string>();
-    await foreach (string text in reply) pieces.Add(text);
-    return pieces;
-}
