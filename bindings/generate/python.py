@@ -1,7 +1,28 @@
 """ctypes declarations with tables for `_marshal.py`, and the public types."""
 
-from .header import NOTICE, Field, Header, Kind, Variable, choice_type
-from .wording import comment, in_writing_order
+from .header import NOTICE, Field, Header, Kind, Struct, Variable, choice_type
+from .wording import Spelling, comment, in_writing_order, reworded
+
+_SPELLING = Spelling(
+    field=lambda _struct, field: field.name,
+    choice=lambda _group, name: f'"{name}"',
+    functions={
+        "engine_info": "Engine.info",
+        "engine_gpu": "gpus",
+        "engine_unpin": "Engine.unpin",
+        "engine_adapter_load": "Engine.load_adapter",
+    },
+    minus_infinity="-math.inf",
+)
+# The types of JSON fields, from chat.py. A setting may also be JSON text. Fields that are not listed are `Any`.
+_JSON_SETTINGS = {
+    "messages": "Sequence[ChatMessage] | Mapping[str, Any] | str",
+    "tools": "Sequence[ToolDefinition] | str",
+    "json_schema": "JsonSchema | str",
+}
+_JSON_RESULTS = {"messages": "list[ChatMessage]", "tool_calls": "list[ToolCall]"}
+# The settings that name a model.
+_MODELS = ("model", "draft_model")
 
 
 def _ctype(variable: Variable) -> str:
@@ -20,8 +41,8 @@ def _annotation(field: Field, is_input: bool) -> str:
         Kind.NUMBER: item,
         Kind.FLAG: "bool",
         Kind.CHOICE: choice_type(field.choice),
-        Kind.TEXT: "str | PathLike[str]" if field.name == "model" else "str",
-        Kind.JSON: "Any",
+        Kind.TEXT: "str | PathLike[str]" if field.name in _MODELS else "str",
+        Kind.JSON: (_JSON_SETTINGS if is_input else _JSON_RESULTS).get(field.name, "Any"),
         Kind.TEXTS: "str | Sequence[str]" if is_input else "list[str]",
         Kind.ARRAY: f"Sequence[{item}]" if is_input else f"list[{item}]",
         Kind.BYTES: "bytes",
@@ -30,6 +51,11 @@ def _annotation(field: Field, is_input: bool) -> str:
         Kind.TABLE: f"list[list[{item}]]",
         Kind.OTHERS: 'list["Completion"]',
     }[field.kind]
+
+
+def _durations(struct: Struct) -> list[str]:
+    """The fields in microseconds, without their `_us`."""
+    return [field.name.removesuffix("_us") for field in struct.fields if field.name.endswith("_us")]
 
 
 def _raw(header: Header) -> list[str]:
@@ -48,6 +74,9 @@ def _raw(header: Header) -> list[str]:
             row = f"{field.kind.name.lower()!r}, {field.member!r}, {field.count!r}, {detail}"
             lines += [f"        {field.name!r}: ({row}),"]
         lines += ["    },"]
+    lines += ["}", "", "# The settings that are also given in microseconds, with `_us` after the name."]
+    lines += ["DURATIONS: dict[type, list[str]] = {"]
+    lines += [f"    {struct.c_name}: {_durations(struct)}," for struct in header.structs if struct.is_input]
     lines += ["}", "", "# Name: result, inputs, and the outputs that `call` returns."]
     lines += ["FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {"]
     for function in header.functions:
@@ -61,26 +90,50 @@ def _raw(header: Header) -> list[str]:
     return [*lines, "}"]
 
 
+def _field(field: Field, struct: Struct, header: Header) -> list[str]:
+    doc = reworded(field.doc, header, _SPELLING, struct)
+    if struct.is_input and field.name in _MODELS:
+        doc += " A string that is not a path here is a hub name, and the model is downloaded."
+    optional = " | None" if struct.is_input else ""
+    return [*comment(doc, "    # "), f"    {field.name}: {_annotation(field, struct.is_input)}{optional}"]
+
+
+def _duration(name: str, struct: Struct) -> list[str]:
+    if struct.is_input:
+        return [f"    # `{name}_us`, in seconds or as a timedelta.", f"    {name}: Duration | None"]
+    getter = [f"    def {name}_time(self) -> timedelta:", f"        return timedelta(microseconds=self.{name}_us)"]
+    return ["", "    @property", *getter]
+
+
+def _class(struct: Struct, header: Header) -> list[str]:
+    lines = comment(reworded(struct.doc, header, _SPELLING, struct), "# ")
+    if struct.is_input:
+        lines += [f"class {struct.name}(TypedDict, total=False):"]
+    else:
+        lines += ["@dataclass(frozen=True)", f"class {struct.name}:"]
+    for field in struct.fields:
+        lines += _field(field, struct, header)
+    for name in _durations(struct):
+        lines += _duration(name, struct)
+    return lines
+
+
 def _types(header: Header) -> list[str]:
     lines = [
         "from collections.abc import Mapping, Sequence",
         "from dataclasses import dataclass",
+        "from datetime import timedelta",
         "from os import PathLike",
+        "from typing import Any, Literal, TypedDict",
+        "",
+        "from .chat import ChatMessage, JsonSchema, ToolCall, ToolDefinition",
+        "",
+        "# A number is seconds.",
+        "Duration = float | timedelta",
     ]
-    lines += ["from typing import Any, Literal, TypedDict", ""]
     lines += [f"{choice_type(group)} = Literal{[c.name for c in items]}" for group, items in header.choices.items()]
     for struct in header.public_structs:
-        lines += ["", "", *comment(struct.doc, "# ")]
-        if struct.is_input:
-            lines += [f"class {struct.name}(TypedDict, total=False):"]
-        else:
-            lines += ["@dataclass(frozen=True)", f"class {struct.name}:"]
-        for field in struct.fields:
-            optional = " | None" if struct.is_input else ""
-            lines += [
-                *comment(field.doc, "    # "),
-                f"    {field.name}: {_annotation(field, struct.is_input)}{optional}",
-            ]
+        lines += ["", "", *_class(struct, header)]
     return lines
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import libengine
-from libengine import Engine, EngineError, Request
+from libengine import ChatMessage, Engine, EngineError, Request, ToolDefinition
 
 MODEL = Path(os.environ["LIBENGINE_TEST_MODEL"])
 REFERENCE = json.loads(Path(os.environ["LIBENGINE_TEST_REFERENCE"]).read_text("utf-8"))
@@ -96,7 +96,10 @@ class EngineTest(unittest.TestCase):
             mara.add_message("user", "Boo.")
             mara.edit_message(-1, "Bah.")
             mara.remove_messages(1, 2)
-            history = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Bah."}]
+            history: list[ChatMessage] = [
+                {"role": "system", "content": "Be kind."},
+                {"role": "user", "content": "Bah."},
+            ]
             whole = self.engine.generate(messages=history, state_message="It is dusk.", temperature=0, max_tokens=3)
             self.assertEqual(mara.generate().tokens, whole.tokens)
             with self.assertRaisesRegex(EngineError, "no message 3"):
@@ -138,7 +141,7 @@ class EngineTest(unittest.TestCase):
         schema = {"type": "object", "properties": city, "required": ["city"], "additionalProperties": False}
         self.assertEqual(json.loads(self.engine.generate(**QUESTION, json_schema=schema).text), {"city": "Paris"})
         self.assertIn(self.engine.generate(**QUESTION, choices=["🐉", "안녕"]).text, ["🐉", "안녕"])
-        tools = [{"type": "function", "function": {"name": "visit", "parameters": schema}}]
+        tools: list[ToolDefinition] = [{"type": "function", "function": {"name": "visit", "parameters": schema}}]
         done = self.engine.generate(**QUESTION, tools=tools, tool_choice="required", parallel_tool_calls=False)
         self.assertEqual([call["function"]["name"] for call in done.tool_calls], ["visit"])
         self.assertEqual((done.tool_names, json.loads(done.tool_arguments[0])), (["visit"], {"city": "Paris"}))
@@ -159,7 +162,7 @@ class EngineTest(unittest.TestCase):
                 return {"properties": {"n": {"const": 7}}, "required": ["n"], "maxProperties": 1, "type": "object"}
 
         self.assertEqual(self.engine.generate(**QUESTION, json_schema=Model).text, '{"n": 7}')
-        tools = [{"type": "function", "function": {"name": "count", "parameters": Model}}]
+        tools: list[ToolDefinition] = [{"type": "function", "function": {"name": "count", "parameters": Model}}]
         self.assertEqual(self.engine.generate(**QUESTION, tools=tools, tool_name="count").tool_arguments, ['{"n": 7}'])
 
     def test_biases_alternatives_and_several_replies_cross(self) -> None:
@@ -193,7 +196,7 @@ class EngineTest(unittest.TestCase):
 
     def test_failures_carry_their_kind(self) -> None:
         for code, fails in (
-            ("invalid_argument", lambda: list(self.engine.stream(messages=[{"role": 7}]))),
+            ("invalid_argument", lambda: list(self.engine.stream(messages='[{"role": 7}]'))),
             ("io", lambda: Engine(model="no-such-model")),
             ("bad_file", lambda: Engine(model_bytes=b"GGUF\3\0\0\0")),
             ("bad_file", lambda: self.engine.load_adapter(b"GGUF\3\0\0\0")),

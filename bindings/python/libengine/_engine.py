@@ -1,34 +1,29 @@
-"""Engines and sessions."""
+"""Engines."""
 
 import ctypes as c
-import logging
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Unpack
+from contextlib import nullcontext
+from typing import Any, Self, Unpack
 
 from ._dispatcher import Dispatcher
-from ._generated import CHOICES, EngineOptions
+from ._generated import EngineOptions
+from ._hub import OnDownload, fetching, fetching_models
+from ._log import on_log
 from ._marshal import choice, encode, filled, items, take_bytes, take_struct, text
 from ._native import UNSET, EngineError, call, library
+from ._polling import Polled, async_finish, finish
 from ._reader import ModelReader, reading
 from ._reply import Reply
 from ._requester import Requester, raw_request
 from ._session import Restoring, Session
+from ._time import microseconds
 from ._workers import Workers
-from .types import Gpu, Info, Options, Plan, Request, Stats, Tier
+from .types import Duration, Gpu, Info, Options, Plan, Request, Stats, Tier
 
-_LOAD_POLL_SECONDS = 0.005
-_logger = logging.getLogger("libengine")
-_logger.addHandler(logging.NullHandler())
-
-
-@c.CFUNCTYPE(None, c.c_void_p, c.c_uint32, c.c_void_p, c.c_uint64)
-def _log(_user_data: int, level: int, message: int, length: int) -> None:
-    severity = logging.WARNING if level == CHOICES["LOG"]["warning"] else logging.INFO
-    _logger.log(severity, c.string_at(message, length).decode())
+OnProgress = Callable[[float], object]
 
 
 def _options(settings: Mapping[str, Any], workers: Workers | None) -> Any:
@@ -55,10 +50,14 @@ def version() -> str:
 
 
 def plan(
-    *, model_reader: ModelReader | None = None, workers: Workers | None = None, **options: Unpack[Options]
+    *,
+    model_reader: ModelReader | None = None,
+    workers: Workers | None = None,
+    on_download: OnDownload | None = None,
+    **options: Unpack[Options],
 ) -> Plan:
-    """What an engine would need, without reading the weights."""
-    raw = _options(options, workers)
+    """What an engine would need, without reading the weights. A model that has a hub name is downloaded first."""
+    raw = _options(finish(fetching_models(options, on_download)), workers)
     with reading(model_reader, raw):
         return filled(Plan, "engine_plan", c.byref(raw))
 
@@ -79,28 +78,61 @@ class Engine(Requester):
         *,
         model_reader: ModelReader | None = None,
         workers: Workers | None = None,
-        on_progress: Callable[[float], object] | None = None,
+        on_progress: OnProgress | None = None,
+        on_download: OnDownload | None = None,
+        timeout: Duration | None = None,
         **options: Unpack[Options],
     ) -> None:
+        """Loads a model. If `model` or `draft_model` is a hub name, it is downloaded first.
+
+        `on_download` takes the place of the progress bar, and `on_progress` gets the share that is loaded.
+        """
+        finish(self._loading(options, model_reader, workers, on_progress, on_download), timeout)
+
+    @classmethod
+    async def async_load(
+        cls,
+        *,
+        model_reader: ModelReader | None = None,
+        workers: Workers | None = None,
+        on_progress: OnProgress | None = None,
+        on_download: OnDownload | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """`Engine(...)`, for asyncio. Cancelling the task ends the download or the load."""
+        engine = cls.__new__(cls)
+        await async_finish(engine._loading(options, model_reader, workers, on_progress, on_download))
+        return engine
+
+    def _loading(
+        self,
+        options: Options,
+        model_reader: ModelReader | None,
+        workers: Workers | None,
+        on_progress: OnProgress | None,
+        on_download: OnDownload | None,
+    ) -> Polled[None]:
         if options.get("background_duty_percent") is None:
             options["background_duty_percent"] = 100
         self._steps_itself = bool(options["background_duty_percent"])
-        raw = _options(options, workers)
-        raw.on_log = c.cast(_log, c.c_void_p)
+        # A misspelled setting is reported before a long download.
+        _options({**options, "model_bytes": None}, workers)
+        raw = _options((yield from fetching_models(options, on_download)), workers)
+        raw.on_log = c.cast(on_log, c.c_void_p)
         with reading(model_reader, raw):
-            self._load(raw, on_progress)
+            yield from self._creating(raw, on_progress)
         if raw.model_read_once:
             raw.kept.clear()
         self._dispatcher = Dispatcher(self._handle)
         self._dispatcher.start()
 
-    def _load(self, raw: Any, on_progress: Callable[[float], object] | None) -> None:
+    def _creating(self, raw: Any, on_progress: OnProgress | None) -> Polled[None]:
         self._handle: int = call("engine_create_async", c.byref(raw))
         self._finalizer = weakref.finalize(self, _destroy, self._handle, os.getpid(), raw)
         try:
             is_ready = False
             while not is_ready:
-                time.sleep(_LOAD_POLL_SECONDS)
+                yield
                 loaded, is_ready = call("engine_load_progress", self._handle)
                 if on_progress:
                     on_progress(loaded)
@@ -111,18 +143,24 @@ class Engine(Requester):
     def close(self) -> None:
         """Frees the model and ends its threads. Unfinished requests raise EngineError."""
         self._finalizer()
-        self._dispatcher.join()
+        if self._dispatcher is not threading.current_thread():
+            self._dispatcher.join()
 
     def submit(self, **request: Unpack[Request]) -> Reply:
         raw = raw_request(request)
         return self._follow("engine_submit", c.byref(raw))
 
+    def _conversation(self, request: Request) -> Session | nullcontext[Session]:
+        session_id = request.get("session")
+        return nullcontext(Session(self, session_id)) if session_id else self.session()
+
     def _follow(self, function: str, *inputs: Any) -> Reply:
         """Makes a call that ends with a completion."""
         return self._dispatcher.submit(lambda: Reply(self, call(function, self._handle, *inputs)))
 
-    def step(self, budget_us: int | None = None) -> int:
+    def step(self, budget_us: int | None = None, *, budget: Duration | None = None) -> int:
         """Works for this long, or for one whole pass, and gives the number of unfinished requests."""
+        budget_us = microseconds("budget", budget, budget_us)
         return int(call("engine_step", self._handle, UNSET if budget_us is None else budget_us))
 
     def flush(self) -> None:
@@ -188,8 +226,10 @@ class Engine(Requester):
             return Session(self, call("engine_session_restore", self._handle, saved, len(saved)))
         return Session(self, call("engine_session_restore_file", self._handle, *text(saved)))
 
-    def load_adapter(self, source: bytes | str | os.PathLike[str]) -> int:
-        """Loads a LoRA adapter from a path or a GGUF file's bytes, and gives the id for a request's `adapter`."""
+    def load_adapter(self, source: bytes | str | os.PathLike[str], *, on_download: OnDownload | None = None) -> int:
+        """Loads a LoRA adapter from a path, or a GGUF file's hub name or bytes. Gives the id for `adapter`."""
+        if isinstance(source, str):
+            source = finish(fetching(source, on_download))
         if isinstance(source, bytes):
             return int(call("engine_adapter_load_bytes", self._handle, source, len(source)))
         return int(call("engine_adapter_load", self._handle, *text(source)))

@@ -742,6 +742,12 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
     },
 }
 
+# The settings that are also given in microseconds, with `_us` after the name.
+DURATIONS: dict[type, list[str]] = {
+    EngineOptions: ['ageing', 'time_slice', 'batch_timeout'],
+    EngineRequest: ['deadline'],
+}
+
 # Name: result, inputs, and the outputs that `call` returns.
 FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {
     'engine_abi_version': (c.c_uint32, [], []),

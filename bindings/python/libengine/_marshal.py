@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from . import _generated, types
-from ._generated import CHOICES, FIELDS
+from ._generated import CHOICES, DURATIONS, FIELDS
 from ._native import call, choice_name, fitting, library
+from ._time import microseconds
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ def _write(raw: Any, name: str, value: Any) -> None:
     kind, member, count, detail = FIELDS[type(raw)][name]
     if name == "json_schema":
         value = _schema(value)
-    elif name == "tools" and isinstance(value, list):
+    elif name == "tools" and isinstance(value, list | tuple):
         value = [_tool(tool) for tool in value]
     if kind == "choice":
         setattr(raw, member, choice(name, detail, value))
@@ -86,6 +87,9 @@ def encode(struct: Any, init: str, settings: Mapping[str, Any]) -> Any:
     raw = struct()
     raw.kept = []
     call(init, c.byref(raw), c.sizeof(raw))
+    settings = dict(settings)
+    for name in DURATIONS[struct]:
+        settings[f"{name}_us"] = microseconds(name, settings.pop(name, None), settings.get(f"{name}_us"))
     if unknown := settings.keys() - FIELDS[struct].keys():
         raise TypeError(f"{min(unknown)!r} is not one of the settings in libengine.{struct.__name__[6:]}")
     for name in FIELDS[struct]:

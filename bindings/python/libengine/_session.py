@@ -2,7 +2,8 @@
 
 import ctypes as c
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ._generated import CHOICES
@@ -10,7 +11,8 @@ from ._marshal import choice, filled, json_text, take_bytes, take_struct, text
 from ._native import EngineError, call
 from ._reply import Reply
 from ._requester import Requester, raw_request
-from .types import Completion, Message, Request, Role, SessionInfo, SessionStatus
+from .chat import ChatMessage
+from .types import Completion, Duration, Message, Request, Role, SessionInfo, SessionStatus
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -27,6 +29,9 @@ class Session(Requester):
     def submit(self, **request: Unpack[Request]) -> Reply:
         request["session"] = self.id
         return self._engine.submit(**request)
+
+    def _conversation(self, request: Request) -> "nullcontext[Session]":
+        return nullcontext(self)
 
     def configure(self, **settings: Unpack[Request]) -> None:
         """Sets the tools and settings that turns take unless they give their own, and any system or state message."""
@@ -57,7 +62,7 @@ class Session(Requester):
     def remove_messages(self, first: int, count: int = 1) -> None:
         self._call("engine_session_remove_messages", first, count)
 
-    def set_messages(self, messages: Any) -> None:
+    def set_messages(self, messages: Sequence[ChatMessage] | str) -> None:
         """Replaces the history with a list such as `info().messages`."""
         self._call("engine_session_set_messages", *json_text(messages))
 
@@ -102,8 +107,8 @@ class Restoring:
     def cancel(self) -> None:
         self._reply.cancel()
 
-    def result(self) -> list[Session]:
-        return self._adopt(self._reply.result())
+    def result(self, timeout: Duration | None = None) -> list[Session]:
+        return self._adopt(self._reply.result(timeout))
 
     def __await__(self) -> Generator[Any, None, list[Session]]:
         return self._adopt((yield from self._reply.__await__()))

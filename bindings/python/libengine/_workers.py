@@ -3,14 +3,14 @@
 import ctypes as c
 import weakref
 from collections.abc import Iterable
-from typing import Self
 
+from ._closable import Closable
 from ._marshal import choice, items
 from ._native import UNSET, call
 from .types import WorkerPriority
 
 
-class Workers:
+class Workers(Closable):
     """Threads for several engines to compute on: give it to each as `workers`.
 
     `threads` counts the thread that steps. `cpus` lists the logical processors that they may run on.
@@ -27,9 +27,3 @@ class Workers:
     def close(self) -> None:
         """Engines that use the workers go on, and the threads end with the last of them."""
         self._finalizer()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

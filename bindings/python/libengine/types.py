@@ -2,9 +2,14 @@
 # fmt: off
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
+from .chat import ChatMessage, JsonSchema, ToolCall, ToolDefinition
+
+# A number is seconds.
+Duration = float | timedelta
 Role = Literal['system', 'user', 'assistant', 'tool']
 Device = Literal['auto', 'cpu', 'cuda', 'vulkan']
 Quantize = Literal['none', 'q8_0', 'q4_0']
@@ -34,13 +39,14 @@ class Message:
     # What a reply thought before its text.
     reasoning: str
     # A reply's calls, as a list in the OpenAI shape.
-    tool_calls: Any
+    tool_calls: list[ToolCall]
 
 
 # Only `model`, or a buffer or a reader in its place, has no default.
 class Options(TypedDict, total=False):
     # A model folder, a GGUF file, or any part of a split one. Its files stay open. One that is replaced by a rename
-    # goes on working; one that is overwritten gives ENGINE_ERROR_BAD_FILE when it is next read.
+    # goes on working; one that is overwritten gives `"bad_file"` when it is next read. A string that is not a path here
+    # is a hub name, and the model is downloaded.
     model: str | PathLike[str] | None
     device: Device | None
     # For weights that the file holds as floats.
@@ -49,7 +55,7 @@ class Options(TypedDict, total=False):
     # Who goes first within a priority.
     policy: Policy | None
     batch_preset: BatchPreset | None
-    # From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step.
+    # From 1 to 100: the engine steps on its own thread for this share of the time. Unset: 100. With 0, you step.
     background_duty_percent: int | None
     # CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
     threads: int | None
@@ -63,7 +69,7 @@ class Options(TypedDict, total=False):
     chunk_tokens: int | None
     # The wait that is worth one level of priority. Unset: 5 s.
     ageing_us: int | None
-    # A request's turn under ENGINE_POLICY_ROUND_ROBIN. Unset: 250 ms.
+    # A request's turn under `"round_robin"`. Unset: 250 ms.
     time_slice_us: int | None
     # Requests to wait for, the longest wait, and the most requests in a pass. Unset: as `batch_preset` has them.
     min_batch: int | None
@@ -90,8 +96,9 @@ class Options(TypedDict, total=False):
     chat_template: str | None
     # For requests that do not choose. Unset: by `draft_model`, or else by lookup.
     speculation: Speculation | None
-    # A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident.
-    draft_model: str | None
+    # A smaller model with the same tokenizer. It takes its memory from the budget, and is always resident. A string
+    # that is not a path here is a hub name, and the model is downloaded.
+    draft_model: str | PathLike[str] | None
     # From 1 to 31 guesses for each reply in a pass. Unset: as many as pay, which may be none.
     draft_tokens: int | None
     # How a GPU uses the layers that are in RAM.
@@ -99,8 +106,14 @@ class Options(TypedDict, total=False):
     # The model is read only until the load ends, and its buffer or reader can then be freed. Every weight stays on the
     # device in exchange: the minimum budget covers them all, and layers cannot be evicted.
     model_read_once: bool | None
-    # With CUDA or Vulkan as the device: the `index` of a GPU from engine_gpu. Unset: CUDA's first, or Vulkan's best.
+    # With CUDA or Vulkan as the device: the `index` of a GPU from `gpus`. Unset: CUDA's first, or Vulkan's best.
     device_index: int | None
+    # `ageing_us`, in seconds or as a timedelta.
+    ageing: Duration | None
+    # `time_slice_us`, in seconds or as a timedelta.
+    time_slice: Duration | None
+    # `batch_timeout_us`, in seconds or as a timedelta.
+    batch_timeout: Duration | None
 
 
 # What a model needs on the device that the options choose. Bytes are of VRAM, or of RAM on the CPU or an integrated
@@ -131,7 +144,7 @@ class Plan:
     layers_fit_full: int
 
 
-# Set exactly one of `user_message`, `messages_json`, `prompt` and `tokens`. A session's turn may have none, and the
+# Set exactly one of `user_message`, `messages`, `prompt` and `tokens`. A session's turn may have none, and the
 # character then speaks unprompted. Control tokens that are spelled out in a message stay plain text.
 class Request(TypedDict, total=False):
     # A chat of one message, as plain text that needs no escaping.
@@ -140,7 +153,7 @@ class Request(TypedDict, total=False):
     system_message: str | None
     # A chat in the OpenAI shape: `[{"role": "user", "content": "Hi"}]`. Or an object with that list as `messages`,
     # which may have OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`; other fields go to the template.
-    messages: Any | None
+    messages: Sequence[ChatMessage] | Mapping[str, Any] | str | None
     # Raw text to continue, after the model's start token if it has one.
     prompt: str | None
     # Ids, used as given.
@@ -179,9 +192,9 @@ class Request(TypedDict, total=False):
     parse_special: bool | None
     # A chat that outgrows the context loses its oldest turns, and keeps its system message.
     drop_old_turns: bool | None
-    # Keeps the prompt's KV on the device until engine_unpin.
+    # Keeps the prompt's KV on the device until `Engine.unpin`.
     pin: bool | None
-    # From engine_adapter_load. 0: none.
+    # From `Engine.load_adapter`. 0: none.
     adapter: int | None
     # The default, 1, applies the adapter as it was trained, and 0 not at all.
     adapter_scale: float | None
@@ -205,27 +218,27 @@ class Request(TypedDict, total=False):
     dry_allowed_length: int | None
     # Up to 20: fills the completion's `top_tokens`, `top_logprobs` and `logprobs`.
     top_logprobs: int | None
-    # A list like `stop`. A repeat cannot span a token that contains one. Unset: a line end, `:`, `"` and `*`.
+    # Texts that end a repeat for DRY. Unset: a line end, `:`, `"` and `*`.
     dry_breakers: str | Sequence[str] | None
-    # Up to 1,024 tokens, and what is added to their logits. -INFINITY bans one.
+    # Up to 1,024 tokens, and what is added to their logits. `-math.inf` bans one.
     logit_bias: Mapping[int, float] | None
     # No end token comes before the reply has this many, unless its grammar allows nothing else.
     min_tokens: int | None
     # Up to 128 replies, which share the prompt's KV and come in one completion. Reply i has the seed `seed` + i.
     n: int | None
     # At most one of these five holds the answer to a form; each may have 256 KiB. Only a reply that ends with
-    # ENGINE_FINISH_END_TOKEN is whole. One that is invalid or unsupported arrives as a failed completion.
-    json_schema: Any | None
+    # `"end_token"` is whole. One that is invalid or unsupported arrives as a failed completion.
+    json_schema: JsonSchema | str | None
     regex: str | None
     lark: str | None
     gbnf: str | None
-    # A list like `stop`.
+    # The answer is one of these texts.
     choices: str | Sequence[str] | None
-    # A list like `stop`, of up to 256 texts to score after the prompt in place of a reply. A session stays as it was.
+    # Up to 256 texts to score after the prompt in place of a reply. A session stays as it was.
     continuations: str | Sequence[str] | None
     # Functions that a chat's reply may call, in the OpenAI shape: `[{"type": "function", "function": {"name": "wave",
     # "description": "...", "parameters": {...}}}]`.
-    tools: Any | None
+    tools: Sequence[ToolDefinition] | str | None
     # Makes the reply one call of this tool.
     tool_name: str | None
     tool_choice: ToolChoice | None
@@ -233,14 +246,14 @@ class Request(TypedDict, total=False):
     parallel_tool_calls: bool | None
     # Unset: the engine's.
     speculation: Speculation | None
-    # A list like `stop`, of up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of a
-    # string is a phrase of up to 256 bytes, so one string may be a whole file.
+    # Up to 16,384 words or phrases that no reply has as whole words, in any case. Each line of a string is a phrase of
+    # up to 256 bytes, so one string may be a whole file.
     banned_phrases: str | Sequence[str] | None
     # Up to 64 tokens that end the reply as a stop string does, and add no text.
     stop_token_ids: Sequence[int] | None
     # Closes a chat reply's reasoning after this many tokens, so that the answer begins. Unset: no limit.
     max_reasoning_tokens: int | None
-    # A list like `stop`, of up to 1,024 texts that a reranker scores against `prompt`, which is their query.
+    # Up to 1,024 texts that a reranker scores against `prompt`, which is their query.
     documents: str | Sequence[str] | None
     # Cuts a text to embed, or a query and document, to the context. Otherwise one that is too long fails.
     truncate: bool | None
@@ -256,6 +269,8 @@ class Request(TypedDict, total=False):
     unix_time: int | None
     # Delivers the names and the arguments of tool calls as they are written.
     stream_tool_calls: bool | None
+    # `deadline_us`, in seconds or as a timedelta.
+    deadline: Duration | None
 
 
 # The counts are 0 once the request has completed.
@@ -304,24 +319,24 @@ class Completion:
     total_us: int
     # What a chat reply thought before its answer, such as the text within `<think>` and `</think>`.
     reasoning: str
-    # For a request with `pooling` that ended with ENGINE_FINISH_MAX_TOKENS.
+    # For a request with `pooling` that ended with `"max_tokens"`.
     embedding: list[float]
-    # If asked for: the `top_count` likeliest tokens at each of the `token_count` positions, in order.
+    # If asked for: the likeliest tokens at each position, in order.
     top_tokens: list[list[int]]
     top_logprobs: list[list[float]]
     # The reply's whole calls, which are not part of `text`, as a list in the OpenAI shape.
-    tool_calls: Any
+    tool_calls: list[ToolCall]
     # The same as strings: each call's name, and its arguments as a JSON object.
     tool_names: list[str]
     tool_arguments: list[str]
     # For each continuation, the sum of its tokens' log probabilities and their number. The request then ends with
-    # ENGINE_FINISH_MAX_TOKENS.
+    # `"max_tokens"`.
     scores: list[float]
     score_token_counts: list[int]
     # The rest of a request's `n` replies.
     others: list["Completion"]
     # For each document, the reranker's logit, which is higher for a better match. The request then ends with
-    # ENGINE_FINISH_MAX_TOKENS, and `prompt_tokens` holds every pair of query and document, one after another.
+    # `"max_tokens"`, and `prompt_tokens` holds every pair of query and document, one after another.
     relevance: list[float]
     # The bytes of a save that was given no path.
     saved: bytes
@@ -333,6 +348,18 @@ class Completion:
     prompt_top_logprobs: list[float]
     # Why the answer does not fit `json_schema`, or a call its tool's parameters. Empty if all fit.
     schema_error: str
+
+    @property
+    def queued_time(self) -> timedelta:
+        return timedelta(microseconds=self.queued_us)
+
+    @property
+    def first_token_time(self) -> timedelta:
+        return timedelta(microseconds=self.first_token_us)
+
+    @property
+    def total_time(self) -> timedelta:
+        return timedelta(microseconds=self.total_us)
 
 
 # Counts run from creation. Percentiles are within 2% of the true value, and never below it.
@@ -463,6 +490,18 @@ class Stats:
     # 0 while the host steps.
     background_duty_percent: int
 
+    @property
+    def stalled_time(self) -> timedelta:
+        return timedelta(microseconds=self.stalled_us)
+
+    @property
+    def stream_stalled_time(self) -> timedelta:
+        return timedelta(microseconds=self.stream_stalled_us)
+
+    @property
+    def paused_time(self) -> timedelta:
+        return timedelta(microseconds=self.paused_us)
+
 
 # The model and its device.
 @dataclass(frozen=True)
@@ -490,8 +529,8 @@ class Info:
     # Why this device was chosen.
     device_reason: str
     model_kind: ModelKind
-    # The ENGINE_POOLING_ value that ENGINE_POOLING_MODEL stands for. Where the model's files name none, it is the last
-    # token for a decoder and the mean for an encoder.
+    # The pooling that `"model"` stands for. Where the model's files name none, it is the last token for a decoder and
+    # the mean for an encoder.
     pooling: int
     # The floats in an embedding.
     embedding_length: int
@@ -504,7 +543,7 @@ class Info:
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    # ENGINE_DEVICE_CUDA or ENGINE_DEVICE_VULKAN. To choose this GPU, give it as the option `device`.
+    # To choose this GPU, give it as the option `device`.
     device: Device
     kind: GpuKind
     # To choose this GPU, give it as the option `device_index`.
@@ -522,7 +561,7 @@ class SessionInfo:
     # The last turn's prompt and reply.
     tokens: list[int]
     # Every message, replies included; `[]` in a session of raw text.
-    messages: Any
+    messages: list[ChatMessage]
     state_message: str
 
 
