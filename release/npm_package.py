@@ -1,4 +1,4 @@
-"""Packs the Node binding with the library."""
+"""Packs the Node binding with the library and the command line."""
 
 from pathlib import Path
 
@@ -10,7 +10,9 @@ def pack_npm(build: Build, scratch: Path, out: Path) -> None:
     folder = staged("bindings/node", scratch / "node")
     run(folder, "npm", "ci", "--silent", "--ignore-scripts", "--no-audit", "--prefer-offline")
     run(folder, "npm", "run", "--silent", "build")
-    place(build.library, folder / "dist" / build.library.name)
-    run(folder, "npm", "pkg", "set", f"version={VERSION}", f"os[]={build.system}", f"cpu[]={build.processor}")
+    for built in (build.library, build.command_line):
+        place(built, folder / "dist" / built.name)
+    system = (f"os[]={build.system}", f"cpu[]={build.processor}", f"bin.engine-cli=dist/{build.command_line.name}")
+    run(folder, "npm", "pkg", "set", f"version={VERSION}", *system)
     run(folder, "npm", "pack", "--silent")
     (folder / f"libengine-{VERSION}.tgz").replace(out / f"libengine-{VERSION}-{build.system}-{build.processor}.tgz")

@@ -1,9 +1,40 @@
-"""Tables for `native.ts` and `marshal.ts`, and the public types."""
+"""Tables for `native.ts` and `marshal.ts`, the public types, and the manifest for an install from git."""
 
 import json
+import re
+from pathlib import Path
 
-from .header import NOTICE, Field, Header, Kind, Variable, camel, choice_type
-from .wording import comment, in_writing_order
+from .header import NOTICE, Field, Header, Kind, Struct, Variable, camel, choice_type
+from .wording import Spelling, comment, in_writing_order, reworded
+
+_PACKAGE = "bindings/node"
+_SPELLING = Spelling(
+    field=lambda _, field: camel(field.name),
+    choice=lambda _, name: json.dumps(name),
+    functions={
+        "engine_info": "Engine.info",
+        "engine_gpu": "gpus",
+        "engine_unpin": "Engine.unpin",
+        "engine_adapter_load": "Engine.loadAdapter",
+    },
+    minus_infinity="-Infinity",
+    can_step=False,
+)
+# By struct and field. A setting also takes a string that holds JSON.
+_JSON_TYPES = {
+    ("Request", "messages"): "readonly ChatMessage[] | Chat | string",
+    ("Request", "tools"): "readonly ToolDefinition[] | string",
+    ("Request", "json_schema"): "JsonSchema | string",
+    ("Completion", "tool_calls"): "ToolCall[]",
+    ("Message", "tool_calls"): "ToolCall[]",
+    ("SessionInfo", "messages"): "ChatMessage[]",
+}
+
+
+def _in_milliseconds(field: Field) -> str | None:
+    """The name of a duration's twin, such as `deadlineMs` for `deadline_us`."""
+    name, is_duration = re.subn(r"_us(?=_|$)", "_ms", field.name)
+    return camel(name) if is_duration else None
 
 
 def _member_type(member: Variable, is_input: bool) -> str:
@@ -47,7 +78,11 @@ def _raw(header: Header) -> list[str]:
         lines += [f"  {struct.c_name}: {{"]
         lines += [f'    {member.name}: "{_member_type(member, struct.is_input)}",' for member in struct.members]
         lines += ["  },"]
-    lines += ["};", "", "/** The detail is its group of choices, the member with its lengths, or its number type. */"]
+    lines += [
+        "};",
+        "",
+        "/** The detail is its choices, its member of lengths, its number type, or its twin in microseconds. */",
+    ]
     lines += ["export type Field = [kind: string, member: string, count: string, detail: string];", ""]
     lines += ["export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {"]
     for struct in header.structs:
@@ -55,6 +90,8 @@ def _raw(header: Header) -> list[str]:
         for field in in_writing_order(struct.fields):
             row = [field.kind.name.lower(), field.member, field.count, field.choice or field.lens or field.base]
             lines += [f"    {camel(field.name)}: {json.dumps(row)},"]
+            if twin := _in_milliseconds(field):
+                lines += [f"    {twin}: {json.dumps(['milliseconds', field.member, '', camel(field.name)])},"]
         lines += ["  },"]
     lines += ["};", "", "/** The result, the inputs, and the outputs that `call` returns. */"]
     lines += ["export const FUNCTIONS = {"]
@@ -72,22 +109,49 @@ def _raw(header: Header) -> list[str]:
     return [*lines, "} as const;"]
 
 
+def _property(field: Field, struct: Struct, header: Header) -> list[str]:
+    name, optional = camel(field.name), "?" * struct.is_input
+    annotation = _JSON_TYPES.get((struct.name, field.name)) or _annotation(field, struct.is_input)
+    doc = reworded(field.doc, header, _SPELLING, struct)
+    if field.name in ("model", "draft_model"):
+        doc += " A hub name such as `owner/repo` is downloaded."
+    twin = _in_milliseconds(field)
+    if not twin:
+        return [*_doc(doc, "  "), f"  {name}{optional}: {annotation};"]
+    return [
+        *_doc(f"{doc} In milliseconds.", "  "),
+        f"  {twin}{optional}: number;",
+        *_doc(f"`{twin}` in microseconds.", "  "),
+        f"  {name}{optional}: {annotation};",
+    ]
+
+
 def _types(header: Header) -> list[str]:
-    lines = [
+    lines = ['import type { Chat, ChatMessage, JsonSchema, ToolCall, ToolDefinition } from "./chat.js";', ""]
+    lines += [
         f"export type {choice_type(group)} = {' | '.join(json.dumps(c.name) for c in items)};"
         for group, items in header.choices.items()
     ]
     for struct in header.public_structs:
-        lines += ["", *_doc(struct.doc, ""), f"export interface {struct.name} {{"]
-        for field in struct.fields:
-            lines += _doc(field.doc, "  ")
-            lines += [f"  {camel(field.name)}{'?' * struct.is_input}: {_annotation(field, struct.is_input)};"]
+        lines += ["", *_doc(reworded(struct.doc, header, _SPELLING, struct), ""), f"export interface {struct.name} {{"]
+        lines += [line for field in struct.fields for line in _property(field, struct, header)]
         lines += ["}"]
     return lines
 
 
+def _root_manifest() -> list[str]:
+    """Given a git URL, npm reads the manifest at the repository's root. This is the binding's, moved there."""
+    text = (Path(__file__).parents[2] / _PACKAGE / "package.json").read_text("utf-8")
+    manifest = json.loads(re.sub(r'"(\./)?dist\b', rf'"\1{_PACKAGE}/dist', text))
+    manifest["scripts"] = {"prepare": f"node {_PACKAGE}/build-from-source.js && tsc --project {_PACKAGE}"}
+    manifest["devDependencies"] = {name: manifest["devDependencies"][name] for name in ("@types/node", "typescript")}
+    notice = f"Generated by scripts/generate-bindings from {_PACKAGE}/package.json, for `npm install git+URL`."
+    return json.dumps({"//": notice, **manifest}, indent=2).splitlines()
+
+
 def files(header: Header) -> dict[str, list[str]]:
     return {
-        "bindings/node/src/generated.ts": [f"// {NOTICE}", *_raw(header)],
-        "bindings/node/src/types.ts": [f"// {NOTICE}", *_types(header)],
+        f"{_PACKAGE}/src/generated.ts": [f"// {NOTICE}", *_raw(header)],
+        f"{_PACKAGE}/src/types.ts": [f"// {NOTICE}", *_types(header)],
+        "package.json": _root_manifest(),
     }

@@ -1,7 +1,7 @@
 import js from "@eslint/js";
 import ts from "typescript-eslint";
 
-const globals = ["AbortController", "AbortSignal", "URL", "console", "fetch", "performance", "process"];
+const globals = ["AbortController", "AbortSignal", "Buffer", "URL", "console", "fetch", "performance", "process"];
 
 export default [
   { ignores: ["**/dist"] },

@@ -1,17 +1,22 @@
 import { setTimeout as sleep } from "node:timers/promises";
+import koffi from "koffi";
+import { createOwned } from "./cleanup.js";
 import { Dispatcher } from "./dispatcher.js";
+import { fetchModel, type FetchSettings } from "./hub.js";
+import { chooseLogger, registerLogger } from "./log.js";
 import * as marshal from "./marshal.js";
 import { call, callAsync, functions, UNSET, type Address, type FunctionName } from "./native.js";
 import { reading, type ModelReader } from "./reader.js";
 import { Reply } from "./reply.js";
 import { Requester, type RequestSettings } from "./requester.js";
 import { Session } from "./session.js";
+import type { ToolRun, ToolSettings } from "./tool-loop.js";
 import type { Gpu, Info, Options, Plan, Request, Stats, Tier } from "./types.js";
 import type { Workers } from "./workers.js";
 
 const LOAD_POLL_MS = 5;
 
-export interface ModelSettings extends Options {
+export interface ModelSettings extends Options, FetchSettings {
   /** In place of `model`. It implies `modelReadOnce`. */
   modelReader?: ModelReader;
   /** Threads that other engines may share. Unset: the engine starts its own. */
@@ -19,8 +24,6 @@ export interface ModelSettings extends Options {
 }
 
 export interface LoadSettings extends ModelSettings {
-  /** Cancels the load. */
-  signal?: AbortSignal;
   /** Gets the share that is loaded, from 0 to 1. */
   onProgress?: (loaded: number) => void;
 }
@@ -36,8 +39,14 @@ export function version(): string {
   return functions.engine_version();
 }
 
-/** Gives the settings to `load` as the library takes them. */
-function withOptions<T>({ modelReader, workers, ...options }: ModelSettings, load: (raw: marshal.Raw) => Promise<T>) {
+/** Downloads the models that are hub names, and gives the settings to `load` as the library takes them. */
+async function withOptions<T>(settings: ModelSettings, load: (raw: marshal.Raw) => Promise<T>): Promise<T> {
+  const { modelReader, workers, signal, onDownload, logger, ...options } = settings;
+  signal?.throwIfAborted();
+  // A bad setting is refused before a long download.
+  marshal.encodeOptions(options);
+  options.model &&= await fetchModel(options.model, { signal, onDownload, logger });
+  options.draftModel &&= await fetchModel(options.draftModel, { signal, onDownload, logger });
   const raw = { ...marshal.encodeOptions(options), workers: workers?.handle ?? 0 };
   return reading(modelReader, raw, () => load(raw));
 }
@@ -47,7 +56,7 @@ function checkDuty(percent: number): number {
   return percent;
 }
 
-/** What an engine would need, without reading the weights. */
+/** What an engine would need, without reading the weights. A hub name is downloaded first. */
 export async function plan(settings: ModelSettings): Promise<Plan> {
   const raw = marshal.blank("EnginePlan");
   await withOptions(settings, (options) => callAsync("engine_plan", options, raw));
@@ -64,15 +73,28 @@ export async function gpus(): Promise<Gpu[]> {
   }
 }
 
-/** An engine in the library, and the model's bytes for as long as it may read them. */
+/** An engine in the library, with the model's bytes and the log's callback for as long as it may use them. */
 interface Loaded {
   handle: number;
   modelBytes?: Uint8Array;
+  onLog?: Address;
+}
+
+function startLoad(options: marshal.Raw, { modelBytes, logger }: ModelSettings): Loaded {
+  const onLog = logger && registerLogger(logger);
+  try {
+    const handle = createOwned("engine_create_async", { ...options, on_log: onLog ?? null });
+    return { handle, modelBytes, onLog };
+  } catch (error) {
+    if (onLog) koffi.unregister(onLog);
+    throw error;
+  }
 }
 
 async function destroy(loaded: Loaded): Promise<void> {
   await callAsync("engine_destroy", loaded.handle);
   delete loaded.modelBytes;
+  if (loaded.onLog) koffi.unregister(loaded.onLog);
 }
 
 const forgotten = new FinalizationRegistry<Loaded>((loaded) => void destroy(loaded));
@@ -90,13 +112,13 @@ export class Engine extends Requester {
     forgotten.register(this, loaded, this);
   }
 
-  static async create({ signal, onProgress, ...settings }: LoadSettings): Promise<Engine> {
-    signal?.throwIfAborted();
-    const backgroundDutyPercent = checkDuty(settings.backgroundDutyPercent ?? 100);
-    const engine = await withOptions({ ...settings, backgroundDutyPercent }, (options) => {
-      const [handle] = call<[number]>("engine_create_async", options);
-      return new Engine({ handle, modelBytes: settings.modelBytes }).#awaitLoad({ signal, onProgress });
-    });
+  /** Loads a model from a path, a hub name, its bytes or a reader. */
+  static async create({ onProgress, ...given }: LoadSettings): Promise<Engine> {
+    const backgroundDutyPercent = checkDuty(given.backgroundDutyPercent ?? 100);
+    const settings = { ...given, backgroundDutyPercent, logger: chooseLogger(given.logger) };
+    const engine = await withOptions(settings, (options) =>
+      new Engine(startLoad(options, settings)).#awaitLoad({ signal: settings.signal, onProgress }),
+    );
     if (settings.modelReadOnce) delete engine.#loaded.modelBytes;
     return engine;
   }
@@ -133,6 +155,16 @@ export class Engine extends Requester {
 
   submit({ signal, ...request }: RequestSettings): Reply {
     return this.#follow("engine_submit", [marshal.encodeRequest(request)], signal);
+  }
+
+  async runTools(request: ToolSettings): Promise<ToolRun> {
+    const session = this.session();
+    try {
+      return await session.runTools(request);
+    } finally {
+      // It fails only on an engine that has stopped, which the loop has reported.
+      await session.close().catch(() => {});
+    }
   }
 
   /** Makes a call that ends with a completion. */
@@ -226,8 +258,9 @@ export class Engine extends Requester {
     return new Session(this, await restored);
   }
 
-  /** Loads a LoRA adapter from a path or a GGUF file's bytes, and gives the id for a request's `adapter`. */
-  async loadAdapter(source: Uint8Array | string): Promise<number> {
+  /** Loads a LoRA adapter from a path, a hub name or a GGUF file's bytes. Gives the id for a request's `adapter`. */
+  async loadAdapter(source: Uint8Array | string, settings?: FetchSettings): Promise<number> {
+    if (typeof source === "string") source = await fetchModel(source, settings);
     const [adapter] = await (typeof source === "string"
       ? callAsync<[number]>("engine_adapter_load", this.handle, ...marshal.text("source", source))
       : callAsync<[number]>("engine_adapter_load_bytes", this.handle, ...marshal.bytes("source", source)));

@@ -1,8 +1,15 @@
+export type { Chat, ChatMessage, JsonSchema, TextPart, ToolCall, ToolDefinition } from "./chat.js";
 export { Engine, gpus, plan, version, type LoadSettings, type ModelSettings, type SaveSettings } from "./engine.js";
+export { fetchModel, type DownloadProgress, type FetchSettings } from "./hub.js";
+export type { Logger } from "./log.js";
 export { EngineError } from "./native.js";
+export { ReplyError, type ParseSettings, type ReplyFault } from "./parse.js";
 export type { ModelReader } from "./reader.js";
 export type { Piece, Reply } from "./reply.js";
 export type { RequestSettings } from "./requester.js";
+export type { Issue, Schema } from "./schema.js";
 export type { Session } from "./session.js";
+export { MaxRoundsError, type ToolRun, type ToolSettings } from "./tool-loop.js";
+export { tool, type CallResult, type Tool } from "./tools.js";
 export type * from "./types.js";
 export { Workers, type WorkerSettings } from "./workers.js";

@@ -3,6 +3,7 @@ import koffi from "koffi";
 import { CHOICES, FIELDS, type Field } from "./generated.js";
 import { call, choiceName, fitting, functions, structs } from "./native.js";
 import type { Address, FunctionName, StructName } from "./native.js";
+import type { Schema } from "./schema.js";
 
 export type Raw = Record<string, unknown>;
 
@@ -13,13 +14,9 @@ export function text(name: string, value: unknown): [Uint8Array, number] {
   return [bytes, bytes.length - 1];
 }
 
-interface StandardSchema {
-  "~standard"?: { jsonSchema?: { input(options: { target: string }): unknown } };
-}
-
 /** Writes a schema object that can convert itself, as zod's can, where a schema belongs. The library refuses others. */
 function convertSchema(this: Raw, key: string, value: unknown): unknown {
-  const converter = (this[key] as StandardSchema | null | undefined)?.["~standard"]?.jsonSchema;
+  const converter = (this[key] as Partial<Schema> | null | undefined)?.["~standard"]?.jsonSchema;
   return converter && (key === "" || key === "parameters") ? converter.input({ target: "draft-2020-12" }) : value;
 }
 
@@ -50,8 +47,16 @@ export function choice(name: string, group: string, value: unknown): number {
   throw new RangeError(`${name} is ${JSON.stringify(value)}; use one of ${Object.keys(known).join(", ")}`);
 }
 
+function microseconds(name: string, value: unknown): number {
+  if (typeof value !== "number") throw new TypeError(`${name} must be a number`);
+  const rounded = Math.ceil(value * 1000);
+  if (value < 0 || !Number.isSafeInteger(rounded)) throw new RangeError(`${name} cannot be ${value}`);
+  return rounded;
+}
+
 function write(raw: Raw, name: string, [kind, member, count, detail]: Field, value: unknown): void {
   if (kind === "number" || kind === "address") raw[member] = fitting(name, detail, value);
+  else if (kind === "milliseconds") raw[member] = microseconds(name, value);
   else if (kind === "flag") raw[member] = value ? 1 : 0;
   else if (kind === "choice") raw[member] = choice(name, detail, value);
   else if (kind === "array") [raw[member], raw[count]] = items(name, detail, value);
@@ -80,7 +85,12 @@ function encoder(struct: StructName, init: FunctionName): (settings: object) => 
     const raw = { ...defaults };
     for (const [name, field] of Object.entries(FIELDS[struct])) {
       const value = (settings as Raw)[name];
-      if (value !== undefined && value !== null) write(raw, name, field, value);
+      if (value === undefined || value === null) continue;
+      const [kind, , , inMicroseconds] = field;
+      if (kind === "milliseconds" && (settings as Raw)[inMicroseconds] != null) {
+        throw new TypeError(`give either ${name} or ${inMicroseconds}`);
+      }
+      write(raw, name, field, value);
     }
     return raw;
   };
@@ -111,6 +121,7 @@ function readOthers(address: unknown): unknown[] {
 function read(raw: Raw, [kind, member, count, detail]: Field): unknown {
   const value = raw[member];
   if (kind === "number") return Number(value);
+  if (kind === "milliseconds") return Number(value) / 1000;
   if (kind === "flag") return value !== 0;
   if (kind === "choice") return choiceName(detail, value as number);
   if (kind === "array") return readItems(value, detail, raw[count] as number);

@@ -1,8 +1,8 @@
 // Loads the library and calls it.
 import { constants } from "node:os";
-import { fileURLToPath } from "node:url";
 import { promisify } from "node:util";
 import koffi, { type TypeObject } from "koffi";
+import { findFile } from "./files.js";
 import { ABI_VERSION, CHOICES, FUNCTIONS, MEMBERS } from "./generated.js";
 import type { ErrorCode } from "./types.js";
 
@@ -13,8 +13,18 @@ export type Address = bigint;
 export const UNSET = 2n ** 64n - 1n;
 
 const file = process.platform === "win32" ? "engine.dll" : `libengine${koffi.extension}`;
-const path = process.env.LIBENGINE_LIBRARY || fileURLToPath(new URL(file, import.meta.url));
-const library = koffi.load(path);
+const path = findFile(file, "LIBENGINE_LIBRARY");
+
+function load() {
+  try {
+    return koffi.load(path);
+  } catch (cause) {
+    throw new Error(`libengine cannot load ${path}: ${(cause as Error).message}`, { cause });
+  }
+}
+
+/** @internal */
+export const library = load();
 // koffi unloads its libraries as Node ends, even under an open engine's threads. A second reference stays.
 if (process.platform === "win32") koffi.load("kernel32.dll").func("void *LoadLibraryW(str16)")(path);
 else koffi.load(null).func("void *dlopen(const char *, int)")(path, constants.dlopen.RTLD_NOW);
@@ -22,7 +32,7 @@ if (library.func("uint32_t engine_abi_version()")() < ABI_VERSION) {
   throw new Error(`${path} is older than this package, which needs ABI version ${ABI_VERSION}`);
 }
 
-// Anonymous, as koffi's names are shared by the whole process.
+/** @internal Anonymous, as koffi's names are shared by the whole process. */
 export const structs = Object.fromEntries(
   Object.entries(MEMBERS).map(([name, members]) => [name, koffi.struct(members)]),
 ) as Record<StructName, TypeObject>;
@@ -33,6 +43,7 @@ function inputType(input: string) {
   return input.startsWith("inout ") ? koffi.inout(koffi.pointer(struct)) : koffi.pointer(struct);
 }
 
+/** @internal */
 export const functions = Object.fromEntries(
   Object.entries(FUNCTIONS).map(([name, [result, inputs, outputs]]) => {
     const parameters = [...inputs.map(inputType), ...outputs.map((output) => koffi.inout(koffi.pointer(output)))];
@@ -92,6 +103,12 @@ function conclude<Outputs>(status: number, boxes: unknown[][]): Outputs {
 export function call<Outputs = []>(name: FunctionName, ...inputs: unknown[]): Outputs {
   const boxes = prepare(name, inputs);
   return conclude(functions[name](...inputs, ...boxes), boxes);
+}
+
+/** The same for a function with one output, which it writes at this address. */
+export function callInto(output: Address, name: FunctionName, ...inputs: unknown[]): void {
+  const [, error] = prepare(name, inputs);
+  conclude(functions[name](...inputs, output, error), [error]);
 }
 
 // koffi throws once 256 calls are queued, and Node has four threads for them and for its own files.

@@ -1,9 +1,16 @@
 import { blank, choice, decode, encodeRequest, json, takeBytes, takeStruct, text } from "./marshal.js";
 import { call, callAsync, type Address, type FunctionName } from "./native.js";
 import { Requester, type RequestSettings } from "./requester.js";
+import { runTools, type ToolRun, type ToolSettings } from "./tool-loop.js";
+import type { ChatMessage } from "./chat.js";
 import type { Engine } from "./engine.js";
 import type { Reply } from "./reply.js";
 import type { Message, Request, Role, SessionInfo, SessionStatus } from "./types.js";
+
+// The call fails if the engine has been closed, which has closed the session too.
+const forgotten = new FinalizationRegistry<[engine: number, session: number]>((ids) => {
+  callAsync("engine_session_close", ...ids).catch(() => {});
+});
 
 /** A conversation. Each request is its next turn, so send only what is new. */
 export class Session extends Requester {
@@ -16,10 +23,15 @@ export class Session extends Requester {
     super();
     this.#engine = engine;
     this.id = id;
+    forgotten.register(this, [engine.handle, id], this);
   }
 
   submit(request: RequestSettings): Reply {
     return this.#engine.submit({ ...request, session: this.id });
+  }
+
+  runTools(request: ToolSettings): Promise<ToolRun> {
+    return runTools(this, request);
   }
 
   /** Sets the tools and settings that turns take unless they give their own, and any system or state message. */
@@ -60,7 +72,7 @@ export class Session extends Requester {
   }
 
   /** Replaces the history with a list such as the `messages` that `info` gives. */
-  setMessages(messages: object | string): void {
+  setMessages(messages: readonly ChatMessage[] | string): void {
     this.#callNow("engine_session_set_messages", ...json("messages", messages));
   }
 
@@ -91,7 +103,9 @@ export class Session extends Requester {
     await this.#call("engine_session_save_file", Number(withKv), ...text("path", path));
   }
 
+  /** Forgets the conversation. Without it, that happens when the session is garbage collected. */
   async close(): Promise<void> {
+    forgotten.unregister(this);
     if (!this.#engine.isClosed) await (this.#closing ??= this.#call("engine_session_close"));
   }
 

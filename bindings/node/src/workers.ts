@@ -1,3 +1,4 @@
+import { createOwned } from "./cleanup.js";
 import * as marshal from "./marshal.js";
 import { call, UNSET } from "./native.js";
 import type { WorkerPriority } from "./types.js";
@@ -20,7 +21,7 @@ export class Workers {
   constructor({ threads, cpus = [], priority = "normal" }: WorkerSettings = {}) {
     const level = marshal.choice("priority", "WORKER_PRIORITY", priority);
     const list = marshal.items("cpus", "uint32_t", cpus);
-    [this.handle] = call<[number]>("engine_workers_create", threads ?? UNSET, ...list, level);
+    this.handle = createOwned("engine_workers_create", threads ?? UNSET, ...list, level);
     forgotten.register(this, this.handle, this);
   }
 

@@ -1,0 +1,145 @@
+// Replies and their calls in turn, on a session, which keeps the history.
+import type { Chat } from "./chat.js";
+import { EngineError } from "./native.js";
+import { ReplyError, wasCut } from "./parse.js";
+import type { Reply } from "./reply.js";
+import type { RequestSettings } from "./requester.js";
+import type { Session } from "./session.js";
+import { check, define, refuse, resultText, type CallResult, type Tool } from "./tools.js";
+import type { Completion } from "./types.js";
+
+const NO_RESULT = "The call was not completed.";
+
+export interface ToolSettings extends Omit<RequestSettings, "tools" | "session" | "n"> {
+  tools: readonly Tool[];
+  /** The most replies that may have calls. Unset: 8. */
+  maxRounds?: number;
+  /** Gets the text of each reply as it comes. */
+  onText?: (text: string) => void;
+}
+
+export interface ToolRun {
+  /** The reply that had no calls. */
+  completion: Completion;
+  calls: CallResult[];
+}
+
+/** The model has made calls in each of `maxRounds` replies, and has not answered. */
+export class MaxRoundsError extends Error {
+  override readonly name = "MaxRoundsError";
+  /** The last reply. */
+  readonly completion: Completion;
+  readonly calls: CallResult[];
+
+  /** @internal */
+  constructor(maxRounds: number, { completion, calls }: ToolRun) {
+    super(`the model has called tools in ${maxRounds} replies without an answer; raise maxRounds to allow more`);
+    this.completion = completion;
+    this.calls = calls;
+  }
+}
+
+/** A chat's template variables, without its messages. */
+function variablesOf(messages: RequestSettings["messages"]): Chat | undefined {
+  const chat = typeof messages === "string" ? JSON.parse(messages) : messages;
+  return chat && !Array.isArray(chat) ? { ...chat, messages: [] } : undefined;
+}
+
+/** The settings of the later replies: the first one's, without what it said and what it forced. */
+function following(first: RequestSettings): RequestSettings {
+  return {
+    ...first,
+    messages: variablesOf(first.messages),
+    userMessage: undefined,
+    systemMessage: undefined,
+    replyStart: undefined,
+    continueFinalMessage: undefined,
+    regenerate: undefined,
+    toolChoice: undefined,
+    toolName: undefined,
+  };
+}
+
+/** A function that does not heed the signal is left to end on its own. */
+function unlessAborted(work: () => unknown, signal?: AbortSignal): Promise<unknown> {
+  signal?.throwIfAborted();
+  return new Promise((resolve, reject) => {
+    const abort = () => reject(signal?.reason);
+    signal?.addEventListener("abort", abort);
+    Promise.resolve()
+      .then(work)
+      .then(resolve, reject)
+      .finally(() => signal?.removeEventListener("abort", abort));
+  });
+}
+
+/** Answers the calls that an error has left open, since many templates take no turn after a call without a result. */
+async function abandonCalls(session: Session, reply: Reply): Promise<void> {
+  const completion = await reply.completion.catch(() => undefined);
+  try {
+    completion?.toolCalls.forEach(() => session.addMessage("tool", NO_RESULT));
+  } catch (error) {
+    // The library refuses a result once no call lacks one.
+    if (!(error instanceof EngineError)) throw error;
+  }
+}
+
+class ToolLoop {
+  readonly calls: CallResult[] = [];
+  readonly #session: Session;
+  readonly #settings: ToolSettings;
+
+  constructor(session: Session, settings: ToolSettings) {
+    this.#session = session;
+    this.#settings = settings;
+  }
+
+  /** One reply, and the results of its calls. */
+  async round(request: RequestSettings): Promise<Completion> {
+    const { onText } = this.#settings;
+    const reply = onText ? this.#session.stream(request) : this.#session.submit(request);
+    try {
+      for await (const text of reply) onText?.(text);
+      const completion = await reply.completion;
+      if (completion.toolCalls.length) await this.#answer(completion);
+      return completion;
+    } catch (error) {
+      await abandonCalls(this.#session, reply);
+      throw error;
+    }
+  }
+
+  async #answer(completion: Completion): Promise<void> {
+    if (wasCut(completion)) throw new ReplyError("cut", completion, { calls: this.calls });
+    const { signal } = this.#settings;
+    const calls = await Promise.all(completion.toolCalls.map((call) => check(call, this.#tool(call.function.name))));
+    for (const call of calls) {
+      // The library tells only of a reply's first mismatch, so none of its calls is known to fit.
+      if (completion.schemaError) refuse(call, completion.schemaError);
+      const run = () => this.#tool(call.name).run(call.arguments, { signal });
+      if (!call.refusal) call.result = await unlessAborted(run, signal);
+      this.#session.addMessage("tool", resultText(call));
+      this.calls.push(call);
+    }
+  }
+
+  #tool(name: string): Tool {
+    const found = this.#settings.tools.find((tool) => tool.name === name);
+    if (!found) throw new TypeError(`the model has called ${name}, which is not among the tools of runTools`);
+    return found;
+  }
+}
+
+export async function runTools(session: Session, settings: ToolSettings): Promise<ToolRun> {
+  const { tools, maxRounds = 8, onText, ...rest } = settings;
+  if (!Array.isArray(tools)) throw new TypeError("tools must be an array");
+  if (!(maxRounds >= 1)) throw new RangeError(`maxRounds cannot be ${maxRounds}; it is at least 1`);
+  const loop = new ToolLoop(session, { tools, onText, signal: rest.signal });
+  const first = { ...rest, tools: tools.map(define) };
+  for (let round = 1; ; round++) {
+    const completion = await loop.round(round === 1 ? first : following(first));
+    const run = { completion, calls: loop.calls };
+    if (!completion.toolCalls.length) return run;
+    if (round >= maxRounds) throw new MaxRoundsError(maxRounds, run);
+  }
+}
