@@ -12,8 +12,7 @@ function waitForTermination() {
 const engine = await Engine.create({
   modelBytes: readFileSync(model),
   workers: new Workers({ threads: 3 }),
-  logger: { info() {}, warn() {} },
-  onProgress: ending === "is terminated in a load" ? waitForTermination : undefined,
+  ...(ending === "is terminated in a load" ? { onProgress: waitForTermination } : { logger: { info() {}, warn() {} } }),
 });
 await engine.generate({ prompt: "Hi", maxTokens: 1 });
 if (ending === "throws") throw new Error("planned");
