@@ -9,7 +9,12 @@ _NUMBERS = {"float": "float32", "double": "float64"}
 _INITIALISMS = re.compile(r"(Id|Cpu|Gpu|Cuda|Vram|Ram|Kv|Eos|Io|Json|Gbnf)(?=[A-Z]|$)")
 _SETTING_TYPES = {"EngineOptions": "Option", "EngineRequest": "RequestOption"}
 _MICROSECONDS = re.compile(r"_us(?=_|$)")
-_FUNCTIONS = {"engine_info": "Info", "engine_gpu": "GPUs", "engine_unpin": "Unpin", "engine_adapter_load": "LoadAdapter"}
+_FUNCTIONS = {
+    "engine_info": "Info",
+    "engine_gpu": "GPUs",
+    "engine_unpin": "Unpin",
+    "engine_adapter_load": "LoadAdapter",
+}
 
 
 def _exported(name: str) -> str:

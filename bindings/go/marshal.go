@@ -50,6 +50,7 @@ func (in *inputs) options(options []Option) *C.EngineOptions {
 	for _, option := range options {
 		option(raw, in)
 	}
+	avoidDrivers(raw, in)
 	return raw
 }
 
