@@ -28,15 +28,16 @@ int main(int argc, char **argv) {
         request.stream = 1;
         check(engine_submit(engine, &request, NULL, &error));  // Ids count from 1.
     }
-    for (uint64_t unfinished = 3; unfinished > 0;) {
+    char answers[3][1024] = {0};
+    for (uint64_t unfinished = 3; unfinished > 0; fflush(stdout)) {
         check(engine_step(engine, 4000, &unfinished, &error));  // 4 ms; a game would draw its frame next.
-        EngineRequestId id;
-        const char *piece;
-        for (; check(engine_poll_text(engine, &id, &piece, NULL, NULL, &error)), piece; engine_free(piece))
-            printf("\033[3%dm%s\033[0m", (int)id, piece), fflush(stdout);  // A colour for each chat.
+        for (const EngineEvent *event; check(engine_poll_event(engine, &event, &error)), event; engine_free(event)) {
+            const EngineCompletion *done = event->completion;
+            if (done) snprintf(answers[done->id - 1], sizeof *answers, "%s", done->error ? done->error : done->text);
+            else printf("\033[3%dm%s\033[0m", (int)event->id, event->text);  // A colour for each chat.
+        }
     }
-    for (const EngineCompletion *done; check(engine_poll_completed(engine, &done, &error)), done; engine_free(done))
-        printf("\n\nQ: %s\nA: %s", questions[done->id - 1], done->error ? done->error : done->text);
+    for (int i = 0; i < 3; i++) printf("\n\nQ: %s\nA: %s", questions[i], answers[i]);
 
     EngineStats stats = {.size = sizeof stats};
     check(engine_stats(engine, &stats, &error));

@@ -96,30 +96,30 @@ static void hear(const EngineCompletion *done) {
     }
 }
 
-// Plays frames until all is quiet. Gives the completion of a save or a restore, if there was one.
-static const EngineCompletion *play(EngineRequestId transfer) {
-    const EngineCompletion *transferred = NULL;
+// Plays frames until all is quiet. Gives the event that completed a save or a restore, if there was one.
+static const EngineEvent *play(EngineRequestId transfer) {
+    const EngineEvent *transferred = NULL;
     for (uint64_t unfinished = 1, before = 0; unfinished > 0 || before != beside_player->request; frame++) {
         uint64_t start_us = now_us();
         before = beside_player->request;
         // On a GPU the budget is the card's time: the step returns at once, and replies come in a later frame.
         check(engine_step(engine, ENGINE_US, &unfinished, &error));
-        for (const char *piece; check(engine_poll_text(engine, NULL, &piece, NULL, NULL, &error)), piece;) {
-            show(piece);
-            engine_free(piece);
-        }
-        for (const EngineCompletion *done; check(engine_poll_completed(engine, &done, &error)), done;) {
-            if (done->id == transfer) {
-                transferred = done;
+        for (const EngineEvent *event; check(engine_poll_event(engine, &event, &error)), event;) {
+            if (event->id == transfer) {
+                transferred = event;
                 continue;
             }
-            hear(done);
-            engine_free(done);
+            if (event->completion) hear(event->completion);
+            else show(event->text);
+            engine_free(event);
         }
         uint64_t used_us = now_us() - start_us;  // The rest of the frame is the game's.
         if (used_us < FRAME_US) nanosleep(&(struct timespec){.tv_nsec = (long)(FRAME_US - used_us) * 1000}, NULL);
     }
-    if (transferred && transferred->error) fprintf(stderr, "%s\n", transferred->error), exit(1);
+    if (transferred && transferred->completion->error) {
+        fprintf(stderr, "%s\n", transferred->completion->error);
+        exit(1);
+    }
     return transferred;
 }
 
@@ -139,19 +139,20 @@ static void save_and_load(void) {
     for (int i = 0; i < VILLAGER_COUNT; i++) sessions[i] = villagers[i].session;
     EngineRequestId transfer;
     check(engine_submit_save(engine, sessions, VILLAGER_COUNT, 1, NULL, 0, &transfer, &error));
-    const EngineCompletion *save = play(transfer);
+    const EngineEvent *saved = play(transfer);
+    const EngineCompletion *save = saved->completion;
     for (int i = 0; i < VILLAGER_COUNT; i++) check(engine_session_close(engine, sessions[i], &error));
     check(engine_clear_cache(engine, &error));
 
     check(engine_submit_restore(engine, save->saved, save->saved_len, &transfer, &error));
-    const EngineCompletion *restore = play(transfer);
-    for (int i = 0; i < VILLAGER_COUNT; i++) villagers[i].session = restore->sessions[i];
+    const EngineEvent *restored = play(transfer);
+    for (int i = 0; i < VILLAGER_COUNT; i++) villagers[i].session = restored->completion->sessions[i];
     EngineSessionStatus status = {.size = sizeof status};
     check(engine_session_status(engine, beside_player->session, &status, &error));
     printf("-- Saved %" PRIu64 " bytes and loaded them: %s has %" PRIu64 " turns, and her KV is %s\n", save->saved_len,
            beside_player->name, status.turns, status.restored_kv == ENGINE_RESTORED_KV_USED ? "back" : "recomputed");
-    engine_free(save);
-    engine_free(restore);
+    engine_free(saved);
+    engine_free(restored);
 }
 
 // A game would do this behind its loading screen.

@@ -131,29 +131,28 @@ end
 
 function Engine:cancel(id) check(C.engine_cancel(self.handle, id, message)) end
 
-local function deliver_text(engine)
-  local id, text, length = ffi.new("EngineRequestId[1]"), ffi.new("const char *[1]"), ffi.new("uint64_t[1]")
-  while true do
-    check(C.engine_poll_text(engine.handle, id, text, length, nil, message))
-    if text[0] == nil then return end
-    local piece = ffi.string(text[0], length[0])
-    C.engine_free(text[0])
-    engine.listeners[tonumber(id[0])].on_text(piece)
+local function deliver(engine, event)
+  local id = tonumber(event.id)
+  local listener = engine.listeners[id]
+  if event.completion == nil then
+    listener.on_text(ffi.string(event.text, event.text_len))
+  else
+    engine.listeners[id] = nil
+    listener.on_end(event.completion)
   end
 end
 
 -- Works for at most this long, then calls the listeners.
 function Engine:update(budget_us)
   check(C.engine_step(self.handle, budget_us, nil, message))
-  deliver_text(self)
-  local completion = ffi.new("const EngineCompletion *[1]")
+  local polled = ffi.new("const EngineEvent *[1]")
   while true do
-    check(C.engine_poll_completed(self.handle, completion, message))
-    if completion[0] == nil then return end
-    local done = ffi.gc(completion[0], C.engine_free)
-    local listener = self.listeners[tonumber(done.id)]
-    self.listeners[tonumber(done.id)] = nil
-    listener.on_end(done)
+    check(C.engine_poll_event(self.handle, polled, message))
+    if polled[0] == nil then return end
+    -- The finalizer frees it only if a listener raises an error.
+    local event = ffi.gc(polled[0], C.engine_free)
+    deliver(self, event)
+    C.engine_free(ffi.gc(event, nil))
   end
 end
 

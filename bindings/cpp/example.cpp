@@ -8,13 +8,16 @@ int main(int argc, char **argv) try {
     request.temperature = 0;
     request.stream = 1;
     engine.submit(request);
-    for (bool is_working = true; is_working;) {
-        is_working = engine.step(std::chrono::milliseconds(4)) > 0;  // A game would draw its frame next.
-        while (auto piece = engine.poll_text()) std::cout << piece->text << std::flush;
+    while (true) {
+        engine.step(std::chrono::milliseconds(4));  // A game would draw its frame next.
+        while (auto event = engine.poll_event()) {
+            std::cout << event->text << std::flush;
+            if (const EngineCompletion *done = event->completion) {
+                std::cout << (done->error ? done->error : "") << '\n';
+                return done->status;
+            }
+        }
     }
-    auto done = engine.poll_completed();
-    std::cout << (done->error ? done->error : "") << '\n';
-    return done->status;
 } catch (const libengine::Error &error) {
     std::cerr << error.what() << '\n';
     return 1;

@@ -52,6 +52,30 @@ static void streams_and_tokenizes(Engine &engine) {
     assert(engine.cached_tokens(request).first == 0);
 }
 
+// Nothing is polled until both have ended, and the first one's completion still comes before the second one's text.
+static void events_come_in_order(Engine &engine) {
+    Request brief = question(), twice = question();
+    brief.stream = twice.stream = 1;
+    brief.max_tokens = 1;
+    twice.n = 2;
+    EngineRequestId brief_id = engine.submit(brief);
+    while (engine.step() > 0) {}
+    EngineRequestId twice_id = engine.submit(twice);
+    while (engine.step() > 0) {}
+
+    Owned<EngineEvent> event = engine.poll_event();
+    assert(event->id == brief_id && event->text == std::string("The") && !event->completion && !event->call);
+    event = engine.poll_event();
+    assert(event->id == brief_id && event->text_len == 0 && event->completion->finish == ENGINE_FINISH_MAX_TOKENS);
+    std::vector<std::string> streamed(2);
+    for (event = engine.poll_event(); !event->completion; event = engine.poll_event()) {
+        assert(event->id == twice_id);
+        streamed.at(event->reply) += event->text;
+    }
+    assert(streamed[0] == ANSWER && streamed[1] == ANSWER);
+    assert(event->id == twice_id && event->completion->next->text == ANSWER && !engine.poll_event());
+}
+
 static void sessions_close_with_their_scope(Engine &engine) {
     {
         Session session = engine.session();
@@ -120,6 +144,7 @@ int main(int argc, char **argv) {
     std::optional<Engine> engine = Engine::load_async(options);
     while (!engine->load_progress().is_ready) std::this_thread::sleep_for(5ms);
     streams_and_tokenizes(*engine);
+    events_come_in_order(*engine);
     sessions_close_with_their_scope(*engine);
     dialogue_is_interrupted_edited_and_saved_together(*engine);
     refusals_throw(*engine);
