@@ -6,7 +6,9 @@ namespace LibEngine
 {
     internal static class CallerContext
     {
-        /// <summary>Gives an action that runs this one in the present synchronization context, if there is one.</summary>
+        /// <summary>
+        /// Gives an action that runs this one in the present synchronization context, if there is one.
+        /// </summary>
         public static Action<T> Bind<T>(Action<T> action)
         {
             var context = SynchronizationContext.Current;

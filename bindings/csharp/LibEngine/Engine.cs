@@ -23,7 +23,9 @@ namespace LibEngine
         public static unsafe string Version => Copy.Text(engine_version());
 
 #if !UNITY_5_3_OR_NEWER
-        /// <summary>Takes the log messages of engines without OnLog. Its switch lets only warnings pass at first.</summary>
+        /// <summary>
+        /// Takes the log messages of engines without OnLog. Its switch lets only warnings pass at first.
+        /// </summary>
         public static TraceSource Log { get; } = new TraceSource("LibEngine", SourceLevels.Warning);
 #endif
 
@@ -31,7 +33,9 @@ namespace LibEngine
 
         internal ulong Handle => owner.Value;
 
-        /// <summary>Loads a model. The task does not need the caller's context to end, so a host may block on it.</summary>
+        /// <summary>
+        /// Loads a model. The task does not need the caller's context to end, so a host may block on it.
+        /// </summary>
         public static async Task<Engine> CreateAsync(
             Options options, IProgress<float>? progress = null, CancellationToken cancellationToken = default)
         {
@@ -105,7 +109,9 @@ namespace LibEngine
         /// <summary>Changes the CPU threads while requests run, which changes no reply.</summary>
         public unsafe void SetThreads(ulong threads) => Check(engine_set_threads(Handle, threads, out var error), error);
 
-        /// <summary>Changes the share of the time that the engine works on its own thread. With 0 you call Step.</summary>
+        /// <summary>
+        /// Changes the share of the time that the engine works on its own thread. With 0 you call Step.
+        /// </summary>
         public unsafe void SetBackgroundDuty(uint percent) =>
             Check(engine_set_background_duty(Handle, percent, out var error), error);
 

@@ -19,14 +19,17 @@ namespace LibEngine
         /// <summary>The most characters of a string, or items of a list or dictionary.</summary>
         public int MaxLength { get; set; } = -1;
 
-        /// <summary>A regular expression in JavaScript's syntax, which matches anywhere unless it has ^ and $.</summary>
+        /// <summary>
+        /// A regular expression in JavaScript's syntax, which matches anywhere unless it has ^ and $.
+        /// </summary>
         public string? Pattern { get; set; }
 
         internal void AddTo(Dictionary<string, object?> schema, string place)
         {
             string? type = schema.GetValueOrDefault("type") as string;
             bool isNumber = type is "integer" or "number";
-            string? counted = type switch { "string" => "Length", "array" => "Items", "object" => "Properties", _ => null };
+            string? counted =
+                type switch { "string" => "Length", "array" => "Items", "object" => "Properties", _ => null };
             void Add(string setting, bool applies, string keyword, object value) => schema[keyword] =
                 applies ? value : throw new NotSupportedException($"{place}: {setting} does not apply to its type");
 

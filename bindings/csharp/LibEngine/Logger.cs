@@ -16,11 +16,12 @@ namespace LibEngine
         // The field keeps the delegate, and so its address, alive.
         static readonly LogCallback callback = Log;
 
-        readonly Action<(LogLevel Level, string Message)> write = entry => WriteToHost(entry.Level, entry.Message);
+        readonly Action<(LogLevel Level, string Message)> write;
 
         public Logger(Action<LogLevel, string>? onLog)
         {
-            if (onLog != null) write = CallerContext.Bind<(LogLevel Level, string Message)>(entry => onLog(entry.Level, entry.Message));
+            write = entry => (onLog ?? WriteToHost)(entry.Level, entry.Message);
+            if (onLog != null) write = CallerContext.Bind(write);
         }
 
         /// <summary>It takes the address of a GCHandle of a logger.</summary>
@@ -33,8 +34,8 @@ namespace LibEngine
             else UnityEngine.Debug.Log($"LibEngine: {message}");
         }
 #else
-        static void WriteToHost(LogLevel level, string message) =>
-            Engine.Log.TraceEvent(level == LogLevel.Warning ? TraceEventType.Warning : TraceEventType.Information, 0, message);
+        static void WriteToHost(LogLevel level, string message) => Engine.Log.TraceEvent(
+            level == LogLevel.Warning ? TraceEventType.Warning : TraceEventType.Information, 0, message);
 #endif
 
         [MonoPInvokeCallback(typeof(LogCallback))]

@@ -32,7 +32,9 @@ namespace LibEngine
 
         public IReadOnlyList<ToolCall> ToolCalls => ToolCall.ListFrom(ToolCallsJson);
 
-        /// <summary>The call that a tool's message answers. SessionInfo.Messages has it; Session.Message does not.</summary>
+        /// <summary>
+        /// The call that a tool's message answers. SessionInfo.Messages has it; Session.Message does not.
+        /// </summary>
         public string? ToolCallId { get; }
 
         internal static Message[] ListFrom(string json) => ((List<object?>)JsonReader.Read(json)!)
@@ -59,7 +61,8 @@ namespace LibEngine
         Dictionary<string, object?> ToJson()
         {
             if (original != null) return original;
-            var json = new Dictionary<string, object?> { ["role"] = Role.ToString().ToLowerInvariant(), ["content"] = Text };
+            var json = new Dictionary<string, object?> { ["role"] = Role.ToString().ToLowerInvariant() };
+            json["content"] = Text;
             if (!string.IsNullOrEmpty(Reasoning)) json["reasoning_content"] = Reasoning;
             if (ToolCalls.Count > 0) json["tool_calls"] = new RawJson(ToolCallsJson);
             if (ToolCallId != null) json["tool_call_id"] = ToolCallId;

@@ -12,7 +12,7 @@ namespace LibEngine
         SchemaMismatch,
         /// <summary>No value of the type can be made from it.</summary>
         Invalid,
-        /// <summary>The model went on calling tools after the last round.</summary>
+        /// <summary>Each of the replies that maxRounds allows has called tools.</summary>
         TooManyRounds,
     }
 
@@ -27,13 +27,13 @@ namespace LibEngine
 
         public Completion Completion { get; }
 
-        /// <summary>The calls that RunToolsAsync had made before this reply.</summary>
+        /// <summary>The calls that RunToolsAsync has made.</summary>
         public IReadOnlyList<ToolResult> Calls { get; }
 
         internal static void ThrowIfCut(Completion completion, IReadOnlyList<ToolResult>? calls = null)
         {
-            if (completion.Finish is not (Finish.EndToken or Finish.SchemaMismatch))
-                throw new ReplyException(ReplyFault.Cut, $"the reply was cut short by {completion.Finish}", completion, calls);
+            if (completion.Finish is Finish.EndToken or Finish.SchemaMismatch) return;
+            throw new ReplyException(ReplyFault.Cut, $"the reply was cut by {completion.Finish}", completion, calls);
         }
     }
 }

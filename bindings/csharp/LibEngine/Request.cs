@@ -17,7 +17,8 @@ namespace LibEngine
         /// <summary>Gives a copy that has its messages and tools as the JSON that the library takes.</summary>
         internal Request WithJson()
         {
-            if (Messages != null && MessagesJson != null) throw new ArgumentException("set Messages or MessagesJson, not both");
+            if (Messages != null && MessagesJson != null)
+                throw new ArgumentException("set Messages or MessagesJson, not both");
             if (Tools != null && ToolsJson != null) throw new ArgumentException("set Tools or ToolsJson, not both");
             var copy = Clone();
             if (Messages != null) copy.MessagesJson = Message.ToJson(Messages);

@@ -24,8 +24,8 @@ namespace LibEngine
             Queue(request, stream: true, cancellationToken);
 
         /// <summary>
-        /// Holds the answer to the schema of T, or to the request's own JsonSchema, and gives it as a T. A reply that is
-        /// cut or invalid is a ReplyException.
+        /// Holds the answer to the schema of T, or to the request's own JsonSchema, and gives it as a T. A reply that
+        /// is cut or invalid is a ReplyException.
         /// </summary>
         public async Task<T> ParseAsync<T>(Request request, CancellationToken cancellationToken = default)
         {
@@ -39,7 +39,7 @@ namespace LibEngine
             if (completion.Finish == Finish.SchemaMismatch)
                 throw new ReplyException(ReplyFault.SchemaMismatch, completion.SchemaError, completion);
             if (completion.ToolCalls.Count > 0)
-                throw new ReplyException(ReplyFault.Invalid, "the reply calls a tool in place of an answer", completion);
+                throw new ReplyException(ReplyFault.Invalid, "the reply is a tool call, not an answer", completion);
             try { return (T)shape.Parse(completion.Text)!; }
             catch (FormatException misfit)
             {
@@ -55,10 +55,10 @@ namespace LibEngine
         /// <param name="request">The first turn. A forced ToolChoice or ToolName holds for the first reply only.</param>
         /// <param name="tools">Tools that were made from functions.</param>
         /// <param name="onText">Takes the text of each reply as it comes.</param>
-        /// <param name="maxRounds">The most replies whose calls are run. One more with calls is a ReplyException.</param>
+        /// <param name="maxRounds">After this many replies with calls, the run ends in a ReplyException.</param>
         /// <param name="cancellationToken">Stops a reply, or the next call. Functions that take a token get it.</param>
-        public async Task<ToolRun> RunToolsAsync(Request request, IEnumerable<Tool> tools, Action<string>? onText = null,
-            int maxRounds = 8, CancellationToken cancellationToken = default)
+        public async Task<ToolRun> RunToolsAsync(Request request, IEnumerable<Tool> tools,
+            Action<string>? onText = null, int maxRounds = 8, CancellationToken cancellationToken = default)
         {
             CheckIsOneReply(request);
             var session = SessionFor(request, out bool isTemporary);

@@ -47,7 +47,8 @@ namespace LibEngine
             {
                 var ended = new TaskCompletionSource<bool>();
                 ((INotifyCompletion)awaiter).OnCompleted(() => ended.SetResult(true));
-                await ended.Task;
+                // Awaiting a plain Task here also keeps Unity's linker from stripping its awaiter.
+                await (Task)ended.Task;
             }
             return Ask("GetResult");
         }

@@ -21,16 +21,18 @@ namespace LibEngine
         readonly CancellationToken cancellation;
         readonly List<ToolResult> results = new();
 
-        public ToolLoop(Session session, IEnumerable<Tool> tools, Action<string>? onText, CancellationToken cancellation)
+        public ToolLoop(
+            Session session, IEnumerable<Tool> tools, Action<string>? onText, CancellationToken cancellation)
         {
-            (this.session, this.tools, this.onText, this.cancellation) = (session, tools.ToArray(), onText, cancellation);
+            (this.session, this.onText, this.cancellation) = (session, onText, cancellation);
+            this.tools = tools.ToArray();
             if (Array.Find(this.tools, tool => tool.Function == null) is Tool bare)
                 throw new ArgumentException($"the tool {bare.Name} has no function to run");
         }
 
         public async Task<ToolRun> RunAsync(Request request, int maxRounds)
         {
-            if (maxRounds < 1) throw new ArgumentOutOfRangeException(nameof(maxRounds), maxRounds, "it must be at least 1");
+            if (maxRounds < 1) throw new ArgumentOutOfRangeException(nameof(maxRounds), "it must be at least 1");
             if (request.Tools != null || request.ToolsJson != null)
                 throw new ArgumentException("the request has tools of its own; give them all to RunToolsAsync");
             request = request.Clone();
@@ -38,23 +40,23 @@ namespace LibEngine
             var reply = Submit(request);
             try
             {
-                for (int rounds = 0; ; rounds++)
+                for (int round = 1; ; round++)
                 {
                     if (onText != null) await foreach (string text in reply) onText(text);
                     var completion = await reply.Completion;
                     if (completion.ToolCalls.Count == 0) return new ToolRun(completion, results);
                     ReplyException.ThrowIfCut(completion, results);
-                    if (rounds == maxRounds)
-                    {
-                        string why = $"the model still calls tools after {maxRounds} rounds";
-                        throw new ReplyException(ReplyFault.TooManyRounds, why, completion, results);
-                    }
                     foreach (var call in completion.ToolCalls)
                     {
                         cancellation.ThrowIfCancellationRequested();
                         var result = await AnswerAsync(call, completion);
                         session.AddMessage(Role.Tool, result.Text);
                         results.Add(result);
+                    }
+                    if (round == maxRounds)
+                    {
+                        string why = $"the model has called tools in {round} replies with no answer; raise maxRounds";
+                        throw new ReplyException(ReplyFault.TooManyRounds, why, completion, results);
                     }
                     reply = Submit(FollowUp(request));
                 }
@@ -101,7 +103,9 @@ namespace LibEngine
             return new ToolResult(call, hasRun: true, value, value as string ?? JsonWriter.Write(value));
         }
 
-        /// <summary>Only the session knows whether it kept a reply that was being cancelled, and so which are open.</summary>
+        /// <summary>
+        /// Only the session knows whether it kept a reply that was being cancelled, and so which are open.
+        /// </summary>
         void CloseOpenCalls()
         {
             try

@@ -6,8 +6,8 @@ using UnityEditor;
 namespace LibEngine
 {
     /// <summary>
-    /// Destroys the engines that are still open when Unity's editor reloads its scripts. The reload would otherwise wait
-    /// for ever for their dispatchers, which sleep in native code.
+    /// Destroys the engines that are still open when Unity's editor reloads its scripts. The reload would otherwise
+    /// wait for ever for their dispatchers, which sleep in native code.
     /// </summary>
     internal static class UnityEditorReload
     {

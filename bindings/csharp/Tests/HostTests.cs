@@ -2,7 +2,7 @@ using System.Diagnostics;
 using LibEngine;
 using static Harness;
 
-/// <summary>Durations, logs and progress, in the forms that .NET has for them.</summary>
+/// <summary>Durations, logs and callbacks, as .NET and Mono have them.</summary>
 static class HostTests
 {
     sealed class Reporter(Action<float> report) : IProgress<float>
@@ -16,7 +16,8 @@ static class HostTests
         {
             Check(new Options { TimeSlice = TimeSpan.FromSeconds(2) } is { TimeSliceUs: 2_000_000, Ageing: null });
             Check(new Request { DeadlineUs = ulong.MaxValue }.Deadline == TimeSpan.MaxValue);
-            await Refuses<ArgumentOutOfRangeException>("Deadline", () => _ = new Request { Deadline = TimeSpan.FromSeconds(-1) });
+            await Refuses<ArgumentOutOfRangeException>("Deadline", () =>
+                _ = new Request { Deadline = TimeSpan.FromSeconds(-1) });
             using var engine = await Engine.CreateAsync(new Options { Model = Tiny.Path, BackgroundDutyPercent = 0 });
             var reply = engine.Submit(new Request { Prompt = "a", IgnoreEos = true, Deadline = TimeSpan.FromTicks(10) });
             while (engine.Step(TimeSpan.FromMilliseconds(1)) > 0) { }
@@ -34,7 +35,19 @@ static class HostTests
             (await Tiny.Load()).Dispose();
             Check(written.ToString().Contains("LibEngine Information: 0 : running "), written.ToString());
             Engine.Log.Listeners.Clear();
-            using var engine = await Engine.CreateAsync(new Options { Model = Tiny.Path, OnLog = (_, _) => throw new IOException() });
+            using var engine =
+                await Engine.CreateAsync(new Options { Model = Tiny.Path, OnLog = (_, _) => throw new IOException() });
+        });
+
+        // Mono stops each thread that has run managed code with a signal, and waits for ever if the thread blocks it.
+        await Test("the collector can stop a thread of the library that has called back", async () =>
+        {
+            using var file = File.OpenRead(Tiny.Path);
+            using var engine = await Engine.CreateAsync(new Options { ModelStream = file });
+            engine.EvictLayers(0, 2, Tier.File);
+            await engine.GenerateAsync(new Request { Prompt = "a", MaxTokens = 8, IgnoreEos = true });
+            Check(engine.Stats().LayersInFile == 2);
+            GC.Collect();
         });
 
         await Test("logs and progress come in the caller's context", () => MainThread.Run(async () =>
@@ -51,7 +64,8 @@ static class HostTests
                 threads.Add(Environment.CurrentManagedThreadId);
                 loaded = share;
             }
-            using var engine = await Engine.CreateAsync(new Options { Model = Tiny.Path, OnLog = OnLog }, new Reporter(OnProgress));
+            using var engine =
+                await Engine.CreateAsync(new Options { Model = Tiny.Path, OnLog = OnLog }, new Reporter(OnProgress));
             await Task.Yield();
             Check(logged && loaded == 1 && threads.Count == 1);
         }));

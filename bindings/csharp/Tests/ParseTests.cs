@@ -71,7 +71,8 @@ static class ParseTests
         {
             using var session = engine.CreateSession();
             var closing = new Dictionary<uint, float> { [Tiny.TokenOf(']')] = 100, [Tiny.TokenOf('n')] = 100 };
-            var tree = await session.ParseAsync<Tree>(new Request { UserMessage = "Hi", LogitBias = closing, Seed = 1 });
+            var tree =
+                await session.ParseAsync<Tree>(new Request { UserMessage = "Hi", LogitBias = closing, Seed = 1 });
             Check(tree is { Children.Count: 0, Graft: null } && session.Status().Turns == 1);
             var request = new Request { UserMessage = "Hi" };
             for (request.Seed = 0; request.Seed < 10; request.Seed++)
@@ -98,7 +99,8 @@ static class ParseTests
             static T Arguments<T>(string json) => new ToolCall("", "", json).Arguments<T>();
 
             var map = Arguments<Dictionary<string, int>>("""{"__type": 0, "": 1, "a b": 2, "item": 3, "<é🐉:": 4}""");
-            Check(map.Count == 5 && new[] { "__type", "", "a b", "item", "<é🐉:" }.Select(key => map[key]).SequenceEqual([0, 1, 2, 3, 4]));
+            Check(map.Count == 5
+                && new[] { "__type", "", "a b", "item", "<é🐉:" }.Select(key => map[key]).SequenceEqual([0, 1, 2, 3, 4]));
             string[] texts = Arguments<string[]>("[\"\", \" \", \"안녕\uffff\", " + """ "\u0000\r\n\ud83d\udc09{\"__type\""]""");
             Check(texts.SequenceEqual(["", " ", "안녕\uffff", "\0\r\n🐉{\"__type\""]));
             var id = Guid.NewGuid();
@@ -112,21 +114,26 @@ static class ParseTests
 
         await Test("a reply that is cut, mismatched or invalid is an error with its completion", async () =>
         {
-            var cut = await Throws<ReplyException>(() => engine.ParseAsync<Person>(new Request { UserMessage = "Hi", MaxTokens = 3 }));
+            var cut = await Throws<ReplyException>(() =>
+                engine.ParseAsync<Person>(new Request { UserMessage = "Hi", MaxTokens = 3 }));
             Check(cut is { Fault: ReplyFault.Cut, Completion: { Finish: Finish.MaxTokens, Text: "{\"N" } });
             const string Twice = """
                 {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "contains": true, "maxContains": 1}
                 """;
-            var mismatch = await Throws<ReplyException>(() => engine.ParseAsync<int[]>(new Request { UserMessage = "Hi", JsonSchema = Twice }));
-            Check(mismatch is { Fault: ReplyFault.SchemaMismatch, Completion.Text: "[1, 1]" } && mismatch.Message.StartsWith("json_schema: "));
+            var mismatch = await Throws<ReplyException>(() =>
+                engine.ParseAsync<int[]>(new Request { UserMessage = "Hi", JsonSchema = Twice }));
+            Check(mismatch is { Fault: ReplyFault.SchemaMismatch, Completion.Text: "[1, 1]" }
+                && mismatch.Message.StartsWith("json_schema: "));
             var odd = await Throws<ReplyException>(() => Read<Even[]>("""[{"Number": 2}, {"Number": 3}]"""));
-            Check(odd is { Fault: ReplyFault.Invalid, InnerException: ArgumentException } && odd.Message.EndsWith("at /1: it is odd"));
+            Check(odd is { Fault: ReplyFault.Invalid, InnerException: ArgumentException }
+                && odd.Message.EndsWith("at /1: it is odd"));
             await Invalid<Person>("""{"Name": "Al"}""", "Age is missing");
             await Invalid<Person>("""{"Name": null, "Age": 1}""", "at /Name: null is not a string");
             await Invalid<byte>("256", "256 is not a valid Byte");
             await Invalid<int>("1.5", "1.5 is not a valid Int32");
             await Invalid<Mood>("\"1\"", "one of Calm, Angry");
-            await Throws<OperationCanceledException>(() => engine.ParseAsync<int>(Saying("1"), new CancellationToken(true)));
+            await Throws<OperationCanceledException>(() =>
+                engine.ParseAsync<int>(Saying("1"), new CancellationToken(true)));
         });
     }
 }

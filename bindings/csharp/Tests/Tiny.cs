@@ -1,6 +1,8 @@
 using LibEngine;
 
-/// <summary>The model of bindings/tiny_gguf.py. Its weights are random, so schemas and biases decide its replies.</summary>
+/// <summary>
+/// The model of bindings/tiny_gguf.py. Its weights are random, so schemas and biases decide its replies.
+/// </summary>
 static class Tiny
 {
     public const uint EndToken = 2;

@@ -12,7 +12,9 @@ static class ToolTests
         public int Number { get; } = Number != 13 ? Number : throw new ArgumentException("13 is unlucky");
     }
 
-    /// <summary>The first reply must call. Later ones say "Done.", or call again if `then` is the start of a call.</summary>
+    /// <summary>
+    /// The first reply must call. Later ones say "Done.", or call again if `then` is the start of a call.
+    /// </summary>
     static Request Asking(char then = 'D') => new()
     {
         UserMessage = "Go",
@@ -58,7 +60,8 @@ static class ToolTests
                 """.Replace('\n', ' '));
             string streamed = "";
             var run = await engine.RunToolsAsync(Asking(), tools, text => streamed += text);
-            Check(run is { Completion.Text: "Done.", Calls: [{ HasRun: true, Call.Name: "f" }] } && streamed == "Done.");
+            Check(run is { Completion.Text: "Done.", Calls: [{ HasRun: true, Call.Name: "f" }] }
+                && streamed == "Done.");
             Same(run.Calls[0].Text, """{"Slept": 3, "At": "a/b 🐉\n\"", "Spot": {"X": 1.5, "Y": 2}, "Dreams": ["Monday"]}""");
             Check(engine.Detokenize(run.Completion.PromptTokens).Contains("""["Monday"]}"""));
             Check(engine.Stats().Sessions == 0);
@@ -104,7 +107,8 @@ static class ToolTests
                 await CheckGoesOn(session, Stopped, Stopped);
             }
             using var shown = engine.CreateSession();
-            Check(await Throws<FormatException>(() => shown.RunToolsAsync(Asking(), Only(() => 1), _ => throw secret)) == secret);
+            Check(await Throws<FormatException>(() =>
+                shown.RunToolsAsync(Asking(), Only(() => 1), _ => throw secret)) == secret);
             await CheckGoesOn(shown, "1");
         });
 
@@ -139,9 +143,10 @@ static class ToolTests
         await Test("too many rounds and a cut reply are errors with the calls so far", async () =>
         {
             using var session = engine.CreateSession();
-            var error = await Throws<ReplyException>(() => session.RunToolsAsync(Asking('<'), Only(() => 7), maxRounds: 2));
+            var error = await Throws<ReplyException>(() =>
+                session.RunToolsAsync(Asking('<'), Only(() => 7), maxRounds: 2));
             Check(error is { Fault: ReplyFault.TooManyRounds, Calls.Count: 2, Completion.ToolCalls.Count: 1 });
-            await CheckGoesOn(session, "7", "7", Stopped);
+            await CheckGoesOn(session, "7", "7");
 
             using var cut = engine.CreateSession();
             var request = AskingTwice();
@@ -156,7 +161,8 @@ static class ToolTests
             var request = Asking();
             (request.UserMessage, request.ToolName) = (null, "f");
             request.MessagesJson = """{"messages": [{"role": "user", "content": "Onwards"}], "mood": "Merry"}""";
-            string prompt = engine.Detokenize((await engine.RunToolsAsync(request, Only(() => 1))).Completion.PromptTokens);
+            string prompt = engine.Detokenize((await engine.RunToolsAsync(request, Only(() =>
+                1))).Completion.PromptTokens);
             Check(prompt.Contains("Merry") && prompt.Split("Onwards").Length == 2, prompt);
         });
 
@@ -164,11 +170,13 @@ static class ToolTests
         {
             await Refuses<NotSupportedException>("f.file", () => Only((Stream file) => 1));
             await Refuses<ArgumentException>("async void", () => Only(new Action(async () => await Task.Yield())));
-            var bare = await Throws<ArgumentException>(() => engine.RunToolsAsync(Asking(), [new Tool("wave", "", "{}")]));
+            var bare = await Throws<ArgumentException>(() =>
+                engine.RunToolsAsync(Asking(), [new Tool("wave", "", "{}")]));
             Check(bare.Message.Contains("wave") && engine.Stats().Sessions == 0);
             var loop = new List<object>();
             loop.Add(loop);
-            Check((await Throws<ArgumentException>(() => engine.RunToolsAsync(Asking(), Only(() => loop)))).Message.Contains("itself"));
+            Check((await Throws<ArgumentException>(() =>
+                engine.RunToolsAsync(Asking(), Only(() => loop)))).Message.Contains("itself"));
         });
 
         await Test("messages, tools and calls have types", async () =>
@@ -179,15 +187,20 @@ static class ToolTests
             Check(call.Name == "wave" && call.Id != "" && call.Arguments<Dictionary<string, int>>()["hand"] == 1);
             using var session = engine.CreateSession();
             session.SetMessages([
-                new Message(Role.User, "é\0\\"), new Message(Role.Assistant, "", [call]), new Message(Role.Tool, "ok", toolCallId: call.Id)]);
+                new Message(Role.User, "é\0\\"),
+                new Message(Role.Assistant, "", [call]),
+                new Message(Role.Tool, "ok", toolCallId: call.Id),
+            ]);
             Check(session.Message(0).Text == "é\0\\" && session.Message(1).ToolCalls.Single().Id == call.Id);
             Check(session.Info().Messages[2].ToolCallId == call.Id);
 
             session.SetMessages("""[{"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": "Mara"}]""");
             var before = session.Info();
             session.SetMessages(before.Messages);
-            Check(before.Messages is [{ Role: Role.User, Text: "Hi" }] && session.Info().MessagesJson == before.MessagesJson);
-            await Refuses<ArgumentException>("not both", () => engine.Submit(new Request { Messages = [], MessagesJson = "[]" }));
+            Check(before.Messages is [{ Role: Role.User, Text: "Hi" }]
+                && session.Info().MessagesJson == before.MessagesJson);
+            await Refuses<ArgumentException>("not both", () =>
+                engine.Submit(new Request { Messages = [], MessagesJson = "[]" }));
         });
     }
 }

@@ -43,8 +43,8 @@ namespace LibEngine
                 float number => float.IsFinite(number) ? Format(number, "R") : "null",
                 double number => double.IsFinite(number) ? Format(number, "R") : "null",
                 IConvertible number => number.ToString(CultureInfo.InvariantCulture),
-                IDictionary map => WriteObject(map.Keys.Cast<object>().Select(key => (Key(key), (object?)map[key])), depth),
-                IEnumerable items => $"[{string.Join(", ", items.Cast<object?>().Select(item => Write(item, depth + 1)))}]",
+                IDictionary map => WriteObject(Entries(map), depth),
+                IEnumerable items => WriteArray(items, depth),
                 _ => WriteObject(Member.ValuesOf(value), depth),
             };
         }
@@ -52,7 +52,14 @@ namespace LibEngine
         static string WriteObject(IEnumerable<(string Key, object? Value)> members, int depth) =>
             "{" + string.Join(", ", members.Select(each => $"{Quote(each.Key)}: {Write(each.Value, depth + 1)}")) + "}";
 
-        static string Key(object key) => Convert.ToString(key, CultureInfo.InvariantCulture);
+        static string WriteArray(IEnumerable items, int depth) =>
+            "[" + string.Join(", ", items.Cast<object?>().Select(item => Write(item, depth + 1))) + "]";
+
+        static IEnumerable<(string Key, object? Value)> Entries(IDictionary map)
+        {
+            foreach (DictionaryEntry entry in map)
+                yield return (Convert.ToString(entry.Key, CultureInfo.InvariantCulture), entry.Value);
+        }
 
         static string Format(object value, string format) =>
             ((IFormattable)value).ToString(format, CultureInfo.InvariantCulture);

@@ -43,9 +43,10 @@ namespace LibEngine
         {
             get
             {
-                byte? flag = NullableFlag(parameter?.CustomAttributes ?? storage!.CustomAttributes, "NullableAttribute");
-                for (var scope = parameter?.Member ?? storage; flag == null && scope != null; scope = scope.DeclaringType)
-                    flag = NullableFlag(scope.CustomAttributes, "NullableContextAttribute");
+                var own = parameter?.CustomAttributes ?? storage!.CustomAttributes;
+                byte? flag = NullableFlag(own, "NullableAttribute");
+                for (var scope = parameter?.Member ?? storage; scope != null; scope = scope.DeclaringType)
+                    flag ??= NullableFlag(scope.CustomAttributes, "NullableContextAttribute");
                 return flag == AnnotatedAsNullable && !Type.IsValueType;
             }
         }
@@ -59,7 +60,8 @@ namespace LibEngine
             var arguments = new List<Member>();
             foreach (var parameter in constructor?.GetParameters() ?? Array.Empty<ParameterInfo>())
             {
-                var same = stored.Find(each => each.storage!.Name.Equals(parameter.Name, StringComparison.OrdinalIgnoreCase));
+                var same = stored.Find(each =>
+                    each.storage!.Name.Equals(parameter.Name, StringComparison.OrdinalIgnoreCase));
                 if (same != null) stored.Remove(same);
                 arguments.Add(new Member(parameter, same?.storage, parameter.ParameterType));
             }
@@ -94,14 +96,16 @@ namespace LibEngine
             else ((PropertyInfo)storage!).SetValue(owner, value);
         }
 
-        object? Get(object owner) =>
-            storage is FieldInfo field ? field.GetValue(owner) : Unwrapped(() => ((PropertyInfo)storage!).GetValue(owner));
+        object? Get(object owner) => storage is FieldInfo field
+            ? field.GetValue(owner)
+            : Unwrapped(() => ((PropertyInfo)storage!).GetValue(owner));
 
         static IEnumerable<Member> Stored(Type type)
         {
             var fields = type.GetFields(Public).Select(field => new Member(null, field, field.FieldType));
             var properties = type.GetProperties(Public)
-                .Where(property => property.GetMethod is { IsPublic: true } && property.GetIndexParameters().Length == 0)
+                .Where(property => property.GetMethod is { IsPublic: true })
+                .Where(property => property.GetIndexParameters().Length == 0)
                 .Select(property => new Member(null, property, property.PropertyType));
             return fields.Concat(properties).Where(each => each.Attribute<IgnoreDataMemberAttribute>() == null);
         }

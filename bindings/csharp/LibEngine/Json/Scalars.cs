@@ -20,8 +20,8 @@ namespace LibEngine
             {
                 TypeCode.String => Text(text => text),
                 TypeCode.DateTime => Text(text => DateTimeOffset.Parse(text, Invariant).UtcDateTime, "date-time"),
-                TypeCode.Boolean =>
-                    new Shape(Shape.SchemaOf("boolean"), (json, path) => Shape.Expect<bool>(json, path, "true or false")),
+                TypeCode.Boolean => new Shape(
+                    Shape.SchemaOf("boolean"), (json, path) => Shape.Expect<bool>(json, path, "true or false")),
                 TypeCode.SByte => Integer(type, sbyte.MinValue, sbyte.MaxValue),
                 TypeCode.Byte => Integer(type, byte.MinValue, byte.MaxValue),
                 TypeCode.Int16 => Integer(type, short.MinValue, short.MaxValue),
@@ -31,8 +31,10 @@ namespace LibEngine
                 // The library keeps numbers without bounds within 64 bits.
                 TypeCode.Int64 => Integer(type, null, null),
                 TypeCode.UInt64 => Integer(type, 0, null),
-                TypeCode.Single => Number(Shape.SchemaOf("number"), type, text => Finite(float.Parse(text, Invariant))),
-                TypeCode.Double => Number(Shape.SchemaOf("number"), type, text => Finite(double.Parse(text, Invariant))),
+                TypeCode.Single =>
+                    Number(Shape.SchemaOf("number"), type, text => Finite(float.Parse(text, Invariant))),
+                TypeCode.Double =>
+                    Number(Shape.SchemaOf("number"), type, text => Finite(double.Parse(text, Invariant))),
                 TypeCode.Decimal => Number(Shape.SchemaOf("number"), type, text => Exact(text)),
                 _ => null,
             };

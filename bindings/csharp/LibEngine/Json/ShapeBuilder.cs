@@ -48,8 +48,8 @@ namespace LibEngine
 
         Shape WithDefinitions(Shape root)
         {
-            if (recursiveShapes.Count > 0)
-                root.Schema["$defs"] = recursiveShapes.ToDictionary(each => recursiveNames[each.Key], each => each.Value.Schema);
+            var definitions = recursiveNames.ToDictionary(each => each.Value, each => recursiveShapes[each.Key].Schema);
+            if (definitions.Count > 0) root.Schema["$defs"] = definitions;
             return root;
         }
 
@@ -61,8 +61,10 @@ namespace LibEngine
             if (type.IsSZArray) return List(type, type.GetElementType(), place);
             var generic = type.IsGenericType ? type.GetGenericTypeDefinition() : null;
             var arguments = type.GenericTypeArguments;
-            if (generic == typeof(Dictionary<,>) && arguments[0] == typeof(string)) return Map(type, arguments[1], place);
-            bool takesArray = type.IsInterface && arguments.Length == 1 && type.IsAssignableFrom(arguments[0].MakeArrayType());
+            if (generic == typeof(Dictionary<,>) && arguments[0] == typeof(string))
+                return Map(type, arguments[1], place);
+            bool takesArray =
+                type.IsInterface && arguments.Length == 1 && type.IsAssignableFrom(arguments[0].MakeArrayType());
             if (generic == typeof(List<>) || takesArray) return List(type, arguments[0], place);
             if (typeof(IEnumerable).IsAssignableFrom(type))
                 throw Unsupported(type, place, "it is not an array, a List or a Dictionary with string keys");
@@ -105,7 +107,7 @@ namespace LibEngine
             var constructor = ConstructorOf(type, place);
             var (arguments, settable) = Member.Of(type, constructor);
             if (arguments.Length + settable.Length == 0)
-                throw Unsupported(type, place, "it has no public member that can be set, or a linker has stripped them");
+                throw Unsupported(type, place, "it has no public member to set, or a linker has stripped them");
             var members = Members(arguments.Concat(settable).ToArray(), type.Name);
             if (type.GetCustomAttribute<DescriptionAttribute>() is { } description)
                 members.Schema["description"] = description.Description;
@@ -113,7 +115,8 @@ namespace LibEngine
 
             object Create(object?[] values)
             {
-                object made = constructor?.Invoke(values.Take(arguments.Length).ToArray()) ?? Activator.CreateInstance(type);
+                object made = constructor?.Invoke(values.Take(arguments.Length).ToArray())
+                    ?? Activator.CreateInstance(type);
                 for (int i = 0; i < settable.Length; i++) settable[i].Set(made, values[arguments.Length + i]);
                 return made;
             }
@@ -157,7 +160,8 @@ namespace LibEngine
                 var values = new object?[members.Length];
                 for (int i = 0; i < values.Length; i++)
                 {
-                    if (given.TryGetValue(keys[i], out object? value)) values[i] = shapes[i].Read(value, $"{path}/{keys[i]}");
+                    if (given.TryGetValue(keys[i], out object? value))
+                        values[i] = shapes[i].Read(value, $"{path}/{keys[i]}");
                     else if (members[i].IsOptional) values[i] = members[i].Default;
                     else throw Shape.Misfit(path, $"{keys[i]} is missing");
                 }
