@@ -7,14 +7,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+from godot_package import pack_godot
 from install import VERSION, install
 from npm_package import pack_npm
 from staging import Build, staged
+from unity_package import pack_unity
 from wheel_package import pack_wheel
 
 PLATFORMS = ("linux-x64", "linux-arm64", "darwin-arm64", "win32-x64")
 PROCESSORS = {"x86_64": "x64", "AMD64": "x64", "aarch64": "arm64", "arm64": "arm64"}
-PACKERS = {"npm": pack_npm, "wheel": pack_wheel}
+PACKERS = {"godot": pack_godot, "npm": pack_npm, "unity": pack_unity, "wheel": pack_wheel}
 
 
 def pack_archive(build: Build, prefix: Path, out: Path) -> None:
@@ -40,7 +42,7 @@ def main() -> None:
         prefix = Path(scratch, f"libengine-{VERSION}-{arguments.platform}")
         library = prefix / install(arguments.built, prefix).shared
         system, processor = arguments.platform.split("-")
-        build = Build(system, processor, library, next(prefix.glob("bin/engine-cli*")))
+        build = Build(system, processor, library, next(prefix.glob("bin/engine-cli*")), arguments.built)
         pack_archive(build, prefix, out)
         for name in arguments.only:
             PACKERS[name](build, Path(scratch), out)

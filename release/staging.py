@@ -18,6 +18,8 @@ class Build(NamedTuple):
     processor: str
     library: Path
     command_line: Path
+    # Cargo's output, which also has the Godot add-on.
+    folder: Path = Path()
 
 
 def run(folder: Path, program: str, *arguments: str | Path) -> None:

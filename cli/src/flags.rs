@@ -11,8 +11,8 @@ use engine::KvType;
 use engine::WeightType;
 use engine::{Batching, Budget, Device, Engine, Options, Policy, Source, Span, Speculation};
 
-use crate::wire::Adapters;
 use crate::{hub, note};
+use engine_wire::Adapters;
 
 pub const DEVICES: &[(&str, Device)] =
     &[("auto", Device::Auto), ("cpu", Device::Cpu), ("cuda", Device::Cuda), ("vulkan", Device::Vulkan)];

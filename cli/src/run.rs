@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use engine::{Engine, Event, RequestId, SessionId};
+use engine_wire::Adapters;
 
 use crate::actions::Action;
 use crate::flags::{AdapterFlags, EngineFlags};
 use crate::lines::Lines;
-use crate::wire::{Adapters, Job, Label, error_line, piece_line, result_line, salvage_id};
+use crate::wire::{Job, Label, error_line, piece_line, result_line, salvage_id};
 
 #[derive(clap::Args)]
 pub struct Run {

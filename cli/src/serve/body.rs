@@ -8,13 +8,13 @@ use axum::extract::FromRequest;
 use axum::http::StatusCode;
 use engine::json::Lenient;
 use engine::{Prompt, Request};
+use engine_wire::{Context, Purpose, read_request};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::error::{ApiError, Result, ensure};
 use super::{Server, idle_fields};
-use crate::wire::Job;
 
 /// Fields of `run` that have no place in OpenAI's answers, or that would keep state for a client.
 const ONLY_FOR_RUN: &str = "id session action continuations prompt_logprobs";
@@ -143,8 +143,9 @@ impl Body {
         if server.adapters.contains_key(&self.model) {
             self.set_default("adapter", self.model.clone());
         }
-        let own = server.dispatch.engine.info().model.embedding;
-        Ok(Job::from_json(self.fields.into(), &server.adapters, own).map_err(ApiError::invalid)?.request)
+        let embedding = server.dispatch.engine.info().model.embedding;
+        let context = Context { purpose: Purpose::Alone, adapters: &server.adapters, embedding };
+        read_request(self.fields, &context).map_err(ApiError::invalid)
     }
 
     /// One request for each prompt in the field `name`, which may ask for `most` replies in all.

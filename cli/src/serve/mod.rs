@@ -34,8 +34,8 @@ use tokio::time::timeout;
 
 use crate::flags::{AdapterFlags, EngineFlags};
 use crate::note;
-use crate::wire::Adapters;
 use dispatch::Dispatch;
+use engine_wire::Adapters;
 use guard::Guard;
 use metrics::Metrics;
 use responses::RecentItems;

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::body::{Body, is_same, read};
 use super::error::{ApiError, Result, ensure};
-use crate::wire::Strings;
+use engine_wire::Strings;
 
 /// Each of the peers' names, with ours.
 const SPELLINGS: [(&str, &str); 14] = [
