@@ -35,7 +35,8 @@
 //             each other. A call waits for a running step only if it says "between steps".
 // Callbacks   They must not throw or longjmp. They may call anything but engine_step, engine_wait and engine_destroy.
 //             `on_read` may not make calls that wait for a step either.
-// Signals     The library's threads block every signal but those that report their own faults.
+// Signals     The library's threads block every signal but those that report their own faults, or that Mono's
+//             collector uses.
 // Fork        In a forked child, the parent's engines give ENGINE_ERROR_INVALID_ARGUMENT, and engine_destroy leaves them
 //             alone. So it is with workers. New engines work there, on the CPU if the parent has used a GPU.
 // Versions    Structs begin with their size and grow only at the end. Nothing is read or written past that size. Fields
@@ -1024,6 +1025,10 @@ EngineStatus engine_load_progress(EngineHandle engine, float *loaded, uint32_t *
 // Ends the engine's threads and frees its memory; unfinished requests are dropped. It wakes calls that other threads
 // have in the engine, and waits for them to return. Destroy every engine before you unload the library.
 EngineStatus engine_destroy(EngineHandle engine, const char **error);
+
+// Destroys the engine or the workers that `*handle` names, and ignores any other value. It has the shape of a runtime's
+// cleanup hook, which can be registered before the handle is known.
+void engine_release(const uint64_t *handle);
 
 // Tells what engine_create would need with these options, without reading the weights. Set `plan->size` first.
 EngineStatus engine_plan(const struct EngineOptions *options, struct EnginePlan *plan, const char **error);

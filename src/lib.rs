@@ -1,20 +1,16 @@
 //! libengine runs local language models inside other programs, within their time and memory budgets.
 //!
 //! ```no_run
-//! use std::time::Duration;
+//! use engine::{Engine, Options, Request};
 //!
-//! use engine::{Engine, Options, Prompt, Request};
-//!
-//! let engine = Engine::create(&Options::new("model.gguf"), &mut |_loaded| true)?;
-//! engine.submit(Request::new(Prompt::Text("The capital of France is".into())))?;
-//! while engine.step(Some(Duration::from_millis(4)))? > 0 {
-//!     // The rest of the frame.
-//! }
-//! if let Some(completion) = engine.poll_completed() {
-//!     println!("{}", completion.text);
+//! let engine = Engine::load(&Options::new("model.gguf"))?;
+//! for text in engine.stream(Request::user("What is the capital of France?"))?.text() {
+//!     print!("{}", text?);
 //! }
 //! # Ok::<(), engine::Error>(())
 //! ```
+//!
+//! `docs/rust.md` also shows sessions, async code and a frame loop.
 //!
 //! The Rust API is what this file exports. The feature `internals` also opens the modules, for the project's own tests.
 //! `docs/architecture.md` is a map of them.

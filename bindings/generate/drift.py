@@ -8,11 +8,11 @@ from .header import Header
 
 # A binding's hand-written sources, and the functions that it has no use for.
 _BINDINGS = {
-    "bindings/cpp/libengine.hpp": {"abi_version"},
-    "bindings/go/*.go": {"create", "poll_completed", "poll_text"},
+    "bindings/cpp/libengine.hpp": {"abi_version", "release"},
+    "bindings/go/*.go": {"create", "poll_completed", "poll_text", "release"},
     "bindings/node/src/*.ts": {"create", "poll_completed", "poll_text", "step"},
-    "bindings/python/libengine/*.py": {"create", "poll_completed", "poll_text"},
-    "bindings/csharp/LibEngine/*.cs": {"create", "poll_completed", "poll_text"},
+    "bindings/python/libengine/*.py": {"create", "poll_completed", "poll_text", "release"},
+    "bindings/csharp/LibEngine/*.cs": {"create", "poll_completed", "poll_text", "release"},
 }
 
 

@@ -51,9 +51,6 @@ func PlanFor(options ...Option) (Plan, error) {
 
 // GPUs lists the machine's GPUs. Give one's Device and Index to WithDevice and WithDeviceIndex.
 func GPUs() ([]GPU, error) {
-	if err := checkDriversCanLoad(); err != nil {
-		return nil, err
-	}
 	var listed []GPU
 	for {
 		var raw *C.EngineGpu

@@ -50,7 +50,6 @@ func (in *inputs) options(options []Option) *C.EngineOptions {
 	for _, option := range options {
 		option(raw, in)
 	}
-	avoidDrivers(raw, in)
 	return raw
 }
 

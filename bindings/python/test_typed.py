@@ -206,7 +206,7 @@ class RunToolsTest(TinyTest):
         with self.assertRaisesRegex(MaxRoundsError, "2 replies") as raised:
             self.session.run_tools([rest], max_rounds=2, **KEEP_CALLING)
         self.assertEqual([call.result for call in raised.exception.calls], ["slept 7"] * 2)
-        self.assert_usable(["slept 7"] * 2)
+        self.assert_usable(["slept 7", "slept 7", NOT_COMPLETED])
 
     def test_the_calls_of_a_cut_reply_are_not_run(self) -> None:
         with self.assertRaises(ReplyError) as raised:

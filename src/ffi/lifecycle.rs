@@ -3,8 +3,9 @@
 use std::ffi::c_char;
 
 use super::barrier::{guard, refuse_in_callback};
+use super::controls::engine_workers_destroy;
 use super::handles::{self, Instance, Stage};
-use super::library::{EngineHandle, EngineStatus};
+use super::library::{ENGINE_OK, EngineHandle, EngineStatus};
 use super::options::{self, EngineOptions};
 use super::output::{put, required};
 use super::sized;
@@ -70,6 +71,17 @@ pub extern "C" fn engine_load_progress(
 #[unsafe(no_mangle)]
 pub extern "C" fn engine_destroy(engine: EngineHandle, error: Option<&mut *const c_char>) -> EngineStatus {
     guard(error, || refuse_in_callback("engine_destroy").and_then(|()| handles::destroy(engine)))
+}
+
+/// Destroys the engine or the workers that `*handle` names, and ignores any other value. It has the shape of a runtime's
+/// cleanup hook, which can be registered before the handle is known.
+#[unsafe(no_mangle)]
+pub extern "C" fn engine_release(handle: Option<&u64>) {
+    if let Some(&handle) = handle
+        && engine_destroy(handle, None) != ENGINE_OK
+    {
+        engine_workers_destroy(handle, None);
+    }
 }
 
 /// Tells what engine_create would need with these options, without reading the weights. Set `plan->size` first.

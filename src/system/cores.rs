@@ -8,16 +8,18 @@
 pub fn default_threads() -> usize {
     // This follows the processor quota of the process's control group and of all its ancestors.
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    let cores = fast_cores().or_else(sysinfo::System::physical_core_count);
+    let cores = fast_cores();
+    #[cfg(not(target_os = "ios"))]
+    let cores = cores.or_else(sysinfo::System::physical_core_count);
     allowed.min(cores.unwrap_or(allowed)).max(1)
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 fn fast_cores() -> Option<usize> {
     fast_linux_cores(|path| std::fs::read_to_string(path).ok())
 }
 
-#[cfg(any(target_os = "linux", test))]
+#[cfg(any(target_os = "linux", target_os = "android", test))]
 fn fast_linux_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
     let status = read("/proc/thread-self/status")?;
     let allowed = cpu_list(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)?;
@@ -34,7 +36,7 @@ fn fast_linux_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
 }
 
 /// Reads a list such as `0-3,8`.
-#[cfg(any(target_os = "linux", test))]
+#[cfg(any(target_os = "linux", target_os = "android", test))]
 fn cpu_list(text: &str) -> Option<Vec<usize>> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
@@ -121,7 +123,7 @@ fn fast_windows_cores(cores: &[WindowsCore], allowed: usize) -> Option<usize> {
     Some(classes.filter(|&class| class == fastest).count())
 }
 
-#[cfg(not(any(target_os = "linux", target_vendor = "apple", windows)))]
+#[cfg(not(any(target_os = "linux", target_os = "android", target_vendor = "apple", windows)))]
 fn fast_cores() -> Option<usize> {
     None
 }

@@ -3,10 +3,12 @@
 mod address_space;
 mod cgroup;
 mod cores;
+mod drivers;
 mod fork;
 #[cfg(unix)]
 mod library_statics;
 mod placement;
+mod ram;
 mod relay;
 mod signals;
 mod threads;
@@ -14,17 +16,12 @@ mod threads;
 pub(crate) use address_space::{Claim, RESERVE_BYTES, claim_address_space};
 pub(crate) use cgroup::{Until, container_room_bytes};
 pub use cores::default_threads;
+pub(crate) use drivers::load_driver;
 pub use fork::Process;
 pub(crate) use fork::{FirstUser, ForkSafe};
 pub(crate) use placement::Placement;
 pub use placement::WorkerPriority;
+pub use ram::available_ram_bytes;
 pub(crate) use signals::BlockedSignals;
 pub(crate) use threads::safe_sleep_time;
 pub use threads::{Beside, THREAD_PREFIX, on_large_stack, on_stack, spawn, spawn_worker};
-
-/// RAM that the process can still take, within any container limit.
-pub fn available_ram_bytes() -> usize {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    system.available_memory().min(container_room_bytes(Until::Throttled).unwrap_or(u64::MAX)) as usize
-}

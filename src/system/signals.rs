@@ -23,6 +23,11 @@ impl BlockedSignals {
             for fault in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP] {
                 libc::sigdelset(&mut blocked, fault);
             }
+            // Mono and Unity stop a thread that has run a callback with one of these, and wait until it has taken it.
+            #[cfg(any(target_os = "linux", target_os = "android"))]
+            for signal in [libc::SIGPWR, libc::SIGXCPU].into_iter().chain(libc::SIGRTMIN() + 1..libc::SIGRTMAX()) {
+                libc::sigdelset(&mut blocked, signal);
+            }
             libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
             Self { before }
         }

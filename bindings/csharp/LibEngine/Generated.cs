@@ -62,6 +62,9 @@ namespace LibEngine
         public static extern int engine_destroy(ulong @engine, out byte* @error);
 
         [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern void engine_release(ulong* @handle);
+
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_plan(EngineOptions* @options, EnginePlan* @plan, out byte* @error);
 
         [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]

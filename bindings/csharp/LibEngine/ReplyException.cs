@@ -12,7 +12,7 @@ namespace LibEngine
         SchemaMismatch,
         /// <summary>No value of the type can be made from it.</summary>
         Invalid,
-        /// <summary>Each of the replies that maxRounds allows has called tools.</summary>
+        /// <summary>After maxRounds replies with calls, the next has calls too. Those were not run.</summary>
         TooManyRounds,
     }
 

@@ -45,6 +45,11 @@ namespace LibEngine
                     if (onText != null) await foreach (string text in reply) onText(text);
                     var completion = await reply.Completion;
                     if (completion.ToolCalls.Count == 0) return new ToolRun(completion, results);
+                    if (round > maxRounds)
+                    {
+                        string why = $"the model still calls tools after {maxRounds} replies with calls; raise maxRounds";
+                        throw new ReplyException(ReplyFault.TooManyRounds, why, completion, results);
+                    }
                     ReplyException.ThrowIfCut(completion, results);
                     foreach (var call in completion.ToolCalls)
                     {
@@ -52,11 +57,6 @@ namespace LibEngine
                         var result = await AnswerAsync(call, completion);
                         session.AddMessage(Role.Tool, result.Text);
                         results.Add(result);
-                    }
-                    if (round == maxRounds)
-                    {
-                        string why = $"the model has called tools in {round} replies with no answer; raise maxRounds";
-                        throw new ReplyException(ReplyFault.TooManyRounds, why, completion, results);
                     }
                     reply = Submit(FollowUp(request));
                 }

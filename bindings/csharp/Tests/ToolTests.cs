@@ -146,7 +146,7 @@ static class ToolTests
             var error = await Throws<ReplyException>(() =>
                 session.RunToolsAsync(Asking('<'), Only(() => 7), maxRounds: 2));
             Check(error is { Fault: ReplyFault.TooManyRounds, Calls.Count: 2, Completion.ToolCalls.Count: 1 });
-            await CheckGoesOn(session, "7", "7");
+            await CheckGoesOn(session, "7", "7", Stopped);
 
             using var cut = engine.CreateSession();
             var request = AskingTwice();

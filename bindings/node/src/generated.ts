@@ -740,6 +740,7 @@ export const FUNCTIONS = {
   engine_create_async: ["int32_t", ["EngineOptions"], ["uint64_t", "void *"]],
   engine_load_progress: ["int32_t", ["uint64_t"], ["float", "uint32_t", "void *"]],
   engine_destroy: ["int32_t", ["uint64_t"], ["void *"]],
+  engine_release: ["void", ["void *"], []],
   engine_plan: ["int32_t", ["EngineOptions", "inout EnginePlan"], ["void *"]],
   engine_request_init: ["int32_t", ["inout EngineRequest", "uint64_t"], ["void *"]],
   engine_submit: ["int32_t", ["uint64_t", "EngineRequest"], ["uint64_t", "void *"]],

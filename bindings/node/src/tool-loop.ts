@@ -24,7 +24,7 @@ export interface ToolRun {
   calls: CallResult[];
 }
 
-/** The model has made calls in each of `maxRounds` replies, and has not answered. */
+/** The model has made more calls after `maxRounds` replies with calls. Those were not run. */
 export class MaxRoundsError extends Error {
   override readonly name = "MaxRoundsError";
   /** The last reply. */
@@ -87,21 +87,23 @@ async function abandonCalls(session: Session, reply: Reply): Promise<void> {
 class ToolLoop {
   readonly calls: CallResult[] = [];
   readonly #session: Session;
-  readonly #settings: ToolSettings;
+  readonly #settings: ToolSettings & { maxRounds: number };
 
-  constructor(session: Session, settings: ToolSettings) {
+  constructor(session: Session, settings: ToolSettings & { maxRounds: number }) {
     this.#session = session;
     this.#settings = settings;
   }
 
-  /** One reply, and the results of its calls. */
-  async round(request: RequestSettings): Promise<Completion> {
-    const { onText } = this.#settings;
+  /** One reply, and the results of its calls. Those of a reply beyond `maxRounds` are not run. */
+  async round(request: RequestSettings, round: number): Promise<Completion> {
+    const { onText, maxRounds } = this.#settings;
     const reply = onText ? this.#session.stream(request) : this.#session.submit(request);
     try {
       for await (const text of reply) onText?.(text);
       const completion = await reply.completion;
-      if (completion.toolCalls.length) await this.#answer(completion);
+      if (!completion.toolCalls.length) return completion;
+      if (round > maxRounds) throw new MaxRoundsError(maxRounds, { completion, calls: this.calls });
+      await this.#answer(completion);
       return completion;
     } catch (error) {
       await abandonCalls(this.#session, reply);
@@ -134,12 +136,10 @@ export async function runTools(session: Session, settings: ToolSettings): Promis
   const { tools, maxRounds = 8, onText, ...rest } = settings;
   if (!Array.isArray(tools)) throw new TypeError("tools must be an array");
   if (!(maxRounds >= 1)) throw new RangeError(`maxRounds cannot be ${maxRounds}; it is at least 1`);
-  const loop = new ToolLoop(session, { tools, onText, signal: rest.signal });
+  const loop = new ToolLoop(session, { tools, onText, maxRounds, signal: rest.signal });
   const first = { ...rest, tools: tools.map(define) };
   for (let round = 1; ; round++) {
-    const completion = await loop.round(round === 1 ? first : following(first));
-    const run = { completion, calls: loop.calls };
-    if (!completion.toolCalls.length) return run;
-    if (round >= maxRounds) throw new MaxRoundsError(maxRounds, run);
+    const completion = await loop.round(round === 1 ? first : following(first), round);
+    if (!completion.toolCalls.length) return { completion, calls: loop.calls };
   }
 }

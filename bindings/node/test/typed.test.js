@@ -146,7 +146,7 @@ test("the rounds run out", async (context) => {
   const error = await session.runTools(request).catch((error) => error);
   assert.ok(error instanceof MaxRoundsError, error);
   assert.deepEqual([error.calls.length, error.completion.toolNames], [2, ["rest"]]);
-  assert.deepEqual(await results(session), ["zzz", "zzz"]);
+  assert.deepEqual(await results(session), ["zzz", "zzz", NO_RESULT]);
   await assert.rejects(session.runTools({ ...brief, maxRounds: 0, tools: [] }), RangeError);
 });
 

@@ -765,6 +765,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {
     'engine_create_async': (c.c_int32, [c.c_void_p], [c.c_uint64, c.c_void_p]),
     'engine_load_progress': (c.c_int32, [c.c_uint64], [c.c_float, c.c_uint32, c.c_void_p]),
     'engine_destroy': (c.c_int32, [c.c_uint64], [c.c_void_p]),
+    'engine_release': (None, [c.c_void_p], []),
     'engine_plan': (c.c_int32, [c.c_void_p, c.c_void_p], [c.c_void_p]),
     'engine_request_init': (c.c_int32, [c.c_void_p, c.c_uint64], [c.c_void_p]),
     'engine_submit': (c.c_int32, [c.c_uint64, c.c_void_p], [c.c_uint64, c.c_void_p]),

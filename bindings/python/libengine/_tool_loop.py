@@ -71,7 +71,7 @@ class ToolRun:
 
 
 class MaxRoundsError(Exception):
-    """Each of `max_rounds` replies had calls. `completion` is the last of them, and `calls` has all the calls."""
+    """After `max_rounds` replies with calls, `completion` has more, which were not run. `calls` has the others."""
 
     def __init__(self, message: str, completion: Completion, calls: list[CallResult]) -> None:
         super().__init__(message, completion, calls)
@@ -154,6 +154,9 @@ class ToolLoop:
 
     def calls_to_run(self, completion: Completion) -> Iterator[_CheckedCall]:
         """Each must get its result through `answer` before the next is taken. Refused calls get theirs here."""
+        if self._rounds > self._max_rounds:
+            message = f"the model still calls tools after {self._max_rounds} replies with calls; raise max_rounds"
+            raise MaxRoundsError(message, completion, self.calls)
         check_is_whole(completion)
         calls = [self._check(call) for call in completion.tool_calls]
         # The library does not tell which call broke its schema. Unless pydantic finds it, none is run.
@@ -164,9 +167,6 @@ class ToolLoop:
                 self._record(CallResult(call.id, call.tool.name, call.arguments, None, text, is_refused=True))
             else:
                 yield call
-        if self._rounds == self._max_rounds:
-            message = f"the model has called tools in {self._rounds} replies without an answer; raise max_rounds"
-            raise MaxRoundsError(message, completion, self.calls)
 
     def _check(self, call: ToolCall) -> _CheckedCall:
         # The library's grammar allows no other names.

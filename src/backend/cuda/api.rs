@@ -60,7 +60,7 @@ macro_rules! entry_points {
 
         impl Api {
             fn find() -> Result<Self> {
-                let library = load_library().map_err(|_| {
+                let library = crate::system::load_driver(DRIVER)?.ok_or_else(|| {
                     error!(Device, "no NVIDIA driver was found; install one, or use the CPU")
                 })?;
                 // SAFETY: each field has the signature of its symbol, and the library stays loaded with them.
@@ -126,19 +126,7 @@ entry_points! {
 }
 
 /// Every driver has this name. A bare `libcuda.so` is often the stub that a toolkit has for linking.
-#[cfg(not(windows))]
-fn load_library() -> std::result::Result<Library, libloading::Error> {
-    // SAFETY: loading the driver runs only its own initializers.
-    unsafe { Library::new("libcuda.so.1") }
-}
-
-/// The driver is in the system's folder. A file of its name beside the program or on the path is not it.
-#[cfg(windows)]
-fn load_library() -> std::result::Result<Library, libloading::Error> {
-    use libloading::os::windows;
-    // SAFETY: loading the driver runs only its own initializers.
-    unsafe { windows::Library::load_with_flags("nvcuda.dll", windows::LOAD_LIBRARY_SEARCH_SYSTEM32) }.map(Library::from)
-}
+const DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
 /// # Safety
 /// `F` must be the symbol's type, and must not be used once the library is dropped.

@@ -3,10 +3,9 @@
 use std::sync::OnceLock;
 
 use ash::vk;
-use libloading::Library;
 
 use crate::error::{ensure, error};
-use crate::system::FirstUser;
+use crate::system::{FirstUser, load_driver};
 use crate::{Error, ErrorKind, Result};
 
 static GET_FUNCTION: OnceLock<vk::PFN_vkGetInstanceProcAddr> = OnceLock::new();
@@ -17,30 +16,23 @@ pub fn replace_loader(get_function: vk::PFN_vkGetInstanceProcAddr) {
     assert!(GET_FUNCTION.set(get_function).is_ok(), "Vulkan has already been loaded");
 }
 
-#[cfg(not(windows))]
-fn load_library() -> std::result::Result<Library, libloading::Error> {
-    let name = if cfg!(target_os = "android") { "libvulkan.so" } else { "libvulkan.so.1" };
-    // SAFETY: loading the loader runs only its own initializers.
-    unsafe { Library::new(name) }
-}
-
-/// Graphics drivers put the loader in the system's folder. A file of its name on the path is not it.
-#[cfg(windows)]
-fn load_library() -> std::result::Result<Library, libloading::Error> {
-    use libloading::os::windows;
-    // SAFETY: loading the loader runs only its own initializers.
-    unsafe { windows::Library::load_with_flags("vulkan-1.dll", windows::LOAD_LIBRARY_SEARCH_SYSTEM32) }
-        .map(Library::from)
-}
+const LOADER: &str = if cfg!(windows) {
+    "vulkan-1.dll"
+} else if cfg!(target_os = "android") {
+    "libvulkan.so"
+} else {
+    "libvulkan.so.1"
+};
 
 fn find_loader() -> Result<vk::PFN_vkGetInstanceProcAddr> {
     if let Some(&found) = GET_FUNCTION.get() {
         return Ok(found);
     }
-    let missing = |_| error!(Device, "no Vulkan loader was found; install a graphics driver, or use the CPU");
-    let library = load_library().map_err(missing)?;
+    let missing = || error!(Device, "no Vulkan loader was found; install a graphics driver, or use the CPU");
+    let library = load_driver(LOADER)?.ok_or_else(missing)?;
     // SAFETY: this is the symbol's type, and the library is never unloaded.
-    let found = *unsafe { library.get::<vk::PFN_vkGetInstanceProcAddr>(b"vkGetInstanceProcAddr") }.map_err(missing)?;
+    let found =
+        *unsafe { library.get::<vk::PFN_vkGetInstanceProcAddr>(b"vkGetInstanceProcAddr") }.map_err(|_| missing())?;
     std::mem::forget(library);
     Ok(*GET_FUNCTION.get_or_init(|| found))
 }
