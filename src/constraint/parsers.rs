@@ -73,9 +73,10 @@ impl ParserMaker {
             interrupt::check()?;
             let compiled = Arc::new(rules.compile(lexemes, limits)?);
             interrupt::check()?;
-            let tripwire = Arc::new(Tripwire { vocabulary: vocabulary.clone(), is_set: AtomicBool::new(true) });
-            let parser = Parser::new(tripwire.clone(), compiled, limits.clone(), Arc::default());
-            tripwire.is_set.store(false, Relaxed);
+            let interruptible =
+                Arc::new(InterruptibleVocabulary { vocabulary: vocabulary.clone(), is_set: AtomicBool::new(true) });
+            let parser = Parser::new(interruptible.clone(), compiled, limits.clone(), Arc::default());
+            interruptible.is_set.store(false, Relaxed);
             parser
         }));
         interrupt::check()?;
@@ -87,12 +88,12 @@ impl ParserMaker {
 
 /// A new parser walks the whole trie for each large lexeme, and asks for the trie each time. While this is set, an
 /// interrupt unwinds from there, which calls no panic hook and drops only the unfinished parser.
-struct Tripwire {
+struct InterruptibleVocabulary {
     vocabulary: TokEnv,
     is_set: AtomicBool,
 }
 
-impl TokenizerEnv for Tripwire {
+impl TokenizerEnv for InterruptibleVocabulary {
     fn tok_trie(&self) -> &TokTrie {
         if self.is_set.load(Relaxed) && interrupt::check().is_err() {
             resume_unwind(Box::new("interrupted"));

@@ -24,7 +24,7 @@ use crate::model::{self, Model, PAGE_TOKENS, Source, Targets, UnreadText};
 use crate::runner::{Runner, Sizes};
 use crate::sample::Sampling;
 use crate::sched::{Config, Ranking, Scheduler};
-use crate::system::{Beside, available_ram_bytes, on_large_stack};
+use crate::system::{BackgroundTask, available_ram_bytes, on_large_stack};
 use crate::text::Text;
 use crate::tier::Home;
 
@@ -93,7 +93,7 @@ fn load(options: &Options, hooks: &Hooks, progress: &mut LoadProgress) -> Result
     with_default_float_mode(|| {
         let (model, text) = read_model(&options.model, options, options.context_tokens)?;
         // The tokenizer is built while the weights are packed, and a fault in it ends the packing.
-        let text = Beside::start(move || text.read())?;
+        let text = BackgroundTask::start(move || text.read())?;
         let draft = DraftModel::read(options)?;
         let chosen = choose_device(options, |candidate| {
             let mut setup = Setup::new(options, hooks, candidate, &model, draft.as_ref().map(|draft| &draft.model))?;

@@ -12,7 +12,7 @@ use super::Shared;
 use super::mailbox::{GrantUse, Mailbox};
 use super::options::{Device, LogLevel};
 use super::pacing::{Credit, Duty, Times, join_grants};
-use super::stepper::{Outcome, Stepped, Stepper, Turn};
+use super::stepper::{Outcome, StepMode, Stepped, Stepper};
 use crate::Result;
 use crate::backend::Limit;
 use crate::error::{catch_panic, ensure};
@@ -53,15 +53,15 @@ impl Driver {
     /// Runs `work` between two steps, after any commands in the mail. It may leave the next step something to do.
     pub fn between_steps<T>(&self, work: impl FnOnce(&mut Stepper) -> Result<T>) -> Result<T> {
         refuse_in_reader()?;
-        self.shared.mailbox().turns.callers += 1;
+        self.shared.mailbox().access.callers += 1;
         let outcome = self.call(self.lock(), work);
-        self.shared.change(|mailbox| mailbox.turns.callers -= 1);
+        self.shared.change(|mailbox| mailbox.access.callers -= 1);
         outcome
     }
 
     /// Carries out the commands in the mail. While a card is working, it leaves them to the thread that waits for it,
     /// and inside a read callback to the step that made the call.
-    pub fn obey_commands(&self) -> Result<()> {
+    pub fn run_commands(&self) -> Result<()> {
         if is_in_reader() {
             self.shared.change(|_| ());
             return Ok(());
@@ -76,7 +76,7 @@ impl Driver {
 
     fn call<T>(&self, stepper: MutexGuard<Stepper>, work: impl FnOnce(&mut Stepper) -> Result<T>) -> Result<T> {
         self.with_stepper(stepper, |stepper| {
-            stepper.obey_commands();
+            stepper.run_commands();
             let outcome = work(stepper);
             stepper.publish();
             outcome
@@ -110,14 +110,14 @@ impl Driver {
     }
 
     /// A step deals with every other error itself, so one that it returns has stopped the engine.
-    fn step_with(&self, stepper: MutexGuard<Stepper>, turn: Turn) -> Result<Stepped> {
-        self.with_stepper(stepper, |stepper| stepper.step(turn))
+    fn step_with(&self, stepper: MutexGuard<Stepper>, mode: StepMode) -> Result<Stepped> {
+        self.with_stepper(stepper, |stepper| stepper.step(mode))
     }
 
     /// Calls that want the stepper go first.
-    fn step_after_callers(&self, turn: Turn) -> Result<Stepped> {
-        drop(self.shared.wait_while(&self.shared.changed, None, |mailbox| mailbox.turns.callers > 0));
-        self.step_with(self.lock(), turn)
+    fn step_after_callers(&self, mode: StepMode) -> Result<Stepped> {
+        drop(self.shared.wait_while(&self.shared.changed, None, |mailbox| mailbox.access.callers > 0));
+        self.step_with(self.lock(), mode)
     }
 
     /// Sleeps until the mail has changed since `changes`, or until a time.
@@ -145,10 +145,10 @@ impl Driver {
     fn step_until(&self, deadline: Instant) -> Result<()> {
         let patient_until = deadline.min(Instant::now() + PATIENCE);
         loop {
-            let has_callers = self.shared.mailbox().turns.callers > 0;
+            let has_callers = self.shared.mailbox().access.callers > 0;
             if !has_callers && let Ok(stepper) = self.stepper.try_lock() {
                 let limit = Limit { deadline: Some(deadline), device_time: None };
-                return self.step_with(stepper, Turn::Limited(limit)).map(drop);
+                return self.step_with(stepper, StepMode::Limited(limit)).map(drop);
             }
             if Instant::now() >= patient_until {
                 return Ok(());
@@ -161,7 +161,7 @@ impl Driver {
     fn step_one_pass(&self) -> Result<()> {
         let shared = &self.shared;
         let completed = shared.mailbox().meter.stats.requests_completed;
-        while let Outcome::Idle { changes, until_us } = self.step_after_callers(Turn::OnePass)?.outcome {
+        while let Outcome::Idle { changes, until_us } = self.step_after_callers(StepMode::OnePass)?.outcome {
             let mailbox = shared.mailbox();
             if mailbox.unfinished() == 0 || mailbox.stopping || mailbox.meter.stats.requests_completed != completed {
                 break;
@@ -180,7 +180,7 @@ impl Driver {
     fn grant(&self, budget: Duration, start: Instant) -> Result<()> {
         if let Ok(stepper) = self.stepper.try_lock() {
             self.with_stepper(stepper, |stepper| {
-                stepper.glance_at_mail();
+                stepper.read_mail_once();
                 Ok(())
             })?;
         }
@@ -188,7 +188,7 @@ impl Driver {
         mailbox.check_running()?;
         // Another thread may have set a duty since this step began.
         if mailbox.controls.duty_percent.is_none() {
-            mailbox.turns.grant = Some(join_grants(mailbox.turns.grant.unwrap_or_default(), budget));
+            mailbox.access.grant = Some(join_grants(mailbox.access.grant.unwrap_or_default(), budget));
         }
         if mailbox.unfinished() > 0 {
             mailbox.meter.steps.record(start.elapsed().as_micros() as u64);
@@ -202,7 +202,7 @@ impl Driver {
     pub fn serve(&self) {
         self.shared.workers.place_this_thread();
         let _told = self.follow_duty();
-        self.shared.change(|mailbox| mailbox.turns.grant_use = GrantUse::Over);
+        self.shared.change(|mailbox| mailbox.access.grant_use = GrantUse::Over);
     }
 
     /// Goes round once for each change of the duty.
@@ -214,8 +214,8 @@ impl Driver {
                 return Ok(());
             }
             if let Some(percent) = mailbox.controls.duty_percent {
-                mailbox.turns.grant = None;
-                mailbox.turns.grant_use = GrantUse::Over;
+                mailbox.access.grant = None;
+                mailbox.access.grant_use = GrantUse::Over;
                 shared.publish_change(mailbox);
                 self.keep_duty(percent)?;
             } else {
@@ -225,10 +225,10 @@ impl Driver {
         }
     }
 
-    fn work_for(&self, slice: Times, make_turn: fn(Limit) -> Turn) -> Result<Stepped> {
+    fn work_for(&self, slice: Times, make_mode: fn(Limit) -> StepMode) -> Result<Stepped> {
         let limit =
             Limit { deadline: Some(self.shared.clock.deadline_after(slice.host)), device_time: Some(slice.device) };
-        self.step_after_callers(make_turn(limit))
+        self.step_after_callers(make_mode(limit))
     }
 
     fn use_grants(&self) -> Result<()> {
@@ -247,20 +247,20 @@ impl Driver {
                 self.between_steps(|_| Ok(()))?;
                 continue;
             }
-            let was_waiting = matches!(mailbox.turns.grant_use, GrantUse::Waiting { .. });
-            if let Some(budget) = mailbox.turns.grant.take() {
+            let was_waiting = matches!(mailbox.access.grant_use, GrantUse::Waiting { .. });
+            if let Some(budget) = mailbox.access.grant.take() {
                 if was_waiting {
                     credit.forfeit();
                 }
                 credit.grant(budget);
             }
-            mailbox.turns.grant_use = GrantUse::Working;
+            mailbox.access.grant_use = GrantUse::Working;
             drop(mailbox);
 
-            let Stepped { outcome, spent } = self.work_for(credit.slice(), Turn::Granted)?;
+            let Stepped { outcome, spent } = self.work_for(credit.slice(), StepMode::Granted)?;
             credit.charge(spent);
             let mut mailbox = shared.mailbox();
-            mailbox.turns.grant_use = match outcome {
+            mailbox.access.grant_use = match outcome {
                 _ if credit.is_spent() => GrantUse::Over,
                 Outcome::Busy => continue,
                 Outcome::Idle { changes, .. } if changes != mailbox.changes || !mailbox.preparation.is_idle() => {
@@ -268,7 +268,7 @@ impl Driver {
                 }
                 Outcome::Idle { .. } => GrantUse::Over,
             };
-            if mailbox.turns.grant_use == GrantUse::Over {
+            if mailbox.access.grant_use == GrantUse::Over {
                 credit.forfeit();
             }
             drop(mailbox);
@@ -282,7 +282,7 @@ impl Driver {
         let mut duty = Duty::new(percent, self.is_on_gpu());
         let mut counted_until = shared.clock.now();
         while goes_on(&shared.mailbox()) {
-            let Stepped { outcome, spent } = self.work_for(duty.slice(), Turn::Background)?;
+            let Stepped { outcome, spent } = self.work_for(duty.slice(), StepMode::Background)?;
             let now = shared.clock.now();
             let rest = duty.rest_after(now - std::mem::replace(&mut counted_until, now), spent);
             // A change of the duty that came before the step is already counted in `changes`.

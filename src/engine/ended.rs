@@ -4,8 +4,8 @@
 //! grows with the request, so the call that polls does it.
 
 use super::completion::{Completion, Finish, Score, Timings};
-use super::member::{Member, Produced};
 use super::saves::Transferred;
+use super::sequence::{Produced, SequenceData};
 use super::task::Task;
 use crate::error::catch_panic;
 use crate::sched::{Entry, RequestId};
@@ -40,7 +40,7 @@ impl EndedSequence {
     }
 
     /// Takes what the entry has produced. It keeps its tokens, by which its pages are cached.
-    pub fn take_from(entry: &mut Entry<Member>, index: usize, finish: Finish, now_us: u64) -> Self {
+    pub fn take_from(entry: &mut Entry<SequenceData>, index: usize, finish: Finish, now_us: u64) -> Self {
         let since_arrival = |at_us: u64| at_us.saturating_sub(entry.job.arrival_us);
         let first_token_us = entry.data.reply().and_then(|reply| reply.first_token_us);
         let request = &entry.data.request;

@@ -17,7 +17,6 @@ mod handles;
 mod hooks;
 mod loading;
 mod mailbox;
-mod member;
 mod memory;
 mod options;
 mod pacing;
@@ -26,6 +25,7 @@ mod prepare;
 mod reply;
 mod request;
 mod saves;
+mod sequence;
 mod session;
 mod setup;
 mod shared;
@@ -130,7 +130,7 @@ impl Engine {
         mailbox.check_running()?;
         let outcome = post(&mut mailbox)?;
         drop(mailbox);
-        self.driver.obey_commands()?;
+        self.driver.run_commands()?;
         Ok(outcome)
     }
 

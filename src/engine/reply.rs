@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::completion::{Completion, Finish};
-use super::speculation::Guessing;
+use super::speculation::DraftState;
 use super::task::Generation;
 use crate::backend::{Batch, Output, Pick};
 use crate::filter::{Ending, Freedom, NewToken, ReplyFilter, Verdict};
@@ -24,12 +24,12 @@ pub struct NewText<'a> {
     pub answer: &'a str,
 }
 
-pub struct Reply {
+pub struct ReplyState {
     pub settings: Arc<Generation>,
     /// About the memory that it takes.
     pub bytes: usize,
     seed: u64,
-    pub guessing: Guessing,
+    pub draft_state: DraftState,
     /// Before the job's first token, and after its last.
     first_progress: ReasoningProgress,
     progress: ReasoningProgress,
@@ -58,7 +58,7 @@ pub struct Reply {
     pub last_token_us: Option<u64>,
 }
 
-impl Reply {
+impl ReplyState {
     /// It has room for `expected_tokens`, so that a steady pass allocates nothing.
     pub fn new(settings: Arc<Generation>, index: usize, prompt: &[u32], text: &Text, expected_tokens: usize) -> Self {
         let seed = settings.seed.wrapping_add(index as u64);
@@ -82,7 +82,7 @@ impl Reply {
             published_tokens: 0,
             bytes: Self::bytes_needed(&settings, prompt.len(), expected_tokens),
             seed,
-            guessing: Guessing::default(),
+            draft_state: DraftState::default(),
             text: if settings.has_constraint { parts.verbatim() } else { parts },
             call_reader,
             calls: Vec::new(),
@@ -99,7 +99,7 @@ impl Reply {
         }
     }
 
-    /// At least what [`Reply::new`] and the job's tokens take.
+    /// At least what [`ReplyState::new`] and the job's tokens take.
     pub fn bytes_needed(settings: &Generation, prompt_len: usize, expected_tokens: usize) -> usize {
         const TEXT_BYTES_A_TOKEN: usize = 24;
         let each_token = size_of::<u32>() + size_of::<f32>();
@@ -166,12 +166,12 @@ impl Reply {
         }
     }
 
-    /// Whether [`Reply::narrow`] may have anything to do.
+    /// Whether [`ReplyState::narrow`] may have anything to do.
     pub fn narrows_masks(&self) -> bool {
         self.filter.is_some() || self.settings.max_reasoning_tokens.is_some()
     }
 
-    /// Narrows the mask of [`Reply::output`], which has what any grammar allows. Call it for each output in order.
+    /// Narrows the mask of [`ReplyState::output`], which has what any grammar allows. Call it for each output in order.
     pub fn narrow(&mut self, job: &Job, position: usize, text: &Text, mask: &mut Mask) {
         let guesses = &job.draft[..position + 1 - job.tokens.len()];
         if self.progress.after_all(text, guesses).must_close(self.settings.max_reasoning_tokens)
@@ -193,7 +193,7 @@ impl Reply {
         }
     }
 
-    /// Takes the answer to [`Reply::output`]. Returns why the reply ends if it does.
+    /// Takes the answer to [`ReplyState::output`]. Returns why the reply ends if it does.
     pub fn take_pick(&mut self, job: &mut Job, token: u32, pick: &Pick, text: &Text) -> Option<Finish> {
         if job.tokens.len() == job.max_len {
             return Some(Finish::MaxTokens);
@@ -226,7 +226,7 @@ impl Reply {
 
     fn take_token(&mut self, job: &mut Job, token: u32, freedom: Freedom, text: &Text) -> Option<Finish> {
         job.tokens.push(token);
-        self.guessing.lookup.learn(&job.tokens);
+        self.draft_state.lookup.learn(&job.tokens);
         let chosen_finish = self.finish_by(token, text);
         let cut_finish = if Some(job.reply().len()) == self.settings.max_tokens {
             Some(Finish::MaxTokens)
@@ -301,7 +301,7 @@ impl Reply {
     fn go_back(&mut self, job: &Job, len: usize, text: &Text) {
         self.rewind_to = Some(len);
         self.progress = self.first_progress.after_all(text, &job.reply()[..len]);
-        self.guessing.lookup.forget_match();
+        self.draft_state.lookup.forget_match();
         self.keep_logprobs(len);
     }
 
@@ -345,7 +345,7 @@ impl Reply {
         reader.into_iter().flat_map(CallReader::take_new_arguments)
     }
 
-    /// Takes any calls, and releases any held text for [`Reply::take_new_text`].
+    /// Takes any calls, and releases any held text for [`ReplyState::take_new_text`].
     pub fn end_text(&mut self, finish: &Finish, text: &Text) {
         if let Some(reader) = &mut self.call_reader {
             self.is_call_cut = reader.finish(text, *finish == Finish::EndToken, &mut self.text);
@@ -359,7 +359,7 @@ impl Reply {
         self.settings.grammar.as_ref()?.json_schema().filter(|_| self.calls.is_empty())
     }
 
-    /// Whether it has anything for [`Reply::check_schemas`].
+    /// Whether it has anything for [`ReplyState::check_schemas`].
     pub fn has_schemas(&self) -> bool {
         self.answer_schema().is_some() || !self.calls.is_empty() || self.is_call_cut
     }

@@ -32,14 +32,14 @@ pub fn of_draft(error: Error) -> Error {
 }
 
 /// Where back ends come from.
-struct Site<'a> {
+struct BackendFactory<'a> {
     options: &'a Options,
     hooks: &'a Hooks,
     candidate: Candidate,
     pool: SharedPool,
 }
 
-impl Site<'_> {
+impl BackendFactory<'_> {
     fn open_backend(&self, device: Device) -> Result<Box<dyn Backend>> {
         let instruction_set = instruction_set(self.options.instruction_set.as_deref())?;
         let settings = gpu::Settings {
@@ -73,7 +73,7 @@ impl Site<'_> {
     }
 
     /// Refuses a GPU unless it computes what the CPU does.
-    fn prove(&self, runner: &mut Runner, progress: &mut LoadProgress) -> Result<()> {
+    fn verify(&self, runner: &mut Runner, progress: &mut LoadProgress) -> Result<()> {
         if self.candidate.device == Device::Cpu || self.hooks.skips_self_test {
             return Ok(());
         }
@@ -134,7 +134,7 @@ impl Site<'_> {
 
 /// The models on a device, each with its budget.
 pub struct Setup<'a> {
-    site: Site<'a>,
+    backends: BackendFactory<'a>,
     pub main: Runner,
     pub drafter: Option<Drafter>,
 }
@@ -152,7 +152,7 @@ impl<'a> Setup<'a> {
             Some(workers) => Pool::on(workers.clone(), threads_on(workers, options.threads)?)?,
             None => Pool::new(options.threads.unwrap_or_else(default_threads))?,
         };
-        let site = Site { options, hooks, candidate, pool: pool.into() };
+        let backends = BackendFactory { options, hooks, candidate, pool: pool.into() };
         let context_tokens = options.context_tokens.unwrap_or(model.info.default_context_tokens);
         within("context_tokens", context_tokens, 2, model.info.context_tokens)?;
         ensure!(
@@ -175,12 +175,12 @@ impl<'a> Setup<'a> {
             InvalidArgument,
             "an encoder generates no text, so it can neither have a draft model nor be one"
         );
-        let draft_runner = draft.map(|draft| draft_runner(&site, draft, capacity).map_err(of_draft)).transpose()?;
+        let draft_runner = draft.map(|draft| draft_runner(&backends, draft, capacity).map_err(of_draft)).transpose()?;
         let drafter = draft_runner.map(|runner| Drafter::new(runner, model.program.vocabulary));
-        let mut main = site.runner(model, capacity)?;
+        let mut main = backends.runner(model, capacity)?;
         let budget = initial_budget(options, &mut main)?;
         main.budget_mut().allow(budget);
-        Ok(Self { site, main, drafter })
+        Ok(Self { backends, main, drafter })
     }
 
     fn draft_bytes(&self) -> usize {
@@ -188,21 +188,21 @@ impl<'a> Setup<'a> {
     }
 
     pub fn plan(&self) -> Plan {
-        Plan::new(self.site.options, &self.main.sizes, self.main.budget().allowed(), self.draft_bytes())
+        Plan::new(self.backends.options, &self.main.sizes, self.main.budget().allowed(), self.draft_bytes())
     }
 
     /// A draft model that the budget has no room for stays out until it has.
     pub fn load(&mut self, progress: &mut LoadProgress) -> Result<()> {
         let budget_bytes = self.main.budget().allowed().device;
         check_budget(&self.main.sizes, budget_bytes, self.main.sizes.minimum_bytes(0))?;
-        self.site.tune(&mut self.main, budget_bytes)?;
-        if self.site.candidate.must_beat_cpu {
-            self.site.require_faster_than_cpu(&mut self.main, progress)?;
+        self.backends.tune(&mut self.main, budget_bytes)?;
+        if self.backends.candidate.must_beat_cpu {
+            self.backends.require_faster_than_cpu(&mut self.main, progress)?;
         }
-        self.site.prove(&mut self.main, progress)?;
+        self.backends.verify(&mut self.main, progress)?;
         if let Some(drafter) = &mut self.drafter {
-            self.site.tune(&mut drafter.runner, budget_bytes).map_err(of_draft)?;
-            self.site.prove(&mut drafter.runner, progress).map_err(of_draft)?;
+            self.backends.tune(&mut drafter.runner, budget_bytes).map_err(of_draft)?;
+            self.backends.verify(&mut drafter.runner, progress).map_err(of_draft)?;
             if self.main.sizes.leaves_room_for_draft(budget_bytes, 0, drafter.bytes()) {
                 self.main.budget_mut().change_set_aside(|set_aside| set_aside.draft_model = drafter.bytes());
             } else {
@@ -218,7 +218,7 @@ impl<'a> Setup<'a> {
 }
 
 /// Its budget is all the memory that it will ever take.
-fn draft_runner(site: &Site, draft: &Model<()>, main: Capacity) -> Result<Runner> {
+fn draft_runner(backends: &BackendFactory, draft: &Model<()>, main: Capacity) -> Result<Runner> {
     let capacity = Capacity {
         context_tokens: main.context_tokens.min(draft.info.context_tokens).max(2),
         slots: main.slots.min(MOST_DRAFTED_REPLIES),
@@ -226,7 +226,7 @@ fn draft_runner(site: &Site, draft: &Model<()>, main: Capacity) -> Result<Runner
         keeps_all_weights: false,
         ..main
     };
-    let mut runner = site.runner(draft, capacity)?;
+    let mut runner = backends.runner(draft, capacity)?;
     let Sizes { context_tokens, slots, chunk_rows, cache, footprint, .. } = &runner.sizes;
     let tokens = MOST_DRAFT_KV_TOKENS.min(context_tokens * slots);
     let pages = runner.sizes.peak_pages(tokens) + slots * runner.sizes.peak_pages(*chunk_rows);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::adapters::HeldAdapter;
 use super::completion::{Completion, Event, Finish, Piece, Status};
-use super::mailbox::{Command, Delivery, Mailbox, Ticket, Whereabouts};
+use super::mailbox::{Command, Delivery, Mailbox, SequenceState, Ticket};
 use super::prepare::{Lane, Preparation, Submitted, Urgency};
 use super::request::{Prompt, Request};
 use super::session::{History, Past, take_chat};
@@ -109,7 +109,7 @@ impl Engine {
             is_scoring,
             has_grammar: false,
             prompt_tokens: 0,
-            sequences: (0..request.sequences()).map(|_| Whereabouts::Unscheduled).collect(),
+            sequences: (0..request.sequences()).map(|_| SequenceState::Unscheduled).collect(),
             slots: 0,
             has_started: false,
         };

@@ -25,7 +25,7 @@ use crate::{Error, ErrorKind, Result, interrupt};
 
 /// What follows a chat's messages in its prompt.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Sequel {
+pub enum PromptEnd {
     /// The chat is only read.
     Nothing,
     NewReply,
@@ -94,15 +94,15 @@ struct Fitter<'a> {
     format: &'static Format,
     toolset: Option<&'a Toolset>,
     variables: Map<String, Value>,
-    sequel: Sequel,
+    prompt_end: PromptEnd,
 }
 
 /// The prompt for a chat. It has every message, or else the chat is refused.
-pub fn encode_chat(chat: Chat, sequel: Sequel, toolset: Option<&Toolset>, text: &Text) -> Result<Vec<u32>> {
+pub fn encode_chat(chat: Chat, prompt_end: PromptEnd, toolset: Option<&Toolset>, text: &Text) -> Result<Vec<u32>> {
     let Chat { messages, variables } = chat;
     let has_no_opening = variables.get("add_generation_prompt") == Some(&Value::Bool(false));
-    let sequel = if sequel == Sequel::NewReply && has_no_opening { Sequel::Nothing } else { sequel };
-    let fitter = Fitter { text, format: Format::of(text), toolset, variables, sequel };
+    let prompt_end = if prompt_end == PromptEnd::NewReply && has_no_opening { PromptEnd::Nothing } else { prompt_end };
+    let fitter = Fitter { text, format: Format::of(text), toolset, variables, prompt_end };
 
     let mut messages = Message::list(messages)?;
     if messages.iter().any(|message| message.role == Role::Developer) && !fitter.knows_developers()? {
@@ -122,7 +122,7 @@ pub fn encode_chat(chat: Chat, sequel: Sequel, toolset: Option<&Toolset>, text: 
         let start = chat.messages.pop().expect("the reply's start is a message");
         return text.encode_chat_and_reply_start(&chat, &own, start["content"].as_str().unwrap_or_default());
     }
-    if sequel == Sequel::RestOfReply {
+    if prompt_end == PromptEnd::RestOfReply {
         chat.variables.insert(CONTINUE_VARIABLE.into(), true.into());
     }
     text.encode_edited_chat(&chat, &own)
@@ -167,7 +167,7 @@ impl Fitter<'_> {
         interrupt::check()?;
         let has = |repair| repairs.contains(&repair);
         let knows_no_tools = self.format.is_described();
-        let reply_start = messages.pop_if(|_| self.sequel == Sequel::RestOfReply);
+        let reply_start = messages.pop_if(|_| self.prompt_end == PromptEnd::RestOfReply);
 
         if has(Repair::ShortCallIds) {
             calls::shorten_ids(&mut messages);

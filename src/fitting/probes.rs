@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::message::{Message, Role};
 use super::outline::Outline;
-use super::{Fitter, Form, Sequel};
+use super::{Fitter, Form, PromptEnd};
 use crate::error::ensure;
 use crate::text::{CONTINUE_VARIABLE, Chat};
 use crate::{ErrorKind, Result};
@@ -16,14 +16,15 @@ const ADDED: &str = "@third@";
 impl Fitter<'_> {
     /// Refuses a form of the outline unless the template shows all of it, and every reply within a turn.
     pub(super) fn check(&self, form: &Form, outline: &Outline) -> Result<()> {
-        let before_reply = &form.messages[..form.messages.len() - usize::from(self.sequel == Sequel::RestOfReply)];
+        let before_reply =
+            &form.messages[..form.messages.len() - usize::from(self.prompt_end == PromptEnd::RestOfReply)];
         let chat_of = |messages: &[Message]| self.chat(messages.to_vec(), form.tools.clone());
         let (prompt, templated) = if form.appends_reply_start {
             let start = &form.messages[before_reply.len()].text;
             (self.render(chat_of(before_reply), true)? + start, before_reply)
         } else {
             let mut chat = chat_of(&form.messages);
-            if self.sequel == Sequel::RestOfReply {
+            if self.prompt_end == PromptEnd::RestOfReply {
                 chat.variables.insert(CONTINUE_VARIABLE.into(), true.into());
             }
             (self.text.render_chat(&chat)?, &form.messages[..])
@@ -33,7 +34,7 @@ impl Fitter<'_> {
         // Gemma 4's template puts a message's text after the results of its calls, and ends the turn there.
         let last_role = before_reply.last().map(|last| last.role);
         let is_prompted = last_role == Some(Role::User) || (last_role == Some(Role::Tool) && ends_with_last);
-        if self.sequel != Sequel::Nothing && !is_prompted {
+        if self.prompt_end != PromptEnd::Nothing && !is_prompted {
             let asked = [Message::new(Role::User, ASKED)];
             let opens_reply = self.opens_reply(chat_of(if before_reply.is_empty() { &asked } else { before_reply }))?;
             ensure!(opens_reply, InvalidArgument, "the chat template cannot begin a reply after this chat");

@@ -143,7 +143,7 @@ fn validate(schema: &Value, value: &Value) -> Result<(), String> {
             budget.spend(work["to_build"].as_u64().unwrap_or_default());
             Ok(Box::new(Work { budget: budget.clone(), work: work["to_run"].as_u64().unwrap_or_default() }))
         })
-        .with_keyword(ELSEWHERE, |_, reference, _| Ok(Box::new(Elsewhere { reference: reference.to_string() })))
+        .with_keyword(ELSEWHERE, |_, reference, _| Ok(Box::new(ExternalReference { reference: reference.to_string() })))
         .with_keyword("pattern", move |_, pattern, _| {
             let pattern = pattern.as_str().unwrap_or_default().to_owned();
             Ok(Box::new(Pattern { budget: for_patterns.clone(), pattern }))
@@ -209,11 +209,11 @@ impl<'i> Keyword<'i> for Work {
     }
 }
 
-struct Elsewhere {
+struct ExternalReference {
     reference: String,
 }
 
-impl<'i> Keyword<'i> for Elsewhere {
+impl<'i> Keyword<'i> for ExternalReference {
     fn validate(&self, _: &'i Value) -> Result<(), ValidationError<'i>> {
         give_up(format!("$ref names {}, and other documents are never fetched", self.reference))
     }

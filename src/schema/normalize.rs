@@ -258,7 +258,7 @@ impl Normalizer<'_> {
                 }
                 format!("#/$defs/{number}")
             }
-            Target::Elsewhere => reference.to_owned(),
+            Target::External => reference.to_owned(),
             Target::Missing => {
                 return Err(at(
                     part.place,

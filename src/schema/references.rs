@@ -23,7 +23,7 @@ pub enum Target {
     /// A JSON pointer.
     Here(String),
     /// In another document.
-    Elsewhere,
+    External,
     Missing,
 }
 
@@ -117,7 +117,7 @@ impl<'a> References<'a> {
     pub fn find(&self, reference: &str, place: &str) -> Target {
         let (path, fragment) = reference.split_once('#').unwrap_or((reference, ""));
         let address = self.resolve(self.resource_around(place), path);
-        let Some(resource) = address.and_then(|address| self.places.get(&address)) else { return Target::Elsewhere };
+        let Some(resource) = address.and_then(|address| self.places.get(&address)) else { return Target::External };
         let decoded = percent_encoding::percent_decode_str(fragment).decode_utf8_lossy();
         // Many schemas give each part an id, and still count their pointers from the top.
         let mut found = [resource.as_str(), ""].into_iter().filter_map(|resource| {

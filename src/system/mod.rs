@@ -24,4 +24,4 @@ pub use placement::WorkerPriority;
 pub use ram::available_ram_bytes;
 pub(crate) use signals::BlockedSignals;
 pub(crate) use threads::safe_sleep_time;
-pub use threads::{Beside, THREAD_PREFIX, on_large_stack, on_stack, spawn, spawn_worker};
+pub use threads::{BackgroundTask, THREAD_PREFIX, on_large_stack, on_stack, spawn, spawn_worker};

@@ -64,12 +64,12 @@ pub fn safe_sleep_time(deadline: Option<Instant>) -> Duration {
 }
 
 /// Work on a thread of its own while the caller does something else. Dropping it waits for the thread.
-pub struct Beside<T> {
+pub struct BackgroundTask<T> {
     thread: Option<JoinHandle<Result<T>>>,
     has_failed: Arc<AtomicBool>,
 }
 
-impl<T: Send + 'static> Beside<T> {
+impl<T: Send + 'static> BackgroundTask<T> {
     pub fn start(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
         let has_failed = Arc::<AtomicBool>::default();
         let flag = has_failed.clone();
@@ -86,7 +86,7 @@ impl<T: Send + 'static> Beside<T> {
     }
 }
 
-impl<T> Drop for Beside<T> {
+impl<T> Drop for BackgroundTask<T> {
     fn drop(&mut self) {
         drop(self.thread.take().map(JoinHandle::join));
     }

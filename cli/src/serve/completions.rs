@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::body::{Body, read};
 use super::error::{Result, ensure};
-use super::generate::{Delivery, Order};
+use super::generate::{Delivery, Submission};
 use super::reply::{ChoiceWriter, Form, Shape};
 use super::{Server, settings};
 
@@ -34,13 +34,13 @@ fn take_shape(body: &mut Body, form: Form) -> Result<Shape> {
     })
 }
 
-fn read_chat(server: &Server, mut body: Body) -> Result<(Order, Shape)> {
+fn read_chat(server: &Server, mut body: Body) -> Result<(Submission, Shape)> {
     let form = Form::Chat { has_old_calls: body.has("functions") };
     let shape = take_shape(&mut body, form)?;
-    Ok((Order::of_chat(server, body)?, shape))
+    Ok((Submission::of_chat(server, body)?, shape))
 }
 
-async fn read_prompts(server: &Arc<Server>, mut body: Body) -> Result<(Order, Shape)> {
+async fn read_prompts(server: &Arc<Server>, mut body: Body) -> Result<(Submission, Shape)> {
     body.refuse("documents")?;
     let delivery = Delivery::take(&mut body)?;
     let echo = body.take("echo")?.unwrap_or(false);
@@ -67,35 +67,35 @@ async fn read_prompts(server: &Arc<Server>, mut body: Body) -> Result<(Order, Sh
             request.prompt = Prompt::Tokens(server.tokenizing(move |engine| engine.tokenize(&text, options)).await?);
         }
     }
-    Ok((Order { requests, delivery }, shape))
+    Ok((Submission { requests, delivery }, shape))
 }
 
-async fn answer(server: &Arc<Server>, order: Order, shape: Shape) -> Result<Response> {
-    let writer = ChoiceWriter::new(server.clone(), shape, &order.requests);
-    order.answer(server, writer).await
+async fn answer(server: &Arc<Server>, submission: Submission, shape: Shape) -> Result<Response> {
+    let writer = ChoiceWriter::new(server.clone(), shape, &submission.requests);
+    submission.answer(server, writer).await
 }
 
 pub async fn chat(State(server): State<Arc<Server>>, body: Body) -> Result<Response> {
-    let (order, shape) = read_chat(&server, body)?;
-    answer(&server, order, shape).await
+    let (submission, shape) = read_chat(&server, body)?;
+    answer(&server, submission, shape).await
 }
 
 pub async fn complete(State(server): State<Arc<Server>>, body: Body) -> Result<Response> {
-    let (order, shape) = read_prompts(&server, body).await?;
-    answer(&server, order, shape).await
+    let (submission, shape) = read_prompts(&server, body).await?;
+    answer(&server, submission, shape).await
 }
 
 /// In the shape that vLLM gives, by which its router finds the replica that has a prefix.
-async fn render(server: &Arc<Server>, order: Order) -> Result<Vec<Value>> {
-    Ok(order.prompt_tokens(server).await?.into_iter().map(|ids| json!({"token_ids": ids})).collect())
+async fn render(server: &Arc<Server>, submission: Submission) -> Result<Vec<Value>> {
+    Ok(submission.prompt_tokens(server).await?.into_iter().map(|ids| json!({"token_ids": ids})).collect())
 }
 
 pub async fn render_chat(State(server): State<Arc<Server>>, body: Body) -> Result<Json<Value>> {
-    let (order, _) = read_chat(&server, body)?;
-    Ok(Json(render(&server, order).await?.remove(0)))
+    let (submission, _) = read_chat(&server, body)?;
+    Ok(Json(render(&server, submission).await?.remove(0)))
 }
 
 pub async fn render_prompts(State(server): State<Arc<Server>>, body: Body) -> Result<Json<Vec<Value>>> {
-    let (order, _) = read_prompts(&server, body).await?;
-    render(&server, order).await.map(Json)
+    let (submission, _) = read_prompts(&server, body).await?;
+    render(&server, submission).await.map(Json)
 }

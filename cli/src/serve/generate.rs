@@ -57,7 +57,7 @@ impl<'a> Delta<'a> {
     }
 }
 
-/// `place` is a request's place among those of the order, and `index` a reply's among the `n` of its request.
+/// `place` is a request's place among those of the submission, and `index` a reply's among the `n` of its request.
 pub trait Writer: Send + 'static {
     fn whole(self, completions: &[Completion]) -> Value;
     fn delta(&mut self, place: usize, index: usize, delta: Delta) -> Vec<sse::Event>;
@@ -67,7 +67,7 @@ pub trait Writer: Send + 'static {
 }
 
 /// An HTTP request, read but not yet submitted.
-pub struct Order {
+pub struct Submission {
     pub requests: Vec<Request>,
     pub delivery: Delivery,
 }
@@ -94,7 +94,7 @@ impl Delivery {
     }
 }
 
-impl Order {
+impl Submission {
     pub fn of_chat(server: &Server, mut body: Body) -> Result<Self> {
         let delivery = Delivery::take(&mut body)?;
         chat::translate(&mut body, &server.dispatch.engine)?;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Server;
 use super::body::Body;
 use super::error::{Result, ensure};
-use super::generate::Order;
+use super::generate::Submission;
 use super::logprobs::spelling;
 
 /// The most tokens that are listed with their text, which takes some hundred bytes for each.
@@ -20,7 +20,7 @@ pub async fn tokenize(State(server): State<Arc<Server>>, mut body: Body) -> Resu
     let with_pieces = body.take("with_pieces")?.unwrap_or(false);
     let with_strings = body.take("return_token_strs")?.unwrap_or(false);
     let ids = if body.has("messages") {
-        Order::of_chat(&server, body)?.prompt_tokens(&server).await?.remove(0)
+        Submission::of_chat(&server, body)?.prompt_tokens(&server).await?.remove(0)
     } else {
         // vLLM calls the text `prompt` and adds the start token, and llama-server calls it `content` and does not.
         let adds_by_default = body.has("prompt");

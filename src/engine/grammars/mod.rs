@@ -36,7 +36,7 @@ enum MatcherState {
     Failed(Error),
 }
 
-struct Follower {
+struct SequenceMatcher {
     matcher: MatcherState,
     /// How many of the reply's tokens it has been given.
     taken: usize,
@@ -47,8 +47,8 @@ struct Follower {
 pub struct Matchers {
     shared: Arc<Shared>,
     thread: MatcherThread,
-    followers: BTreeMap<SequenceId, Follower>,
-    /// The followers that are preempted, oldest first.
+    by_sequence: BTreeMap<SequenceId, SequenceMatcher>,
+    /// The sequences with a matcher that are preempted, oldest first.
     parked: VecDeque<SequenceId>,
     orders: u64,
     /// The time that steps have spent waiting for the thread.
@@ -61,7 +61,7 @@ impl Matchers {
         Ok(Self {
             shared,
             thread,
-            followers: BTreeMap::new(),
+            by_sequence: BTreeMap::new(),
             parked: VecDeque::new(),
             orders: 0,
             waited: Duration::ZERO,
@@ -69,20 +69,20 @@ impl Matchers {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.followers.is_empty() && !self.thread.is_working()
+        self.by_sequence.is_empty() && !self.thread.is_working()
     }
 
     /// For a sequence that has got a slot. Returns whether it has its matcher; if not, [`Matchers::receive`] will.
     pub fn start(&mut self, id: SequenceId, grammar: &Arc<NamedGrammar>, job: &Job) -> bool {
         self.parked.retain(|&parked| parked != id);
-        if !self.followers.contains_key(&id) {
+        if !self.by_sequence.contains_key(&id) {
             let matcher = match self.shared.grammars.find(grammar).filter(|_| job.reply().is_empty()) {
                 Some(compiled) => MatcherState::Here(Position::Start(compiled)),
                 None => self.order(id, grammar, job),
             };
-            self.followers.insert(id, Follower { matcher, taken: job.reply().len(), masked: 0 });
+            self.by_sequence.insert(id, SequenceMatcher { matcher, taken: job.reply().len(), masked: 0 });
         }
-        !matches!(self.followers[&id].matcher, MatcherState::Ordered { .. })
+        !matches!(self.by_sequence[&id].matcher, MatcherState::Ordered { .. })
     }
 
     fn order(&mut self, id: SequenceId, grammar: &Arc<NamedGrammar>, job: &Job) -> MatcherState {
@@ -99,12 +99,12 @@ impl Matchers {
 
     /// Returns whether its sequence was waiting for it.
     pub fn receive(&mut self, built: BuiltMatcher) -> bool {
-        let awaits_it = |follower: &&mut Follower| matches!(follower.matcher, MatcherState::Ordered { serial } if serial == built.serial);
-        let Some(follower) = self.followers.get_mut(&built.id).filter(awaits_it) else {
+        let awaits_it = |entry: &&mut SequenceMatcher| matches!(entry.matcher, MatcherState::Ordered { serial } if serial == built.serial);
+        let Some(entry) = self.by_sequence.get_mut(&built.id).filter(awaits_it) else {
             self.shared.discard(Box::new(built));
             return false;
         };
-        follower.matcher = match built.matcher {
+        entry.matcher = match built.matcher {
             Ok(matcher) => MatcherState::Here(Position::Within(matcher)),
             Err(error) => MatcherState::Failed(error),
         };
@@ -116,7 +116,7 @@ impl Matchers {
     pub fn park(&mut self, id: SequenceId) {
         if self.parked.len() >= self.most_parked() {
             self.stop(id);
-        } else if self.followers.contains_key(&id) {
+        } else if self.by_sequence.contains_key(&id) {
             self.parked.push_back(id);
         }
     }
@@ -127,9 +127,9 @@ impl Matchers {
     }
 
     pub fn stop(&mut self, id: SequenceId) {
-        if let Some(follower) = self.followers.remove(&id) {
+        if let Some(entry) = self.by_sequence.remove(&id) {
             self.parked.retain(|&parked| parked != id);
-            self.shared.discard(Box::new(follower));
+            self.shared.discard(Box::new(entry));
         }
     }
 
@@ -147,15 +147,14 @@ impl Matchers {
         batch.tokens.clear();
         batch.mask_words = 0;
         for MatcherTask { id, position, outcome, .. } in batch.tasks.drain(..) {
-            let follower =
-                self.followers.get_mut(&id).filter(|follower| matches!(follower.matcher, MatcherState::Lent));
-            match (follower, outcome) {
-                (Some(follower), Ok(masked)) => {
-                    follower.matcher = MatcherState::Here(position);
-                    follower.masked = masked;
+            let entry = self.by_sequence.get_mut(&id).filter(|entry| matches!(entry.matcher, MatcherState::Lent));
+            match (entry, outcome) {
+                (Some(entry), Ok(masked)) => {
+                    entry.matcher = MatcherState::Here(position);
+                    entry.masked = masked;
                 }
-                (Some(follower), Err(error)) => {
-                    follower.matcher = MatcherState::Failed(error);
+                (Some(entry), Err(error)) => {
+                    entry.matcher = MatcherState::Failed(error);
                     self.shared.discard(Box::new(position));
                 }
                 (None, _) => self.shared.discard(Box::new(position)),
@@ -165,8 +164,8 @@ impl Matchers {
     }
 
     /// Asks for the matcher to take the reply's new tokens, if it has any, so that it knows which are forced next.
-    pub fn ask_to_follow(&mut self, id: SequenceId, job: &Job) {
-        if self.followers.get(&id).is_some_and(|follower| follower.taken < job.reply().len()) {
+    pub fn ask_to_advance(&mut self, id: SequenceId, job: &Job) {
+        if self.by_sequence.get(&id).is_some_and(|entry| entry.taken < job.reply().len()) {
             self.ask(id, job, 0, 0..0);
         }
     }
@@ -174,12 +173,12 @@ impl Matchers {
     /// Asks for the masks of the next token and of those after the draft's first `guesses`, which go to the words
     /// `masks` of a batch. The thread's work must have been collected.
     pub fn ask(&mut self, id: SequenceId, job: &Job, guesses: usize, masks: Range<usize>) {
-        let Some(follower) = self.followers.get_mut(&id) else { return };
-        let position = match std::mem::replace(&mut follower.matcher, MatcherState::Lent) {
+        let Some(entry) = self.by_sequence.get_mut(&id) else { return };
+        let position = match std::mem::replace(&mut entry.matcher, MatcherState::Lent) {
             MatcherState::Here(position) => position,
             // A matcher that has failed is asked nothing more, so its error stays.
             absent @ (MatcherState::Ordered { .. } | MatcherState::Lent | MatcherState::Failed(_)) => {
-                follower.matcher = absent;
+                entry.matcher = absent;
                 return;
             }
         };
@@ -188,9 +187,9 @@ impl Matchers {
             batch.tokens.extend(tokens);
             batch.tokens.len() - tokens.len()..batch.tokens.len()
         };
-        let taken = append(&job.reply()[follower.taken..]);
+        let taken = append(&job.reply()[entry.taken..]);
         let draft = append(&job.draft[..guesses]);
-        follower.taken = job.reply().len();
+        entry.taken = job.reply().len();
         batch.tasks.push(MatcherTask { id, position, taken, draft, masks, outcome: Ok(0) });
     }
 
@@ -202,7 +201,7 @@ impl Matchers {
 
     /// The tokens that the sequence's grammar leaves no choice about next.
     pub fn forced(&self, id: SequenceId) -> impl Iterator<Item = u32> {
-        let matcher = self.followers.get(&id).and_then(|follower| match &follower.matcher {
+        let matcher = self.by_sequence.get(&id).and_then(|entry| match &entry.matcher {
             MatcherState::Here(Position::Within(matcher)) => Some(matcher),
             MatcherState::Here(Position::Start(_))
             | MatcherState::Ordered { .. }
@@ -218,16 +217,16 @@ impl Matchers {
 
     /// How many of the sequence's outputs in this pass had their mask, or why its grammar has failed.
     pub fn masked(&self, id: SequenceId) -> Result<usize> {
-        match self.followers.get(&id) {
+        match self.by_sequence.get(&id) {
             None => Ok(usize::MAX),
-            Some(Follower { matcher: MatcherState::Failed(error), .. }) => Err(error.clone()),
-            Some(follower) => Ok(follower.masked),
+            Some(SequenceMatcher { matcher: MatcherState::Failed(error), .. }) => Err(error.clone()),
+            Some(entry) => Ok(entry.masked),
         }
     }
 
     /// Panics unless only sequences that have a slot, and a bounded number of others, have a matcher.
     pub fn audit(&self, has_slot: impl Fn(SequenceId) -> bool) {
         assert!(self.parked.len() <= self.most_parked());
-        assert!(self.followers.keys().all(|&id| has_slot(id) != self.parked.contains(&id)), "a matcher leaked");
+        assert!(self.by_sequence.keys().all(|&id| has_slot(id) != self.parked.contains(&id)), "a matcher leaked");
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::engine::completion::{Event, Piece, StreamedCall};
 use crate::engine::ended::EndedRequest;
-use crate::engine::reply::Reply;
+use crate::engine::reply::ReplyState;
 use crate::sched::SequenceId;
 
 /// The memory that each of the queues of text keeps once it has been emptied.
@@ -92,7 +92,7 @@ impl EventQueue {
     }
 
     /// Queues what the reply has gained since the last time, as far as its request streams it.
-    pub fn push_news(&mut self, sequence: SequenceId, reply: &mut Reply) {
+    pub fn push_news(&mut self, sequence: SequenceId, reply: &mut ReplyState) {
         let new = reply.take_new_text();
         for (text, kind) in [(new.reasoning, PieceKind::Reasoning), (new.answer, PieceKind::Answer)] {
             if !text.is_empty() {

@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use super::event_queue::{EventQueue, QueuedEvent};
 use crate::engine::ended::EndedRequest;
-use crate::engine::reply::Reply;
+use crate::engine::reply::ReplyState;
 use crate::sched::{RequestId, SequenceId};
 
 /// Who takes a request's events.
@@ -48,7 +48,7 @@ impl Events {
     }
 
     /// Queues what the reply has gained since the last time, as far as its request streams it.
-    pub fn push_news(&mut self, sequence: SequenceId, reply: &mut Reply) {
+    pub fn push_news(&mut self, sequence: SequenceId, reply: &mut ReplyState) {
         match self.listeners.get_mut(&sequence.request) {
             None => self.polled.push_news(sequence, reply),
             Some(listener) if listener.has_left => {}

@@ -17,7 +17,7 @@ use event_queue::QueuedEvent;
 pub use events::Delivery;
 use events::Events;
 pub use promises::{Lengths, Promises, check_budget};
-pub use ticket::{Ticket, Whereabouts};
+pub use ticket::{SequenceState, Ticket};
 
 use super::adapters::Adapters;
 use super::completion::{Finish, Status};
@@ -71,7 +71,7 @@ pub enum Command {
 
 /// Whose turn it is with the stepper.
 #[derive(Default)]
-pub struct Turns {
+pub struct StepperAccess {
     /// Calls that want it. Steps let them go first.
     pub callers: usize,
     /// The card's time that the host has granted, and that the engine's thread has not yet taken up.
@@ -120,7 +120,7 @@ pub struct Mailbox {
     pub adapters: Adapters,
     pub sessions: Sessions,
     pub meter: Meter,
-    pub turns: Turns,
+    pub access: StepperAccess,
     pub controls: Controls,
     /// Counts changes that give a sleeping stepper something to do.
     pub changes: u64,
@@ -147,7 +147,7 @@ impl Mailbox {
             adapters: Adapters::default(),
             sessions: Sessions::default(),
             meter: Meter::default(),
-            turns: Turns::default(),
+            access: StepperAccess::default(),
             controls,
             changes: 0,
             failure: None,
@@ -161,12 +161,12 @@ impl Mailbox {
 
     /// Whether the engine's thread has granted time to use.
     pub fn has_time_to_use(&self) -> bool {
-        let goes_on = match self.turns.grant_use {
+        let goes_on = match self.access.grant_use {
             GrantUse::Over => false,
             GrantUse::Working => true,
             GrantUse::Waiting { changes } => changes != self.changes,
         };
-        goes_on || self.turns.grant.is_some()
+        goes_on || self.access.grant.is_some()
     }
 
     pub fn last_id(&self) -> RequestId {
@@ -242,14 +242,14 @@ impl Mailbox {
     /// Marks the request's next unscheduled sequence as the scheduler's, and returns its index.
     pub fn schedule_next(&mut self, request: RequestId) -> Option<usize> {
         let ticket = self.tickets.get_mut(&request)?;
-        let index = ticket.sequences.iter().position(|sequence| matches!(sequence, Whereabouts::Unscheduled))?;
-        ticket.sequences[index] = Whereabouts::Scheduled { status: ticket.sequence_status(index), ending: None };
+        let index = ticket.sequences.iter().position(|sequence| matches!(sequence, SequenceState::Unscheduled))?;
+        ticket.sequences[index] = SequenceState::Scheduled { status: ticket.sequence_status(index), ending: None };
         Some(index)
     }
 
     pub fn set_status(&mut self, id: SequenceId, new: Status) {
         let Some(ticket) = self.tickets.get_mut(&id.request) else { return };
-        let Whereabouts::Scheduled { status, .. } = &mut ticket.sequences[id.index] else { return };
+        let SequenceState::Scheduled { status, .. } = &mut ticket.sequences[id.index] else { return };
         let has_slot = |status: Status| usize::from(status.state.has_slot());
         let old = std::mem::replace(status, new);
         self.counts.with_slot -= usize::from(ticket.slots > 0);
@@ -283,10 +283,10 @@ impl Mailbox {
         let Some(ticket) = self.tickets.get_mut(&request) else { return };
         for index in indices {
             match &mut ticket.sequences[index] {
-                unscheduled @ Whereabouts::Unscheduled => {
-                    *unscheduled = Whereabouts::Ended(EndedSequence::without_results(finish.clone()));
+                unscheduled @ SequenceState::Unscheduled => {
+                    *unscheduled = SequenceState::Ended(EndedSequence::without_results(finish.clone()));
                 }
-                Whereabouts::Scheduled { ending: ending @ None, .. } => {
+                SequenceState::Scheduled { ending: ending @ None, .. } => {
                     *ending = Some(finish.clone());
                     // The turn is dropped, so the session need not wait for the step.
                     if let Some(session) = ticket.session {
@@ -294,9 +294,9 @@ impl Mailbox {
                     }
                     self.endings.push_back(Ending { id: SequenceId { request, index }, finish: finish.clone() });
                 }
-                Whereabouts::Scheduled { ending: Some(_), .. }
-                | Whereabouts::BeingChecked(_)
-                | Whereabouts::Ended(_) => {}
+                SequenceState::Scheduled { ending: Some(_), .. }
+                | SequenceState::BeingChecked(_)
+                | SequenceState::Ended(_) => {}
             }
         }
         self.complete_if_ended(request, now_us);
@@ -305,8 +305,8 @@ impl Mailbox {
     /// How a scheduled sequence is to end, if a cancel, its deadline or a failure has settled that.
     pub fn settled_finish(&self, id: SequenceId) -> Option<Finish> {
         match &self.tickets.get(&id.request)?.sequences[id.index] {
-            Whereabouts::Scheduled { ending, .. } => ending.clone(),
-            Whereabouts::Unscheduled | Whereabouts::BeingChecked(_) | Whereabouts::Ended(_) => None,
+            SequenceState::Scheduled { ending, .. } => ending.clone(),
+            SequenceState::Unscheduled | SequenceState::BeingChecked(_) | SequenceState::Ended(_) => None,
         }
     }
 
@@ -332,7 +332,7 @@ impl Mailbox {
         ticket.bytes += ended.bytes();
         self.counts.bytes += ended.bytes();
         if ended.needs_check() {
-            ticket.sequences[id.index] = Whereabouts::BeingChecked(last_status);
+            ticket.sequences[id.index] = SequenceState::BeingChecked(last_status);
             let urgency = Urgency { priority: ticket.priority, id };
             self.preparation.add(Lane::for_check(ended.schema_bytes()), urgency, Preparation::Check(id, ended));
         } else {
@@ -343,7 +343,7 @@ impl Mailbox {
     /// For a sequence that has been checked against its schemas, or needs no check.
     pub fn end_checked(&mut self, id: SequenceId, ended: EndedSequence, now_us: u64) {
         if let Some(ticket) = self.tickets.get_mut(&id.request) {
-            ticket.sequences[id.index] = Whereabouts::Ended(ended);
+            ticket.sequences[id.index] = SequenceState::Ended(ended);
         }
         self.complete_if_ended(id.request, now_us);
     }
@@ -351,7 +351,7 @@ impl Mailbox {
     /// Completes a save or a restore, unless it has been cancelled.
     pub fn end_transfer(&mut self, request: RequestId, transferred: Transferred, now_us: u64) {
         match self.tickets.get_mut(&request) {
-            Some(ticket) => ticket.sequences[0] = Whereabouts::Ended(EndedSequence::of_transfer(transferred)),
+            Some(ticket) => ticket.sequences[0] = SequenceState::Ended(EndedSequence::of_transfer(transferred)),
             None => self.preparation.discard(Box::new(transferred)),
         }
         self.complete_if_ended(request, now_us);
@@ -377,8 +377,8 @@ impl Mailbox {
             self.preparation.limit_grammars(self.ram_to_spare(), free_at);
         }
         let sequences = ticket.sequences.into_iter().map(|sequence| match sequence {
-            Whereabouts::Ended(ended) => ended,
-            Whereabouts::Unscheduled | Whereabouts::Scheduled { .. } | Whereabouts::BeingChecked(_) => {
+            SequenceState::Ended(ended) => ended,
+            SequenceState::Unscheduled | SequenceState::Scheduled { .. } | SequenceState::BeingChecked(_) => {
                 unreachable!("the request has ended")
             }
         });
@@ -449,10 +449,10 @@ impl Mailbox {
             // A panic may have lost an ending that a step had taken.
             for sequence in self.ticket(request).into_iter().flat_map(|ticket| &mut ticket.sequences) {
                 match sequence {
-                    Whereabouts::Scheduled { ending, .. } => *ending = None,
+                    SequenceState::Scheduled { ending, .. } => *ending = None,
                     // The next round fails it, without waiting for its check.
-                    Whereabouts::BeingChecked(_) => *sequence = Whereabouts::Unscheduled,
-                    Whereabouts::Unscheduled | Whereabouts::Ended(_) => {}
+                    SequenceState::BeingChecked(_) => *sequence = SequenceState::Unscheduled,
+                    SequenceState::Unscheduled | SequenceState::Ended(_) => {}
                 }
             }
         }
@@ -496,7 +496,7 @@ impl Mailbox {
             counts.with_grammar += usize::from(ticket.has_grammar);
             counts.bytes += ticket.bytes;
             for (index, sequence) in ticket.sequences.iter().enumerate() {
-                if matches!(sequence, Whereabouts::Scheduled { .. }) {
+                if matches!(sequence, SequenceState::Scheduled { .. }) {
                     scheduled.push(SequenceId { request, index });
                 }
             }

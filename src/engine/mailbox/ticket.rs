@@ -6,7 +6,7 @@ use crate::engine::completion::{Finish, Status};
 use crate::engine::ended::EndedSequence;
 use crate::sched::{SessionId, State};
 
-pub enum Whereabouts {
+pub enum SequenceState {
     /// The scheduler gets a request's sequences one at a time, each when the one before it starts.
     Unscheduled,
     /// Only a step can end it. `ending` is set once it is settled how.
@@ -33,7 +33,7 @@ pub struct Ticket {
     pub has_grammar: bool,
     /// 0 until the prompt is tokenized.
     pub prompt_tokens: usize,
-    pub sequences: Vec<Whereabouts>,
+    pub sequences: Vec<SequenceState>,
     /// How many of them have a slot now.
     pub slots: usize,
     /// Whether any has ever had one.
@@ -54,21 +54,21 @@ impl Ticket {
             is_scoring: false,
             has_grammar: false,
             prompt_tokens: 0,
-            sequences: vec![Whereabouts::Unscheduled],
+            sequences: vec![SequenceState::Unscheduled],
             slots: 0,
             has_started: false,
         }
     }
 
     pub fn has_ended(&self) -> bool {
-        self.sequences.iter().rev().all(|sequence| matches!(sequence, Whereabouts::Ended(_)))
+        self.sequences.iter().rev().all(|sequence| matches!(sequence, SequenceState::Ended(_)))
     }
 
     pub fn sequence_status(&self, index: usize) -> Status {
         match &self.sequences[index] {
-            Whereabouts::Unscheduled => Status { prompt_tokens: self.prompt_tokens, ..Status::default() },
-            Whereabouts::Scheduled { status, .. } | Whereabouts::BeingChecked(status) => *status,
-            Whereabouts::Ended(_) => Status::COMPLETED,
+            SequenceState::Unscheduled => Status { prompt_tokens: self.prompt_tokens, ..Status::default() },
+            SequenceState::Scheduled { status, .. } | SequenceState::BeingChecked(status) => *status,
+            SequenceState::Ended(_) => Status::COMPLETED,
         }
     }
 

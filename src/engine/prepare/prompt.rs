@@ -7,7 +7,7 @@ use crate::Result;
 use crate::engine::Shared;
 use crate::engine::request::{Prompt, Request};
 use crate::engine::session::{Dialogue, Past, claim_copy};
-use crate::fitting::{Sequel, encode_chat};
+use crate::fitting::{PromptEnd, encode_chat};
 use crate::text::{Chat, Encode, message_text, text_message};
 use crate::tools::Toolset;
 
@@ -48,12 +48,12 @@ impl Shared {
     fn encode_dialogue(&self, request: &mut Request, dialogue: &Dialogue) -> Result<Encoded> {
         let toolset = request.tools.take().map(|tools| Toolset::new(tools, &self.text)).transpose()?.flatten();
         let replies = request.embedding.is_none() && request.max_tokens != Some(0);
-        let sequel = match dialogue.begun {
-            Some(_) => Sequel::RestOfReply,
-            None if replies || !request.continuations.is_empty() => Sequel::NewReply,
-            None => Sequel::Nothing,
+        let prompt_end = match dialogue.begun {
+            Some(_) => PromptEnd::RestOfReply,
+            None if replies || !request.continuations.is_empty() => PromptEnd::NewReply,
+            None => PromptEnd::Nothing,
         };
-        let encode_from = |cut: usize| encode_chat(chat_from(dialogue, cut)?, sequel, toolset.as_ref(), &self.text);
+        let encode_from = |cut: usize| encode_chat(chat_from(dialogue, cut)?, prompt_end, toolset.as_ref(), &self.text);
         let Shortened { tokens, dropped_messages } = if request.drop_old_turns {
             let context = self.sizes.context_tokens;
             let room = context - window::room_for_reply(request, dialogue, context);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::Session;
+use super::SessionState;
 use super::dialogue::parse_chat;
 use super::history::{History, Message, Persona};
 use super::settings::Settings;
@@ -76,7 +76,7 @@ fn tool_result(history: &History, text: String) -> Result<Message> {
     Ok(Message::of_our_own(message))
 }
 
-impl Session {
+impl SessionState {
     fn set_persona(&mut self, messages: Arc<[Message]>) {
         self.history.persona = Persona::lasting(messages);
         if let Some(turn) = &mut self.turn {
@@ -98,7 +98,7 @@ impl Session {
 
 impl Engine {
     /// For a short change, which may come while the session has a turn.
-    fn change_session<T>(&self, id: SessionId, change: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
+    fn change_session<T>(&self, id: SessionId, change: impl FnOnce(&mut SessionState) -> Result<T>) -> Result<T> {
         let _calls = self.shared()?.lock_sessions();
         change(self.shared.mailbox().sessions.get(id)?)
     }

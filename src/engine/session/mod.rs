@@ -50,14 +50,14 @@ pub struct SessionStatus {
     pub restored_kv: RestoredKv,
 }
 
-struct Session {
+struct SessionState {
     history: History,
     /// The latest turn, for as long as it can be interrupted.
     turn: Option<Turn>,
     restored_kv: RestoredKv,
 }
 
-impl Session {
+impl SessionState {
     fn is_busy(&self) -> bool {
         self.turn.as_ref().is_some_and(Turn::is_running)
     }
@@ -72,7 +72,7 @@ impl Session {
 #[derive(Default)]
 pub struct Sessions {
     last_id: u64,
-    open: BTreeMap<SessionId, Session>,
+    open: BTreeMap<SessionId, SessionState>,
 }
 
 impl Sessions {
@@ -82,7 +82,8 @@ impl Sessions {
 
     pub fn add(&mut self, history: History) -> SessionId {
         self.last_id += 1;
-        self.open.insert(SessionId(self.last_id), Session { history, turn: None, restored_kv: RestoredKv::NotSaved });
+        self.open
+            .insert(SessionId(self.last_id), SessionState { history, turn: None, restored_kv: RestoredKv::NotSaved });
         SessionId(self.last_id)
     }
 
@@ -92,11 +93,11 @@ impl Sessions {
         Ok(Box::new(self.open.remove(&id)))
     }
 
-    fn get(&mut self, id: SessionId) -> Result<&mut Session> {
+    fn get(&mut self, id: SessionId) -> Result<&mut SessionState> {
         self.open.get_mut(&id).ok_or_else(|| error!(NotFound, "no session has the id {}", id.0))
     }
 
-    fn get_idle(&mut self, id: SessionId) -> Result<&mut Session> {
+    fn get_idle(&mut self, id: SessionId) -> Result<&mut SessionState> {
         let session = self.get(id)?;
         ensure!(!session.is_busy(), Busy, "session {} has a request that has not ended", id.0);
         Ok(session)

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::dialogue::Past;
 use super::history::{Message, Persona, Transcript};
-use super::{Session, Sessions};
+use super::{SessionState, Sessions};
 use crate::Result;
 use crate::engine::Engine;
 use crate::engine::completion::Finish;
@@ -128,13 +128,13 @@ impl Sessions {
         session.turn.replace(turn)
     }
 
-    fn session_of(&mut self, id: SessionId, request: RequestId) -> Option<&mut Session> {
+    fn session_of(&mut self, id: SessionId, request: RequestId) -> Option<&mut SessionState> {
         self.get(id).ok().filter(|session| session.turn.as_ref().is_some_and(|turn| turn.request == request))
     }
 
     /// Frees the session for its next turn, unless this one has already ended.
     pub fn drop_turn(&mut self, id: SessionId, request: RequestId, finish: &Finish) {
-        let Some(Session { history, turn: Some(turn), .. }) = self.session_of(id, request) else { return };
+        let Some(SessionState { history, turn: Some(turn), .. }) = self.session_of(id, request) else { return };
         if !turn.is_running() {
             return;
         }
@@ -156,7 +156,7 @@ impl Sessions {
 
     /// Returns whether the sequence's tokens have become the session's.
     pub fn end_turn(&mut self, id: SessionId, request: RequestId, end: &mut TurnEnd) -> bool {
-        let Some(Session { history, turn: Some(turn), .. }) = self.session_of(id, request) else { return false };
+        let Some(SessionState { history, turn: Some(turn), .. }) = self.session_of(id, request) else { return false };
         if turn.is_running() && end.is_complete {
             turn.stage = Stage::Kept;
             turn.earlier_persona = None;
@@ -181,7 +181,8 @@ impl Sessions {
     fn interrupt(&mut self, id: SessionId, reply: Option<Value>) -> Result<RequestId> {
         let session = self.get(id)?;
         session.check_is_chat()?;
-        let Session { history, turn: Some(Turn { request, stage, chat: Some(chat), earlier_persona }), .. } = session
+        let SessionState { history, turn: Some(Turn { request, stage, chat: Some(chat), earlier_persona }), .. } =
+            session
         else {
             return Err(error!(
                 InvalidArgument,

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::backend::{Batch, Limit, Output};
-use crate::engine::member::Member;
+use crate::engine::sequence::SequenceData;
 use crate::error::catch_panic;
 use crate::kv::{Kv, Scope, Sequence};
 use crate::runner::{Advanced, Runner, Trace};
@@ -19,7 +19,7 @@ use crate::{ErrorKind, Result};
 /// The share of the main model's time that goes to trying a draft model which has not paid.
 const TRIAL_SHARE: f64 = 0.01;
 
-struct Order {
+struct DraftOrder {
     id: SequenceId,
     /// The length that its draft should reach.
     tokens: usize,
@@ -43,7 +43,7 @@ pub struct Drafter {
     sequences: BTreeMap<SequenceId, Option<Sequence>>,
     /// The main model's, which may have fewer rows that only pad it.
     main_vocabulary: usize,
-    orders: Vec<Order>,
+    orders: Vec<DraftOrder>,
     batch: Batch,
     phase: DraftPhase,
     /// Over all replies.
@@ -108,7 +108,7 @@ impl Drafter {
     }
 
     pub fn order(&mut self, id: SequenceId, tokens: usize) {
-        self.orders.push(Order { id, tokens, positions: 0..0, picks: false });
+        self.orders.push(DraftOrder { id, tokens, positions: 0..0, picks: false });
     }
 
     pub fn has_orders(&self) -> bool {
@@ -142,7 +142,7 @@ impl Drafter {
     }
 
     /// Lets go of one sequence that has no slot; returns whether there was one. Call it while there are no orders.
-    pub fn forget_one(&mut self, scheduler: &Scheduler<Member>) -> bool {
+    pub fn forget_one(&mut self, scheduler: &Scheduler<SequenceData>) -> bool {
         let is_gone = |id: &SequenceId| !scheduler.get(*id).is_some_and(Entry::has_slot);
         let Some(id) = self.sequences.keys().copied().find(is_gone) else { return false };
         if let Some(Some(mut sequence)) = self.sequences.remove(&id) {
@@ -152,7 +152,7 @@ impl Drafter {
     }
 
     /// Does a piece of work on its orders. A lack of memory only drops them; after any other error, unload it.
-    pub fn work(&mut self, scheduler: &mut Scheduler<Member>, limit: Limit) -> Result<()> {
+    pub fn work(&mut self, scheduler: &mut Scheduler<SequenceData>, limit: Limit) -> Result<()> {
         match catch_panic(|| self.advance(scheduler, limit)) {
             Err(error) if error.kind == ErrorKind::OutOfMemory => self.drop_orders(),
             outcome => outcome?,
@@ -160,7 +160,7 @@ impl Drafter {
         Ok(())
     }
 
-    fn advance(&mut self, scheduler: &mut Scheduler<Member>, limit: Limit) -> Result<()> {
+    fn advance(&mut self, scheduler: &mut Scheduler<SequenceData>, limit: Limit) -> Result<()> {
         let untraced = &mut Trace::default();
         match self.phase {
             DraftPhase::Planning => {
@@ -187,13 +187,13 @@ impl Drafter {
         Ok(())
     }
 
-    fn plan(&mut self, scheduler: &mut Scheduler<Member>) {
+    fn plan(&mut self, scheduler: &mut Scheduler<SequenceData>) {
         let Self { kv, runner, batch, sequences, .. } = self;
         batch.clear();
         let mut spare_rows = runner.sizes.chunk_rows;
         self.orders.retain_mut(|order| {
-            let Some(Entry { job, data: member, .. }) = scheduler.get_mut(order.id) else { return false };
-            let Some(reply) = member.reply() else { return false };
+            let Some(Entry { job, data, .. }) = scheduler.get_mut(order.id) else { return false };
+            let Some(reply) = data.reply() else { return false };
             let known = job.tokens.len();
             let room = sequences.entry(order.id).or_insert_with(|| Some(kv.sequence(Scope::PLAIN, job.max_len)));
             let Some(sequence) = room else { return false };
@@ -224,7 +224,7 @@ impl Drafter {
         });
     }
 
-    fn commit(&mut self, scheduler: &mut Scheduler<Member>, time: Duration) {
+    fn commit(&mut self, scheduler: &mut Scheduler<SequenceData>, time: Duration) {
         let rows = self.batch.inputs.len();
         if rows > self.orders.len() + MAX_DRAFT_TOKENS {
             learn(&mut self.row_seconds, time.as_secs_f64() / rows as f64);

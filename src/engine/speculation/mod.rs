@@ -10,7 +10,7 @@ use std::time::Duration;
 use cost::DecodeCost;
 pub use drafter::Drafter;
 
-use super::member::Member;
+use super::sequence::SequenceData;
 use crate::sample::{Guesser, MAX_DRAFT_TOKENS, Payoff, Rate, Speculation};
 use crate::sched::{Entry, Job, Scheduler, SequenceId, State};
 
@@ -31,9 +31,9 @@ pub enum DraftSource {
     Grammar,
 }
 
-/// What has been learnt about guessing one reply.
+/// What has been learnt about drafting one reply.
 #[derive(Default)]
-pub struct Guessing {
+pub struct DraftState {
     pub lookup: Guesser,
     /// `None` until the draft model is first considered.
     model_rate: Option<Rate>,
@@ -65,7 +65,7 @@ impl Speculator {
         Self { cost: DecodeCost::default(), fixed_tokens, drafter }
     }
 
-    pub fn begin_round(&mut self, scheduler: &Scheduler<Member>) -> Round {
+    pub fn begin_round(&mut self, scheduler: &Scheduler<SequenceData>) -> Round {
         let replies = scheduler.urgent().filter(|(_, entry)| entry.state == State::Decode).count();
         let estimate = self.cost.estimate(replies);
         let most = scheduler.most_further_outputs().div_ceil(replies.max(1)).min(MAX_DRAFT_TOKENS);
@@ -80,41 +80,41 @@ impl Speculator {
     }
 
     /// Fills the reply's draft by lookup, or orders one from the draft model.
-    pub fn choose(&mut self, round: &mut Round, id: SequenceId, entry: &mut Entry<Member>) {
+    pub fn choose(&mut self, round: &mut Round, id: SequenceId, entry: &mut Entry<SequenceData>) {
         let most = round.most.min(entry.room_for_draft(round.has_state));
-        let Entry { job, data: member, .. } = entry;
-        let Some(reply) = member.reply() else { return };
+        let Entry { job, data, .. } = entry;
+        let Some(reply) = data.reply() else { return };
         let speculation = reply.settings.speculation;
         if speculation == Speculation::Off || most == 0 || !job.draft.is_empty() {
             return;
         }
         let is_fixed = self.fixed_tokens.is_some();
-        let guessing = &mut reply.guessing;
+        let draft_state = &mut reply.draft_state;
         if speculation == Speculation::Lookup || !is_fixed {
             let wants = |index, chance| index < most && (is_fixed || round.payoff.try_add(chance, round.row_seconds));
-            guessing.source = DraftSource::Lookup;
-            guessing.lookup.guess(&job.tokens, &mut job.draft, wants);
+            draft_state.source = DraftSource::Lookup;
+            draft_state.lookup.guess(&job.tokens, &mut job.draft, wants);
         }
         if speculation != Speculation::Draft || !round.may_use_model || job.draft.len() >= STRONG_LOOKUP_TOKENS {
             return;
         }
         let Some(drafter) = &mut self.drafter else { return };
         let Some(unseen) = drafter.unseen(id, job, most) else { return };
-        let tokens = if is_fixed { most } else { tokens_that_pay(round, drafter, guessing, job, unseen, most) };
+        let tokens = if is_fixed { most } else { tokens_that_pay(round, drafter, draft_state, job, unseen, most) };
         if tokens > 0 {
             job.draft.clear();
-            guessing.source = DraftSource::Model;
+            draft_state.source = DraftSource::Model;
             drafter.order(id, tokens);
         }
     }
 
     /// Learns from a reply's draft, of which a pass reached `checked` guesses and found the first `right` right.
-    pub fn learn_from_draft(&mut self, guessing: &mut Guessing, checked: usize, right: usize) {
-        if guessing.source != DraftSource::Model {
+    pub fn learn_from_draft(&mut self, draft_state: &mut DraftState, checked: usize, right: usize) {
+        if draft_state.source != DraftSource::Model {
             return;
         }
         let overall = self.drafter.as_mut().map(|drafter| &mut drafter.rate);
-        for rate in guessing.model_rate.iter_mut().chain(overall) {
+        for rate in draft_state.model_rate.iter_mut().chain(overall) {
             (0..checked).for_each(|index| rate.record(index < right));
         }
     }
@@ -132,12 +132,12 @@ impl Speculator {
 fn tokens_that_pay(
     round: &mut Round,
     drafter: &mut Drafter,
-    guessing: &mut Guessing,
+    draft_state: &mut DraftState,
     job: &Job,
     unseen: usize,
     most: usize,
 ) -> usize {
-    let chance = f64::from(guessing.model_rate.get_or_insert(drafter.rate.summary()).chance());
+    let chance = f64::from(draft_state.model_rate.get_or_insert(drafter.rate.summary()).chance());
     let seconds = round.row_seconds + drafter.pass_seconds / round.replies as f64;
     let catch_up_seconds = drafter.row_seconds * unseen.saturating_sub(MAX_DRAFT_TOKENS) as f64;
     let tokens_left = (job.max_len - job.tokens.len()).min(EXPECTED_REPLY_TOKENS);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::pass::Abandoned;
 use super::{Phase, Stepper, Work};
 use crate::engine::completion::{Finish, Status};
-use crate::engine::member::Taken;
+use crate::engine::sequence::Taken;
 use crate::engine::speculation::DraftSource;
 use crate::error::catch_panic;
 use crate::kv::common_len;
@@ -72,14 +72,14 @@ impl Stepper {
     fn commit_chunk(&mut self, chunk: &Chunk, cursor: CommitCursor) -> Result<()> {
         let id = chunk.id;
         let Some(entry) = self.scheduler.get_mut(id).filter(|entry| entry.has_slot()) else { return Ok(()) };
-        let Entry { job, data: member, .. } = entry;
+        let Entry { job, data, .. } = entry;
         let known = job.tokens.len();
         let failed = |error| Taken { right_end: chunk.positions.start, finish: Some(Finish::Failed(error)) };
         let Taken { right_end, finish } = match chunk.kind {
             _ if chunk.outputs.is_empty() => Taken { right_end: chunk.positions.end, finish: None },
             ChunkKind::Pooled => {
                 let scale = self.runner.program.logit_divisor;
-                match catch_panic(|| member.take_pooled(job, chunk, self.runner.backend_mut(), cursor.pool, scale)) {
+                match catch_panic(|| data.take_pooled(job, chunk, self.runner.backend_mut(), cursor.pool, scale)) {
                     Err(bug) if bug.kind == ErrorKind::Internal => failed(bug),
                     taken => taken?,
                 }
@@ -88,17 +88,17 @@ impl Stepper {
                 let picks = &self.runner.backend().picks()[cursor.pick..][..chunk.outputs.len()];
                 let taken = catch_panic(|| {
                     let masked = if chunk.positions.end >= known { self.matchers.masked(id)? } else { usize::MAX };
-                    Ok(member.take_picks(job, chunk, picks, masked, &self.shared.text))
+                    Ok(data.take_picks(job, chunk, picks, masked, &self.shared.text))
                 });
                 taken.unwrap_or_else(failed)
             }
         };
         let new_tokens = job.tokens.len() - known;
-        let checked_draft = member.reply().filter(|_| chunk.positions.end > known).map(|reply| &mut reply.guessing);
-        if let Some(guessing) = checked_draft.filter(|guessing| guessing.source != DraftSource::Grammar) {
+        let checked_draft = data.reply().filter(|_| chunk.positions.end > known).map(|reply| &mut reply.draft_state);
+        if let Some(draft_state) = checked_draft.filter(|draft_state| draft_state.source != DraftSource::Grammar) {
             let guesses = &job.draft[..chunk.positions.end - known];
             let right = common_len(guesses, &job.tokens[known..]);
-            self.speculator.learn_from_draft(guessing, guesses.len().min(new_tokens), right);
+            self.speculator.learn_from_draft(draft_state, guesses.len().min(new_tokens), right);
             let stats = &mut self.shared.mailbox().meter.stats;
             stats.draft_tokens += guesses.len() as u64;
             stats.draft_tokens_accepted += right as u64;

@@ -5,7 +5,7 @@ use crate::Error;
 use crate::engine::Shared;
 use crate::engine::completion::Finish;
 use crate::engine::ended::EndedSequence;
-use crate::engine::member::Member;
+use crate::engine::sequence::SequenceData;
 use crate::engine::session::TurnEnd;
 use crate::error::catch_panic;
 use crate::model::PAGE_TOKENS;
@@ -25,7 +25,12 @@ struct FinishedTurn {
 }
 
 /// Releases and streams a reply's held text, and takes what its session needs of it, if it has one.
-fn finish_reply(shared: &Shared, id: SequenceId, entry: &mut Entry<Member>, finish: &Finish) -> Option<FinishedTurn> {
+fn finish_reply(
+    shared: &Shared,
+    id: SequenceId,
+    entry: &mut Entry<SequenceData>,
+    finish: &Finish,
+) -> Option<FinishedTurn> {
     let reply = entry.data.reply()?;
     reply.end_text(finish, &shared.text);
     let mut mailbox = shared.mailbox();
@@ -45,7 +50,7 @@ fn finish_reply(shared: &Shared, id: SequenceId, entry: &mut Entry<Member>, fini
 fn conclude(
     shared: &Shared,
     id: SequenceId,
-    entry: &mut Entry<Member>,
+    entry: &mut Entry<SequenceData>,
     finish: Finish,
 ) -> (EndedSequence, Option<FinishedTurn>) {
     match catch_panic(|| Ok(finish_reply(shared, id, entry, &finish))) {
@@ -101,7 +106,7 @@ impl Stepper {
 
     fn release(&mut self, Retired { id, keep }: Retired) {
         let entry = self.scheduler.remove(id, keep).expect("a retired sequence exists");
-        let Member { request, .. } = entry.data;
+        let SequenceData { request, .. } = entry.data;
         // Parsed tools are many small allocations.
         if request.task.grammar().is_some() {
             self.shared.mailbox().preparation.discard(Box::new(request));

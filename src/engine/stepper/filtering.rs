@@ -30,8 +30,8 @@ impl Stepper {
             let words = batch.outputs[narrowed.output].mask.clone();
             narrowed.within_chunk += 1;
             narrowed.output += 1;
-            let Entry { job, data: member, .. } = self.scheduler.get_mut(chunk.id).expect("planned sequences exist");
-            if let Some(reply) = member.reply().filter(|reply| reply.narrows_masks() && !words.is_empty()) {
+            let Entry { job, data, .. } = self.scheduler.get_mut(chunk.id).expect("planned sequences exist");
+            if let Some(reply) = data.reply().filter(|reply| reply.narrows_masks() && !words.is_empty()) {
                 let mut mask = Mask::new(&mut batch.masks[words], self.runner.program.vocabulary);
                 reply.narrow(job, position, &self.shared.text, &mut mask);
                 return true;

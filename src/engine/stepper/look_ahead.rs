@@ -14,9 +14,9 @@ use crate::sched::{Entry, SequenceId, State};
 const FORCED_AT_ONCE: usize = 64;
 
 impl Stepper {
-    pub(super) fn follow_grammars(&mut self, has_asked: bool, limit: Limit) -> Work {
+    pub(super) fn advance_matchers(&mut self, has_asked: bool, limit: Limit) -> Work {
         if self.matchers.is_empty() {
-            return self.begin_guessing();
+            return self.begin_choosing_drafts();
         }
         // Before anything is asked, the thread may still be making an abandoned pass's masks.
         if !self.matchers.collect(limit.deadline, None) {
@@ -30,10 +30,10 @@ impl Stepper {
             return self.enter(Phase::Forcing);
         }
         for (id, entry) in self.scheduler.running() {
-            self.matchers.ask_to_follow(id, &entry.job);
+            self.matchers.ask_to_advance(id, &entry.job);
         }
         self.matchers.send(0);
-        self.enter(Phase::Following { has_asked: true })
+        self.enter(Phase::AdvancingMatchers { has_asked: true })
     }
 
     /// The next sequence to visit that is still decoding.
@@ -44,16 +44,16 @@ impl Stepper {
 
     /// Forced tokens need no pass to pick them, so they join the reply at once.
     pub(super) fn take_forced_tokens(&mut self) -> Work {
-        let Some(id) = self.next_reply() else { return self.begin_guessing() };
-        let Entry { job, data: member, .. } = self.scheduler.get_mut(id).expect("it is decoding");
-        let reply = member.reply().expect("only a reply decodes");
+        let Some(id) = self.next_reply() else { return self.begin_choosing_drafts() };
+        let Entry { job, data, .. } = self.scheduler.get_mut(id).expect("it is decoding");
+        let reply = data.reply().expect("only a reply decodes");
         let known = job.tokens.len();
         let finish = catch_panic(|| {
             self.matchers.check(id)?;
             let forced = self.matchers.forced(id);
             job.draft.clear();
             if reply.settings.logprobs {
-                reply.guessing.source = DraftSource::Grammar;
+                reply.draft_state.source = DraftSource::Grammar;
                 job.draft.extend(forced.take(MAX_DRAFT_TOKENS));
                 return Ok(None);
             }
@@ -73,7 +73,7 @@ impl Stepper {
         Work::Piece
     }
 
-    fn begin_guessing(&mut self) -> Work {
+    fn begin_choosing_drafts(&mut self) -> Work {
         if self.speculator.drafter.as_mut().is_some_and(|drafter| drafter.forget_one(&self.scheduler)) {
             return Work::Piece;
         }
@@ -85,12 +85,12 @@ impl Stepper {
             return self.begin_planning();
         }
         let round = self.speculator.begin_round(&self.scheduler);
-        self.enter(Phase::Guessing(round))
+        self.enter(Phase::ChoosingDrafts(round))
     }
 
     pub(super) fn choose_draft(&mut self) -> Work {
-        let Some(id) = self.next_reply() else { return self.enter(Phase::Drafting) };
-        let Phase::Guessing(round) = &mut self.phase else { unreachable!("drafts are chosen while guessing") };
+        let Some(id) = self.next_reply() else { return self.enter(Phase::RunningDraftModel) };
+        let Phase::ChoosingDrafts(round) = &mut self.phase else { unreachable!("drafts are chosen in their phase") };
         let entry = self.scheduler.get_mut(id).expect("it is decoding");
         self.own_work += (entry.job.tokens.len() / PAGE_TOKENS) as u64;
         let chosen = catch_panic(|| {

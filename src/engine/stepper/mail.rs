@@ -9,16 +9,16 @@ use crate::engine::completion::Finish;
 use crate::engine::controls::Controls;
 use crate::engine::grammars::BuiltMatcher;
 use crate::engine::mailbox::{Command, Ending, Mailbox, Ready};
-use crate::engine::member::{Member, Produced};
+use crate::engine::sequence::{Produced, SequenceData};
 use crate::engine::task::Prepared;
 use crate::kv::PerTier;
 use crate::model::PAGE_TOKENS;
 use crate::sched::{Job, SequenceId};
 
-/// What handling one letter counts for, in the units of [`Stepper::work_done`].
-const LETTER_WORK: u64 = 20;
+/// What handling one item of mail counts for, in the units of [`Stepper::work_done`].
+const MAIL_ITEM_WORK: u64 = 20;
 
-enum Letter {
+enum MailItem {
     Command(Command),
     Controls(Controls),
     Budget(PerTier<usize>),
@@ -67,8 +67,8 @@ impl Stepper {
             if !self.tidy_up() {
                 let shared = self.shared.clone();
                 let mut mailbox = shared.mailbox();
-                state.has_callers = mailbox.turns.callers > 0 || mailbox.stopping;
-                let Some(letter) = self.next_letter(&mut mailbox) else {
+                state.has_callers = mailbox.access.callers > 0 || mailbox.stopping;
+                let Some(item) = self.next_mail_item(&mut mailbox) else {
                     self.inbox.is_stale |= self.inbox.changes_seen.replace(mailbox.changes) != Some(mailbox.changes);
                     if state.had_any {
                         shared.announce(mailbox);
@@ -76,9 +76,9 @@ impl Stepper {
                     return state;
                 };
                 drop(mailbox);
-                self.open(letter);
+                self.handle(item);
             }
-            self.own_work += LETTER_WORK;
+            self.own_work += MAIL_ITEM_WORK;
             self.inbox.changes_seen = None;
             state.had_any = true;
         }
@@ -86,42 +86,42 @@ impl Stepper {
         MailState { has_more: true, ..state }
     }
 
-    fn next_letter(&mut self, mailbox: &mut Mailbox) -> Option<Letter> {
+    fn next_mail_item(&mut self, mailbox: &mut Mailbox) -> Option<MailItem> {
         self.rebalancing.reserved_pages = mailbox.promises.reserved_pages();
         if let Some(command) = mailbox.commands.pop_front() {
-            return Some(Letter::Command(command));
+            return Some(MailItem::Command(command));
         }
         // Threads are added after a larger budget, and taken away before a smaller one.
         let budget = mailbox.promises.in_force();
         if mailbox.controls != self.controls && budget.device <= self.runner.budget().allowed().device {
-            return Some(Letter::Controls(mailbox.controls));
+            return Some(MailItem::Controls(mailbox.controls));
         }
         if budget != self.runner.budget().allowed() {
-            return Some(Letter::Budget(budget));
+            return Some(MailItem::Budget(budget));
         }
         if let Some(ending) = mailbox.endings.pop_front() {
-            return Some(Letter::Ending(ending));
+            return Some(MailItem::Ending(ending));
         }
         if mailbox.next_deadline_us().is_some() && mailbox.expire_one(self.shared.now_us()) {
-            return Some(Letter::Expired);
+            return Some(MailItem::Expired);
         }
         if let Some(built) = mailbox.matchers.pop_front() {
-            return Some(Letter::Matcher(built));
+            return Some(MailItem::Matcher(built));
         }
         let ready = mailbox.take_ready()?;
         mailbox.schedule_next(ready.request.id);
         let adapter = mailbox.ticket(ready.request.id).and_then(|ticket| ticket.adapter.clone());
-        Some(Letter::Request { ready, adapter })
+        Some(MailItem::Request { ready, adapter })
     }
 
-    fn open(&mut self, letter: Letter) {
-        match letter {
-            Letter::Command(command) => self.obey(command),
-            Letter::Controls(controls) => self.follow_controls(controls),
-            Letter::Budget(budget) => self.change_memory(|runner| runner.budget_mut().allow(budget)),
-            Letter::Ending(Ending { id, finish }) => self.end_sequence(id, finish),
-            Letter::Expired => {}
-            Letter::Matcher(built) => {
+    fn handle(&mut self, item: MailItem) {
+        match item {
+            MailItem::Command(command) => self.run_command(command),
+            MailItem::Controls(controls) => self.follow_controls(controls),
+            MailItem::Budget(budget) => self.change_memory(|runner| runner.budget_mut().allow(budget)),
+            MailItem::Ending(Ending { id, finish }) => self.end_sequence(id, finish),
+            MailItem::Expired => {}
+            MailItem::Matcher(built) => {
                 let id = built.id;
                 if self.matchers.receive(built)
                     && let Some(entry) = self.scheduler.get_mut(id)
@@ -134,7 +134,7 @@ impl Stepper {
                     }
                 }
             }
-            Letter::Request { ready, adapter } => {
+            MailItem::Request { ready, adapter } => {
                 let Ready { request, first_job } = *ready;
                 let priority = request.priority;
                 self.schedule(request, 0, first_job, adapter);
@@ -145,8 +145,8 @@ impl Stepper {
 
     fn schedule(&mut self, request: Arc<Prepared>, index: usize, job: Job, adapter: Option<HeldAdapter>) {
         let id = SequenceId { request: request.id, index };
-        let member = Member { wants_pin: request.pin && index == 0, request, adapter, produced: Produced::Nothing };
-        self.scheduler.submit(id, job, member);
+        let data = SequenceData { wants_pin: request.pin && index == 0, request, adapter, produced: Produced::Nothing };
+        self.scheduler.submit(id, job, data);
     }
 
     /// Queues the sequence that follows `id` in its request, if any does. So a waiting request has one in the queue.
@@ -163,15 +163,15 @@ impl Stepper {
     }
 
     /// Carries out every command in the mail, however long that takes.
-    pub fn obey_commands(&mut self) {
+    pub fn run_commands(&mut self) {
         loop {
             let Some(command) = self.shared.mailbox().commands.pop_front() else { break };
-            self.obey(command);
+            self.run_command(command);
         }
         while self.rebalancing.is_clearing && self.clear_cache_piece() {}
     }
 
-    fn obey(&mut self, command: Command) {
+    fn run_command(&mut self, command: Command) {
         match command {
             Command::ParkSession(session) => {
                 let history = self.shared.mailbox().sessions.history(session);
@@ -196,7 +196,7 @@ impl Stepper {
         }
     }
 
-    /// Does one thing that earlier letters or passes have left to do. Returns whether there was any.
+    /// Does one thing that earlier mail or passes have left to do. Returns whether there was any.
     fn tidy_up(&mut self) -> bool {
         if self.release_one_retired() {
             return true;

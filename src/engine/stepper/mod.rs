@@ -30,8 +30,8 @@ use report::EndedLengths;
 use super::Shared;
 use super::controls::Controls;
 use super::grammars::Matchers;
-use super::member::Member;
 use super::pacing::Times;
+use super::sequence::SequenceData;
 use super::speculation::{Drafter, Round, Speculator};
 use crate::backend::{Allowance, Limit, Usage};
 use crate::kv::Tier;
@@ -46,7 +46,7 @@ const RETRY_PAUSE_US: u64 = 100_000;
 
 /// Who steps, and for how long.
 #[derive(Clone, Copy)]
-pub enum Turn {
+pub enum StepMode {
     /// The host, to the end of a pass.
     OnePass,
     /// The host, until the limit.
@@ -75,15 +75,15 @@ enum Phase {
     /// Memory is brought to what the budget allows.
     Rebalancing,
     /// Matchers take the last pass's tokens, on their thread.
-    Following {
+    AdvancingMatchers {
         has_asked: bool,
     },
     /// Replies take the tokens that their grammars force.
     Forcing,
     /// Replies get their drafts.
-    Guessing(Round),
+    ChoosingDrafts(Round),
     /// The draft model's passes run.
-    Drafting,
+    RunningDraftModel,
     /// The scheduler gives out slots, rows and pages. `has_changed` tells whether a slot has changed hands.
     Planning {
         has_changed: bool,
@@ -112,7 +112,7 @@ enum Work {
 pub struct Stepper {
     shared: Arc<Shared>,
     pub runner: Runner,
-    pub scheduler: Scheduler<Member>,
+    pub scheduler: Scheduler<SequenceData>,
     matchers: Matchers,
     speculator: Speculator,
     pub trace: Trace,
@@ -137,7 +137,7 @@ impl Stepper {
     pub fn new(
         shared: Arc<Shared>,
         mut runner: Runner,
-        scheduler: Scheduler<Member>,
+        scheduler: Scheduler<SequenceData>,
         drafter: Option<Drafter>,
     ) -> Result<Self> {
         let controls = shared.mailbox().controls;
@@ -165,20 +165,20 @@ impl Stepper {
         Ok(stepper)
     }
 
-    pub fn step(&mut self, turn: Turn) -> Result<Stepped> {
+    pub fn step(&mut self, mode: StepMode) -> Result<Stepped> {
         let start = Instant::now();
         let clock_start = self.shared.clock.now();
         let usage_before = self.usage();
         let mut has_worked = false;
-        let outcome = self.take_turn(turn, &mut has_worked)?;
-        if !matches!(turn, Turn::OnePass) {
+        let outcome = self.work_until_stop(mode, &mut has_worked)?;
+        if !matches!(mode, StepMode::OnePass) {
             self.runner.rest();
         }
         self.publish();
         if has_worked {
             self.trace.record("step", start);
             // The host's own call is what counts as a step when it only grants time.
-            if !matches!(turn, Turn::Granted(_)) {
+            if !matches!(mode, StepMode::Granted(_)) {
                 self.shared.mailbox().meter.steps.record(start.elapsed().as_micros() as u64);
             }
         }
@@ -188,17 +188,17 @@ impl Stepper {
     }
 
     /// Reads one piece of mail and does nothing else, so it never waits for a device.
-    pub fn glance_at_mail(&mut self) {
+    pub fn read_mail_once(&mut self) {
         self.read_mail();
         self.publish();
     }
 
-    /// The mail goes first, but every turn also does a piece of other work.
-    fn take_turn(&mut self, turn: Turn, has_worked: &mut bool) -> Result<Outcome> {
-        let (limit, gives_way) = match turn {
-            Turn::OnePass => (Limit::NONE, false),
-            Turn::Limited(limit) => (limit, false),
-            Turn::Granted(limit) | Turn::Background(limit) => (limit, true),
+    /// The mail goes first, but every step also does a piece of other work.
+    fn work_until_stop(&mut self, mode: StepMode, has_worked: &mut bool) -> Result<Outcome> {
+        let (limit, gives_way) = match mode {
+            StepMode::OnePass => (Limit::NONE, false),
+            StepMode::Limited(limit) => (limit, false),
+            StepMode::Granted(limit) | StepMode::Background(limit) => (limit, true),
         };
         let allowance = Allowance::new(limit, self.usage());
         let mut has_done_a_piece = false;
@@ -223,7 +223,7 @@ impl Stepper {
             *has_worked |= work != Work::Nothing;
             has_ended_a_pass |= work == Work::PassEnded;
             // The pass may have begun before the budget changed, and a step without a limit leaves no change pending.
-            if matches!(turn, Turn::OnePass) && has_ended_a_pass && !self.rebalancing.plan_changed {
+            if matches!(mode, StepMode::OnePass) && has_ended_a_pass && !self.rebalancing.plan_changed {
                 return Ok(Outcome::Busy);
             }
             if let Some(changes) = self.inbox.quiet_since().filter(|_| work == Work::Nothing) {
@@ -266,10 +266,10 @@ impl Stepper {
         loop {
             let work = match self.phase {
                 Phase::Rebalancing => self.rebalance(limit)?,
-                Phase::Following { has_asked } => self.follow_grammars(has_asked, limit),
+                Phase::AdvancingMatchers { has_asked } => self.advance_matchers(has_asked, limit),
                 Phase::Forcing => self.take_forced_tokens(),
-                Phase::Guessing(_) => self.choose_draft(),
-                Phase::Drafting => self.run_draft_model(limit)?,
+                Phase::ChoosingDrafts(_) => self.choose_draft(),
+                Phase::RunningDraftModel => self.run_draft_model(limit)?,
                 Phase::Planning { has_changed } => self.plan(has_changed),
                 Phase::Placing => self.place(limit)?,
                 Phase::Building(cursor) => self.build_batch(cursor),

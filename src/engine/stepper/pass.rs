@@ -10,7 +10,7 @@ use super::{Phase, Stepper, Work};
 use crate::backend::{Batch, Limit};
 use crate::engine::adapters::HeldAdapter;
 use crate::engine::completion::Finish;
-use crate::engine::member::Member;
+use crate::engine::sequence::SequenceData;
 use crate::error::{catch_panic, error};
 use crate::model::PAGE_TOKENS;
 use crate::runner::Advanced;
@@ -131,11 +131,11 @@ impl Stepper {
     }
 
     fn sequence_started(&mut self, id: SequenceId) {
-        let Entry { job, data: member, .. } = self.scheduler.get_mut(id).expect("it has a slot");
-        if !member.has_started() {
+        let Entry { job, data, .. } = self.scheduler.get_mut(id).expect("it has a slot");
+        if !data.has_started() {
             self.own_work += (job.tokens.len() / PAGE_TOKENS) as u64;
             let width = self.runner.program.width;
-            if let Err(error) = catch_panic(|| member.start(id.index, job, &self.shared.text, width)) {
+            if let Err(error) = catch_panic(|| data.start(id.index, job, &self.shared.text, width)) {
                 return self.end_sequence(id, Finish::Failed(error));
             }
             self.schedule_after(id);
@@ -289,7 +289,7 @@ impl Stepper {
     }
 
     /// The running pass's chunks whose sequences have not ended.
-    fn live_chunks(&self) -> impl Iterator<Item = (&Chunk, &Entry<Member>)> {
+    fn live_chunks(&self) -> impl Iterator<Item = (&Chunk, &Entry<SequenceData>)> {
         let live_entry = |id| self.scheduler.get(id).filter(|entry| entry.has_slot());
         self.pass.chunks.iter().filter_map(move |chunk| Some((chunk, live_entry(chunk.id)?)))
     }

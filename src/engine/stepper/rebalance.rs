@@ -79,7 +79,7 @@ impl Stepper {
         self.rebalancing.plan_changed = false;
         self.rebalancing.has_cleared = false;
         self.inbox.is_stale = !self.imports.waiting.is_empty();
-        Ok(self.enter(Phase::Following { has_asked: false }))
+        Ok(self.enter(Phase::AdvancingMatchers { has_asked: false }))
     }
 
     /// Returns whether the main model's memory is now as planned.

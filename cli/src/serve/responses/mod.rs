@@ -16,7 +16,7 @@ use serde_json::{Map, Value, json};
 
 use super::body::Body;
 use super::error::{ApiError, Result, ensure};
-use super::generate::Order;
+use super::generate::Submission;
 use super::{Server, idle_fields};
 use output::{ItemWriter, Shape};
 
@@ -27,7 +27,7 @@ enum Truncation {
     Disabled,
 }
 
-fn read(server: &Server, mut body: Body) -> Result<(Order, Shape)> {
+fn read(server: &Server, mut body: Body) -> Result<(Submission, Shape)> {
     idle_fields::refuse(&body)?;
     ensure!(
         !body.has("prompt"),
@@ -53,8 +53,8 @@ fn read(server: &Server, mut body: Body) -> Result<(Order, Shape)> {
     body.set("reasoning", reasoning);
     let is_stored = body.peek("store")?.unwrap_or(true);
 
-    let order = Order::of_chat(server, body)?;
-    let request = &order.requests[0];
+    let submission = Submission::of_chat(server, body)?;
+    let request = &submission.requests[0];
     ensure!(request.n == 1, "n can only be 1: a response has one reply");
     let shape = Shape {
         echoed,
@@ -62,7 +62,7 @@ fn read(server: &Server, mut body: Body) -> Result<(Order, Shape)> {
         has_summary: summaries.iter().any(Value::is_string),
         has_logprobs: request.logprobs || request.top_logprobs > 0,
     };
-    Ok((order, shape))
+    Ok((submission, shape))
 }
 
 /// A response repeats its request's settings.
@@ -83,13 +83,13 @@ fn echoed_settings(body: &Body) -> Result<Value> {
 }
 
 pub async fn respond(State(server): State<Arc<Server>>, body: Body) -> Result<Response> {
-    let (order, shape) = read(&server, body)?;
-    order.answer(&server, ItemWriter::new(server.clone(), shape)).await
+    let (submission, shape) = read(&server, body)?;
+    submission.answer(&server, ItemWriter::new(server.clone(), shape)).await
 }
 
 pub async fn count_input(State(server): State<Arc<Server>>, body: Body) -> Result<Json<Value>> {
-    let (order, _) = read(&server, body)?;
-    let count = order.prompt_tokens(&server).await?[0].len();
+    let (submission, _) = read(&server, body)?;
+    let count = submission.prompt_tokens(&server).await?[0].len();
     Ok(Json(json!({"object": "response.input_tokens", "input_tokens": count})))
 }
 

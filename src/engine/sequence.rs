@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::adapters::HeldAdapter;
 use super::completion::Finish;
 use super::embedding::check_finite;
-use super::reply::Reply;
+use super::reply::ReplyState;
 use super::task::{Prepared, Task};
 use crate::backend::{Backend, Batch, Output, Pick};
 use crate::error::error;
@@ -25,7 +25,7 @@ const EXPECTED_TOKENS: usize = 4096;
 pub enum Produced {
     #[default]
     Nothing,
-    Reply(Box<Reply>),
+    Reply(Box<ReplyState>),
     /// The sum over the continuation's tokens so far.
     Score {
         logprob: f32,
@@ -39,7 +39,7 @@ pub enum Produced {
     Relevance(f32),
 }
 
-pub struct Member {
+pub struct SequenceData {
     pub request: Arc<Prepared>,
     /// It stays loaded for as long as the scheduler has the sequence, and so for any pass that the sequence is in.
     pub adapter: Option<HeldAdapter>,
@@ -55,7 +55,7 @@ pub struct Taken {
     pub finish: Option<Finish>,
 }
 
-impl Member {
+impl SequenceData {
     pub fn has_started(&self) -> bool {
         !matches!(self.produced, Produced::Nothing)
     }
@@ -69,7 +69,7 @@ impl Member {
         }
     }
 
-    pub fn reply(&mut self) -> Option<&mut Reply> {
+    pub fn reply(&mut self) -> Option<&mut ReplyState> {
         match &mut self.produced {
             Produced::Reply(reply) => Some(reply),
             Produced::Nothing | Produced::Score { .. } | Produced::Embedding { .. } | Produced::Relevance(_) => None,
@@ -81,10 +81,16 @@ impl Member {
         self.produced = match &self.request.task {
             Task::Generate(generation) => {
                 let expected_tokens = (job.max_len - job.prompt_len).min(EXPECTED_TOKENS);
-                let _room = claim(Reply::bytes_needed(generation, job.prompt_len, expected_tokens), "the reply")?;
+                let _room = claim(ReplyState::bytes_needed(generation, job.prompt_len, expected_tokens), "the reply")?;
                 job.tokens.reserve_exact(expected_tokens + MAX_DRAFT_TOKENS);
                 job.draft.reserve_exact(MAX_DRAFT_TOKENS);
-                Produced::Reply(Box::new(Reply::new(generation.clone(), index, &job.tokens, text, expected_tokens)))
+                Produced::Reply(Box::new(ReplyState::new(
+                    generation.clone(),
+                    index,
+                    &job.tokens,
+                    text,
+                    expected_tokens,
+                )))
             }
             Task::Score { .. } => Produced::Score { logprob: 0.0 },
             &Task::Embed(settings) => Produced::Embedding { settings, sum: vec![0.0; width] },
