@@ -76,18 +76,18 @@ struct Match {
 
 /// Prompt lookup for one reply. Every guess is scored, checked in a pass or not, so it learns at no cost.
 #[derive(Clone, Debug)]
-pub struct Guesser {
+pub struct PromptLookup {
     current: Option<Match>,
     rates: [Rate; MATCH_CLASSES.len()],
 }
 
-impl Default for Guesser {
+impl Default for PromptLookup {
     fn default() -> Self {
         Self { current: None, rates: MATCH_CLASSES.map(|(_, chance)| Rate::new(chance)) }
     }
 }
 
-impl Guesser {
+impl PromptLookup {
     /// Call with the tokens as they are after each new one.
     pub fn learn(&mut self, tokens: &[u32]) {
         if let Some(Match { next, len }) = self.current {
@@ -148,7 +148,7 @@ mod tests {
 
     /// The guesses that pay over a reply, if a row costs a tenth of a pass; and how many of them were right.
     fn guesses_over(prompt: &[u32], reply: &[u32]) -> (usize, usize) {
-        let (mut guesser, mut tokens, mut counts) = (Guesser::default(), prompt.to_vec(), (0, 0));
+        let (mut guesser, mut tokens, mut counts) = (PromptLookup::default(), prompt.to_vec(), (0, 0));
         while let Some(rest) = reply.get(tokens.len() - prompt.len()..).filter(|rest| !rest.is_empty()) {
             let (mut payoff, mut draft) = (Payoff { tokens: 1.0, seconds: 1.0 }, Vec::new());
             guesser.guess(&tokens, &mut draft, |_, chance| payoff.try_add(chance, 0.1));

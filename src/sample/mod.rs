@@ -4,7 +4,7 @@ mod drafts;
 mod mask;
 mod penalties;
 
-pub use drafts::{Guesser, MAX_DRAFT_TOKENS, Payoff, Rate, Speculation};
+pub use drafts::{MAX_DRAFT_TOKENS, Payoff, PromptLookup, Rate, Speculation};
 pub use mask::Mask;
 pub use penalties::{
     Adjuster, Adjustment, Context, MAX_ADJUSTMENTS, MAX_BIASES, MAX_BREAKERS, MAX_STOP_TOKENS, Penalties,

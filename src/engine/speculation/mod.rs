@@ -11,7 +11,7 @@ use cost::DecodeCost;
 pub use drafter::Drafter;
 
 use super::sequence::SequenceData;
-use crate::sample::{Guesser, MAX_DRAFT_TOKENS, Payoff, Rate, Speculation};
+use crate::sample::{MAX_DRAFT_TOKENS, Payoff, PromptLookup, Rate, Speculation};
 use crate::sched::{Entry, Job, Scheduler, SequenceId, State};
 
 /// The draft model's work on a prompt is spread over this many tokens of reply, at most.
@@ -34,7 +34,7 @@ pub enum DraftSource {
 /// What has been learnt about drafting one reply.
 #[derive(Default)]
 pub struct DraftState {
-    pub lookup: Guesser,
+    pub lookup: PromptLookup,
     /// `None` until the draft model is first considered.
     model_rate: Option<Rate>,
     pub source: DraftSource,
