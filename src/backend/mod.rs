@@ -19,7 +19,7 @@ pub use adapter::{Adapted, Adapter, LowRank};
 pub use allowance::Allowance;
 use attention_plan::SPLIT_PARTIALS;
 pub use attention_plan::{AttentionPlan, AttentionTask, Member, SEGMENT_TOKENS, TileLimits};
-pub use batch::{Batch, Input, Output, PageTable, Pick, QueryTile, Span, StatePage};
+pub use batch::{Batch, Input, Output, Pick, QueryTile, Span, StatePage};
 pub use packed_adapter::PackedAdapter;
 pub use upload::{Bundle, Written};
 
@@ -195,9 +195,10 @@ pub trait Backend: std::any::Any + Send {
     fn available_bytes(&mut self) -> Result<usize>;
 
     /// Bytes that the back end holds for its own intermediate results.
+    #[cfg(feature = "internals")]
     fn scratch_bytes(&self) -> usize;
 
-    /// What [`Backend::reserve_scratch`] would bring [`Backend::scratch_bytes`] to.
+    /// What [`Backend::reserve_scratch`] would bring the bytes of scratch to.
     fn scratch_needed(&self, program: &Program, cache: &CacheLayout, shape: PassShape) -> Result<usize>;
 
     /// Makes room so that no pass within `shape` allocates.
@@ -211,7 +212,7 @@ pub trait Backend: std::any::Any + Send {
         usize::MAX
     }
 
-    /// What [`Backend::add_thread_scratch`] adds to [`Backend::scratch_bytes`].
+    /// The bytes of scratch that [`Backend::add_thread_scratch`] adds.
     fn thread_scratch_needed(&self, _program: &Program, _shape: PassShape) -> Result<usize> {
         Ok(0)
     }

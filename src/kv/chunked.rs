@@ -33,6 +33,7 @@ impl<T> Chunked<T> {
         self.chunks[self.len / CHUNK_ITEMS].pop()
     }
 
+    #[cfg(feature = "internals")]
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.chunks.iter().flatten()
     }

@@ -135,6 +135,7 @@ impl Frames {
     }
 
     /// Panics unless exactly the empty frames are listed as free.
+    #[cfg(feature = "internals")]
     pub fn audit(&self) {
         for (frame, page) in self.pages.iter().enumerate() {
             let is_listed = self.free_bits[frame / 64] >> (frame % 64) & 1 == 1;

@@ -436,6 +436,7 @@ impl Kv {
     }
 
     /// Panics unless every page is accounted for by the tree and by `sequences`, which must be all that exist.
+    #[cfg(feature = "internals")]
     pub fn audit<'a>(&self, sequences: impl Iterator<Item = &'a Sequence>) {
         self.pages.audit(sequences.flat_map(Sequence::pages), &self.tree);
     }

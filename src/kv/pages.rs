@@ -291,6 +291,7 @@ impl Pages {
         }
     }
 
+    #[cfg(feature = "internals")]
     pub fn audit(&self, held: impl Iterator<Item = PageId>, tree: &PrefixTree) {
         let mut holders = vec![0; self.pages.len()];
         held.for_each(|id| holders[id.0 as usize] += 1);

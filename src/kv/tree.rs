@@ -152,6 +152,7 @@ impl PrefixTree {
     }
 
     /// Panics if a node should have been pruned; returns how many pages the tree names.
+    #[cfg(feature = "internals")]
     pub fn audit(&self) -> usize {
         let live = || self.nodes.iter().filter(|node| node.parent.is_some());
         assert!(live().all(|node| !node.is_useless()), "a node leaked");

@@ -96,6 +96,7 @@ impl Drop for Pool {
 pub struct SharedPool(Arc<Mutex<Pool>>);
 
 impl SharedPool {
+    #[cfg(feature = "internals")]
     pub fn new(threads: usize) -> Result<Self> {
         Pool::new(threads).map(Self::from)
     }

@@ -55,6 +55,7 @@ pub struct AdapterBuffers {
 }
 
 impl AdapterBuffers {
+    #[cfg(feature = "internals")]
     pub fn allocations(&self) -> impl Iterator<Item = &Allocation> {
         self.stored.iter().filter_map(|stored| stored.buffer.as_ref())
     }

@@ -24,7 +24,6 @@ use std::time::Instant;
 use adapters::AdapterBuffers;
 pub use adapters::LoadedAdapter;
 pub use budget::Budget;
-use budget::Held;
 pub use pass::Advanced;
 use pass::{Placement, RunningPass};
 use resources::Resources;
@@ -310,8 +309,9 @@ impl Runner {
     }
 
     /// Panics unless the budget's record is what the owners hold.
+    #[cfg(feature = "internals")]
     pub fn audit(&self) {
-        let mut held = PerTier::<Held>::default();
+        let mut held = PerTier::<budget::Held>::default();
         for allocation in self.weights.allocations().chain(self.slabs.allocations()).chain(self.adapters.allocations())
         {
             *held[allocation.tier].of(allocation.owner) += allocation.bytes;

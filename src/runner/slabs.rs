@@ -42,6 +42,7 @@ impl Slabs {
         }
     }
 
+    #[cfg(feature = "internals")]
     pub fn allocations(&self) -> impl Iterator<Item = &Allocation> {
         self.buffers.device.iter().chain(&self.buffers.host)
     }

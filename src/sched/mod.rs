@@ -297,6 +297,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Panics unless every sequence and page is accounted for.
+    #[cfg(feature = "internals")]
     pub fn audit(&self) {
         let count = |state: State| self.entries.values().filter(|entry| entry.state == state).count();
         assert_eq!(count(State::Prefill) + count(State::Decode), self.running.len());

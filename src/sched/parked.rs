@@ -36,6 +36,7 @@ impl Parked {
         Some(holder)
     }
 
+    #[cfg(feature = "internals")]
     pub fn iter(&self) -> impl Iterator<Item = Holder> {
         self.by_turn.values().copied()
     }

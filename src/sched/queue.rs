@@ -35,6 +35,7 @@ impl Queue {
         Some((*self.by_rank.first()?, self.by_priority.first()?.1))
     }
 
+    #[cfg(feature = "internals")]
     pub fn iter(&self) -> impl Iterator<Item = Waiting> {
         self.by_rank.iter().copied().chain(self.by_priority.iter().map(|&(_, waiting)| waiting))
     }

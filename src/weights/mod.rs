@@ -16,9 +16,11 @@ pub(crate) mod rearranged;
 mod tensor;
 
 pub use file_bytes::FileBytes;
-pub use format::{Format, RowGroup, Scales, Values};
+#[cfg(feature = "internals")]
+pub use format::RowGroup;
+pub use format::{Format, Scales, Values};
 pub use kind::{BLOCK, InputType, WeightType};
 pub(crate) use kind::{any_quantized, match_quantized};
 pub use reader::Reader;
 pub(crate) use reader::is_in_reader;
-pub use tensor::{RowOrder, Rows, Tensor, TensorData};
+pub use tensor::{RowOrder, Tensor, TensorData};

@@ -52,6 +52,7 @@ pub struct Cpu {
 }
 
 impl Cpu {
+    #[cfg(feature = "internals")]
     pub fn new(set: InstructionSet, threads: usize) -> Result<Self> {
         Ok(Self::with_pool(set, SharedPool::new(threads)?))
     }
@@ -138,6 +139,7 @@ impl Backend for Cpu {
         Ok(crate::system::available_ram_bytes())
     }
 
+    #[cfg(feature = "internals")]
     fn scratch_bytes(&self) -> usize {
         self.scratch.bytes()
     }

@@ -158,6 +158,7 @@ impl Driver for Context {
         Ok(Current { restore: Some(restore_thread), earlier_state: (status == SUCCESS).then_some(mode as u32) })
     }
 
+    #[cfg(feature = "internals")]
     fn name_of(&self, kernel: Kernel) -> String {
         symbol_of(kernel).name
     }

@@ -15,6 +15,7 @@ use self::api::Api;
 use self::card::Card;
 use self::context::Context;
 use self::kernels::CudaKernels;
+#[cfg(feature = "internals")]
 pub use self::variants::{Loads, Variants};
 use super::gpu::driver::Properties;
 use super::gpu::{Gpu, Settings};
@@ -51,6 +52,7 @@ pub fn open(settings: Settings) -> Result<Gpu> {
 }
 
 /// Opens the first GPU, with one thread for products on the CPU.
+#[cfg(feature = "internals")]
 pub fn open_first() -> Result<Gpu> {
     open(Settings::with_threads(1)?)
 }

@@ -21,6 +21,7 @@ pub const TILE_QUERIES: usize = 64;
 pub const LOWER_RANKS: usize = 8;
 pub const SCAN_COLUMNS: usize = 32;
 /// For a block of the kernel that measures a card's peak.
+#[cfg(feature = "internals")]
 pub const PEAK_MULTIPLIES_A_ROUND: usize = 8 * 8 * 16 * 8 * 32;
 pub const STORE_WARPS: usize = 4;
 pub const FOLD_THREADS: usize = 128;

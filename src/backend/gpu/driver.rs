@@ -75,6 +75,7 @@ pub trait Driver: std::any::Any + Send {
         Ok(())
     }
 
+    #[cfg(feature = "internals")]
     fn name_of(&self, kernel: Kernel) -> String;
 
     fn free_bytes(&self) -> Result<usize>;

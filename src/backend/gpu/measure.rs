@@ -3,7 +3,6 @@
 use super::Gpu;
 use super::args::{PEAK_MULTIPLIES_A_ROUND, PeakArgs, Tile};
 use super::device::Device;
-use super::driver::Lane;
 use super::kernels::{Kernel, Launch};
 use super::route::{HostLayers, Router};
 use crate::Result;
@@ -69,29 +68,5 @@ impl Gpu {
 
     fn time_launches(&mut self, launches: &[Launch]) -> Result<Vec<f32>> {
         self.time_each(launches, LAUNCHES_A_SUBMISSION, Device::launch)
-    }
-
-    /// The card's seconds for the work that `enqueue` makes of each item.
-    pub(super) fn time_each<T>(
-        &mut self,
-        items: &[T],
-        items_a_submission: usize,
-        enqueue: impl Fn(&mut Device, &T) -> Result<()>,
-    ) -> Result<Vec<f32>> {
-        let (device, events) = (&mut self.device, &mut self.measuring_events);
-        let _current = device.make_current()?;
-        while events.len() <= items.len() {
-            events.push(device.create_event()?);
-        }
-        device.record(events[0], Lane::Compute)?;
-        for (count, item) in (1..).zip(items) {
-            enqueue(device, item)?;
-            device.record(events[count], Lane::Compute)?;
-            if count % items_a_submission == 0 {
-                device.driver.submit(Lane::Compute)?;
-            }
-        }
-        device.wait(Lane::Compute)?;
-        events.windows(2).take(items.len()).map(|pair| device.driver.seconds_between([pair[0], pair[1]])).collect()
     }
 }

@@ -13,6 +13,7 @@ mod device;
 #[allow(unsafe_code)]
 pub(super) mod driver;
 pub(super) mod kernels;
+#[cfg(feature = "internals")]
 mod measure;
 mod ops;
 mod pacing;
@@ -26,8 +27,7 @@ mod staging;
 mod tables;
 mod trial;
 
-use std::sync::Arc;
-
+#[cfg(feature = "internals")]
 pub use self::args::Tile;
 use self::args::{NO_TOKEN, Picked, Route, Top};
 use self::buffers::{Buffer, Buffers, Location};
@@ -35,6 +35,7 @@ use self::commands::Command;
 use self::device::Device;
 use self::driver::{Driver, Event, Lane, Properties};
 use self::kernels::{Choices, Kernels, Launch};
+#[cfg(feature = "internals")]
 pub use self::measure::KernelTime;
 use self::ops::Encoder;
 pub(super) use self::ops::dense_matrices;
@@ -53,7 +54,7 @@ use super::{
     Variant,
 };
 use crate::Result;
-use crate::clock::{SharedClock, SystemClock};
+use crate::clock::SharedClock;
 use crate::error::{ensure, error};
 use crate::model::{CacheLayout, Op, Program};
 use crate::pool::SharedPool;
@@ -73,6 +74,7 @@ pub struct Settings {
     pub clock: SharedClock,
 }
 
+#[cfg(feature = "internals")]
 impl Settings {
     pub fn with_threads(threads: usize) -> Result<Self> {
         Ok(Self {
@@ -81,7 +83,7 @@ impl Settings {
             host_layers: HostLayers::Measured,
             instruction_set: InstructionSet::available()[0],
             pool: SharedPool::new(threads)?,
-            clock: Arc::new(SystemClock),
+            clock: std::sync::Arc::new(crate::clock::SystemClock),
         })
     }
 }
@@ -206,6 +208,7 @@ impl Backend for Gpu {
         self.device.driver.free_bytes()
     }
 
+    #[cfg(feature = "internals")]
     fn scratch_bytes(&self) -> usize {
         self.scratch.bytes()
     }

@@ -114,6 +114,7 @@ impl Scratch {
         self.regions[area as usize].address
     }
 
+    #[cfg(feature = "internals")]
     pub fn bytes(&self) -> usize {
         self.regions.iter().map(|region| region.bytes).sum()
     }

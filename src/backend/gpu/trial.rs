@@ -7,6 +7,7 @@ use super::Gpu;
 use super::args::TILE;
 use super::course::Course;
 use super::device::Device;
+use super::driver::Lane;
 use super::kernels::{Launch, Options};
 use super::scratch::{Area, padded};
 use crate::backend::{Backend, Pass, Tuning};
@@ -93,6 +94,30 @@ impl Gpu {
         let seconds = self.time_each(&turns, 1, |device, runner| runner.enqueue(device))?;
         let fastest = |turn: usize| seconds[turn..].iter().step_by(2).copied().fold(f32::INFINITY, f32::min);
         Ok(fastest(1) * LEAST_GAIN < fastest(0))
+    }
+
+    /// The card's seconds for the work that `enqueue` makes of each item.
+    pub(super) fn time_each<T>(
+        &mut self,
+        items: &[T],
+        items_a_submission: usize,
+        enqueue: impl Fn(&mut Device, &T) -> Result<()>,
+    ) -> Result<Vec<f32>> {
+        let (device, events) = (&mut self.device, &mut self.measuring_events);
+        let _current = device.make_current()?;
+        while events.len() <= items.len() {
+            events.push(device.create_event()?);
+        }
+        device.record(events[0], Lane::Compute)?;
+        for (count, item) in (1..).zip(items) {
+            enqueue(device, item)?;
+            device.record(events[count], Lane::Compute)?;
+            if count % items_a_submission == 0 {
+                device.driver.submit(Lane::Compute)?;
+            }
+        }
+        device.wait(Lane::Compute)?;
+        events.windows(2).take(items.len()).map(|pair| device.driver.seconds_between([pair[0], pair[1]])).collect()
     }
 
     fn read_residual(&mut self, pass: Pass) -> Result<Vec<u8>> {

@@ -13,7 +13,7 @@ use super::loader::failed;
 use super::logical::Logical;
 use super::memory::Memory;
 use super::pipelines::{Bindings, Pipelines};
-use super::shaders::{Shader, name_of};
+use super::shaders::Shader;
 use super::tables;
 use crate::Result;
 use crate::backend::gpu::driver::{Driver, Event, GraphId, Lane, Transfer};
@@ -209,8 +209,9 @@ impl Driver for Context {
         kernels.iter().try_for_each(|&kernel| self.pipelines.of_kernel(kernel).map(drop))
     }
 
+    #[cfg(feature = "internals")]
     fn name_of(&self, kernel: Kernel) -> String {
-        name_of(kernel)
+        super::shaders::name_of(kernel)
     }
 
     fn free_bytes(&self) -> Result<usize> {

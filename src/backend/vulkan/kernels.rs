@@ -30,6 +30,7 @@ fn products(kind: WeightType, has_matrices: bool) -> impl Iterator<Item = Kernel
 }
 
 /// Some come twice.
+#[cfg(feature = "internals")]
 pub fn all_kernels(has_matrices: bool) -> Vec<Kernel> {
     let mut kernels = Kernel::all_but_products(&ATTENTION_SHAPES);
     for kind in WeightType::ALL {

@@ -99,6 +99,7 @@ fn open_on_this_thread(mut settings: Settings) -> Result<Gpu> {
 }
 
 /// Opens the best device, with one thread for products on the CPU.
+#[cfg(feature = "internals")]
 pub fn open_first() -> Result<Gpu> {
     open(Settings::with_threads(1)?)
 }

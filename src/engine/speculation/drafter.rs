@@ -248,6 +248,7 @@ impl Drafter {
         });
     }
 
+    #[cfg(feature = "internals")]
     pub fn audit(&self) {
         self.runner.audit();
         self.kv.audit(self.sequences.values().flatten());

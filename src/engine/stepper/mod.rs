@@ -325,6 +325,7 @@ impl Stepper {
     }
 
     /// Panics unless every request, page, matcher and byte is accounted for.
+    #[cfg(feature = "internals")]
     pub fn audit(&self) {
         self.scheduler.audit();
         self.runner.audit();
