@@ -122,9 +122,10 @@ pub struct Batch {
     /// See [`crate::sample::mask_words`]. The bits may change until [`crate::model::Op::Sample`] is ready.
     pub masks: Vec<u32>,
     /// Runs of rows whose `residual`, after the norm of [`crate::model::Op::Logits`], is summed for
-    /// [`super::Backend::read_pool`]. They get no logits. None is empty; they ascend, and follow every output's row.
-    pub pools: Vec<Range<usize>>,
-    /// `[pool][width]`: the sums so far, to which each pool adds its rows one after another.
+    /// [`super::Backend::read_pooled_sum`]. They get no logits. No range is empty; they ascend, and follow every
+    /// output's row.
+    pub pooled_ranges: Vec<Range<usize>>,
+    /// `[pooled range][width]`: the sums so far, to which each range adds its rows one after another.
     pub pooled_before: Vec<f32>,
 }
 
@@ -138,7 +139,7 @@ impl Batch {
         self.outputs.clear();
         self.adjustments.clear();
         self.masks.clear();
-        self.pools.clear();
+        self.pooled_ranges.clear();
         self.pooled_before.clear();
     }
 
@@ -150,9 +151,9 @@ impl Batch {
         self.spans.iter().any(|span| span.adapter.is_some())
     }
 
-    /// The rows that [`crate::model::Op::KeepOutputRows`] keeps, ascending: the outputs', then the pools'.
+    /// The rows that [`crate::model::Op::KeepOutputRows`] keeps, ascending: the outputs', then the pooled ones.
     pub fn kept_rows(&self) -> impl Iterator<Item = usize> {
-        self.outputs.iter().map(|output| output.row).chain(self.pools.iter().flat_map(Range::clone))
+        self.outputs.iter().map(|output| output.row).chain(self.pooled_ranges.iter().flat_map(Range::clone))
     }
 
     /// Starts a span; [`Batch::push_table`] follows for each cache group.

@@ -310,8 +310,9 @@ pub trait Backend: std::any::Any + Send {
     /// into those of the following outputs.
     fn read_logits(&mut self, output: usize, out: &mut [f32]) -> Result<()>;
 
-    /// The sum of one of [`Batch::pools`] in the pass that has just finished; `out` has the program's width.
-    fn read_pool(&mut self, _pool: usize, _out: &mut [f32]) -> Result<()> {
+    /// The sum of one of [`Batch::pooled_ranges`] in the pass that has just finished; `out` has the program's
+    /// width.
+    fn read_pooled_sum(&mut self, _range: usize, _out: &mut [f32]) -> Result<()> {
         Err(crate::error::error!(Unsupported, "{} cannot compute embeddings", self.info().name))
     }
 }

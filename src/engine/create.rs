@@ -26,7 +26,7 @@ use crate::sample::Sampling;
 use crate::sched::{Config, Ranking, Scheduler};
 use crate::system::{BackgroundTask, available_ram_bytes, on_large_stack};
 use crate::text::Text;
-use crate::tier::Home;
+use crate::tier::{Home, LayerTotals};
 
 /// Waiting requests may take half of the RAM that is free when the engine starts, within these bounds.
 const LEAST_QUEUE_BYTES: usize = 64 << 20;
@@ -132,7 +132,7 @@ fn load(options: &Options, hooks: &Hooks, progress: &mut LoadProgress) -> Result
 fn log_placement(options: &Options, info: &Info, main: &Runner, drafter: Option<&Drafter>) {
     let Info { model, device_name, device_reason, .. } = info;
     options.log(LogLevel::Info, &format!("running {} on {device_name}, as {device_reason}", model.name));
-    if let (missing @ 1.., bytes) = main.budget().tiers.layers_in(Home::File) {
+    if let LayerTotals { count: missing @ 1.., bytes } = main.budget().tiers.layers_in(Home::File) {
         let message =
             format!("{missing} layers ({bytes} bytes) do not fit the budget; each pass reads them from the file");
         options.log(LogLevel::Warning, &message);

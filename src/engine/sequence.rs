@@ -119,7 +119,7 @@ impl SequenceData {
                 unreachable!("a planned sequence has started, and not ended")
             }
             (Produced::Embedding { settings, sum }, _) => {
-                batch.pools.push(settings.pooled_rows(row..batch.inputs.len()));
+                batch.pooled_ranges.push(settings.pooled_rows(row..batch.inputs.len()));
                 batch.pooled_before.extend(sum);
                 return positions.len();
             }
@@ -176,7 +176,7 @@ impl SequenceData {
         scale: f32,
     ) -> Result<Taken> {
         let Produced::Embedding { settings, sum } = &mut self.produced else { unreachable!("only embeddings pool") };
-        backend.read_pool(pool, sum)?;
+        backend.read_pooled_sum(pool, sum)?;
         let finish = match check_finite(sum) {
             Err(cause) => Some(Finish::Failed(cause)),
             Ok(()) if chunk.positions.end == job.prompt_len => {

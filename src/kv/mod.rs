@@ -20,6 +20,7 @@ pub use frames::{Need, PageMemory, PerTier, Place, Tier};
 pub use import::ImportedPage;
 use pages::Pages;
 pub use pages::{PageCounts, PageId};
+pub use state::StateFrames;
 use tree::{NodeId, PrefixTree};
 pub use tree::{Scope, common_len};
 
@@ -69,6 +70,20 @@ pub struct Hit {
     pub tokens: usize,
     /// Tokens that an earlier sequence shared; more than `tokens` where pages are gone.
     pub shared: usize,
+}
+
+/// The result of [`Kv::locate`].
+pub struct CachedPrefix {
+    /// In tokens.
+    pub len: usize,
+    /// One for each cache group, and then one for any recurrent state.
+    pub tables: Vec<LocatedTable>,
+}
+
+pub struct LocatedTable {
+    /// The index of the first page, in pages from the start of the sequence.
+    pub first: usize,
+    pub places: Vec<Place>,
 }
 
 pub struct Kv {
@@ -224,12 +239,14 @@ impl Kv {
         self.groups[group].first_visible(len.saturating_sub(REWIND_TOKENS)) / PAGE_TOKENS
     }
 
-    /// The longest cached start of `tokens`: its length, and for each group and any state, the index of the first
-    /// page and the places.
-    pub fn locate(&mut self, scope: Scope, tokens: &[u32]) -> (usize, Vec<(usize, Vec<Place>)>) {
+    /// Where the pages of the longest cached start of `tokens` are.
+    pub fn locate(&mut self, scope: Scope, tokens: &[u32]) -> CachedPrefix {
         let len = self.lookup(scope, tokens).tokens;
-        let places = |table: Table| (table.first, table.pages.iter().map(|&page| self.pages.place(page)).collect());
-        (len, self.found_tables(tokens, len).into_iter().map(places).collect())
+        let locate_table = |table: Table| LocatedTable {
+            first: table.first,
+            places: table.pages.iter().map(|&page| self.pages.place(page)).collect(),
+        };
+        CachedPrefix { len, tables: self.found_tables(tokens, len).into_iter().map(locate_table).collect() }
     }
 
     /// Moves the sequence on to the longest cached start of `tokens`, if that is further and its pages can be

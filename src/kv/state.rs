@@ -7,17 +7,29 @@ use super::tree::NodeId;
 use super::{Kv, PageMemory, Sequence, Table, Tier};
 use crate::model::PAGE_TOKENS;
 
+/// The device frames of one page of a pass's recurrent state.
+#[derive(Clone, Copy)]
+pub struct StateFrames {
+    /// The state that the pass starts from. An empty sequence has none.
+    pub before: Option<usize>,
+    /// Where the pass writes the state that it ends with.
+    pub after: usize,
+}
+
 impl Kv {
     pub fn state_pages(&self) -> usize {
         self.state_pages
     }
 
-    /// The frames of each page of the state that a pass starts from, which an empty sequence lacks, and ends with.
-    pub fn state_frames(&self, sequence: &Sequence) -> impl Iterator<Item = (Option<usize>, usize)> {
+    /// One item for each page of the state. The pass must have been reserved.
+    pub fn state_frames(&self, sequence: &Sequence) -> impl Iterator<Item = StateFrames> {
         let frame = |table: usize, index: usize| {
             sequence.tables[self.groups.len() + table].pages.get(index).map(|&page| self.pages.place(page).frame)
         };
-        (0..self.state_pages).map(move |index| (frame(0, index), frame(1, index).expect("the pass was reserved")))
+        (0..self.state_pages).map(move |index| StateFrames {
+            before: frame(0, index),
+            after: frame(1, index).expect("the pass was reserved"),
+        })
     }
 
     /// The longest start of `tokens` that has a whole state, and its node. The last lookup found their keys.

@@ -1,13 +1,16 @@
 //! One budget over the owners of a model's memory. It records what each holds, and tells [`Tiers`] what is left for
 //! weights and KV. It allocates nothing itself.
+//!
+//! When the system refuses an allocation that the budget allows, the tier *backs off*: its limit falls to what is in
+//! use, and rises again as the system reports free memory. The limit is never above what the host allows.
 
 use std::time::{Duration, Instant};
 
 use crate::kv::{PerTier, Tier};
 use crate::tier::{Footprint, Tiers};
 
-/// How long a squeeze lasts before the system is asked for its free memory again.
-const SQUEEZE: Duration = Duration::from_secs(1);
+/// How long a backoff lasts before the system is asked for its free memory again.
+const BACKOFF_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -51,7 +54,7 @@ impl SetAside {
 
 /// A limit below the budget, set because something else has taken the rest of the memory.
 #[derive(Clone, Copy)]
-struct Squeeze {
+struct Backoff {
     bytes: usize,
     since: Instant,
 }
@@ -61,7 +64,7 @@ pub struct Budget {
     pub held: PerTier<Held>,
     allowed: PerTier<usize>,
     set_aside: SetAside,
-    squeezes: PerTier<Option<Squeeze>>,
+    backoffs: PerTier<Option<Backoff>>,
 }
 
 impl Budget {
@@ -71,7 +74,7 @@ impl Budget {
             held: PerTier::default(),
             allowed,
             set_aside: SetAside::default(),
-            squeezes: PerTier::default(),
+            backoffs: PerTier::default(),
         }
     }
 
@@ -81,7 +84,7 @@ impl Budget {
 
     pub fn allow(&mut self, allowed: PerTier<usize>) {
         self.allowed = allowed;
-        self.squeezes = PerTier::default();
+        self.backoffs = PerTier::default();
         self.replan();
     }
 
@@ -94,9 +97,9 @@ impl Budget {
         self.replan();
     }
 
-    /// What is allowed, or less during a squeeze.
+    /// What is allowed, or less during a backoff.
     pub fn limit(&self, tier: Tier) -> usize {
-        self.squeezes[tier].map_or(usize::MAX, |squeeze| squeeze.bytes).min(self.allowed[tier])
+        self.backoffs[tier].map_or(usize::MAX, |backoff| backoff.bytes).min(self.allowed[tier])
     }
 
     /// What counts against [`Budget::limit`].
@@ -119,22 +122,22 @@ impl Budget {
     }
 
     /// After a refused allocation, what is in use becomes the limit for a while. Returns whether that is news.
-    pub fn squeeze(&mut self, tier: Tier) -> bool {
+    pub fn back_off(&mut self, tier: Tier) -> bool {
         // Strictly less each time, so that retries end.
         let bytes = self.used(tier).min(self.limit(tier).saturating_sub(1));
-        let earlier = self.squeezes[tier].replace(Squeeze { bytes, since: Instant::now() });
+        let earlier = self.backoffs[tier].replace(Backoff { bytes, since: Instant::now() });
         self.replan();
         earlier.is_none()
     }
 
-    pub fn is_squeeze_due(&self, tier: Tier) -> bool {
-        self.squeezes[tier].is_some_and(|squeeze| squeeze.since.elapsed() >= SQUEEZE)
+    pub fn is_backoff_over(&self, tier: Tier) -> bool {
+        self.backoffs[tier].is_some_and(|backoff| backoff.since.elapsed() >= BACKOFF_TIME)
     }
 
-    /// Lifts a squeeze by most of what has become free since.
-    pub fn ease_squeeze(&mut self, tier: Tier, free_bytes: usize) {
+    /// Lifts a backoff by most of what has become free since.
+    pub fn ease_backoff(&mut self, tier: Tier, free_bytes: usize) {
         let bytes = (self.used(tier) + free_bytes - free_bytes / 5).max(self.limit(tier));
-        self.squeezes[tier] = (bytes < self.allowed[tier]).then(|| Squeeze { bytes, since: Instant::now() });
+        self.backoffs[tier] = (bytes < self.allowed[tier]).then(|| Backoff { bytes, since: Instant::now() });
         self.replan();
     }
 

@@ -5,7 +5,7 @@ use super::resources::Resources;
 use super::weights::Weights;
 use crate::Result;
 use crate::backend::{Address, Written};
-use crate::tier::{SHELF_SLOTS, Spot, Transfer};
+use crate::tier::{BANK_SLOTS, ExpertPlace, Transfer};
 
 /// An expert on its way to a slot, from the file or from another slot.
 pub struct Moving {
@@ -95,21 +95,21 @@ impl Moving {
 /// Records where each of a mixture's experts is now.
 pub fn place_experts(weights: &Weights, mixture: usize, addresses: &mut [Address]) {
     for (expert, unit) in weights.units.mixtures[mixture].experts.iter().enumerate() {
-        let spot = weights.expert_caches[mixture].spot(expert);
-        unit.place(expert_address(weights, mixture, expert, spot), addresses);
+        let place = weights.expert_caches[mixture].place(expert);
+        unit.place(expert_address(weights, mixture, expert, place), addresses);
     }
 }
 
-fn expert_address(weights: &Weights, mixture: usize, expert: usize, spot: Spot) -> Address {
+fn expert_address(weights: &Weights, mixture: usize, expert: usize, place: ExpertPlace) -> Address {
     let mixture = &weights.units.mixtures[mixture];
     let in_slot = |slot: usize| {
-        let shelf = weights.layer_start(mixture.first_shelf + slot / SHELF_SLOTS).expect("a slot in use is on a shelf");
-        shelf.plus(slot % SHELF_SLOTS * mixture.expert_bytes())
+        let bank = weights.layer_start(mixture.first_bank + slot / BANK_SLOTS).expect("a slot in use is in a bank");
+        bank.plus(slot % BANK_SLOTS * mixture.expert_bytes())
     };
-    match (spot, weights.overflow_start()) {
-        (Spot::Slot(slot), _) => in_slot(slot),
-        (Spot::Overflow, Some(overflow)) => overflow.plus(expert * mixture.expert_bytes()),
+    match (place, weights.overflow_start()) {
+        (ExpertPlace::Slot(slot), _) => in_slot(slot),
+        (ExpertPlace::Overflow, Some(overflow)) => overflow.plus(expert * mixture.expert_bytes()),
         // Every slot exists, so this expert will be given one before it is read.
-        (Spot::Overflow, None) => in_slot(0),
+        (ExpertPlace::Overflow, None) => in_slot(0),
     }
 }

@@ -145,11 +145,11 @@ impl Runner {
         &mut self.resources.budget
     }
 
-    pub fn ease_squeezes(&mut self) -> Result<()> {
-        self.resources.ease_squeezes()
+    pub fn ease_backoffs(&mut self) -> Result<()> {
+        self.resources.ease_backoffs()
     }
 
-    /// The refused allocation that has begun a squeeze since the last call.
+    /// The refused allocation that has begun a backoff since the last call.
     pub fn take_refusal(&mut self) -> Option<Error> {
         self.resources.refusal.take()
     }

@@ -9,7 +9,7 @@ use super::fetch::{Fetch, place_experts};
 use super::{Runner, Trace};
 use crate::backend::{Address, Allowance, Batch, BufferId, Input, Limit, Pass, Progress, StatePage, Stream, Written};
 use crate::error::catch_panic;
-use crate::kv::{Kv, Place, Sequence, Tier};
+use crate::kv::{Kv, Place, Sequence, StateFrames, Tier};
 use crate::{Error, ErrorKind, Result};
 
 /// Where a pass finds its weights. The lists are kept from pass to pass for their memory.
@@ -78,7 +78,7 @@ impl Runner {
             let (first, frames) = kv.frames(sequence, group, positions.clone());
             batch.push_table(first, frames.map(address));
         }
-        for (before, after) in kv.state_frames(sequence) {
+        for StateFrames { before, after } in kv.state_frames(sequence) {
             batch.states.push(StatePage { before: before.map(address), after: address(after) });
         }
     }

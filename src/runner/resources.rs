@@ -45,7 +45,7 @@ pub struct Resources {
     pub pool: SharedPool,
     pub budget: Budget,
     pub traffic: Traffic,
-    /// The refusal that began a squeeze, until the host has been told.
+    /// The refusal that began a backoff, until the host has been told.
     pub refusal: Option<Error>,
     /// Whether the back end may still be taking or returning pages of earlier calls.
     pub has_memory_work: bool,
@@ -75,13 +75,13 @@ impl Resources {
         }
     }
 
-    /// `None` if something else has taken the room. The budget is then squeezed, which changes the plan.
+    /// `None` if something else has taken the room. The budget then backs off, which changes the plan.
     pub fn try_allocate(&mut self, owner: Owner, tier: Tier, bytes: usize) -> Result<Option<Allocation>> {
         match self.allocate(owner, tier, bytes) {
             Ok(allocation) => Ok(Some(allocation)),
             Err(error) if error.kind == ErrorKind::OutOfMemory => {
                 self.traffic.refused += 1;
-                if self.budget.squeeze(tier) {
+                if self.budget.back_off(tier) {
                     let message = format!("{error}; keeping to the {} bytes already held", self.budget.limit(tier));
                     self.refusal = Some(Error::new(error.kind, message));
                 }
@@ -115,13 +115,13 @@ impl Resources {
         Ok(bytes)
     }
 
-    /// Asks the system again about each tier that has been squeezed for a while.
-    pub fn ease_squeezes(&mut self) -> Result<()> {
-        if self.budget.is_squeeze_due(Tier::Device) {
-            self.budget.ease_squeeze(Tier::Device, self.backend.available_bytes()?);
+    /// Asks the system again about each tier that has been in backoff for a while.
+    pub fn ease_backoffs(&mut self) -> Result<()> {
+        if self.budget.is_backoff_over(Tier::Device) {
+            self.budget.ease_backoff(Tier::Device, self.backend.available_bytes()?);
         }
-        if self.budget.is_squeeze_due(Tier::Host) {
-            self.budget.ease_squeeze(Tier::Host, crate::system::available_ram_bytes());
+        if self.budget.is_backoff_over(Tier::Host) {
+            self.budget.ease_backoff(Tier::Host, crate::system::available_ram_bytes());
         }
         Ok(())
     }

@@ -52,7 +52,7 @@ impl Sizes {
             core_bytes: backend.allocated_size(units.core_bytes()),
             scratch_bytes: backend.scratch_needed(program, &cache, shape)?,
             layer_bytes: units.layer_bytes().map(|bytes| backend.allocated_size(bytes)).collect(),
-            shelves: units.shelves.clone(),
+            banks: units.banks.clone(),
             ring_bytes: backend.allocated_size(units.ring_bytes(has_host_tier)),
             slab_bytes: backend.allocated_size(slab_frames * cache.page_bytes),
             slab_frames,

@@ -74,7 +74,7 @@ impl Slabs {
     /// Returns whether the budget and the system had room for one more.
     pub fn add(&mut self, resources: &mut Resources, weights: &mut Weights, tier: Tier, need: Need) -> Result<bool> {
         let live = self.live[tier];
-        // A refused allocation squeezes the budget, after which layers may make room.
+        // A refused allocation makes the budget back off, after which layers may make room.
         loop {
             let tiers = &mut resources.budget.tiers;
             let limit = match (tier, need) {

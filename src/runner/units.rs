@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::backend::{Address, Bundle};
 use crate::model::{Expert, Op, Program, TensorId};
-use crate::tier::{ExpertCache, SHELF_SLOTS, Shelf};
+use crate::tier::{BANK_SLOTS, ExpertBank, ExpertCache};
 use crate::weights::Tensor;
 
 pub struct Unit {
@@ -31,7 +31,7 @@ pub struct Mixture {
     pub op: usize,
     pub experts: Vec<Unit>,
     /// Index into [`Units::layers`].
-    pub first_shelf: usize,
+    pub first_bank: usize,
 }
 
 impl Mixture {
@@ -43,9 +43,9 @@ impl Mixture {
 pub struct Units {
     /// What never leaves the device.
     pub core: Unit,
-    /// The layers without their experts, and then the shelves, each with the experts that it starts with.
+    /// The layers without their experts, and then the banks, each with the experts that it starts with.
     pub layers: Vec<Unit>,
-    pub shelves: Vec<Shelf>,
+    pub banks: Vec<ExpertBank>,
     pub mixtures: Vec<Mixture>,
 }
 
@@ -69,7 +69,7 @@ impl Units {
         let mut units = Self {
             core: unit(None, 0..program.ops.len()),
             layers: layer_ops.iter().enumerate().map(|(layer, ops)| unit(Some(layer), ops.clone())).collect(),
-            shelves: Vec::new(),
+            banks: Vec::new(),
             mixtures: Vec::new(),
         };
         for (layer, op) in layer_ops.iter().enumerate().flat_map(|(layer, ops)| ops.clone().map(move |op| (layer, op)))
@@ -87,11 +87,11 @@ impl Units {
         self.mixtures.push(Mixture {
             op,
             experts: experts.chunks(1).map(unit).collect(),
-            first_shelf: self.layers.len(),
+            first_bank: self.layers.len(),
         });
-        for index in 0..experts.len().div_ceil(SHELF_SLOTS) {
-            self.layers.push(unit(&experts[ExpertCache::shelf(experts.len(), index)]));
-            self.shelves.push(Shelf { layer, index });
+        for index in 0..experts.len().div_ceil(BANK_SLOTS) {
+            self.layers.push(unit(&experts[ExpertCache::bank(experts.len(), index)]));
+            self.banks.push(ExpertBank { layer, index });
         }
     }
 
@@ -104,7 +104,7 @@ impl Units {
     }
 
     pub fn slot_bytes(&self) -> usize {
-        self.layer_bytes().take(self.layers.len() - self.shelves.len()).max().unwrap_or(0)
+        self.layer_bytes().take(self.layers.len() - self.banks.len()).max().unwrap_or(0)
     }
 
     /// A second slot lets one layer arrive while another runs, where copies can overlap compute.

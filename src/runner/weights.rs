@@ -70,7 +70,7 @@ impl Weights {
         self.layers[layer].as_ref().map(Allocation::start)
     }
 
-    /// Where experts without a slot on a shelf go; `None` if every slot exists.
+    /// Where experts without a slot in a bank go; `None` if every slot exists.
     pub fn overflow_start(&self) -> Option<Address> {
         Some(self.ring.as_ref()?.start().plus(self.units.overflow_offset(self.has_host_tier)))
     }
@@ -189,8 +189,8 @@ impl Weights {
             resources.traffic.evictions += 1;
         }
         resources.budget.tiers.moved(next);
-        if let Some(index) = self.units.mixtures.iter().rposition(|mixture| mixture.first_shelf <= next.layer) {
-            self.expert_caches[index].shelf_moved(next.layer - self.units.mixtures[index].first_shelf, next.to);
+        if let Some(index) = self.units.mixtures.iter().rposition(|mixture| mixture.first_bank <= next.layer) {
+            self.expert_caches[index].bank_moved(next.layer - self.units.mixtures[index].first_bank, next.to);
         }
     }
 

@@ -148,15 +148,15 @@ mod tests {
 
     /// The guesses that pay over a reply, if a row costs a tenth of a pass; and how many of them were right.
     fn guesses_over(prompt: &[u32], reply: &[u32]) -> (usize, usize) {
-        let (mut guesser, mut tokens, mut counts) = (PromptLookup::default(), prompt.to_vec(), (0, 0));
+        let (mut lookup, mut tokens, mut counts) = (PromptLookup::default(), prompt.to_vec(), (0, 0));
         while let Some(rest) = reply.get(tokens.len() - prompt.len()..).filter(|rest| !rest.is_empty()) {
             let (mut payoff, mut draft) = (Payoff { tokens: 1.0, seconds: 1.0 }, Vec::new());
-            guesser.guess(&tokens, &mut draft, |_, chance| payoff.try_add(chance, 0.1));
+            lookup.guess(&tokens, &mut draft, |_, chance| payoff.try_add(chance, 0.1));
             let right = draft.iter().zip(rest).take_while(|(guess, token)| guess == token).count();
             counts = (counts.0 + draft.len(), counts.1 + right);
             for &token in rest.iter().take(right + 1) {
                 tokens.push(token);
-                guesser.learn(&tokens);
+                lookup.learn(&tokens);
             }
         }
         counts

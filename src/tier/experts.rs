@@ -1,6 +1,6 @@
 //! Which of one layer's experts are where, by recency of use.
 //!
-//! A layer has a *slot* for each expert, but only those on a shelf that is in some tier exist, and any expert may be
+//! A layer has a *slot* for each expert, but only those in a bank that is in some tier exist, and any expert may be
 //! in any of them. A pass that is routed to more experts than have device slots puts the rest in the *overflow*, which
 //! has room for them all and is the next layer's after it.
 
@@ -9,10 +9,10 @@ use std::ops::Range;
 use super::Home;
 
 /// Slots that are allocated, moved and freed together.
-pub const SHELF_SLOTS: usize = 8;
+pub const BANK_SLOTS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Spot {
+pub enum ExpertPlace {
     Slot(usize),
     /// The expert's own place there.
     Overflow,
@@ -22,8 +22,8 @@ pub enum Spot {
 pub struct Transfer {
     pub expert: usize,
     /// `None` is the model's file.
-    pub from: Option<Spot>,
-    pub to: Spot,
+    pub from: Option<ExpertPlace>,
+    pub to: ExpertPlace,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -53,13 +53,13 @@ impl ExpertCache {
         Self { experts: vec![Expert::default(); count], slots, visits: 0, served: 0 }
     }
 
-    /// The slots of a shelf, which are also the experts that it is filled with when it comes from the file.
-    pub fn shelf(count: usize, shelf: usize) -> Range<usize> {
-        shelf * SHELF_SLOTS..count.min((shelf + 1) * SHELF_SLOTS)
+    /// The slots of a bank, which are also the experts that it is filled with when it comes from the file.
+    pub fn bank(count: usize, bank: usize) -> Range<usize> {
+        bank * BANK_SLOTS..count.min((bank + 1) * BANK_SLOTS)
     }
 
-    pub fn shelf_moved(&mut self, shelf: usize, to: Home) {
-        for slot in Self::shelf(self.slots.len(), shelf) {
+    pub fn bank_moved(&mut self, bank: usize, to: Home) {
+        for slot in Self::bank(self.slots.len(), bank) {
             let from = std::mem::replace(&mut self.slots[slot].home, to);
             if to == Home::File {
                 self.empty(slot);
@@ -70,11 +70,11 @@ impl ExpertCache {
     }
 
     /// Where a pass reads an expert, once it has been fetched.
-    pub fn spot(&self, expert: usize) -> Spot {
+    pub fn place(&self, expert: usize) -> ExpertPlace {
         self.experts[expert]
             .slot
             .filter(|&slot| self.slots[slot].home == Home::Device)
-            .map_or(Spot::Overflow, Spot::Slot)
+            .map_or(ExpertPlace::Overflow, ExpertPlace::Slot)
     }
 
     /// Whether a pass needs nothing fetched, wherever it is routed.
@@ -90,7 +90,7 @@ impl ExpertCache {
             self.experts[expert].is_in_overflow = false;
             if is_routed {
                 self.experts[expert].last_visit = self.visits;
-                counts[usize::from(self.spot(expert) == Spot::Overflow)] += 1;
+                counts[usize::from(self.place(expert) == ExpertPlace::Overflow)] += 1;
             }
         }
         counts
@@ -100,7 +100,7 @@ impl ExpertCache {
     pub fn start_transfer(&mut self) -> Option<Transfer> {
         while self.served < self.experts.len() {
             if let Some(transfer) = self.transfer_for(self.served) {
-                if let Spot::Slot(slot) = transfer.to {
+                if let ExpertPlace::Slot(slot) = transfer.to {
                     self.empty(slot);
                 }
                 return Some(transfer);
@@ -112,15 +112,15 @@ impl ExpertCache {
 
     pub fn finish_transfer(&mut self, Transfer { expert, to, .. }: Transfer) {
         match to {
-            Spot::Overflow => self.experts[expert].is_in_overflow = true,
-            Spot::Slot(slot) => self.fill(slot, expert),
+            ExpertPlace::Overflow => self.experts[expert].is_in_overflow = true,
+            ExpertPlace::Slot(slot) => self.fill(slot, expert),
         }
     }
 
     /// A missing expert takes the place of the least recently used, which goes down to the host if it can.
     fn transfer_for(&self, expert: usize) -> Option<Transfer> {
         let Expert { slot: host_slot, last_visit, is_in_overflow } = self.experts[expert];
-        if last_visit != self.visits || self.spot(expert) != Spot::Overflow {
+        if last_visit != self.visits || self.place(expert) != ExpertPlace::Overflow {
             return None;
         }
         // One from the host goes by way of the overflow, which frees its slot for the expert that it displaces.
@@ -128,15 +128,19 @@ impl ExpertCache {
         else {
             return (!is_in_overflow).then_some(Transfer {
                 expert,
-                from: host_slot.map(Spot::Slot),
-                to: Spot::Overflow,
+                from: host_slot.map(ExpertPlace::Slot),
+                to: ExpertPlace::Overflow,
             });
         };
         let demotion = self.slots[target].expert.and_then(|displaced| {
             let below = host_slot.or_else(|| self.stalest(Home::Host, self.experts[displaced].last_visit))?;
-            Some(Transfer { expert: displaced, from: Some(Spot::Slot(target)), to: Spot::Slot(below) })
+            Some(Transfer { expert: displaced, from: Some(ExpertPlace::Slot(target)), to: ExpertPlace::Slot(below) })
         });
-        demotion.or(Some(Transfer { expert, from: is_in_overflow.then_some(Spot::Overflow), to: Spot::Slot(target) }))
+        demotion.or(Some(Transfer {
+            expert,
+            from: is_in_overflow.then_some(ExpertPlace::Overflow),
+            to: ExpertPlace::Slot(target),
+        }))
     }
 
     /// An empty slot in a tier, or else the one that was least recently used, if that was before `visit`.
@@ -176,23 +180,23 @@ mod tests {
     impl Bytes {
         fn new(homes: [Home; 4]) -> Self {
             let mut bytes = Self { cache: ExpertCache::new(COUNT), held: [[None; COUNT]; 2], file_reads: 0 };
-            homes.into_iter().enumerate().for_each(|(shelf, home)| bytes.move_shelf(shelf, home));
+            homes.into_iter().enumerate().for_each(|(bank, home)| bytes.move_bank(bank, home));
             bytes
         }
 
-        fn move_shelf(&mut self, shelf: usize, to: Home) {
-            for slot in ExpertCache::shelf(COUNT, shelf) {
+        fn move_bank(&mut self, bank: usize, to: Home) {
+            for slot in ExpertCache::bank(COUNT, bank) {
                 if to == Home::File || self.cache.slots[slot].home == Home::File {
                     self.held[0][slot] = (to != Home::File).then_some(slot);
                 }
             }
-            self.cache.shelf_moved(shelf, to);
+            self.cache.bank_moved(bank, to);
         }
 
-        fn at(&mut self, spot: Spot, expert: usize) -> &mut Option<usize> {
-            match spot {
-                Spot::Slot(slot) => &mut self.held[0][slot],
-                Spot::Overflow => &mut self.held[1][expert],
+        fn at(&mut self, place: ExpertPlace, expert: usize) -> &mut Option<usize> {
+            match place {
+                ExpertPlace::Slot(slot) => &mut self.held[0][slot],
+                ExpertPlace::Overflow => &mut self.held[1][expert],
             }
         }
 
@@ -210,7 +214,7 @@ mod tests {
                 *self.at(to, expert) = from.map_or(Some(expert), |from| *self.at(from, expert));
                 self.cache.finish_transfer(transfer);
             }
-            routed.iter().for_each(|&expert| assert_eq!(*self.at(self.cache.spot(expert), expert), Some(expert)));
+            routed.iter().for_each(|&expert| assert_eq!(*self.at(self.cache.place(expert), expert), Some(expert)));
             counts
         }
     }
@@ -220,7 +224,7 @@ mod tests {
         let (mut rng, mut bytes) = (fastrand::Rng::with_seed(1), Bytes::new([Home::File; 4]));
         for _ in 0..20_000 {
             if rng.u8(..10) == 0 {
-                bytes.move_shelf(rng.usize(..4), [Home::Device, Home::Host, Home::File][rng.usize(..3)]);
+                bytes.move_bank(rng.usize(..4), [Home::Device, Home::Host, Home::File][rng.usize(..3)]);
             }
             let routed: Vec<usize> = (0..[2, 5, 40][rng.usize(..3)]).map(|_| rng.usize(..COUNT)).collect();
             bytes.pass(&routed, rng.usize(..100));

@@ -5,14 +5,14 @@
 //! so the resident set is fixed by priority. Equal priorities leave in an order that spreads the missing layers
 //! evenly, which lets each copy overlap the resident layers before it.
 //!
-//! Experts are not read in a cycle. They lie on *shelves*, which take what room the layers leave and move as layers
-//! do; [`ExpertCache`] decides by recency which experts are on them.
+//! Experts are not read in a cycle. They lie in *banks*, which take what room the layers leave and move as layers
+//! do; [`ExpertCache`] decides by recency which experts are in them.
 
 mod experts;
 
 use std::ops::Range;
 
-pub use experts::{ExpertCache, SHELF_SLOTS, Spot, Transfer};
+pub use experts::{BANK_SLOTS, ExpertCache, ExpertPlace, Transfer};
 
 use crate::kv::{PerTier, Tier};
 
@@ -24,9 +24,9 @@ pub enum Home {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Shelf {
+pub struct ExpertBank {
     pub layer: usize,
-    /// Among that layer's shelves.
+    /// Among that layer's banks.
     pub index: usize,
 }
 
@@ -36,9 +36,9 @@ pub struct Footprint {
     /// Embeddings, final norm and output head.
     pub core_bytes: usize,
     pub scratch_bytes: usize,
-    /// The layers without their experts, and then the shelves, which [`Tiers`] numbers as further layers.
+    /// The layers without their experts, and then the banks, which [`Tiers`] numbers as further layers.
     pub layer_bytes: Vec<usize>,
-    pub shelves: Vec<Shelf>,
+    pub banks: Vec<ExpertBank>,
     pub ring_bytes: usize,
     pub slab_bytes: usize,
     pub slab_frames: usize,
@@ -47,11 +47,11 @@ pub struct Footprint {
 impl Footprint {
     /// The model's own layers.
     pub fn layers(&self) -> usize {
-        self.layer_bytes.len() - self.shelves.len()
+        self.layer_bytes.len() - self.banks.len()
     }
 
-    pub fn shelf(&self, layer: usize) -> Option<Shelf> {
-        layer.checked_sub(self.layers()).map(|shelf| self.shelves[shelf])
+    pub fn bank(&self, layer: usize) -> Option<ExpertBank> {
+        layer.checked_sub(self.layers()).map(|bank| self.banks[bank])
     }
 
     pub fn fixed_bytes(&self) -> usize {
@@ -88,6 +88,12 @@ struct Layer {
 pub struct Move {
     pub layer: usize,
     pub to: Home,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LayerTotals {
+    pub count: usize,
+    pub bytes: usize,
 }
 
 #[derive(Clone)]
@@ -130,23 +136,23 @@ impl Tiers {
         self.slabs[tier]
     }
 
-    /// The model's layers in a home, and the bytes of those and of the shelves there.
-    pub fn layers_in(&self, home: Home) -> (usize, usize) {
-        (
-            self.layers[..self.footprint.layers()].iter().filter(|layer| layer.home == home).count(),
-            self.sum(|layer| self.home(layer) == home).1,
-        )
+    /// The model's layers in a home, and the bytes of those and of the banks there.
+    pub fn layers_in(&self, home: Home) -> LayerTotals {
+        LayerTotals {
+            count: self.layers[..self.footprint.layers()].iter().filter(|layer| layer.home == home).count(),
+            bytes: self.sum(|layer| self.home(layer) == home).bytes,
+        }
     }
 
-    /// Those of the model's layers that belong on the device with all their shelves.
+    /// Those of the model's layers that belong on the device with all their banks.
     pub fn wanted_whole(&self) -> usize {
-        let is_whole = |&layer: &usize| self.with_shelves(layer).all(|part| self.wanted[part] == Home::Device);
+        let is_whole = |&layer: &usize| self.with_banks(layer).all(|part| self.wanted[part] == Home::Device);
         (0..self.footprint.layers()).filter(is_whole).count()
     }
 
     /// Layers that belong on the device under the present budget and KV.
     pub fn wanted_resident(&self) -> usize {
-        self.sum(|layer| self.wanted[layer] == Home::Device).0
+        self.sum(|layer| self.wanted[layer] == Home::Device).count
     }
 
     pub fn needs_ring(&self) -> bool {
@@ -172,7 +178,7 @@ impl Tiers {
     }
 
     pub fn set_ceiling(&mut self, layers: Range<usize>, ceiling: Home) {
-        for part in layers.flat_map(|layer| self.with_shelves(layer)).collect::<Vec<_>>() {
+        for part in layers.flat_map(|layer| self.with_banks(layer)).collect::<Vec<_>>() {
             self.layers[part].ceiling = ceiling;
         }
         self.replan();
@@ -181,8 +187,7 @@ impl Tiers {
     /// The most slabs that leave room for `resident` layers on the device, or for all that are allowed there.
     pub fn slabs_beside(&self, resident: usize) -> usize {
         let staying = self.order.iter().filter(|&&layer| self.layers[layer].ceiling == Home::Device).take(resident);
-        let (count, bytes) =
-            staying.fold((0, 0), |(count, bytes), &layer| (count + 1, bytes + self.footprint.layer_bytes[layer]));
+        let LayerTotals { count, bytes } = self.totals(staying.copied());
         let ring = if count < self.layers.len() { self.footprint.ring_bytes } else { 0 };
         let weights = (bytes + ring).min(self.footprint.all_layer_bytes());
         self.budget_bytes(Tier::Device).saturating_sub(self.footprint.fixed_bytes() + weights)
@@ -205,7 +210,7 @@ impl Tiers {
 
     /// Idle pages get only the RAM that layers leave.
     pub fn host_slab_limit(&self) -> usize {
-        let layers = self.sum(|layer| self.wanted[layer] == Home::Host).1;
+        let layers = self.sum(|layer| self.wanted[layer] == Home::Host).bytes;
         self.budget_bytes(Tier::Host).saturating_sub(layers) / self.footprint.slab_bytes
     }
 
@@ -225,22 +230,29 @@ impl Tiers {
         self.layers[layer].home = to;
     }
 
-    fn with_shelves(&self, layer: usize) -> impl Iterator<Item = usize> {
-        (0..self.layers.len())
-            .filter(move |&part| self.footprint.shelf(part).map_or(part, |shelf| shelf.layer) == layer)
+    fn with_banks(&self, layer: usize) -> impl Iterator<Item = usize> {
+        (0..self.layers.len()).filter(move |&part| self.footprint.bank(part).map_or(part, |bank| bank.layer) == layer)
     }
 
-    fn sum(&self, include: impl Fn(usize) -> bool) -> (usize, usize) {
-        let included = (0..self.layers.len()).filter(|&layer| include(layer));
-        included.fold((0, 0), |(count, bytes), layer| (count + 1, bytes + self.footprint.layer_bytes[layer]))
+    fn sum(&self, include: impl Fn(usize) -> bool) -> LayerTotals {
+        self.totals((0..self.layers.len()).filter(|&layer| include(layer)))
+    }
+
+    fn totals(&self, layers: impl Iterator<Item = usize>) -> LayerTotals {
+        let mut totals = LayerTotals::default();
+        for layer in layers {
+            totals.count += 1;
+            totals.bytes += self.footprint.layer_bytes[layer];
+        }
+        totals
     }
 
     fn reorder(&mut self) {
         // Reversing an index's bits makes every prefix of the order an even spread.
         self.order.sort_by_key(|&part| {
-            let shelf = self.footprint.shelf(part);
-            let layer = shelf.map_or(part, |shelf| shelf.layer);
-            (shelf.is_some(), self.layers[layer].priority, shelf.map(|shelf| shelf.index), layer.reverse_bits())
+            let bank = self.footprint.bank(part);
+            let layer = bank.map_or(part, |bank| bank.layer);
+            (bank.is_some(), self.layers[layer].priority, bank.map(|bank| bank.index), layer.reverse_bits())
         });
         self.replan();
     }
@@ -277,7 +289,7 @@ mod tests {
             core_bytes: 50,
             scratch_bytes: 50,
             layer_bytes: vec![10; 8],
-            shelves: Vec::new(),
+            banks: Vec::new(),
             ring_bytes: 20,
             slab_bytes: 5,
             slab_frames: 1,

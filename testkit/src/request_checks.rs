@@ -88,7 +88,12 @@ pub fn adapters(pair: &mut Pair) -> Outcome {
 }
 
 /// Pools all rows of an adapted sequence and the last of a plain one, in chunks, beside a reply if `with_reply`.
-fn pool(backend: &mut dyn Backend, model: &RandomModel, chunk: usize, with_reply: bool) -> engine::Result<Vec<Row>> {
+fn pooled_sums(
+    backend: &mut dyn Backend,
+    model: &RandomModel,
+    chunk: usize,
+    with_reply: bool,
+) -> engine::Result<Vec<Row>> {
     let mut rig = rig(backend, model, KvType::F16)?;
     let adapter = adapted_feeds(&mut rig, model)?.swap_remove(0).adapter;
     let (tokens, zeros) = (tokens(40, 2), vec![0.0; model.program.width]);
@@ -98,8 +103,8 @@ fn pool(backend: &mut dyn Backend, model: &RandomModel, chunk: usize, with_reply
         let feed = |sequence| Feed::new(sequence, turn * chunk, part).with_outputs(0);
         let feeds = [
             Feed::new(0, turn * 2, &tokens[turn * 2..][..2]).with_outputs(1),
-            Feed { adapter: adapter.clone(), pool: Some((part.len(), sums[0].clone())), ..feed(1) },
-            Feed { pool: Some((1, zeros.clone())), ..feed(2) },
+            Feed { adapter: adapter.clone(), pooled: Some((part.len(), sums[0].clone())), ..feed(1) },
+            Feed { pooled: Some((1, zeros.clone())), ..feed(2) },
         ];
         replies.extend(rig.run(&feeds[usize::from(!with_reply)..])?);
         sums = rig.pooled()?;
@@ -108,13 +113,13 @@ fn pool(backend: &mut dyn Backend, model: &RandomModel, chunk: usize, with_reply
     Ok(sums.into_iter().map(|logits| Row { logits, pick: Default::default() }).chain(replies).collect())
 }
 
-/// A pool's sum does not depend on chunks or batch mates, and does not disturb a reply beside it.
+/// A pooled sum does not depend on chunks or batch mates, and does not disturb a reply beside it.
 pub fn pooling(pair: &mut Pair) -> Outcome {
     for (index, (model, is_exact)) in models().iter().enumerate() {
-        let whole = pool(pair.subject, model, 40, false)?;
-        let expected = pool(pair.trusted, model, 40, false)?;
+        let whole = pooled_sums(pair.subject, model, 40, false)?;
+        let expected = pooled_sums(pair.trusted, model, 40, false)?;
         compare(("pools", index), &whole, &expected, tolerance(pair, *is_exact))?;
-        let chunked = pool(pair.subject, model, 13, true)?;
+        let chunked = pooled_sums(pair.subject, model, 13, true)?;
         same(("chunked pools", index), &chunked[..2], &whole)?;
         let alone = rig(pair.subject, model, KvType::F16)?.run_sequence(0, &tokens(8, 2), 8)?;
         same(("beside pools", index), &chunked[2..], &alone.into_iter().skip(1).step_by(2).collect::<Vec<_>>())?;

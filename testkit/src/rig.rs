@@ -25,14 +25,14 @@ pub struct Feed {
     pub choice: Choice,
     pub adapter: Option<Adapted>,
     /// How many of the last rows are pooled, and the sum that they are added to.
-    pub pool: Option<(usize, Vec<f32>)>,
+    pub pooled: Option<(usize, Vec<f32>)>,
 }
 
 impl Feed {
     /// Every row is a greedy output.
     pub fn new(sequence: usize, position: usize, tokens: &[u32]) -> Self {
         let inputs = tokens.iter().map(|&token| Input::Token(token)).collect();
-        Self { sequence, position, inputs, outputs: tokens.len(), choice: Choice::Greedy, adapter: None, pool: None }
+        Self { sequence, position, inputs, outputs: tokens.len(), choice: Choice::Greedy, adapter: None, pooled: None }
     }
 
     pub fn with_outputs(self, outputs: usize) -> Self {
@@ -111,10 +111,10 @@ impl<'a> Rig<'a> {
         Ok(Arc::new(adapter.placed_at(Address::start_of(buffer))))
     }
 
-    /// The sums of the last pass's pools.
+    /// The sums of the last pass's pooled ranges.
     pub fn pooled(&mut self) -> Result<Vec<Vec<f32>>> {
-        let mut sums = vec![vec![0.0; self.program.width]; self.batch.pools.len()];
-        sums.iter_mut().enumerate().try_for_each(|(pool, sum)| self.backend.read_pool(pool, sum))?;
+        let mut sums = vec![vec![0.0; self.program.width]; self.batch.pooled_ranges.len()];
+        sums.iter_mut().enumerate().try_for_each(|(range, sum)| self.backend.read_pooled_sum(range, sum))?;
         Ok(sums)
     }
 
@@ -167,8 +167,8 @@ impl<'a> Rig<'a> {
                 self.batch.push_table(first, pages?);
             }
             self.batch.spans.last_mut().expect("a span was pushed").adapter = feed.adapter.clone();
-            if let Some((count, before)) = &feed.pool {
-                self.batch.pools.push(rows.end - count..rows.end);
+            if let Some((count, before)) = &feed.pooled {
+                self.batch.pooled_ranges.push(rows.end - count..rows.end);
                 self.batch.pooled_before.extend(before);
             }
             let after = (0..self.cache.state_pages).map(|_| self.new_page()).collect::<Result<Vec<_>>>()?;

@@ -10,7 +10,7 @@ use crate::{Feed, Rig, tiny};
 /// Passes of `rows` rows with the most and the fewest spans, outputs and pools.
 fn extreme_passes(rows: usize, width: usize) -> Vec<Vec<Feed>> {
     let feed = |sequence: usize, len: usize| Feed::new(sequence, 0, &tokens(len, sequence as u64));
-    let pooled = |sequence, len| Feed { pool: Some((len, vec![0.0; width])), ..feed(sequence, len).with_outputs(0) };
+    let pooled = |sequence, len| Feed { pooled: Some((len, vec![0.0; width])), ..feed(sequence, len).with_outputs(0) };
     vec![
         vec![feed(0, 1)],
         vec![feed(0, rows).with_outputs(0)],
@@ -33,7 +33,7 @@ pub fn extreme_passes_fit(backend: &mut dyn Backend, family: &str, rows: usize) 
         rig.backend.release_scratch();
         let unreserved = (rig.run(feeds).unwrap(), rig.pooled().unwrap());
 
-        let outputs = rig.batch.outputs.len() + rig.batch.pools.len();
+        let outputs = rig.batch.outputs.len() + rig.batch.pooled_ranges.len();
         let shape = PassShape { rows: rig.batch.inputs.len(), outputs, context_tokens: rows };
         let needed = rig.backend.scratch_needed(&model.program, &cache, shape).unwrap();
         rig.backend.release_scratch();

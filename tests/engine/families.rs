@@ -99,7 +99,7 @@ fn only_the_experts_that_a_pass_is_routed_to_are_fetched() {
     let (expected, whole) = (host.run_alone(&one_token), host.stats());
     // Two of 20 experts in each of two layers, each three f32 matrices of 32 by 64.
     let (routed, expert_bytes) = (4, 3 * 32 * 64 * 4);
-    // Giving up any expert costs room for all of one layer's, and for one layer without them. That leaves one shelf.
+    // Giving up any expert costs room for all of one layer's, and for one layer without them. That leaves one bank.
     host.set_budget(ram(whole.ram_bytes - 4 * expert_bytes)).unwrap();
     host.run(&request(tokens(3, 1), 30));
     host.run(&request(tokens(3, 3), 30));
@@ -111,7 +111,7 @@ fn only_the_experts_that_a_pass_is_routed_to_are_fetched() {
     }
     assert!(host.stats().layers_in_file == 0 && host.stats().layer_bytes_in_file > 0, "{:?}", host.stats());
     assert!((3..=routed).contains(&fetched[0]), "{fetched:?}");
-    assert_eq!(fetched[1], routed / 2, "the layer with the shelf keeps its recently used experts");
+    assert_eq!(fetched[1], routed / 2, "the layer with the bank keeps its recently used experts");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use engine::kv::{Kv, Need, PageMemory, Place, Scope, Tier};
+use engine::kv::{Kv, Need, PageMemory, Place, Scope, StateFrames, Tier};
 use engine::model::{CacheKind, PAGE_TOKENS};
 use engine::sched::{
     Chunk, ChunkKind, Config, EXTRA_OUTPUTS, Job, PassLimits, Planned, PromptOutputs, Ranking, Scheduler, SequenceId,
@@ -218,7 +218,7 @@ impl Simulation {
             for chunk in &self.pass {
                 let (entry, kv) = (self.scheduler.get(chunk.id).unwrap(), &self.scheduler.kv);
                 let expected = hashes(&(0..chunk.positions.end).map(|at| entry.job.token(at)).collect::<Vec<_>>());
-                for (page, (before, after)) in kv.state_frames(&entry.sequence).enumerate() {
+                for (page, StateFrames { before, after }) in kv.state_frames(&entry.sequence).enumerate() {
                     let state_at = |len: usize| Some([!expected[len.checked_sub(1)?] ^ page as u64; PAGE_TOKENS]);
                     let frames = &mut self.memory.frames[0];
                     assert_eq!(before.map(|frame| frames[frame]), state_at(chunk.positions.start), "a state is wrong");

@@ -285,8 +285,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn read_pool(&mut self, pool: usize, out: &mut [f32]) -> Result<()> {
-        let start = self.scratch.pool_starts[pool] * padded(out.len());
+    fn read_pooled_sum(&mut self, range: usize, out: &mut [f32]) -> Result<()> {
+        let start = self.scratch.pooled_starts[range] * padded(out.len());
         out.copy_from_slice(&self.scratch.residual.all_mut()[start..][..out.len()]);
         Ok(())
     }

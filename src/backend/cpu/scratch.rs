@@ -125,9 +125,9 @@ pub struct Scratch {
     pub query_tiles: Vec<QueryTile>,
     /// The span and position of each row.
     pub places: Vec<(usize, usize)>,
-    /// [`crate::backend::Batch::kept_rows`], and where in it each pool starts.
+    /// [`crate::backend::Batch::kept_rows`], and where in it each pooled range starts.
     pub kept_rows: Vec<usize>,
-    pub pool_starts: Vec<usize>,
+    pub pooled_starts: Vec<usize>,
     pub has_adapters: bool,
     /// `[row][adaptable matrix][rank]`: an op's input, taken down by each row's adapter.
     pub low: Region<f32>,
@@ -174,8 +174,9 @@ impl Scratch {
         self.places.extend(batch.rows());
         self.kept_rows.clear();
         self.kept_rows.extend(batch.kept_rows());
-        self.pool_starts.clear();
-        self.pool_starts.extend(batch.pools.iter().map(|pool| self.kept_rows.partition_point(|&row| row < pool.start)));
+        self.pooled_starts.clear();
+        self.pooled_starts
+            .extend(batch.pooled_ranges.iter().map(|range| self.kept_rows.partition_point(|&row| row < range.start)));
         self.query_tiles.clear();
         if program.is_encoder() {
             self.query_tiles.extend(batch.query_tiles(LANES));

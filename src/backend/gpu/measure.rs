@@ -3,8 +3,8 @@
 use super::Gpu;
 use super::args::{PEAK_MULTIPLIES_A_ROUND, PeakArgs, Tile};
 use super::device::Device;
+use super::host_layers::{HostLayerPolicy, HostLayers};
 use super::kernels::{Kernel, Launch};
-use super::route::{HostLayers, Router};
 use crate::Result;
 use crate::backend::Tuning;
 
@@ -33,7 +33,7 @@ impl Gpu {
     }
 
     pub fn set_host_layers(&mut self, host_layers: HostLayers) {
-        self.router = Router::new(host_layers, self.device.properties.likeness);
+        self.host_layer_policy = HostLayerPolicy::new(host_layers, self.device.properties.likeness);
     }
 
     /// The rate of int8 multiplications in a kernel that does nothing else.

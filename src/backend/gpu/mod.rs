@@ -8,10 +8,10 @@
 pub(super) mod args;
 mod buffers;
 mod commands;
-mod course;
 mod device;
 #[allow(unsafe_code)]
 pub(super) mod driver;
+mod host_layers;
 pub(super) mod kernels;
 #[cfg(feature = "internals")]
 mod measure;
@@ -19,12 +19,12 @@ mod ops;
 mod pacing;
 mod race;
 mod ring;
-mod route;
 mod run;
 mod scratch;
 mod slices;
 mod staging;
 mod tables;
+mod timing_model;
 mod trial;
 
 #[cfg(feature = "internals")]
@@ -34,15 +34,15 @@ use self::buffers::{Buffer, Buffers, Location};
 use self::commands::Command;
 use self::device::Device;
 use self::driver::{Driver, Event, Lane, Properties};
+use self::host_layers::HostLayerPolicy;
+pub use self::host_layers::HostLayers;
 use self::kernels::{Choices, Kernels, Launch};
 #[cfg(feature = "internals")]
 pub use self::measure::KernelTime;
-use self::ops::Encoder;
+use self::ops::CommandEncoder;
 pub(super) use self::ops::dense_matrices;
 pub use self::race::speed_ratio;
 use self::ring::Ring;
-pub use self::route::HostLayers;
-use self::route::Router;
 use self::run::Cursor;
 pub(super) use self::scratch::most_sliced_strips;
 use self::scratch::{Area, Extent, Needs, Scratch, padded};
@@ -102,7 +102,7 @@ pub struct Gpu {
     /// `None` between passes.
     cursor: Option<Cursor>,
     ring: Ring,
-    router: Router,
+    host_layer_policy: HostLayerPolicy,
     multiplier: Multiplier,
     cpu_products: u64,
     picks: Vec<Pick>,
@@ -127,7 +127,7 @@ impl Gpu {
             let _current = device.make_current()?;
             (Staging::new(&mut device)?, Ring::new(&mut device)?)
         };
-        let router = Router::new(settings.host_layers, device.properties.likeness);
+        let host_layer_policy = HostLayerPolicy::new(settings.host_layers, device.properties.likeness);
         Ok(Self {
             info: DeviceInfo { name, arithmetic, best_pass_rows: BEST_PASS_ROWS },
             device,
@@ -140,7 +140,7 @@ impl Gpu {
             commands: Vec::new(),
             group: Vec::new(),
             cursor: None,
-            router,
+            host_layer_policy,
             multiplier: Multiplier::new(settings.instruction_set, settings.pool),
             cpu_products: 0,
             picks: Vec::new(),
@@ -176,7 +176,7 @@ impl Gpu {
             }
         }
         self.logits = (batch.outputs.len(), padded(program.vocabulary));
-        self.pools = (batch.pools.len(), program.width);
+        self.pools = (batch.pooled_ranges.len(), program.width);
         Ok(())
     }
 
@@ -303,9 +303,9 @@ impl Backend for Gpu {
         self.ring.begin_pass();
         tables.build(pass, buffers, device.properties.multiprocessors)?;
         scratch.reserve(device, staging, &Needs::new(&**kernels, pass.program, Extent::of(pass, tables)))?;
-        let uses_cpu = self.router.begin(pass);
+        let uses_cpu = self.host_layer_policy.begin(pass);
         let multiprocessors = device.properties.multiprocessors;
-        Encoder {
+        CommandEncoder {
             kernels: &**kernels,
             buffers,
             scratch,
@@ -331,9 +331,9 @@ impl Backend for Gpu {
         let mut cursor = self.cursor.take().ok_or_else(|| error!(Internal, "no pass has begun"))?;
         let start = self.device.now();
         let progress = self.run(&mut cursor, pass, limit)?;
-        self.router.add_time(self.device.now() - start);
+        self.host_layer_policy.add_time(self.device.now() - start);
         if progress == Progress::Finished {
-            self.router.finish();
+            self.host_layer_policy.finish();
             self.collect_picks(&cursor, pass)?;
         } else {
             self.cursor = Some(cursor);
@@ -374,8 +374,8 @@ impl Backend for Gpu {
         self.read_row(Area::Logits, self.logits, output, out)
     }
 
-    fn read_pool(&mut self, pool: usize, out: &mut [f32]) -> Result<()> {
-        self.read_row(Area::Pools, self.pools, pool, out)
+    fn read_pooled_sum(&mut self, pool: usize, out: &mut [f32]) -> Result<()> {
+        self.read_row(Area::PooledSums, self.pools, pool, out)
     }
 
     fn read_routes(&mut self, is_routed: &mut [bool]) -> Result<()> {

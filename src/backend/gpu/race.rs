@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::course::Course;
+use super::timing_model::TimingModel;
 use crate::Result;
 use crate::backend::{Address, Backend, Limit, Progress};
 use crate::model::Program;
@@ -25,21 +25,28 @@ pub fn speed_ratio(
     pool: &SharedPool,
     spare_bytes: usize,
 ) -> Result<Option<f64>> {
-    let Some(course) = Course::largest(gpu, model, PROMPT_TOKENS, WANTED_BYTES, spare_bytes)? else { return Ok(None) };
+    let Some(timing_model) = TimingModel::largest(gpu, model, PROMPT_TOKENS, WANTED_BYTES, spare_bytes)? else {
+        return Ok(None);
+    };
     let time_turn = |backend: &mut dyn Backend| -> Result<Duration> {
-        let tensors = course.load(backend, pool)?;
-        let prompt = time_pass(backend, &course, &tensors, PROMPT_TOKENS);
-        let token = time_pass(backend, &course, &tensors, 1);
-        Course::unload(backend, &tensors);
+        let tensors = timing_model.load(backend, pool)?;
+        let prompt = time_pass(backend, &timing_model, &tensors, PROMPT_TOKENS);
+        let token = time_pass(backend, &timing_model, &tensors, 1);
+        TimingModel::unload(backend, &tensors);
         Ok(prompt? + token? * REPLY_TOKENS)
     };
     let on_gpu = time_turn(gpu)?;
     Ok(Some(time_turn(cpu)?.div_duration_f64(on_gpu)))
 }
 
-fn time_pass(backend: &mut dyn Backend, course: &Course, tensors: &[Address], rows: usize) -> Result<Duration> {
-    let batch = Course::batch(rows);
-    let pass = course.pass(tensors, &batch);
+fn time_pass(
+    backend: &mut dyn Backend,
+    timing_model: &TimingModel,
+    tensors: &[Address],
+    rows: usize,
+) -> Result<Duration> {
+    let batch = TimingModel::batch(rows);
+    let pass = timing_model.pass(tensors, &batch);
     let mut fastest = Duration::MAX;
     for _ in 0..ROUNDS {
         let start = Instant::now();

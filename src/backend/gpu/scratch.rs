@@ -6,9 +6,9 @@ use super::args::{
     CANDIDATES, ExpertTile, Form, MOST_SHARES, Picked, RUN, Route, SPLIT_WARPS, ShareBest, TILE, Tile, Top,
 };
 use super::device::{Device, Region};
+use super::host_layers::MOST_CPU_ROWS;
 use super::kernels::Kernels;
 use super::ops::dense_matrices;
-use super::route::MOST_CPU_ROWS;
 use super::staging::Staging;
 use super::tables::Tables;
 use crate::Result;
@@ -63,7 +63,7 @@ pub enum Area {
     Routes,
     Places,
     ExpertTiles,
-    Pools,
+    PooledSums,
     /// Of blocks that have finished. They are zero between kernels.
     Counters,
     Picks,
@@ -146,7 +146,7 @@ pub struct Extent {
     rows: usize,
     kept: usize,
     outputs: usize,
-    pools: usize,
+    pooled_ranges: usize,
     own_rows: usize,
     partials: usize,
     table_bytes: usize,
@@ -158,7 +158,7 @@ impl Extent {
             rows: batch.inputs.len(),
             kept: tables.kept_rows,
             outputs: batch.outputs.len(),
-            pools: batch.pools.len(),
+            pooled_ranges: batch.pooled_ranges.len(),
             own_rows: tables.own_rows,
             partials: tables.waves.iter().map(|wave| wave.partials.len()).max().unwrap_or(0),
             table_bytes: tables.bytes.len(),
@@ -167,7 +167,15 @@ impl Extent {
 
     pub fn largest(program: &Program, cache: &CacheLayout, shape: PassShape) -> Self {
         let (PassShape { rows, outputs, .. }, table_bytes) = (shape, Tables::most_bytes(program, cache, shape));
-        Self { rows, kept: rows, outputs, pools: outputs, own_rows: outputs, partials: shape.partials(), table_bytes }
+        Self {
+            rows,
+            kept: rows,
+            outputs,
+            pooled_ranges: outputs,
+            own_rows: outputs,
+            partials: shape.partials(),
+            table_bytes,
+        }
     }
 }
 
@@ -191,7 +199,7 @@ impl Needs {
 }
 
 fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
-    let Extent { mut rows, kept, outputs, pools, own_rows, partials, table_bytes } = extent;
+    let Extent { mut rows, kept, outputs, pooled_ranges, own_rows, partials, table_bytes } = extent;
     let mut needs = [0; AREAS];
     let mut need = |area: Area, bytes: usize| needs[area as usize] = needs[area as usize].max(bytes);
     let floats = |rows: usize, columns: usize| rows * padded(columns) * size_of::<f32>();
@@ -233,7 +241,7 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
             Op::Encoder(EncoderOp::Expand { .. }) => store(&[Area::Hidden]),
             Op::Encoder(EncoderOp::Pool { .. }) => {
                 store(&[Area::Projected]);
-                need(Area::Pools, floats(pools, program.width));
+                need(Area::PooledSums, floats(pooled_ranges, program.width));
             }
             Op::Qkv(_) => store(&QKV_AREAS),
             Op::Linear { .. } => store(&SIDE_AREAS),
@@ -298,8 +306,8 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
             }
             Op::Logits { head, .. } => {
                 need(Area::Logits, floats(outputs, head.rows));
-                need(Area::Projected, floats(if pools > 0 { rows } else { 0 }, program.width));
-                need(Area::Pools, floats(pools, program.width));
+                need(Area::Projected, floats(if pooled_ranges > 0 { rows } else { 0 }, program.width));
+                need(Area::PooledSums, floats(pooled_ranges, program.width));
             }
             Op::Sample => {
                 need(Area::Masses, floats(own_rows, program.vocabulary));

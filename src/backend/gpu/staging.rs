@@ -1,4 +1,6 @@
-//! A small pool of pinned buffers, so that copies to and from the device need not be waited for.
+//! A few pinned buffers, so that copies to and from the device need not be waited for.
+//!
+//! An upload's buffer is filled again only once its last copy has ended. Buffers grow, and never shrink.
 
 use super::device::{Device, HostAddress, HostId};
 use super::driver::{Event, Lane};
@@ -10,9 +12,9 @@ const SMALLEST_BYTES: usize = 64 << 10;
 const LARGEST_READ_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
-struct Growing(Option<(HostId, usize)>);
+struct PinnedBuffer(Option<(HostId, usize)>);
 
-impl Growing {
+impl PinnedBuffer {
     fn holds(&self, bytes: usize) -> bool {
         self.0.is_some_and(|(_, capacity)| bytes <= capacity)
     }
@@ -28,16 +30,16 @@ impl Growing {
 }
 
 struct Outbox {
-    memory: Growing,
+    memory: PinnedBuffer,
     sent: Event,
 }
 
 pub struct Staging {
     /// The most recently used is last.
     outboxes: Vec<Outbox>,
-    inbox: Growing,
+    inbox: PinnedBuffer,
     /// Apart from the inbox, which a paused pass still needs.
-    reading: Growing,
+    reading: PinnedBuffer,
     /// Uploads that found a buffer, and those that had to allocate one.
     pub reuses: u64,
     pub allocations: u64,
@@ -45,9 +47,15 @@ pub struct Staging {
 
 impl Staging {
     pub fn new(device: &mut Device) -> Result<Self> {
-        let outbox = |_| Ok(Outbox { memory: Growing::default(), sent: device.create_awaited_event()? });
+        let outbox = |_| Ok(Outbox { memory: PinnedBuffer::default(), sent: device.create_awaited_event()? });
         let outboxes = (0..OUTBOXES).map(outbox).collect::<Result<_>>()?;
-        Ok(Self { outboxes, inbox: Growing::default(), reading: Growing::default(), reuses: 0, allocations: 0 })
+        Ok(Self {
+            outboxes,
+            inbox: PinnedBuffer::default(),
+            reading: PinnedBuffer::default(),
+            reuses: 0,
+            allocations: 0,
+        })
     }
 
     /// Enqueues a copy of what `fill` writes. It waits only if every buffer is still being copied.

@@ -55,7 +55,7 @@ pub struct Tables {
     pub kept_rows: usize,
     /// Rows of a token table.
     pub looked_up: u64,
-    pub pool_starts: u64,
+    pub pooled_starts: u64,
     pub pooled_before: u64,
     /// An encoder's: each row's position and segment, and the tiles of its attention.
     pub places: u64,
@@ -135,8 +135,8 @@ impl Tables {
         self.tokens = append_each(bytes, batch.inputs.iter().map(token))?;
         self.kept = append_each(bytes, batch.kept_rows().map(|row| Ok(row as u32)))?;
         self.kept_rows = batch.kept_rows().count();
-        let start = |pool: usize| Ok(batch.pools[..pool].iter().map(|rows| rows.len() as u32).sum::<u32>());
-        self.pool_starts = append_each(bytes, (0..=batch.pools.len()).map(start))?;
+        let start = |range: usize| Ok(batch.pooled_ranges[..range].iter().map(|rows| rows.len() as u32).sum::<u32>());
+        self.pooled_starts = append_each(bytes, (0..=batch.pooled_ranges.len()).map(start))?;
         self.pooled_before = append(bytes, &batch.pooled_before);
         self.choices = append_each(bytes, batch.outputs.iter().map(choice))?;
         self.own_rows = own_rows as usize;
@@ -219,12 +219,12 @@ impl Tables {
             | Op::CapLogits { .. }
             | Op::Sample => 0,
         };
-        let pools = (outputs * (program.width + 1) + 1) * size_of::<u32>();
+        let pooling = (outputs * (program.width + 1) + 1) * size_of::<u32>();
         let states = (rows + 2 * outputs) * size_of::<u32>() + outputs * cache.state_pages * size_of::<[u64; 2]>();
         let terms = (outputs + 1) * program.ops.len() * MAX_ADAPTABLE * size_of::<Term>();
         let tables = 15 + program.ropes.len() + 4 * cache.groups.len();
         rows * ((2 + angles) * size_of::<u32>() + 2 * size_of::<RowAdapter>())
-            + pools
+            + pooling
             + states
             + terms
             + program.ops.iter().map(for_op).sum::<usize>()

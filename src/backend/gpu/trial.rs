@@ -1,15 +1,15 @@
 //! Chooses among a back end's [`Options`] at load, by timing them on the card.
 //!
-//! Each in turn races the best so far over a [`Course`], and takes its place only if it runs, gives the same bits and
+//! Each in turn races the best so far over a [`TimingModel`], and takes its place only if it runs, gives the same bits and
 //! is clearly faster. The trial leaves nothing on the card.
 
 use super::Gpu;
 use super::args::TILE;
-use super::course::Course;
 use super::device::Device;
 use super::driver::Lane;
 use super::kernels::{Launch, Options};
 use super::scratch::{Area, padded};
+use super::timing_model::TimingModel;
 use crate::backend::{Backend, Pass, Tuning};
 use crate::model::Program;
 use crate::pool::SharedPool;
@@ -17,21 +17,21 @@ use crate::{ErrorKind, Result};
 
 /// Cards have up to 1 MB of L2 cache for each multiprocessor.
 const BYTES_A_MULTIPROCESSOR: usize = 2 << 20;
-/// The fastest round counts. A runner's first has no graph yet, and its second builds one.
+/// The fastest round counts. A candidate's first has no graph yet, and its second builds one.
 const ROUNDS: usize = 5;
 /// A smaller gain may be noise.
 const LEAST_GAIN: f32 = 1.02;
 
 /// A pass, encoded with one choice of kernels.
-struct Runner {
+struct Candidate {
     tuning: Tuning,
     launches: Vec<Launch>,
 }
 
-impl Runner {
+impl Candidate {
     /// As a graph where it can, since decoding runs as one.
     fn enqueue(&self, device: &mut Device) -> Result<()> {
-        // Graphs are told apart by a place in a pass, which here only has to differ between runners.
+        // Graphs are told apart by a place in a pass, which here only has to differ between candidates.
         device.launch_recurring(self.tuning.0, &self.launches)
     }
 }
@@ -45,13 +45,13 @@ impl Gpu {
             return Ok(());
         }
         let wanted_bytes = self.device.properties.multiprocessors * BYTES_A_MULTIPROCESSOR;
-        let Some(course) = Course::largest(self, model, options.rows, wanted_bytes, spare_bytes)? else {
+        let Some(timing_model) = TimingModel::largest(self, model, options.rows, wanted_bytes, spare_bytes)? else {
             return Ok(());
         };
-        let batch = Course::batch(options.rows);
-        let fastest = course.load(self, pool).and_then(|tensors| {
-            let fastest = self.find_fastest(options, course.pass(&tensors, &batch));
-            Course::unload(self, &tensors);
+        let batch = TimingModel::batch(options.rows);
+        let fastest = timing_model.load(self, pool).and_then(|tensors| {
+            let fastest = self.find_fastest(options, timing_model.pass(&tensors, &batch));
+            TimingModel::unload(self, &tensors);
             fastest
         });
         self.choices.forced_tuning = None;
@@ -81,17 +81,17 @@ impl Gpu {
         Ok(best.tuning)
     }
 
-    fn encode_with(&mut self, tuning: Tuning, pass: Pass) -> Result<Runner> {
+    fn encode_with(&mut self, tuning: Tuning, pass: Pass) -> Result<Candidate> {
         self.choices.forced_tuning = Some(tuning);
         self.begin(pass)?;
         let launches = self.commands.iter().filter_map(|command| command.launch().copied()).collect();
-        Ok(Runner { tuning, launches })
+        Ok(Candidate { tuning, launches })
     }
 
     /// They take turns, so that a card whose clock is still rising favours neither. The challenger runs last.
-    fn is_faster(&mut self, challenger: &Runner, best: &Runner) -> Result<bool> {
+    fn is_faster(&mut self, challenger: &Candidate, best: &Candidate) -> Result<bool> {
         let turns = [best, challenger].repeat(ROUNDS);
-        let seconds = self.time_each(&turns, 1, |device, runner| runner.enqueue(device))?;
+        let seconds = self.time_each(&turns, 1, |device, candidate| candidate.enqueue(device))?;
         let fastest = |turn: usize| seconds[turn..].iter().step_by(2).copied().fold(f32::INFINITY, f32::min);
         Ok(fastest(1) * LEAST_GAIN < fastest(0))
     }

@@ -14,7 +14,7 @@ use crate::sample::{Adjustment, Choice, Sampling, mask_words};
 /// A device may sum a row's exponentials in an order of its own. An f32 sum of a million terms is good to about this.
 const LOGPROB_TOLERANCE: f32 = 2e-3;
 /// For a device that rounds otherwise. The sums are of a few normalized values.
-const POOL_TOLERANCE: f32 = 1e-4;
+const POOLING_TOLERANCE: f32 = 1e-4;
 const POOLED_ROWS: usize = 2;
 
 struct Results {
@@ -30,7 +30,7 @@ pub fn check(pair: &mut Pair, vocabulary: usize) -> Result<()> {
         let mut bench = Bench::new(backend, pair.pool, &probe, &weights, KvType::F16, batch.inputs.len())?;
         bench.run_batch(&batch)?;
         let mut pooled = vec![0.0; probe.program.width];
-        bench.backend.read_pool(0, &mut pooled)?;
+        bench.backend.read_pooled_sum(0, &mut pooled)?;
         Ok(Results { picks: bench.backend.picks().to_vec(), pooled })
     };
     let expected = run(pair.cpu)?;
@@ -56,9 +56,9 @@ pub fn check(pair: &mut Pair, vocabulary: usize) -> Result<()> {
             ensure!(is_close, Device, "{way} has a log probability of {got} where the CPU gives {expected}");
         }
     }
-    let pool_tolerance = if likeness == Likeness::Close { POOL_TOLERANCE } else { 0.0 };
+    let pooling_tolerance = if likeness == Likeness::Close { POOLING_TOLERANCE } else { 0.0 };
     let is_close =
-        got.pooled.iter().zip(&expected.pooled).all(|(got, expected)| (got - expected).abs() <= pool_tolerance);
+        got.pooled.iter().zip(&expected.pooled).all(|(got, expected)| (got - expected).abs() <= pooling_tolerance);
     ensure!(is_close, Device, "the sum of an embedding's rows differs from the CPU's");
     Ok(())
 }
@@ -86,7 +86,7 @@ fn every_way_to_pick(vocabulary: usize, width: usize) -> (Batch, [&'static str; 
     let ways = ["a greedy pick", "a greedy pick with a mask", "a draw with a mask, penalties and filters", "a draw"];
 
     let rows = batch.push_span(0, (0..ways.len() + POOLED_ROWS).map(|_| Input::Token(rng.u32(..vocabulary as u32))));
-    batch.pools.push(ways.len()..rows.end);
+    batch.pooled_ranges.push(ways.len()..rows.end);
     batch.pooled_before = vec![1.0; width];
     (batch, ways)
 }

@@ -48,13 +48,13 @@ fn run(bench: &mut Bench, probe: &Probe, texts: &[usize]) -> Result<Vec<Row>> {
         let token = |position: usize| Input::Token(((position * 37 + text) % probe.program.vocabulary) as u32);
         let rows = batch.push_span(0, (0..TEXT_TOKENS[text]).map(token));
         batch.spans.last_mut().expect("a span was pushed").second_segment = Some(rows.len() / 2);
-        batch.pools.push(rows.start + rows.len() / 2..rows.end);
+        batch.pooled_ranges.push(rows.start + rows.len() / 2..rows.end);
     }
     batch.pooled_before.resize(texts.len() * probe.program.width, 0.0);
     bench.run_batch(&batch)?;
-    let read = |(pool, &index): (usize, &usize)| {
+    let read = |(range, &index): (usize, &usize)| {
         let mut sum = vec![0.0; probe.program.width];
-        bench.backend.read_pool(pool, &mut sum)?;
+        bench.backend.read_pooled_sum(range, &mut sum)?;
         Ok(Row { sequence: Sequence::Plain, index, logits: sum })
     };
     texts.iter().enumerate().map(read).collect()

@@ -14,6 +14,7 @@ use crate::engine::session::History;
 use crate::engine::stepper::Stepper;
 use crate::error::error;
 use crate::headroom::claim;
+use crate::kv::{CachedPrefix, LocatedTable};
 use crate::model::PAGE_TOKENS;
 use crate::{Error, Result, interrupt};
 
@@ -118,7 +119,7 @@ impl Writer<'_> {
     /// Writes as much of the session's KV as the cache has.
     fn put_kv(&mut self, history: &History) -> Result<Option<SavedKv>> {
         for _ in 0..ATTEMPTS {
-            let (len, found) = self.driver.between_steps(|stepper| {
+            let CachedPrefix { len, tables: found } = self.driver.between_steps(|stepper| {
                 let whole = stepper.scheduler.kv.whole_pages(history.scope, &history.tokens);
                 Ok(stepper.scheduler.kv.locate(history.scope, &history.tokens[..whole]))
             })?;
@@ -133,13 +134,13 @@ impl Writer<'_> {
                 PageName { prefix, table, index }
             };
             let names_in = |table: usize| {
-                let (first, places) = &found[table];
+                let LocatedTable { first, places } = &found[table];
                 (*first..first + places.len()).map(move |index| name(table, index))
             };
             let names = (0..found.len()).flat_map(names_in).filter(|name| !self.written.contains_key(name)).collect();
             if self.put_pages(Copying { history, tokens, names, copied_bytes: 0 })? {
                 let table = |table: usize| SavedTable {
-                    first: found[table].0,
+                    first: found[table].first,
                     pages: names_in(table).map(|name| self.written[&name]).collect(),
                 };
                 return Ok(Some(SavedKv { tokens: len, tables: (0..found.len()).map(table).collect() }));
@@ -190,10 +191,10 @@ impl Copying<'_> {
                 return Ok(true);
             }
         }
-        let (len, found) = stepper.scheduler.kv.locate(self.history.scope, self.tokens);
+        let CachedPrefix { len, tables: found } = stepper.scheduler.kv.locate(self.history.scope, self.tokens);
         let page_bytes = stepper.runner.sizes.cache.page_bytes;
         while let Some(name) = self.names.get(self.copied_bytes / page_bytes).filter(|_| !buffer.is_empty()) {
-            let (first, places) = &found[name.table];
+            let LocatedTable { first, places } = &found[name.table];
             let place = name.index.checked_sub(*first).and_then(|index| places.get(index));
             let Some(&place) = place.filter(|_| len == self.tokens.len()) else { return Ok(false) };
 

@@ -61,7 +61,7 @@ impl Stepper {
     }
 
     pub(super) fn rebalance(&mut self, limit: Limit) -> Result<Work> {
-        self.runner.ease_squeezes()?;
+        self.runner.ease_backoffs()?;
         if self.runner.copies_queued() > MOST_QUEUED_COPIES {
             self.runner.copy_piece(limit)?;
             return Ok(Work::Piece);
@@ -132,7 +132,7 @@ impl Stepper {
             self.rebalancing.plan_changed = true;
             return Ok(true);
         }
-        drafter.runner.ease_squeezes()?;
+        drafter.runner.ease_backoffs()?;
         if drafter.runner.is_settled() {
             return Ok(false);
         }

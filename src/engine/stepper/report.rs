@@ -106,8 +106,8 @@ impl Stepper {
         let device_bytes = stats.weight_bytes + stats.kv_bytes + stats.adapter_bytes + stats.scratch_bytes;
 
         let layers_in = |home| {
-            let (layers, bytes) = budget.tiers.layers_in(home);
-            (layers as u64, bytes as u64)
+            let layers = budget.tiers.layers_in(home);
+            (layers.count as u64, layers.bytes as u64)
         };
         (stats.layers_in_file, stats.layer_bytes_in_file) = layers_in(Home::File);
         if self.runner.sizes.has_host_tier {

@@ -24,13 +24,13 @@ pub struct Reference {
     buffers: Vec<Vec<u8>>,
     logits: Vec<Vec<f32>>,
     picks: Vec<Pick>,
-    pools: Rows,
+    pooled_sums: Rows,
 }
 
 impl Default for Reference {
     fn default() -> Self {
         let info = DeviceInfo { name: "reference".into(), arithmetic: "reference".into(), best_pass_rows: 256 };
-        Self { info, buffers: Vec::new(), logits: Vec::new(), picks: Vec::new(), pools: Vec::new() }
+        Self { info, buffers: Vec::new(), logits: Vec::new(), picks: Vec::new(), pooled_sums: Vec::new() }
     }
 }
 
@@ -89,8 +89,8 @@ impl Reference {
 
     fn sum_pools(&mut self, pass: Pass, states: Rows) {
         let mut pooled = states.into_iter();
-        self.pools = pass.batch.pooled_before.chunks(pass.program.width).map(<[f32]>::to_vec).collect();
-        for (sum, rows) in self.pools.iter_mut().zip(&pass.batch.pools) {
+        self.pooled_sums = pass.batch.pooled_before.chunks(pass.program.width).map(<[f32]>::to_vec).collect();
+        for (sum, rows) in self.pooled_sums.iter_mut().zip(&pass.batch.pooled_ranges) {
             for state in pooled.by_ref().take(rows.len()) {
                 sum.iter_mut().zip(state).for_each(|(sum, x)| *sum += x);
             }
@@ -321,8 +321,8 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn read_pool(&mut self, pool: usize, out: &mut [f32]) -> Result<()> {
-        out.copy_from_slice(&self.pools[pool]);
+    fn read_pooled_sum(&mut self, range: usize, out: &mut [f32]) -> Result<()> {
+        out.copy_from_slice(&self.pooled_sums[range]);
         Ok(())
     }
 }

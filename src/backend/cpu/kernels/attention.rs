@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::math::{LEAST_EXPONENT, exp, exp_of_negative, vectors, vectors_mut};
 use super::pairs::{ByteCells, LENGTH, PairCells, PairTile, WordCells, Words};
-use super::tile::{Ahead, run_tiles};
+use super::tile::{Prefetcher, run_tiles};
 use crate::backend::SEGMENT_TOKENS;
 use crate::backend::cpu::simd::{InstructionSet, LANES, Simd, with_simd};
 use crate::model::{KvType, PAGE_TOKENS};
@@ -68,7 +68,7 @@ fn attend<S: Simd, C: PairCells<S>>(s: S, form: C, segment: &Segment, queries: Q
             (false, 0) => segment.pages[pages.start][1].as_ptr(),
             (false, _) => segment.next,
         };
-        Ahead::new::<S>(next, count, S::TILE_TOKENS)
+        Prefetcher::new::<S>(next, count, S::TILE_TOKENS)
     };
 
     // `[part][key]`.

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::inputs::Int16Group;
 use super::math::ROUNDER;
 use super::pairs::{LEAST_LENGTH, LENGTH, PairCells, PairTile, WordCells, Words};
-use super::tile::{Ahead, Lanes, Tile, first, half_of, run_tiles, tile_count};
+use super::tile::{Lanes, Prefetcher, Tile, first, half_of, run_tiles, tile_count};
 use crate::backend::cpu::simd::{LANES, Simd, pairs};
 use crate::weights::packed::{GROUP, STRIP};
 
@@ -72,7 +72,7 @@ pub fn strip<'a, S: Simd, H: HalfFloat>(
 ) {
     if let [total] = totals {
         for (group, inputs) in groups {
-            let mut ahead = Ahead::in_passes(group.as_ptr_range().end, 2);
+            let mut ahead = Prefetcher::in_passes(group.as_ptr_range().end, 2);
             let (form, scales) = measure::<S, H>(s, group, &mut ahead);
             let mut dots = [0; STRIP];
             let sums = Words { words: &mut dots[..], stride: STRIP };
@@ -84,7 +84,7 @@ pub fn strip<'a, S: Simd, H: HalfFloat>(
     let mut room: RoundedGroup = bytemuck::Zeroable::zeroed();
     for (group, inputs) in groups {
         let passes = 2 + tile_count::<S>(inputs.len(), S::TILE_TOKENS);
-        let mut ahead = Ahead::in_passes(group.as_ptr_range().end, passes);
+        let mut ahead = Prefetcher::in_passes(group.as_ptr_range().end, passes);
         let (form, scales) = measure::<S, H>(s, group, &mut ahead);
         for (cell, out) in group.chunks_exact(CELL_BYTES).zip(&mut room.0) {
             ahead.keep_pace(CELL_BYTES);
@@ -96,7 +96,7 @@ pub fn strip<'a, S: Simd, H: HalfFloat>(
 
 /// Finds how to round each row of a group, and the scales of the results.
 #[inline(always)]
-fn measure<S: Simd, H: HalfFloat>(s: S, group: &[u8], ahead: &mut Ahead) -> (Rounding<S, H>, [S::F; 2]) {
+fn measure<S: Simd, H: HalfFloat>(s: S, group: &[u8], ahead: &mut Prefetcher) -> (Rounding<S, H>, [S::F; 2]) {
     let mut squares = [[s.splat(0.0); 2]; 2];
     for cell in group.chunks_exact(CELL_BYTES) {
         ahead.keep_pace(CELL_BYTES);
@@ -122,7 +122,7 @@ fn multiply_rounded<S: Simd>(
     scales: [S::F; 2],
     inputs: &[Int16Group],
     totals: &mut [Lanes],
-    mut ahead: Ahead,
+    mut ahead: Prefetcher,
 ) {
     s.vectorize(
         #[inline(always)]

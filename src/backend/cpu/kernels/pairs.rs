@@ -3,7 +3,7 @@
 //! Values are rounded as vectors of length [`LENGTH`], so that no dot product of two of them overflows.
 
 use super::math::{sum_of_squares, vectors};
-use super::tile::{Ahead, Tile, first};
+use super::tile::{Prefetcher, Tile, first};
 use crate::backend::cpu::simd::{LANES, Simd};
 use crate::weights::packed::STRIP;
 
@@ -67,7 +67,7 @@ pub struct PairTile<'a, S, C> {
     pub sums: Words<&'a mut [i32]>,
     /// Whether the sums go on from what they hold.
     pub resumes: bool,
-    pub ahead: Ahead,
+    pub ahead: Prefetcher,
 }
 
 /// A token's sums for one half of the lanes.

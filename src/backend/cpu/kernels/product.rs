@@ -6,7 +6,7 @@ use super::half_floats::{self, Bf16, F16, HalfFloat};
 use super::inputs::{FloatBlock, Inputs};
 use super::quantized;
 pub use super::tile::Lanes;
-use super::tile::{Ahead, Tile, add_parts, first, run_tiles};
+use super::tile::{Prefetcher, Tile, add_parts, first, run_tiles};
 use crate::backend::cpu::simd::{InstructionSet, Simd, with_simd};
 use crate::weights::packed::{GROUP, GROUP_BLOCKS, group_bytes};
 use crate::weights::{WeightType, match_quantized};
@@ -69,7 +69,7 @@ impl<'a> Job<'a> {
     #[inline(always)]
     fn floats<S: Simd>(self, s: S, inputs: Inputs<'a>) {
         for (group, inputs) in self.groups(self.kind, inputs.f32.as_chunks().0) {
-            let ahead = Ahead::new::<S>(group.as_ptr_range().end, inputs.len(), S::TILE_TOKENS);
+            let ahead = Prefetcher::new::<S>(group.as_ptr_range().end, inputs.len(), S::TILE_TOKENS);
             run_tiles::<S, _>(inputs.len(), &mut FloatTile { s, group, inputs, totals: self.totals, ahead });
         }
     }
@@ -80,7 +80,7 @@ struct FloatTile<'a, S> {
     group: &'a [u8],
     inputs: &'a [[FloatBlock; GROUP_BLOCKS]],
     totals: &'a mut [Lanes],
-    ahead: Ahead,
+    ahead: Prefetcher,
 }
 
 impl<S: Simd> Tile for FloatTile<'_, S> {

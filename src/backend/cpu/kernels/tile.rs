@@ -9,12 +9,12 @@ pub type Lanes = [f32; STRIP];
 
 /// Fetches memory that comes next while the tiles of the present piece run, a share in each.
 #[derive(Clone, Copy)]
-pub struct Ahead {
+pub struct Prefetcher {
     next: *const u8,
     step: usize,
 }
 
-impl Ahead {
+impl Prefetcher {
     #[inline(always)]
     pub fn new<S: Simd>(start: *const u8, tokens: usize, tile_tokens: usize) -> Self {
         Self::in_passes(start, tile_count::<S>(tokens, tile_tokens))

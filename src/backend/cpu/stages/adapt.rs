@@ -1,6 +1,6 @@
 //! Adapters: one stage before an op's products takes their input down, and each product's tasks add the rest.
 
-use super::{Context, Runner};
+use super::{Context, StageRunner};
 use crate::backend::cpu::kernels::low_rank;
 use crate::backend::cpu::kernels::product::Lanes;
 use crate::backend::cpu::memory::run;
@@ -32,7 +32,7 @@ impl Context<'_> {
         bytemuck::cast_slice(unsafe { self.buffers.get(at.buffer).read(bytes) })
     }
 
-    pub(super) fn lower_inputs(&self, runner: &mut Runner) -> bool {
+    pub(super) fn lower_inputs(&self, runner: &mut StageRunner) -> bool {
         let op = self.op();
         let is_hidden = matches!(op, Op::Project { input: ProjectInput::Hidden, .. } | Op::SharedExpert { .. });
         let inputs = if is_hidden { &self.scratch.hidden } else { &self.scratch.inputs };

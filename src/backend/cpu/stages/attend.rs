@@ -1,6 +1,6 @@
 //! Runs an [`crate::backend::AttentionPlan`]: each of its tasks once per key and value head, then the fold.
 
-use super::{Context, Runner};
+use super::{Context, StageRunner};
 use crate::backend::cpu::kernels::attention::{
     Queries, SEGMENT_PAGES, Segment, attend_segment, fold, query_words, sum_with_sink,
 };
@@ -18,7 +18,7 @@ impl Context<'_> {
         &self.scratch.plans[self.pass.cache.slots[layer].group]
     }
 
-    pub(super) fn attend(&self, layer: usize, runner: &mut Runner) -> bool {
+    pub(super) fn attend(&self, layer: usize, runner: &mut StageRunner) -> bool {
         let tasks = &self.plan(layer).tasks;
         // Head by head, so that tiles which read the same keys follow one another.
         let task = |index: usize| (&tasks[index % tasks.len()], index / tasks.len());
@@ -111,7 +111,7 @@ impl Context<'_> {
         is_gated: bool,
         sinks: Option<Vector>,
         consumer: &Matrix,
-        runner: &mut Runner,
+        runner: &mut StageRunner,
     ) -> bool {
         let heads = self.pass.program.heads(layer);
         let (plan, stored) = (self.plan(layer), heads.stored_size());

@@ -1,6 +1,6 @@
 //! The short convolution. A row needs only the products of the rows before it, so all rows run side by side.
 
-use super::{Context, Runner};
+use super::{Context, StageRunner};
 use crate::backend::Address;
 use crate::backend::cpu::kernels::math::{vectors, vectors_mut};
 use crate::backend::cpu::memory::run;
@@ -13,7 +13,7 @@ const FILTERED: usize = 2;
 
 impl Context<'_> {
     /// Makes the filtered rows the input of `consumer`.
-    pub(super) fn convolve(&self, op: &Convolution, consumer: &Matrix, runner: &mut Runner) -> bool {
+    pub(super) fn convolve(&self, op: &Convolution, consumer: &Matrix, runner: &mut StageRunner) -> bool {
         let (channels, remembered) = (op.channels(), op.taps - 1);
         let (page, offset) = self.pass.cache.state_slot(op.state);
         let bytes = |page: Address| run(page.offset + offset, op.state_len() * size_of::<f32>());

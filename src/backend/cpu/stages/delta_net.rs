@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::{Context, Runner};
+use super::{Context, StageRunner};
 use crate::backend::cpu::kernels::delta_rule::{self, Token};
 use crate::backend::cpu::kernels::math;
 use crate::backend::cpu::memory::run;
@@ -33,7 +33,7 @@ impl Context<'_> {
         op: &DeltaNet,
         stage: usize,
         consumer: &Matrix,
-        runner: &mut Runner,
+        runner: &mut StageRunner,
     ) -> Option<bool> {
         let (shape, spans) = (op.shape, &self.pass.batch.spans);
         let (most, matrix_len) = (delta_task_tokens(shape), shape.key_size * shape.value_size);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Context, Runner};
+use super::{Context, StageRunner};
 use crate::backend::cpu::kernels::encoder::{self, Head};
 use crate::backend::cpu::kernels::product::Lanes;
 use crate::backend::cpu::kernels::{gates, math};
@@ -20,7 +20,7 @@ impl<'a> Context<'a> {
         op: &EncoderOp,
         stage: usize,
         consumer: impl Fn() -> &'a Matrix,
-        runner: &mut Runner,
+        runner: &mut StageRunner,
     ) -> Option<bool> {
         match op {
             EncoderOp::AddPositions { positions, segments } => {
@@ -46,7 +46,7 @@ impl<'a> Context<'a> {
         }
     }
 
-    fn add_positions(&self, positions: Vector, segments: Vector, runner: &mut Runner) -> bool {
+    fn add_positions(&self, positions: Vector, segments: Vector, runner: &mut StageRunner) -> bool {
         let width = self.pass.program.width;
         self.each_row(runner, &|_, row| {
             let (span, position) = self.scratch.places[row];
@@ -61,7 +61,7 @@ impl<'a> Context<'a> {
     }
 
     /// Also makes each row the input of the next op's matrices, while it is in cache.
-    fn layer_norm(&self, norm: Norm, bias: Vector, runner: &mut Runner) -> bool {
+    fn layer_norm(&self, norm: Norm, bias: Vector, runner: &mut StageRunner) -> bool {
         let next = self.pass.program.ops.get(self.cursor.op + 1);
         let matrices = if let Some(Op::Encoder(next)) = next { next.matrices() } else { &[] };
         let (norm, bias) = (self.norm(norm), self.vector(bias));
@@ -93,7 +93,7 @@ impl<'a> Context<'a> {
         totals
     }
 
-    fn make_qkv(&self, matrices: &[Matrix; 3], biases: &[Vector; 3], runner: &mut Runner) -> bool {
+    fn make_qkv(&self, matrices: &[Matrix; 3], biases: &[Vector; 3], runner: &mut StageRunner) -> bool {
         let strips = matrices[0].rows.div_ceil(STRIP);
         self.each_unit(&matrices[0], (matrices.len() * strips, STRIP), runner, &|own, unit, tokens| {
             let (part, strip) = (unit / strips, unit % strips);
@@ -107,7 +107,7 @@ impl<'a> Context<'a> {
     }
 
     /// A task takes a tile of queries through a few heads, whose columns fill whole blocks of the consumer's input.
-    fn attend_both_ways(&self, heads: Heads, consumer: &Matrix, runner: &mut Runner) -> bool {
+    fn attend_both_ways(&self, heads: Heads, consumer: &Matrix, runner: &mut StageRunner) -> bool {
         let (width, stride) = (consumer.columns, padded(consumer.columns));
         let task_columns = attention_task_columns(heads);
         let runs = width.div_ceil(task_columns);
@@ -149,7 +149,7 @@ impl<'a> Context<'a> {
         })
     }
 
-    fn expand(&self, matrix: &Matrix, bias: Vector, consumer: &Matrix, runner: &mut Runner) -> bool {
+    fn expand(&self, matrix: &Matrix, bias: Vector, consumer: &Matrix, runner: &mut StageRunner) -> bool {
         let form = consumer.kind.input_type();
         self.each_unit(matrix, (matrix.rows.div_ceil(STRIP), STRIP), runner, &|own, strip, tokens| {
             let totals = self.biased_strip(own, matrix, bias, strip, &tokens);
@@ -164,7 +164,7 @@ impl<'a> Context<'a> {
     }
 
     /// Its results replace the residual.
-    fn ranking_head(&self, head: &RankingHead, runner: &mut Runner) -> bool {
+    fn ranking_head(&self, head: &RankingHead, runner: &mut StageRunner) -> bool {
         self.each_unit(&head.matrix, (head.matrix.rows.div_ceil(STRIP), STRIP), runner, &|own, strip, tokens| {
             let totals = self.biased_strip(own, &head.matrix, head.bias, strip, &tokens);
             with_simd!(self.set, |s| gates::soft_cap(s, totals.as_flattened_mut(), 1.0));

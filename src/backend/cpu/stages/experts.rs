@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{Context, Runner};
+use super::{Context, StageRunner};
 use crate::backend::cpu::kernels::product::Lanes;
 use crate::backend::cpu::kernels::{gates, math};
 use crate::backend::cpu::memory::run;
@@ -21,7 +21,7 @@ const DOWN_STRIPS: usize = 4;
 type RunTask<'a> = dyn Fn(&mut Workspace, usize, usize, Range<usize>) + Sync + 'a;
 
 impl Context<'_> {
-    pub(super) fn route(&self, routing: &Routing, runner: &mut Runner) -> bool {
+    pub(super) fn route(&self, routing: &Routing, runner: &mut StageRunner) -> bool {
         let Routing { experts, chosen, .. } = *routing;
         let [biases, scales] = [routing.biases, routing.scales].map(|vector| vector.map(|vector| self.vector(vector)));
         self.each_row(runner, &|own, row| {
@@ -39,7 +39,7 @@ impl Context<'_> {
         })
     }
 
-    pub(super) fn sort_routes(&self, experts: usize, chosen: usize, runner: &mut Runner) -> bool {
+    pub(super) fn sort_routes(&self, experts: usize, chosen: usize, runner: &mut StageRunner) -> bool {
         let (side, slots) = (&self.scratch.side, self.rows * chosen);
         runner(1, &|_, _| {
             // SAFETY: the stage has this one task.
@@ -64,7 +64,7 @@ impl Context<'_> {
         })
     }
 
-    pub(super) fn experts(&self, mixture: &MixtureOfExperts, stage: usize, runner: &mut Runner) -> Option<bool> {
+    pub(super) fn experts(&self, mixture: &MixtureOfExperts, stage: usize, runner: &mut StageRunner) -> Option<bool> {
         let by_slot = Context { rows: self.rows * self.scratch.side.chosen, ..*self };
         Some(match stage {
             0 => self.scatter_inputs(&by_slot, mixture.norm, &mixture.experts[0], runner),
@@ -83,7 +83,7 @@ impl Context<'_> {
     }
 
     /// Gives `work` an expert, one of `units` parts of its rows, and a run of its slots.
-    fn each_run(&self, units: usize, runner: &mut Runner, work: &RunTask) -> bool {
+    fn each_run(&self, units: usize, runner: &mut StageRunner, work: &RunTask) -> bool {
         // SAFETY: runs were written by the op before.
         let runs = unsafe { self.scratch.side.runs.read(0..self.scratch.side.run_count.read(0..1)[0]) };
         runner(runs.len() * units, &|own, task| {
@@ -92,7 +92,7 @@ impl Context<'_> {
         })
     }
 
-    fn scatter_inputs(&self, by_slot: &Self, norm: Norm, expert: &Expert, runner: &mut Runner) -> bool {
+    fn scatter_inputs(&self, by_slot: &Self, norm: Norm, expert: &Expert, runner: &mut StageRunner) -> bool {
         self.each_row(runner, &|own, row| {
             let values = self.normalized_row(own, norm, row);
             for route in self.routes(row) {
@@ -105,7 +105,7 @@ impl Context<'_> {
     fn experts_gate_up(
         &self,
         MixtureOfExperts { experts, gating, .. }: &MixtureOfExperts,
-        runner: &mut Runner,
+        runner: &mut StageRunner,
     ) -> bool {
         self.each_run(experts[0].gate.rows.div_ceil(STRIP), runner, &|own, expert, strip, slots| {
             let Expert { gate, up, down } = &experts[expert];
@@ -137,7 +137,11 @@ impl Context<'_> {
         with_simd!(self.set, |_s| totals.iter_mut().for_each(|total| math::add(total, biases)));
     }
 
-    fn experts_down(&self, MixtureOfExperts { experts, gating, .. }: &MixtureOfExperts, runner: &mut Runner) -> bool {
+    fn experts_down(
+        &self,
+        MixtureOfExperts { experts, gating, .. }: &MixtureOfExperts,
+        runner: &mut StageRunner,
+    ) -> bool {
         let strips = experts[0].down.rows.div_ceil(STRIP);
         self.each_run(strips.div_ceil(DOWN_STRIPS), runner, &|own, expert, unit, slots| {
             let totals = &mut own.totals.all_mut()[..slots.len()];
@@ -155,7 +159,7 @@ impl Context<'_> {
         })
     }
 
-    fn add_expert_outputs(&self, shared: Option<Shared>, runner: &mut Runner) -> bool {
+    fn add_expert_outputs(&self, shared: Option<Shared>, runner: &mut StageRunner) -> bool {
         self.each_row(runner, &|own, row| {
             let sum = &mut own.row.all_mut()[..self.row(row).len()];
             sum.fill(0.0);

@@ -10,7 +10,7 @@ mod convolution;
 mod delta_net;
 mod encoder;
 mod experts;
-mod pool;
+mod pooling;
 mod products;
 mod qkv;
 mod rows;
@@ -37,7 +37,7 @@ pub struct Cursor {
 pub type Task<'a> = dyn Fn(&mut Workspace, usize) + Sync + 'a;
 
 /// Takes a stage's number of tasks and runs them; returns whether all have run.
-pub type Runner<'a> = dyn FnMut(usize, &Task) -> bool + 'a;
+pub type StageRunner<'a> = dyn FnMut(usize, &Task) -> bool + 'a;
 
 /// What every task can see.
 pub struct Context<'a> {
@@ -56,12 +56,12 @@ pub struct Context<'a> {
 
 impl Context<'_> {
     /// Gives the stage at the cursor to `runner`, or returns `None` if the op has no such stage.
-    pub fn run_stage(&self, runner: &mut Runner) -> Option<bool> {
+    pub fn run_stage(&self, runner: &mut StageRunner) -> Option<bool> {
         let mut cursor = self.cursor;
         match (self.op(), self.adapted_stage()) {
             (_, Some(stage)) if cursor.stage == stage => return Some(self.lower_inputs(runner)),
             (_, Some(stage)) if cursor.stage > stage => cursor.stage -= 1,
-            (Op::Logits { norm, .. }, _) if !self.pass.batch.pools.is_empty() => match cursor.stage {
+            (Op::Logits { norm, .. }, _) if !self.pass.batch.pooled_ranges.is_empty() => match cursor.stage {
                 0 => return Some(self.normalize_pooled_rows(*norm, runner)),
                 1 => return Some(self.add_pooled_rows(runner)),
                 _ => cursor.stage -= 2,
@@ -76,7 +76,7 @@ impl Context<'_> {
     }
 
     /// `cursor` counts only the stages that every batch has.
-    fn run_plain_stage(&self, cursor: Cursor, runner: &mut Runner) -> Option<bool> {
+    fn run_plain_stage(&self, cursor: Cursor, runner: &mut StageRunner) -> Option<bool> {
         let ops = &self.pass.program.ops[cursor.op..];
         let consumer = || {
             let projected = ops.iter().find_map(|op| {
@@ -186,7 +186,7 @@ impl Context<'_> {
     }
 
     /// Runs `work` on each row. A few rows make a task, as one is less work than handing it to a thread.
-    fn each_row(&self, runner: &mut Runner, work: &Task) -> bool {
+    fn each_row(&self, runner: &mut StageRunner, work: &Task) -> bool {
         let per_task = self.rows.div_ceil(self.threads).clamp(2, 16);
         runner(self.rows.div_ceil(per_task), &|own, task| {
             (task * per_task..self.rows.min((task + 1) * per_task)).for_each(|row| work(own, row));

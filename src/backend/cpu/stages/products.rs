@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Context, Runner};
+use super::{Context, StageRunner};
 use crate::backend::cpu::input_buffers::InputBuffers;
 use crate::backend::cpu::kernels::math;
 use crate::backend::cpu::kernels::product::{Lanes, strip_product};
@@ -26,7 +26,7 @@ impl Context<'_> {
         &self,
         matrix: &Matrix,
         (units, unit_rows): (usize, usize),
-        runner: &mut Runner,
+        runner: &mut StageRunner,
         work: &UnitTask,
     ) -> bool {
         let per_token = unit_rows * matrix.columns * if matrix.kind.is_quantized() { 1 } else { 4 };
@@ -45,7 +45,13 @@ impl Context<'_> {
 
     /// [`Context::each_unit`], with the tokens as the outer loop. An encoder's matrices stay in the shared cache, so it
     /// pays more to keep a run's inputs in the first-level cache, and its rows on one core from stage to stage.
-    fn each_unit_by_tokens(&self, units: usize, work_per_token: usize, runner: &mut Runner, work: &UnitTask) -> bool {
+    fn each_unit_by_tokens(
+        &self,
+        units: usize,
+        work_per_token: usize,
+        runner: &mut StageRunner,
+        work: &UnitTask,
+    ) -> bool {
         let tokens = self.rows.div_ceil(self.rows.div_ceil(ENCODER_TASK_TOKENS)).next_multiple_of(6);
         let runs = self.rows.div_ceil(tokens);
         // Each thread still gets several tasks, so that none waits long at the barrier.
@@ -89,7 +95,7 @@ impl Context<'_> {
         [gate, up]: [&Matrix; 2],
         activation: Activation,
         consumer: &Matrix,
-        runner: &mut Runner,
+        runner: &mut StageRunner,
     ) -> bool {
         self.each_unit(gate, (gate.rows.div_ceil(STRIP), 2 * STRIP), runner, &|own, strip, tokens| {
             self.gate_up_strip(own, ([gate, up], activation, consumer), strip, tokens);
@@ -122,7 +128,7 @@ impl Context<'_> {
         matrix: &Matrix,
         bias: Option<Vector>,
         to_branch: bool,
-        runner: &mut Runner,
+        runner: &mut StageRunner,
     ) -> bool {
         let inputs = if input == ProjectInput::Hidden { &self.scratch.hidden } else { &self.scratch.inputs };
         let target = if to_branch { &self.scratch.branch } else { &self.scratch.residual };
@@ -141,7 +147,7 @@ impl Context<'_> {
         })
     }
 
-    pub(super) fn logits(&self, head: &Matrix, runner: &mut Runner) -> bool {
+    pub(super) fn logits(&self, head: &Matrix, runner: &mut StageRunner) -> bool {
         self.each_unit(head, (head.rows.div_ceil(STRIP), STRIP), runner, &|own, strip, tokens| {
             let totals = &mut own.totals.all_mut()[..tokens.len()];
             self.multiply(&self.scratch.inputs, head, strip, tokens.start, totals);

@@ -1,6 +1,6 @@
 //! The query, key and value products. A task takes one head all the way to the query buffer or the cache.
 
-use super::{Context, Runner};
+use super::{Context, StageRunner};
 use crate::backend::cpu::kernels::attention::query_words;
 use crate::backend::cpu::kernels::kv_page::{self, Part};
 use crate::backend::cpu::kernels::math;
@@ -15,7 +15,7 @@ const KEY: usize = 1;
 const VALUE: usize = 2;
 
 impl Context<'_> {
-    pub(super) fn qkv(&self, op: &Qkv, runner: &mut Runner) -> bool {
+    pub(super) fn qkv(&self, op: &Qkv, runner: &mut StageRunner) -> bool {
         let heads = self.pass.program.heads(op.layer);
         let (size, stored) = (heads.size, heads.stored_size());
         self.each_unit(

@@ -1,6 +1,6 @@
 //! Stages whose tasks each own whole rows.
 
-use super::{Context, Runner, input_forms};
+use super::{Context, StageRunner, input_forms};
 use crate::backend::cpu::input_buffers::InputBuffers;
 use crate::backend::cpu::kernels::{math, sample};
 use crate::backend::cpu::memory::run;
@@ -11,7 +11,7 @@ use crate::weights::packed::Layout;
 
 impl Context<'_> {
     /// Also computes each row's angles, which every layer shares.
-    pub(super) fn embed(&self, table: &Matrix, scale: f32, runner: &mut Runner) -> bool {
+    pub(super) fn embed(&self, table: &Matrix, scale: f32, runner: &mut StageRunner) -> bool {
         let layout = Layout::new(table.kind, table.columns);
         let bytes = self.tensor(table.id, 0..layout.matrix_bytes(table.rows));
         self.each_row(runner, &|_, row| {
@@ -28,7 +28,7 @@ impl Context<'_> {
     }
 
     /// Makes the normalized residual the input of `matrices`.
-    pub(super) fn normalize(&self, norm: Norm, matrices: &[Matrix], runner: &mut Runner) -> bool {
+    pub(super) fn normalize(&self, norm: Norm, matrices: &[Matrix], runner: &mut StageRunner) -> bool {
         self.each_row(runner, &|own, row| {
             let values = self.normalized_row(own, norm, row);
             // SAFETY: this task owns the row.
@@ -57,7 +57,7 @@ impl Context<'_> {
     }
 
     /// The stage that follows one which has stored `consumer`'s input a block at a time.
-    pub(super) fn finish_inputs(&self, inputs: &InputBuffers, consumer: &Matrix, runner: &mut Runner) -> bool {
+    pub(super) fn finish_inputs(&self, inputs: &InputBuffers, consumer: &Matrix, runner: &mut StageRunner) -> bool {
         if !consumer.kind.input_type().has_group_scale() {
             return true;
         }
@@ -67,7 +67,7 @@ impl Context<'_> {
         })
     }
 
-    pub(super) fn add_normalized_branch(&self, norm: Norm, runner: &mut Runner) -> bool {
+    pub(super) fn add_normalized_branch(&self, norm: Norm, runner: &mut StageRunner) -> bool {
         let norm = self.norm(norm);
         self.each_row(runner, &|_, row| {
             // SAFETY: this task owns the row in both buffers.
@@ -80,7 +80,7 @@ impl Context<'_> {
         })
     }
 
-    pub(super) fn keep_output_rows(&self, runner: &mut Runner) -> bool {
+    pub(super) fn keep_output_rows(&self, runner: &mut StageRunner) -> bool {
         runner(1, &|_, _| {
             // SAFETY: the stage has this one task.
             let residual = unsafe { self.scratch.residual.write(0..self.row(self.rows).start) };
@@ -90,7 +90,7 @@ impl Context<'_> {
         })
     }
 
-    pub(super) fn sample(&self, runner: &mut Runner) -> bool {
+    pub(super) fn sample(&self, runner: &mut StageRunner) -> bool {
         let vocabulary = self.pass.program.vocabulary;
         runner(self.rows, &|own, row| {
             // SAFETY: this task owns the row.

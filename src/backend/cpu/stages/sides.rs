@@ -1,6 +1,6 @@
 //! Products into the side buffers, and the small ops that some families put around their blocks.
 
-use super::{Context, Runner};
+use super::{Context, StageRunner};
 use crate::backend::cpu::kernels::{gates, math};
 use crate::backend::cpu::memory::run;
 use crate::backend::cpu::scratch::padded;
@@ -20,14 +20,14 @@ impl Context<'_> {
     }
 
     /// Makes the residual, as it is, the input of `matrices`.
-    pub(super) fn take_residual(&self, matrices: &[Matrix], runner: &mut Runner) -> bool {
+    pub(super) fn take_residual(&self, matrices: &[Matrix], runner: &mut StageRunner) -> bool {
         // SAFETY: this stage does not write the residual, and the task owns the row.
         self.each_row(runner, &|_, row| unsafe {
             self.store_inputs(matrices, row, self.scratch.residual.read(self.row(row)))
         })
     }
 
-    pub(super) fn linear(&self, matrices: &[Matrix], runner: &mut Runner) -> bool {
+    pub(super) fn linear(&self, matrices: &[Matrix], runner: &mut StageRunner) -> bool {
         let strips = |matrix: &Matrix| matrix.rows.div_ceil(STRIP);
         self.each_unit(&matrices[0], (matrices.iter().map(strips).sum(), STRIP), runner, &|own, mut strip, tokens| {
             let mut side = 0;
@@ -49,7 +49,7 @@ impl Context<'_> {
     }
 
     /// A row is a task, as its entry may have to come from the disk.
-    pub(super) fn layer_inputs(&self, norm: Norm, table: &TokenTable, runner: &mut Runner) -> bool {
+    pub(super) fn layer_inputs(&self, norm: Norm, table: &TokenTable, runner: &mut StageRunner) -> bool {
         let (norm, len) = (self.norm(norm), table.data.columns);
         runner(self.rows, &|own, row| {
             // SAFETY: this task owns the row.
@@ -73,7 +73,7 @@ impl Context<'_> {
         (gate, first): (&Matrix, usize),
         activation: Activation,
         consumer: &Matrix,
-        runner: &mut Runner,
+        runner: &mut StageRunner,
     ) -> bool {
         let (side, batch, form) = (&self.scratch.side, self.pass.batch, consumer.kind.input_type());
         // Layer inputs stay where they are when only some rows are kept.
@@ -92,7 +92,7 @@ impl Context<'_> {
         })
     }
 
-    pub(super) fn scale(&self, factor: f32, runner: &mut Runner) -> bool {
+    pub(super) fn scale(&self, factor: f32, runner: &mut StageRunner) -> bool {
         self.each_row(runner, &|_, row| {
             // SAFETY: this task owns the row.
             let residual = unsafe { self.scratch.residual.write(self.row(row)) };
@@ -100,7 +100,7 @@ impl Context<'_> {
         })
     }
 
-    pub(super) fn cap_logits(&self, cap: f32, runner: &mut Runner) -> bool {
+    pub(super) fn cap_logits(&self, cap: f32, runner: &mut StageRunner) -> bool {
         let len = self.rows * padded(self.pass.program.vocabulary);
         runner(len.div_ceil(CAP_TASK_LEN), &|_, task| {
             // SAFETY: this task owns these logits.

@@ -1,6 +1,6 @@
 //! Ops that remember earlier tokens: attention, the short convolution, and the delta rule.
 
-use super::{Encoder, Source};
+use super::{CommandEncoder, Source};
 use crate::Result;
 use crate::backend::Pass;
 use crate::backend::gpu::args::{
@@ -14,7 +14,7 @@ use crate::backend::gpu::tables::WaveTables;
 use crate::model::{Convolution, DeltaNet, Heads, ProjectInput, Qkv, Vector};
 use crate::weights::BLOCK;
 
-impl Encoder<'_> {
+impl CommandEncoder<'_> {
     pub(super) fn qkv(&mut self, qkv: &Qkv) -> Result<()> {
         self.store_products(Some(qkv.norm), &qkv.matrices, &qkv.biases, &QKV_AREAS)?;
 

@@ -1,6 +1,6 @@
 //! The ops of a model that is an encoder.
 
-use super::Encoder;
+use super::CommandEncoder;
 use crate::Result;
 use crate::backend::gpu::args::{BothWaysArgs, GeluArgs, LayerNormArgs, MapArgs, Mapping, PositionArgs, ROW_THREADS};
 use crate::backend::gpu::kernels::Kernel;
@@ -8,7 +8,7 @@ use crate::backend::gpu::pacing::Work;
 use crate::backend::gpu::scratch::{Area, QKV_AREAS, padded};
 use crate::model::{EncoderOp, Heads, Matrix, Norm, RankingHead, Vector};
 
-impl Encoder<'_> {
+impl CommandEncoder<'_> {
     pub(super) fn encoder_op(&mut self, op: &EncoderOp) -> Result<()> {
         match op {
             EncoderOp::AddPositions { positions, segments } => self.add_positions(*positions, *segments),

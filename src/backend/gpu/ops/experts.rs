@@ -1,7 +1,7 @@
 //! Mixtures of experts. Routes stay on the device, so a pass's commands do not depend on them.
 
 use super::products::{Target, share_launch};
-use super::{Encoder, Source};
+use super::{CommandEncoder, Source};
 use crate::Result;
 use crate::backend::gpu::args::{
     ClampArgs, CombineArgs, Experts, PackArgs, PackedInput, PlaceArgs, ProductArgs, ROW_THREADS, Route, RouteArgs,
@@ -24,7 +24,7 @@ fn expert_tile(routes: usize) -> Tile {
     }
 }
 
-impl Encoder<'_> {
+impl CommandEncoder<'_> {
     pub(super) fn route(&mut self, routing: &Routing) -> Result<()> {
         let Routing { experts, chosen, .. } = *routing;
         self.state.chosen = chosen;

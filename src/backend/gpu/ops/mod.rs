@@ -46,7 +46,7 @@ pub struct State {
     layer_inputs: usize,
 }
 
-pub struct Encoder<'a> {
+pub struct CommandEncoder<'a> {
     pub kernels: &'a dyn Kernels,
     pub buffers: &'a Buffers,
     pub scratch: &'a Scratch,
@@ -60,7 +60,7 @@ pub struct Encoder<'a> {
     pub state: State,
 }
 
-impl<'a> Encoder<'a> {
+impl<'a> CommandEncoder<'a> {
     pub fn encode(&mut self) -> Result<()> {
         self.commands.clear();
         self.state.rows = self.pass.batch.inputs.len();

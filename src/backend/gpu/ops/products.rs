@@ -1,6 +1,6 @@
 //! Matrix products, and what is fused into them.
 
-use super::{Encoder, Source, dense_matrices, matrix_bytes};
+use super::{CommandEncoder, Source, dense_matrices, matrix_bytes};
 use crate::Result;
 use crate::backend::LowRank;
 use crate::backend::gpu::args::{
@@ -55,7 +55,7 @@ fn grid(run: &[Target], rows: usize, tile: Tile) -> [usize; 3] {
     [rows.div_ceil(tile.tokens()), blocks.sum(), 1]
 }
 
-impl Encoder<'_> {
+impl CommandEncoder<'_> {
     pub(super) fn linear(&mut self, norm: Option<Norm>, matrices: &[Matrix]) -> Result<()> {
         self.store_products(norm, matrices, &[], &SIDE_AREAS)
     }

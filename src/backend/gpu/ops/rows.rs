@@ -1,6 +1,6 @@
 //! Ops on whole rows, from the embedding to the pick.
 
-use super::{Encoder, Source, matrix_bytes};
+use super::{CommandEncoder, Source, matrix_bytes};
 use crate::Result;
 use crate::backend::Pass;
 use crate::backend::gpu::args::{
@@ -14,7 +14,7 @@ use crate::backend::gpu::scratch::{Area, SIDE_AREAS, padded};
 use crate::error::ensure;
 use crate::model::{Activation, Matrix, Norm};
 
-impl Encoder<'_> {
+impl CommandEncoder<'_> {
     pub(super) fn embed(&mut self, table: &Matrix, scale: f32) -> Result<()> {
         let vocabulary = self.pass.program.vocabulary;
         ensure!(table.rows >= vocabulary, Internal, "{} embeddings cannot serve {vocabulary} tokens", table.rows);
@@ -105,7 +105,7 @@ impl Encoder<'_> {
     pub(super) fn logits(&mut self, norm: Norm, head: Matrix) -> Result<()> {
         let Pass { program, batch, .. } = self.pass;
         let (outputs, stride) = (batch.outputs.len(), padded(program.width));
-        if !batch.pools.is_empty() {
+        if !batch.pooled_ranges.is_empty() {
             let mut from = self.rows(Source { area: self.residual(), norm: Some(norm) }, program.width)?;
             from.data += (outputs * stride * size_of::<f32>()) as u64;
             let out = self.scratch.address(Area::Projected);
@@ -124,12 +124,12 @@ impl Encoder<'_> {
         let Pass { program, batch, .. } = self.pass;
         let args = PoolArgs {
             rows: self.scratch.address(rows),
-            starts: self.table(self.tables.pool_starts),
+            starts: self.table(self.tables.pooled_starts),
             before: self.table(self.tables.pooled_before),
-            sums: self.scratch.address(Area::Pools),
+            sums: self.scratch.address(Area::PooledSums),
             columns: program.width as u64,
         };
-        let grid = [batch.pools.len(), program.width.div_ceil(ROW_THREADS), 1];
+        let grid = [batch.pooled_ranges.len(), program.width.div_ceil(ROW_THREADS), 1];
         self.launch(Kernel::SumPools, grid, args, self.row_work(padded(program.width)));
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Cost, Tokens, Weights, hold, most_unexpanded_tokens, sums_in_pairs};
 use crate::backend::cpu::kernels::inputs::{Int8Block, Int8Group, offset_bits, span_sums};
-use crate::backend::cpu::kernels::tile::{Ahead, Lanes, Tile, add_parts, first, run_tiles, tile_count};
+use crate::backend::cpu::kernels::tile::{Lanes, Prefetcher, Tile, add_parts, first, run_tiles, tile_count};
 use crate::backend::cpu::simd::{Simd, dot_run, pair};
 use crate::weights::packed::GROUP_BLOCKS;
 
@@ -10,7 +10,7 @@ use crate::weights::packed::GROUP_BLOCKS;
 pub(super) fn tiles<S: Simd, W: Weights>(s: S, weights: W, group: &[u8], Tokens { inputs, totals }: Tokens) {
     let tiles = tile_count::<S>(inputs.len(), QuantizedTile::<S, W>::TOKENS);
     let (ahead, lines) =
-        (Ahead::line_by_line(group.as_ptr_range().end), group.len().div_ceil(64 * tiles * weights.blocks()));
+        (Prefetcher::line_by_line(group.as_ptr_range().end), group.len().div_ceil(64 * tiles * weights.blocks()));
     run_tiles::<S, _>(inputs.len(), &mut QuantizedTile { s, weights, inputs, totals, ahead, lines });
 }
 
@@ -19,7 +19,7 @@ struct QuantizedTile<'a, S, W> {
     weights: W,
     inputs: &'a [Int8Group],
     totals: &'a mut [Lanes],
-    ahead: Ahead,
+    ahead: Prefetcher,
     /// Cache lines to fetch with each block, so that all tiles together fetch the next group.
     lines: usize,
 }
@@ -41,7 +41,7 @@ impl<S: Simd, W: Weights> Tile for QuantizedTile<'_, S, W> {
         // The tiles of both halves fetch the next tokens' inputs between them.
         let share = size_of_val(inputs) / (2 * GROUP_BLOCKS);
         let next = inputs.as_ptr_range().end.cast::<u8>();
-        let mut next_inputs = Ahead::line_by_line(next.wrapping_add(half * GROUP_BLOCKS * share));
+        let mut next_inputs = Prefetcher::line_by_line(next.wrapping_add(half * GROUP_BLOCKS * share));
         let zero = [[s.splat_int(0); HALVES]; TOKENS];
         let parts = [[s.splat(0.0); HALVES]; TOKENS];
         let mut sums = Sums::<S, HALVES, TOKENS> { run: zero, span: zero, scaled: zero, parts };

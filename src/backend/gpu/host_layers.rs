@@ -51,7 +51,7 @@ impl Record {
 }
 
 #[derive(Default)]
-pub struct Router {
+pub struct HostLayerPolicy {
     setting: HostLayers,
     records: [Record; SIZE_CLASSES],
     /// The bytes in RAM for which the records hold.
@@ -65,7 +65,7 @@ struct TimedPass {
     time: Duration,
 }
 
-impl Router {
+impl HostLayerPolicy {
     pub fn new(setting: HostLayers, likeness: Likeness) -> Self {
         // A reply would depend on where its layers are, if the CPU's products had other bits than the GPU's.
         let setting = if likeness == Likeness::Close { HostLayers::Stream } else { setting };

@@ -23,7 +23,7 @@ const FEWEST_BLOCKS: usize = 2;
 const DISTINCT_STRIPS: usize = 7;
 
 /// Its tensors are the embedding table, the norm, and then each block's three matrices.
-pub struct Course {
+pub struct TimingModel {
     pub program: Program,
     cache: CacheLayout,
     table: Matrix,
@@ -49,7 +49,7 @@ fn feed_forward(model: &Program) -> Option<[Matrix; 3]> {
     })
 }
 
-impl Course {
+impl TimingModel {
     fn new(block: [Matrix; 3], blocks: usize) -> Self {
         let width = block[0].columns;
         let mut offsets = Vec::new();
@@ -98,16 +98,16 @@ impl Course {
         let wanted = wanted_bytes.div_ceil(block_bytes).min(model.layer_ops.len());
         let shape = PassShape { rows, outputs: 0, context_tokens: rows };
         for blocks in (FEWEST_BLOCKS..=wanted.max(FEWEST_BLOCKS)).rev() {
-            let course = Self::new(block, blocks);
-            let scratch_bytes = backend.scratch_needed(&course.program, &course.cache, shape)?;
-            if backend.allocated_size(course.bytes) + scratch_bytes <= spare_bytes {
-                return Ok(Some(course));
+            let timing_model = Self::new(block, blocks);
+            let scratch_bytes = backend.scratch_needed(&timing_model.program, &timing_model.cache, shape)?;
+            if backend.allocated_size(timing_model.bytes) + scratch_bytes <= spare_bytes {
+                return Ok(Some(timing_model));
             }
         }
         Ok(None)
     }
 
-    /// Puts the weights on a back end, and returns where each tensor is. [`Course::unload`] must follow.
+    /// Puts the weights on a back end, and returns where each tensor is. [`TimingModel::unload`] must follow.
     pub fn load(&self, backend: &mut dyn Backend, pool: &SharedPool) -> Result<Vec<Address>> {
         let start = Address::start_of(backend.allocate(self.bytes)?);
         let tensors: Vec<Address> = self.offsets.iter().map(|&offset| start.plus(offset)).collect();
