@@ -32,6 +32,15 @@ impl Span {
     }
 }
 
+/// Where a row's token stands.
+#[derive(Clone, Copy, Debug)]
+pub struct RowPlace {
+    /// An index into [`Batch::spans`].
+    pub span: usize,
+    /// In the span's sequence.
+    pub position: usize,
+}
+
 /// Some of an encoder's rows, and the rows that they attend to: their whole span.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -190,10 +199,9 @@ impl Batch {
         })
     }
 
-    /// The span and the position of each row.
-    pub fn rows(&self) -> impl Iterator<Item = (usize, usize)> {
+    pub fn rows(&self) -> impl Iterator<Item = RowPlace> {
         self.spans.iter().enumerate().flat_map(|(index, span)| {
-            (span.position..span.position + span.rows.len()).map(move |position| (index, position))
+            (span.position..span.position + span.rows.len()).map(move |position| RowPlace { span: index, position })
         })
     }
 }

@@ -19,7 +19,7 @@ pub use adapter::{Adapted, Adapter, LowRank};
 pub use allowance::Allowance;
 use attention_plan::SPLIT_PARTIALS;
 pub use attention_plan::{AttentionPlan, AttentionTask, Member, SEGMENT_TOKENS, TileLimits};
-pub use batch::{Batch, Input, Output, Pick, QueryTile, Span, StatePage};
+pub use batch::{Batch, Input, Output, Pick, QueryTile, RowPlace, Span, StatePage};
 pub use packed_adapter::PackedAdapter;
 pub use upload::{Bundle, Written};
 

@@ -29,21 +29,30 @@ fn pack(factors: Factors) -> [Tensor; 2] {
 #[derive(Default)]
 pub struct PackedAdapter {
     pub bundle: Bundle,
-    /// The id of each adapted matrix, and the stored rank.
-    terms: Vec<(usize, usize)>,
+    /// In the order of the bundle, which has two tensors for each.
+    matrices: Vec<AdaptedMatrix>,
+}
+
+#[derive(Clone, Copy)]
+struct AdaptedMatrix {
+    id: usize,
+    /// As stored, with its padding.
+    rank: usize,
 }
 
 impl PackedAdapter {
     pub fn new(factors: Vec<Factors>) -> Self {
-        let terms = factors.iter().map(|factors| (factors.matrix.id.0 as usize, stored_rank(factors))).collect();
-        Self { bundle: Bundle::new(factors.into_iter().flat_map(pack)), terms }
+        let adapted =
+            |factors: &Factors| AdaptedMatrix { id: factors.matrix.id.0 as usize, rank: stored_rank(factors) };
+        let matrices = factors.iter().map(adapted).collect();
+        Self { bundle: Bundle::new(factors.into_iter().flat_map(pack)), matrices }
     }
 
     /// The adapter once its bundle has been written at `start`.
     pub fn placed_at(&self, start: Address) -> Adapter {
         let addresses: Vec<Address> = self.bundle.offsets().map(|offset| start.plus(offset)).collect();
-        let mut terms = vec![None; self.terms.iter().map(|&(id, _)| id + 1).fold(0, usize::max)];
-        for (&(id, rank), &[down, up]) in self.terms.iter().zip(addresses.as_chunks().0) {
+        let mut terms = vec![None; self.matrices.iter().map(|matrix| matrix.id + 1).fold(0, usize::max)];
+        for (&AdaptedMatrix { id, rank }, &[down, up]) in self.matrices.iter().zip(addresses.as_chunks().0) {
             terms[id] = Some(LowRank { down, up, rank });
         }
         Adapter { terms }

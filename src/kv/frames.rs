@@ -1,4 +1,6 @@
 //! Frames: the places, on the device and in RAM, that each hold one page.
+//!
+//! A frame is marked free exactly when it holds no page. Frames are added and removed only at the end of a tier.
 
 use std::ops::{Index, IndexMut};
 

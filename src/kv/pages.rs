@@ -1,4 +1,7 @@
 //! Pages: their reference counts, their moves between the two tiers, and the order in which idle ones are evicted.
+//!
+//! A page that exists is in exactly one frame. It is either held, or published and in its tier's idle list; one that is
+//! neither is destroyed at once. Between calls on the cache, every held page is on the device.
 
 use super::chunked::Chunked;
 use super::frames::{Frames, Need, PageMemory, PerTier, Place, Tier};

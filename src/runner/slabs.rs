@@ -1,4 +1,6 @@
 //! The owner of KV memory: slabs of plain allocations that hold the frames, and the queue of copies between frames.
+//!
+//! Copies happen in the order in which they were queued, and a slab is freed only once the queue is empty.
 
 use std::collections::VecDeque;
 

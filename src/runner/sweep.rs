@@ -21,8 +21,15 @@ struct Part {
 
 pub struct Sweep {
     parts: Vec<Part>,
-    /// For each part that is not whole: where in the file it goes on, and its index.
-    next: BinaryHeap<Reverse<(usize, usize)>>,
+    /// One for each part that is not whole.
+    next: BinaryHeap<Reverse<NextRead>>,
+}
+
+/// Ordered by its place in the file first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct NextRead {
+    file_position: usize,
+    part: usize,
 }
 
 impl Sweep {
@@ -41,7 +48,7 @@ impl Sweep {
 
     /// Returns whether there was anything left to write.
     pub fn write_piece(&mut self, resources: &mut Resources) -> Result<bool> {
-        let Some(Reverse((_, index))) = self.next.pop() else {
+        let Some(Reverse(NextRead { part: index, .. })) = self.next.pop() else {
             for bytes in self.parts.iter().flat_map(|part| part.bundle.file_bytes()) {
                 bytes.forget_read_ahead();
             }
@@ -57,6 +64,6 @@ impl Sweep {
     /// A part that has nothing to read goes first.
     fn queue(&mut self, index: usize) {
         let Part { bundle, written, .. } = &self.parts[index];
-        self.next.push(Reverse((bundle.next_position(written).unwrap_or(0), index)));
+        self.next.push(Reverse(NextRead { file_position: bundle.next_position(written).unwrap_or(0), part: index }));
     }
 }

@@ -40,6 +40,31 @@ impl Mixture {
     }
 }
 
+/// The unit that holds a tensor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum TensorUnit {
+    /// It is one expert's own, or no op reads it.
+    Neither,
+    Core,
+    Layer(usize),
+}
+
+/// By [`TensorId`]. A tensor is a layer's if no op outside that layer reads it.
+fn tensor_units(program: &Program, tensors: usize) -> Vec<TensorUnit> {
+    let mut units = vec![TensorUnit::Neither; tensors];
+    for (index, op) in program.ops.iter().enumerate() {
+        let layer = program.layer_ops.iter().position(|ops| ops.contains(&index));
+        let reader = layer.map_or(TensorUnit::Core, TensorUnit::Layer);
+        let ids = if let Op::Experts(mixture) = op { mixture.common_tensors() } else { op.tensors() };
+        for id in ids {
+            let unit = &mut units[id.0 as usize];
+            let has_other_reader = *unit != TensorUnit::Neither && *unit != reader;
+            *unit = if has_other_reader { TensorUnit::Core } else { reader };
+        }
+    }
+    units
+}
+
 pub struct Units {
     /// What never leaves the device.
     pub core: Unit,
@@ -52,30 +77,26 @@ pub struct Units {
 impl Units {
     pub fn new(program: &Program, tensors: &[Tensor]) -> Self {
         let layer_ops = &program.layer_ops;
-        // A tensor is a layer's if no op outside that layer reads it.
-        let mut owners: Vec<Option<Option<usize>>> = vec![None; tensors.len()];
-        let shared = |op: &Op| if let Op::Experts(mixture) = op { mixture.common_tensors() } else { op.tensors() };
-        for (op, ids) in program.ops.iter().map(shared).enumerate() {
-            let layer = layer_ops.iter().position(|ops| ops.contains(&op));
-            for id in ids {
-                let owner = &mut owners[id.0 as usize];
-                *owner = Some(layer.filter(|_| owner.is_none_or(|earlier| earlier == layer)));
-            }
-        }
-        let unit = |layer: Option<usize>, ops: Range<usize>| {
-            let owned = (0..tensors.len()).filter(|&id| owners[id] == Some(layer));
+        let owners = tensor_units(program, tensors.len());
+        let unit = |wanted: TensorUnit, ops: Range<usize>| {
+            let owned = (0..tensors.len()).filter(|&id| owners[id] == wanted);
             Unit::new(owned.map(|id| TensorId(id as u32)).collect(), tensors, ops)
         };
         let mut units = Self {
-            core: unit(None, 0..program.ops.len()),
-            layers: layer_ops.iter().enumerate().map(|(layer, ops)| unit(Some(layer), ops.clone())).collect(),
+            core: unit(TensorUnit::Core, 0..program.ops.len()),
+            layers: layer_ops
+                .iter()
+                .enumerate()
+                .map(|(layer, ops)| unit(TensorUnit::Layer(layer), ops.clone()))
+                .collect(),
             banks: Vec::new(),
             mixtures: Vec::new(),
         };
-        for (layer, op) in layer_ops.iter().enumerate().flat_map(|(layer, ops)| ops.clone().map(move |op| (layer, op)))
-        {
-            if let Op::Experts(mixture) = &program.ops[op] {
-                units.add_mixture(layer, op, &mixture.experts, tensors);
+        for (layer, ops) in layer_ops.iter().enumerate() {
+            for op in ops.clone() {
+                if let Op::Experts(mixture) = &program.ops[op] {
+                    units.add_mixture(layer, op, &mixture.experts, tensors);
+                }
             }
         }
         units

@@ -61,7 +61,8 @@ impl Payoff {
     pub fn try_add(&mut self, chance: f64, seconds: f64) -> bool {
         let pays = chance * self.seconds > MARGIN * seconds * self.tokens;
         if pays {
-            (self.tokens, self.seconds) = (self.tokens + chance, self.seconds + seconds);
+            self.tokens += chance;
+            self.seconds += seconds;
         }
         pays
     }

@@ -1,7 +1,10 @@
 //! Who gets a slot, and who loses one.
+//!
+//! The running sequences stay sorted by priority, and are never more than the slots. A sequence starts only if its pages
+//! fit beside theirs and the pinned ones, or if it would run alone.
 
 use super::parked::Holder;
-use super::queue::Waiting;
+use super::queue::{Heads, Waiting};
 use super::{Entry, Planned, Scheduler, SequenceId, State};
 use crate::kv::PageMemory;
 use crate::model::PAGE_TOKENS;
@@ -35,7 +38,7 @@ impl<T> Scheduler<T> {
             self.queue.insert(self.entry(id).queue_key(id));
             return Some(Planned::Working);
         }
-        let (oldest, urgent) = self.queue.heads()?;
+        let Heads { best_rank: oldest, best_priority: urgent } = self.queue.heads()?;
         let next = if self.is_ranks_turn { oldest } else { urgent };
         if self.running.len() < self.slots() {
             match self.room_for(next.id, memory) {

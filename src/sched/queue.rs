@@ -13,6 +13,12 @@ pub struct Waiting {
     pub priority: i32,
 }
 
+/// The first in each order. They are one request unless ageing has put another first.
+pub struct Heads {
+    pub best_rank: Waiting,
+    pub best_priority: Waiting,
+}
+
 #[derive(Default)]
 pub struct Queue {
     by_rank: BTreeSet<Waiting>,
@@ -30,9 +36,10 @@ impl Queue {
         self.by_priority.remove(&(waiting.priority, waiting));
     }
 
-    /// The best rank and the best priority. They are one request unless ageing has put another first.
-    pub fn heads(&self) -> Option<(Waiting, Waiting)> {
-        Some((*self.by_rank.first()?, self.by_priority.first()?.1))
+    pub fn heads(&self) -> Option<Heads> {
+        let best_rank = *self.by_rank.first()?;
+        let &(_, best_priority) = self.by_priority.first()?;
+        Some(Heads { best_rank, best_priority })
     }
 
     #[cfg(feature = "internals")]

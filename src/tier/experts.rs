@@ -84,7 +84,8 @@ impl ExpertCache {
 
     /// Starts a pass's use of the layer. Returns how many of its experts are on the device, and how many are not.
     pub fn visit(&mut self, is_routed: &[bool]) -> [u64; 2] {
-        (self.visits, self.served) = (self.visits + 1, 0);
+        self.visits += 1;
+        self.served = 0;
         let mut counts = [0; 2];
         for (expert, &is_routed) in is_routed.iter().enumerate() {
             self.experts[expert].is_in_overflow = false;

@@ -5,8 +5,8 @@
 //! so the resident set is fixed by priority. Equal priorities leave in an order that spreads the missing layers
 //! evenly, which lets each copy overlap the resident layers before it.
 //!
-//! Experts are not read in a cycle. They lie in *banks*, which take what room the layers leave and move as layers
-//! do; [`ExpertCache`] decides by recency which experts are in them.
+//! Experts are not read in a cycle. They lie in *banks* of a few slots each, which take what room the layers leave and
+//! move as layers do; [`ExpertCache`] decides by recency which experts are in them.
 
 mod experts;
 
@@ -16,6 +16,7 @@ pub use experts::{BANK_SLOTS, ExpertCache, ExpertPlace, Transfer};
 
 use crate::kv::{PerTier, Tier};
 
+/// Where a layer's weights are kept, from the fastest place to the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Home {
     Device,
@@ -23,6 +24,7 @@ pub enum Home {
     File,
 }
 
+/// Up to [`BANK_SLOTS`] slots for one layer's experts, which are allocated, moved and freed together.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertBank {
     pub layer: usize,
@@ -274,7 +276,9 @@ impl Tiers {
             let bytes = footprint.layer_bytes[layer];
             let fits = |home: &Home| *home >= self.layers[layer].ceiling && rooms[*home as usize] >= bytes;
             let home = [Home::Device, Home::Host].into_iter().find(fits);
-            home.inspect(|&home| rooms[home as usize] -= bytes);
+            if let Some(home) = home {
+                rooms[home as usize] -= bytes;
+            }
             self.wanted[layer] = home.unwrap_or(Home::File);
         }
     }

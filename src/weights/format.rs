@@ -63,6 +63,13 @@ pub struct Format {
     pub values: Values,
 }
 
+/// How many f16s, and then how many bytes, hold one row's scales and minimums in a group.
+#[derive(Clone, Copy)]
+pub struct Header {
+    pub halves: usize,
+    pub bytes: usize,
+}
+
 impl Format {
     /// Types with a minimum count their codes from 0, and the others from the middle.
     pub const fn zero(self) -> i32 {
@@ -81,14 +88,14 @@ impl Format {
         1 + self.has_minimum as usize
     }
 
-    /// The f16s and the bytes before the codes, in a group of this many blocks.
+    /// What comes before the codes, in a group of this many blocks.
     #[inline(always)]
-    pub const fn header(self, blocks: usize) -> (usize, usize) {
+    pub const fn header(self, blocks: usize) -> Header {
         match self.scales {
-            Scales::Halves => (blocks * self.fields(), 0),
-            Scales::Bytes => (self.fields(), blocks * self.spans * self.fields()),
-            Scales::Nibbles => (self.fields(), blocks * self.spans),
-            Scales::Powers => (0, blocks.next_multiple_of(2)),
+            Scales::Halves => Header { halves: blocks * self.fields(), bytes: 0 },
+            Scales::Bytes => Header { halves: self.fields(), bytes: blocks * self.spans * self.fields() },
+            Scales::Nibbles => Header { halves: self.fields(), bytes: blocks * self.spans },
+            Scales::Powers => Header { halves: 0, bytes: blocks.next_multiple_of(2) },
         }
     }
 

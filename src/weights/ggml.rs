@@ -54,7 +54,7 @@ fn add_fifth_bits(codes: &mut Codes, bits: &[u8]) {
 pub fn read_group(kind: WeightType, bytes: &[u8], out: &mut RowGroup) {
     use WeightType::*;
     // Cutting a superblock to its length lets the compiler drop the bounds checks.
-    let superblock = || &bytes[..kind.file_block().1];
+    let superblock = || &bytes[..kind.block_bytes()];
     match kind {
         Q8_0 => read_blocks(kind, bytes, out, signed_bytes),
         Q4_0 | Q4_1 | Iq4Nl => read_blocks(kind, bytes, out, nibble_halves),
@@ -78,7 +78,7 @@ pub fn read_group(kind: WeightType, bytes: &[u8], out: &mut RowGroup) {
 #[inline(always)]
 fn read_blocks(kind: WeightType, bytes: &[u8], out: &mut RowGroup, read_codes: impl Fn(&[u8]) -> Codes) {
     let fields = kind.format().map_or(0, |format| format.fields());
-    for (index, (block, codes)) in bytes.chunks_exact(kind.file_block().1).zip(&mut out.codes).enumerate() {
+    for (index, (block, codes)) in bytes.chunks_exact(kind.block_bytes()).zip(&mut out.codes).enumerate() {
         (0..fields).for_each(|field| out.halves[index * fields + field] = half(&block[2 * field..]));
         *codes = read_codes(&block[2 * fields..]);
     }

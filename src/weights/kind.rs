@@ -74,10 +74,25 @@ impl InputType {
     }
 }
 
-impl WeightType {
-    /// The name; the columns and bytes of a block in a file; and how a quantized type's weights are made.
+struct Description {
+    name: &'static str,
+    /// Of a block in a file.
+    block_columns: usize,
+    block_bytes: usize,
+    /// How a quantized type's weights are made.
+    format: Option<Format>,
+}
+
+impl Description {
     #[inline(always)]
-    const fn describe(self) -> (&'static str, (usize, usize), Option<Format>) {
+    const fn new(name: &'static str, block_columns: usize, block_bytes: usize, format: Option<Format>) -> Self {
+        Self { name, block_columns, block_bytes, format }
+    }
+}
+
+impl WeightType {
+    #[inline(always)]
+    const fn describe(self) -> Description {
         use Scales::{Bytes, Halves, Nibbles, Powers};
         const fn linear(bits: u32, spans: usize, scales: Scales, has_minimum: bool) -> Option<Format> {
             Some(Format { bits, spans, scales, has_minimum, values: Values::Linear })
@@ -89,46 +104,56 @@ impl WeightType {
             Some(Format { bits: 4, spans, scales: Bytes, has_minimum: false, values: Values::Indexed(codebook) })
         }
         match self {
-            Self::F32 => ("F32", (BLOCK, 128), None),
-            Self::F16 => ("F16", (BLOCK, 64), None),
-            Self::Bf16 => ("BF16", (BLOCK, 64), None),
-            Self::Q8_0 => ("Q8_0", (BLOCK, 34), linear(8, 1, Halves, false)),
-            Self::Q4_0 => ("Q4_0", (BLOCK, 18), linear(4, 1, Halves, false)),
-            Self::Q4_1 => ("Q4_1", (BLOCK, 20), linear(4, 1, Halves, true)),
-            Self::Q5_0 => ("Q5_0", (BLOCK, 22), linear(5, 1, Halves, false)),
-            Self::Q5_1 => ("Q5_1", (BLOCK, 24), linear(5, 1, Halves, true)),
-            Self::Q2K => ("Q2_K", (GROUP, 84), linear(2, 2, Nibbles, true)),
-            Self::Q3K => ("Q3_K", (GROUP, 110), linear(3, 2, Bytes, false)),
-            Self::Q4K => ("Q4_K", (GROUP, 144), linear(4, 1, Bytes, true)),
-            Self::Q5K => ("Q5_K", (GROUP, 176), linear(5, 1, Bytes, true)),
-            Self::Q6K => ("Q6_K", (GROUP, 210), linear(6, 2, Bytes, false)),
-            Self::Iq4Nl => ("IQ4_NL", (BLOCK, 18), non_linear(Values::Iq4, Halves)),
-            Self::Iq4Xs => ("IQ4_XS", (GROUP, 136), non_linear(Values::Iq4, Bytes)),
-            Self::Mxfp4 => ("MXFP4", (BLOCK, 17), non_linear(Values::Fp4, Powers)),
-            Self::Iq3S => ("IQ3_S", (GROUP, 110), indexed(Codebook::Iq3S, 1)),
-            Self::Iq3Xxs => ("IQ3_XXS", (GROUP, 98), indexed(Codebook::Iq3Xxs, 1)),
-            Self::Iq2S => ("IQ2_S", (GROUP, 82), indexed(Codebook::Iq2S, 2)),
-            Self::Iq2Xs => ("IQ2_XS", (GROUP, 74), indexed(Codebook::Iq2Xs, 2)),
-            Self::Iq2Xxs => ("IQ2_XXS", (GROUP, 66), indexed(Codebook::Iq2Xxs, 1)),
-            Self::Iq1S => ("IQ1_S", (GROUP, 50), indexed(Codebook::Iq1, 1)),
-            Self::Iq1M => ("IQ1_M", (GROUP, 56), indexed(Codebook::Iq1, 2)),
+            Self::F32 => Description::new("F32", BLOCK, 128, None),
+            Self::F16 => Description::new("F16", BLOCK, 64, None),
+            Self::Bf16 => Description::new("BF16", BLOCK, 64, None),
+            Self::Q8_0 => Description::new("Q8_0", BLOCK, 34, linear(8, 1, Halves, false)),
+            Self::Q4_0 => Description::new("Q4_0", BLOCK, 18, linear(4, 1, Halves, false)),
+            Self::Q4_1 => Description::new("Q4_1", BLOCK, 20, linear(4, 1, Halves, true)),
+            Self::Q5_0 => Description::new("Q5_0", BLOCK, 22, linear(5, 1, Halves, false)),
+            Self::Q5_1 => Description::new("Q5_1", BLOCK, 24, linear(5, 1, Halves, true)),
+            Self::Q2K => Description::new("Q2_K", GROUP, 84, linear(2, 2, Nibbles, true)),
+            Self::Q3K => Description::new("Q3_K", GROUP, 110, linear(3, 2, Bytes, false)),
+            Self::Q4K => Description::new("Q4_K", GROUP, 144, linear(4, 1, Bytes, true)),
+            Self::Q5K => Description::new("Q5_K", GROUP, 176, linear(5, 1, Bytes, true)),
+            Self::Q6K => Description::new("Q6_K", GROUP, 210, linear(6, 2, Bytes, false)),
+            Self::Iq4Nl => Description::new("IQ4_NL", BLOCK, 18, non_linear(Values::Iq4, Halves)),
+            Self::Iq4Xs => Description::new("IQ4_XS", GROUP, 136, non_linear(Values::Iq4, Bytes)),
+            Self::Mxfp4 => Description::new("MXFP4", BLOCK, 17, non_linear(Values::Fp4, Powers)),
+            Self::Iq3S => Description::new("IQ3_S", GROUP, 110, indexed(Codebook::Iq3S, 1)),
+            Self::Iq3Xxs => Description::new("IQ3_XXS", GROUP, 98, indexed(Codebook::Iq3Xxs, 1)),
+            Self::Iq2S => Description::new("IQ2_S", GROUP, 82, indexed(Codebook::Iq2S, 2)),
+            Self::Iq2Xs => Description::new("IQ2_XS", GROUP, 74, indexed(Codebook::Iq2Xs, 2)),
+            Self::Iq2Xxs => Description::new("IQ2_XXS", GROUP, 66, indexed(Codebook::Iq2Xxs, 1)),
+            Self::Iq1S => Description::new("IQ1_S", GROUP, 50, indexed(Codebook::Iq1, 1)),
+            Self::Iq1M => Description::new("IQ1_M", GROUP, 56, indexed(Codebook::Iq1, 2)),
         }
     }
 
     pub const fn name(self) -> &'static str {
-        self.describe().0
+        self.describe().name
     }
 
     /// The columns and the bytes of a block in a file. A row of floats may end inside one.
     #[inline(always)]
     pub const fn file_block(self) -> (usize, usize) {
-        self.describe().1
+        (self.block_columns(), self.block_bytes())
+    }
+
+    #[inline(always)]
+    pub(crate) const fn block_columns(self) -> usize {
+        self.describe().block_columns
+    }
+
+    #[inline(always)]
+    pub(crate) const fn block_bytes(self) -> usize {
+        self.describe().block_bytes
     }
 
     /// `None` for floats.
     #[inline(always)]
     pub const fn format(self) -> Option<Format> {
-        self.describe().2
+        self.describe().format
     }
 
     /// `None` for types without a codebook.
@@ -168,7 +193,7 @@ impl WeightType {
     /// Bytes of 256 columns in a file.
     #[inline(always)]
     pub const fn file_group_bytes(self) -> usize {
-        GROUP / self.file_block().0 * self.file_block().1
+        GROUP / self.block_columns() * self.block_bytes()
     }
 
     /// Expands the start of a row to `out.len()` values.
@@ -197,7 +222,7 @@ impl WeightType {
 
     /// Rounds whole blocks of values to a float type, Q8_0 or Q4_0, with the results that GGUF tools give.
     pub fn encode(self, values: &[f32], row: &mut [u8]) {
-        for (values, block) in values.chunks(BLOCK).zip(row.chunks_mut(self.file_block().1)) {
+        for (values, block) in values.chunks(BLOCK).zip(row.chunks_mut(self.block_bytes())) {
             let (scale_bits, codes) = block.split_at_mut(if self.is_quantized() { 2 } else { 0 });
             let mut store_scale = |scale: f32| {
                 scale_bits.copy_from_slice(&f16::from_f32(scale).to_le_bytes());

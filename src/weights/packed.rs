@@ -42,16 +42,32 @@ pub const fn group_bytes(kind: WeightType, blocks: usize) -> usize {
     }
     STRIP
         * match kind.format() {
-            Some(format) => 2 * format.header(blocks).0 + format.header(blocks).1 + blocks * 4 * format.bits as usize,
-            None => blocks * kind.file_block().1,
+            Some(format) => {
+                2 * format.header(blocks).halves + format.header(blocks).bytes + blocks * 4 * format.bits as usize
+            }
+            None => blocks * kind.block_bytes(),
         }
 }
 
-/// Each plane's first cell in a block, its bits, and where they go in a code.
+/// Some of the bits of every code in a block, which are stored together.
+#[derive(Clone, Copy)]
+pub struct Plane {
+    /// Among the block's cells.
+    pub first_cell: usize,
+    /// Of each code. The plane has as many cells.
+    pub bits: u32,
+    /// Where in a code the lowest of them goes.
+    pub shift: u32,
+}
+
+/// The low plane, and the high one, which may have no bits.
 #[inline(always)]
-pub const fn planes(format: Format) -> [(usize, u32, u32); 2] {
+pub const fn planes(format: Format) -> [Plane; 2] {
     let low = format.low_bits();
-    [(0, low, 0), (low as usize, format.bits - low, low)]
+    [
+        Plane { first_cell: 0, bits: low, shift: 0 },
+        Plane { first_cell: low as usize, bits: format.bits - low, shift: low },
+    ]
 }
 
 /// Views bytes as `[field][row]`.
@@ -102,17 +118,17 @@ impl Layout {
                 .look_up(cells);
         }
         let (halves, rest) =
-            matrix[start..][..group_bytes(self.kind, blocks)].split_at(2 * STRIP * format.header(blocks).0);
-        let (bytes, cells) = rest.split_at(STRIP * format.header(blocks).1);
+            matrix[start..][..group_bytes(self.kind, blocks)].split_at(2 * STRIP * format.header(blocks).halves);
+        let (bytes, cells) = rest.split_at(STRIP * format.header(blocks).bytes);
         let mut out = RowGroup::ZERO;
         out.halves.iter_mut().zip(by_row(halves)).for_each(|(half, rows)| *half = u16::from_le_bytes(rows[lane]));
         out.bytes.iter_mut().zip(by_row::<1>(bytes)).for_each(|(byte, rows)| *byte = rows[lane][0]);
         for (codes, cells) in out.codes.iter_mut().zip(by_row(cells).chunks_exact(format.bits as usize)) {
-            for (first, bits, to) in planes(format).into_iter().filter(|&(_, bits, _)| bits > 0) {
+            for Plane { first_cell, bits, shift } in planes(format).into_iter().filter(|plane| plane.bits > 0) {
                 for (quad, codes) in (0..).zip(codes.as_chunks_mut::<4>().0) {
-                    let cell = u32::from_le_bytes(cells[first + (quad % bits) as usize][lane]);
-                    *codes = (u32::from_le_bytes(*codes) | (cell >> (quad / bits * bits) & field_mask(bits)) << to)
-                        .to_le_bytes();
+                    let cell = u32::from_le_bytes(cells[first_cell + (quad % bits) as usize][lane]);
+                    let fields = cell >> (quad / bits * bits) & field_mask(bits);
+                    *codes = (u32::from_le_bytes(*codes) | fields << shift).to_le_bytes();
                 }
             }
         }
@@ -123,8 +139,10 @@ impl Layout {
     pub fn decode_row(self, matrix: &[u8], row: usize, out: &mut [f32]) {
         let out = &mut out[..self.blocks * BLOCK];
         if let Some(format) = self.kind.format() {
-            let groups = out.chunks_mut(GROUP).enumerate();
-            return groups.for_each(|(group, out)| self.unpack(format, matrix, row, group).decode(format, out));
+            for (group, out) in out.chunks_mut(GROUP).enumerate() {
+                self.unpack(format, matrix, row, group).decode(format, out);
+            }
+            return;
         }
         let cell_bytes = match self.kind {
             WeightType::F16 => 2,
@@ -163,8 +181,8 @@ fn pack_quantized<const KIND: usize>(rows: &[&[u8]; STRIP], blocks: usize, group
     if let Some(cells) = const { WeightType::ALL[KIND].codebook_cells() } {
         return pack_indexed(kind, cells, rows, group);
     }
-    let (halves, rest) = group.split_at_mut(2 * STRIP * format.header(blocks).0);
-    let (bytes, cells) = rest.split_at_mut(STRIP * format.header(blocks).1);
+    let (halves, rest) = group.split_at_mut(2 * STRIP * format.header(blocks).halves);
+    let (bytes, cells) = rest.split_at_mut(STRIP * format.header(blocks).bytes);
     let (halves, bytes, cells) = (by_row_mut::<2>(halves), by_row_mut::<1>(bytes), by_row_mut::<4>(cells));
     let mut read = RowGroup::ZERO;
     for (lane, row) in rows.iter().enumerate() {
@@ -193,10 +211,10 @@ fn pack_indexed(kind: WeightType, cells: Cells, rows: &[&[u8]; STRIP], group: &m
 }
 
 #[inline(always)]
-fn add_plane(words: &mut [u32; 8], quads: [u32; 8], (first, bits, to): (usize, u32, u32)) {
+fn add_plane(words: &mut [u32; 8], quads: [u32; 8], Plane { first_cell, bits, shift }: Plane) {
     for (round, quads) in quads.chunks_exact(bits.max(1) as usize).enumerate() {
-        for (word, codes) in words[first..][..bits as usize].iter_mut().zip(quads) {
-            *word |= (codes >> to & field_mask(bits)) << (round as u32 * bits);
+        for (word, codes) in words[first_cell..][..bits as usize].iter_mut().zip(quads) {
+            *word |= (codes >> shift & field_mask(bits)) << (round as u32 * bits);
         }
     }
 }

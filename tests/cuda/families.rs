@@ -27,7 +27,9 @@ fn unquantized(name: &str, model: Option<Source>) -> Host {
     Host::new(name, |options| {
         // The context chooses among LongRoPE's factors, as the length of the text does in transformers.
         (options.device, options.slots, options.context_tokens) = (Device::Cuda, 4, Some(330));
-        model.into_iter().for_each(|model| options.model = model);
+        if let Some(model) = model {
+            options.model = model;
+        }
     })
 }
 

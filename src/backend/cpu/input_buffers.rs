@@ -55,7 +55,8 @@ impl InputBuffers {
         &self,
         s: S,
         form: InputType,
-        (rows, row): (usize, usize),
+        rows: usize,
+        row: usize,
         block: usize,
         values: &FloatBlock,
     ) {
@@ -99,7 +100,7 @@ impl InputBuffers {
                         let out = self.int8.write(run(block_index(rows, row, block), 1));
                         round_with_scale(s, values, scales[index], &mut out[0]);
                     } else {
-                        self.store(s, form, (rows, row), block, values);
+                        self.store(s, form, rows, row, block, values);
                     }
                 }
             }
@@ -111,7 +112,7 @@ impl InputBuffers {
     /// # Safety
     /// No other thread may be using this row.
     #[inline(always)]
-    pub unsafe fn store_row<S: Simd>(&self, s: S, form: InputType, (rows, row): (usize, usize), blocks: &[FloatBlock]) {
+    pub unsafe fn store_row<S: Simd>(&self, s: S, form: InputType, rows: usize, row: usize, blocks: &[FloatBlock]) {
         // SAFETY: the caller's promise.
         unsafe {
             if form.has_group_scale() {
@@ -129,7 +130,7 @@ impl InputBuffers {
     /// # Safety
     /// No other thread may be using this row.
     #[inline(always)]
-    pub unsafe fn round_waiting<S: Simd>(&self, s: S, consumer: &Matrix, (rows, row): (usize, usize)) {
+    pub unsafe fn round_waiting<S: Simd>(&self, s: S, consumer: &Matrix, rows: usize, row: usize) {
         let blocks = consumer.columns.div_ceil(BLOCK);
         for (group, first) in (0..blocks).step_by(GROUP_BLOCKS).enumerate() {
             // SAFETY: the caller's promise.

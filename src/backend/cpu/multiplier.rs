@@ -78,7 +78,7 @@ impl Multiplier {
                     let weights = &bytes[run(strip * layout.strip_bytes(), layout.strip_bytes())];
                     // SAFETY: each task owns one strip's totals.
                     let totals = unsafe { self.totals.write(run(task * self.rows, self.rows)) };
-                    return strip_product(self.set, (layout.kind, weights), inputs, 0, totals);
+                    return strip_product(self.set, layout.kind, weights, inputs, 0, totals);
                 }
                 strip -= strips(matrix);
             }

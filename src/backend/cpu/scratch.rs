@@ -11,7 +11,7 @@ use super::memory::{Region, Touch};
 use super::side_scratch::{self, SideScratch};
 use super::simd::LANES;
 use crate::Result;
-use crate::backend::{AttentionPlan, LowRank, Pass, QueryTile, TileLimits};
+use crate::backend::{AttentionPlan, LowRank, Pass, QueryTile, RowPlace, TileLimits};
 use crate::model::{Heads, MAX_ADAPTABLE, Op, Program, ProjectInput};
 use crate::weights::BLOCK;
 use crate::weights::packed::STRIP;
@@ -123,8 +123,8 @@ pub struct Scratch {
     pub plans: Vec<AttentionPlan>,
     /// An encoder has these in place of plans.
     pub query_tiles: Vec<QueryTile>,
-    /// The span and position of each row.
-    pub places: Vec<(usize, usize)>,
+    /// One for each row of the batch.
+    pub places: Vec<RowPlace>,
     /// [`crate::backend::Batch::kept_rows`], and where in it each pooled range starts.
     pub kept_rows: Vec<usize>,
     pub pooled_starts: Vec<usize>,

@@ -22,6 +22,15 @@ pub struct Route {
     pub slot: u32,
 }
 
+/// The slots `first..end`, which all belong to one expert.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct SlotRun {
+    pub expert: u32,
+    pub first: u32,
+    pub end: u32,
+}
+
 #[derive(Default)]
 pub struct SideScratch {
     /// Each `[row][padded rows of its matrix]`.
@@ -35,8 +44,9 @@ pub struct SideScratch {
     pub chosen: usize,
     /// Expert `e` has the slots `first_slots[e]..first_slots[e + 1]`.
     pub first_slots: Region<u32>,
-    /// The slots cut into runs for tasks, each as its expert, first slot and end; and how many there are.
-    pub runs: Region<[u32; 3]>,
+    /// The slots, cut into runs for tasks.
+    pub runs: Region<SlotRun>,
+    /// How many runs there are, as its one element.
     pub run_count: Region<usize>,
     /// `[slot][padded width]`.
     pub expert_outputs: Region<f32>,

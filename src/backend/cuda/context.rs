@@ -28,6 +28,13 @@ const CAPTURE_MODES: [CUstreamCaptureMode; 3] = [
     CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
 ];
 
+enum HostBuffer {
+    /// The driver owns it.
+    Pinned,
+    /// For when the driver would not pin any. Dropping the map frees it.
+    Pageable { _map: MmapRaw },
+}
+
 pub struct Context {
     api: &'static Api,
     handle: CUcontext,
@@ -37,8 +44,8 @@ pub struct Context {
     modules: Vec<CUmodule>,
     functions: HashMap<Kernel, Function>,
     allocations: BTreeSet<u64>,
-    /// A map owns the memory if the driver would not pin any.
-    hosts: BTreeMap<*mut u8, Option<MmapRaw>>,
+    /// By their first byte.
+    hosts: BTreeMap<*mut u8, HostBuffer>,
     /// By [`Lane`].
     streams: [CUstream; 2],
     events: Vec<CUevent>,
@@ -188,22 +195,22 @@ impl Driver for Context {
     fn allocate_host(&mut self, bytes: usize) -> Result<*mut u8> {
         let api = self.api;
         // SAFETY: the pointer is to a local.
-        let (start, pageable) = match created(|start| unsafe { call!(api.cuMemAllocHost_v2(start, bytes)) }) {
-            Ok(start) => (start.cast(), None),
+        let (start, buffer) = match created(|start| unsafe { call!(api.cuMemAllocHost_v2(start, bytes)) }) {
+            Ok(start) => (start.cast(), HostBuffer::Pinned),
             // Drivers refuse with several codes. One that has failed for good says so again at the next call.
             Err(_) => {
                 let map = MmapOptions::new().len(bytes).map_anon();
                 let map = map.map_err(|cause| error!(OutOfMemory, "cannot allocate {bytes} bytes of RAM: {cause}"))?;
                 let map = MmapRaw::from(map);
-                (map.as_mut_ptr(), Some(map))
+                (map.as_mut_ptr(), HostBuffer::Pageable { _map: map })
             }
         };
-        self.hosts.insert(start, pageable);
+        self.hosts.insert(start, buffer);
         Ok(start)
     }
 
     unsafe fn free_host(&mut self, start: *mut u8) {
-        if let Some(None) = self.hosts.remove(&start) {
+        if let Some(HostBuffer::Pinned) = self.hosts.remove(&start) {
             // SAFETY: the driver allocated it, and the caller promises that it is unused.
             unsafe { (self.api.cuMemFreeHost)(start.cast()) };
         }
@@ -310,7 +317,9 @@ impl Drop for Context {
     fn drop(&mut self) {
         let api = self.api;
         // Nothing can be done about a failure here. The driver reclaims the rest with the context's last reference.
-        if let Some(Ok(_current)) = (!self.handle.is_null()).then(|| self.make_current()) {
+        if !self.handle.is_null()
+            && let Ok(_current) = self.make_current()
+        {
             // SAFETY: once the streams are done nothing is running, and each handle was created here and is used no more.
             unsafe {
                 for &stream in self.streams.iter().filter(|stream| !stream.is_null()) {
@@ -321,13 +330,13 @@ impl Drop for Context {
                 while let Some((&start, _)) = self.hosts.first_key_value() {
                     self.free_host(start);
                 }
-                self.events.iter().for_each(|&event| _ = (api.cuEventDestroy_v2)(event));
-                self.allocations.iter().for_each(|&address| _ = (api.cuMemFree_v2)(address));
-                self.modules.iter().for_each(|&module| _ = (api.cuModuleUnload)(module));
+                self.events.iter().for_each(|&event| (api.cuEventDestroy_v2)(event));
+                self.allocations.iter().for_each(|&address| (api.cuMemFree_v2)(address));
+                self.modules.iter().for_each(|&module| (api.cuModuleUnload)(module));
             }
         }
         // Without a current context they cannot be destroyed.
-        std::mem::take(&mut self.graphs).into_values().for_each(Graph::abandon);
+        std::mem::take(&mut self.graphs).into_values().for_each(|graph| graph.abandon());
         if let Some(device) = self.retained {
             // SAFETY: this undoes the retain in `open`.
             unsafe { (api.cuDevicePrimaryCtxRelease_v2)(device) };

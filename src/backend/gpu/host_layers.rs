@@ -39,7 +39,13 @@ impl Record {
     fn prefers_cpu(&self) -> bool {
         let [stream, cpu] = self.seconds;
         let wait = PATIENCE * (stream - cpu).abs() + LEAST_PASSES_BETWEEN_TRIALS * stream.min(cpu);
-        if stream == 0.0 || cpu == 0.0 { stream > 0.0 } else { (cpu < stream) != (self.since_trial >= wait) }
+        if stream == 0.0 || cpu == 0.0 {
+            // Streaming is measured first, and then the CPU.
+            return stream > 0.0;
+        }
+        let cpu_is_faster = cpu < stream;
+        let is_trial_due = self.since_trial >= wait;
+        if is_trial_due { !cpu_is_faster } else { cpu_is_faster }
     }
 
     fn learn(&mut self, used_cpu: bool, seconds: f32) {
@@ -82,11 +88,12 @@ impl HostLayerPolicy {
         let is_possible = rows <= MOST_CPU_ROWS
             && !pass.batch.has_adapters()
             && !ops().any(|op| matches!(op, Op::Experts { .. }))
-            && ops().flat_map(|op| dense_matrices(op).0).any(|matrix| matrix.kind.is_quantized());
+            && ops().flat_map(|op| dense_matrices(op)).any(|matrix| matrix.kind.is_quantized());
         if !is_possible || self.setting == HostLayers::Stream {
             return false;
         }
-        if std::mem::replace(&mut self.host_bytes, host_bytes) != host_bytes {
+        if self.host_bytes != host_bytes {
+            self.host_bytes = host_bytes;
             self.records = Default::default();
         }
         let uses_cpu = self.setting == HostLayers::Cpu || self.records[size_class(rows)].prefers_cpu();

@@ -38,17 +38,17 @@ impl Gpu {
 
     /// The rate of int8 multiplications in a kernel that does nothing else.
     pub fn tensor_multiplies_a_second(&mut self, rounds: u32) -> Result<f64> {
-        let (launch, blocks) = self.peak(rounds);
+        let launch = self.peak(rounds);
         let seconds = self.time_launches(&[launch; 3].into_iter().flatten().collect::<Vec<_>>())?;
         let fastest = seconds.into_iter().fold(f32::INFINITY, f32::min);
-        Ok((blocks * PEAK_MULTIPLIES_A_ROUND) as f64 * f64::from(rounds) / f64::from(fastest))
+        Ok((self.peak_blocks() * PEAK_MULTIPLIES_A_ROUND) as f64 * f64::from(rounds) / f64::from(fastest))
     }
 
     /// Runs the last pass's kernels again, with an event after each. All that the pass used must still be resident.
     /// The peak's kernel runs first, for `head_start_rounds`, so that short kernels need not wait for the host.
     pub fn time_last_pass(&mut self, head_start_rounds: u32) -> Result<Vec<KernelTime>> {
         let pass = self.commands.iter().filter_map(|command| command.launch().copied());
-        let launches: Vec<Launch> = self.peak(head_start_rounds).0.into_iter().chain(pass).collect();
+        let launches: Vec<Launch> = self.peak(head_start_rounds).into_iter().chain(pass).collect();
         let seconds = self.time_launches(&launches)?.into_iter().skip(1);
         let commands = self.commands.iter().filter_map(|command| Some((command, command.launch()?)));
         let times = commands.zip(seconds).map(|((command, launch), seconds)| KernelTime {
@@ -61,9 +61,12 @@ impl Gpu {
         Ok(times.collect())
     }
 
-    fn peak(&self, rounds: u32) -> (Option<Launch>, usize) {
-        let blocks = 4 * self.device.properties.multiprocessors;
-        (Launch::new(Kernel::Peak, [blocks, 1, 1], PeakArgs { out: 0, rounds, seed: u32::MAX }), blocks)
+    fn peak_blocks(&self) -> usize {
+        4 * self.device.properties.multiprocessors
+    }
+
+    fn peak(&self, rounds: u32) -> Option<Launch> {
+        Launch::new(Kernel::Peak, [self.peak_blocks(), 1, 1], PeakArgs { out: 0, rounds, seed: u32::MAX })
     }
 
     fn time_launches(&mut self, launches: &[Launch]) -> Result<Vec<f32>> {

@@ -88,6 +88,14 @@ impl Settings {
     }
 }
 
+/// The results that the last finished pass has left in a scratch area.
+#[derive(Clone, Copy, Default)]
+struct ReadableRows {
+    rows: usize,
+    /// Floats from one row to the next.
+    stride: usize,
+}
+
 pub struct Gpu {
     info: DeviceInfo,
     device: Device,
@@ -106,10 +114,8 @@ pub struct Gpu {
     multiplier: Multiplier,
     cpu_products: u64,
     picks: Vec<Pick>,
-    /// The rows and the stride of the logits that can be read.
-    logits: (usize, usize),
-    /// The same for the pools' sums.
-    pools: (usize, usize),
+    logits: ReadableRows,
+    pooled_sums: ReadableRows,
     choices: Choices,
     measuring_events: Vec<Event>,
 }
@@ -144,8 +150,8 @@ impl Gpu {
             multiplier: Multiplier::new(settings.instruction_set, settings.pool),
             cpu_products: 0,
             picks: Vec::new(),
-            logits: (0, 0),
-            pools: (0, 0),
+            logits: ReadableRows::default(),
+            pooled_sums: ReadableRows::default(),
             choices: Choices::default(),
             measuring_events: Vec::new(),
         })
@@ -154,8 +160,8 @@ impl Gpu {
     fn forget_pass(&mut self) {
         self.cursor = None;
         self.commands.clear();
-        self.logits = (0, 0);
-        self.pools = (0, 0);
+        self.logits = ReadableRows::default();
+        self.pooled_sums = ReadableRows::default();
     }
 
     fn collect_picks(&mut self, cursor: &Cursor, Pass { program, batch, .. }: Pass) -> Result<()> {
@@ -175,13 +181,14 @@ impl Gpu {
                 self.picks.push(pick);
             }
         }
-        self.logits = (batch.outputs.len(), padded(program.vocabulary));
-        self.pools = (batch.pooled_ranges.len(), program.width);
+        self.logits = ReadableRows { rows: batch.outputs.len(), stride: padded(program.vocabulary) };
+        self.pooled_sums = ReadableRows { rows: batch.pooled_ranges.len(), stride: program.width };
         Ok(())
     }
 
-    /// Reads from the start of a row of an area that has `rows` rows of `stride` floats.
-    fn read_row(&mut self, area: Area, (rows, stride): (usize, usize), row: usize, out: &mut [f32]) -> Result<()> {
+    /// Reads from the start of a row of an area.
+    fn read_row(&mut self, area: Area, readable: ReadableRows, row: usize, out: &mut [f32]) -> Result<()> {
+        let ReadableRows { rows, stride } = readable;
         ensure!(
             row * stride + out.len() <= rows * stride,
             Internal,
@@ -361,8 +368,8 @@ impl Backend for Gpu {
     }
 
     fn force_variant(&mut self, variant: Option<usize>) {
-        let forced =
-            variant.and_then(|index| Choices::forced(&*self.kernels).into_iter().nth(index)).unwrap_or_default().1;
+        let (_name, forced) =
+            variant.and_then(|index| Choices::forced(&*self.kernels).into_iter().nth(index)).unwrap_or_default();
         self.choices = Choices { tuning: self.choices.tuning, ..forced };
     }
 
@@ -374,8 +381,8 @@ impl Backend for Gpu {
         self.read_row(Area::Logits, self.logits, output, out)
     }
 
-    fn read_pooled_sum(&mut self, pool: usize, out: &mut [f32]) -> Result<()> {
-        self.read_row(Area::PooledSums, self.pools, pool, out)
+    fn read_pooled_sum(&mut self, range: usize, out: &mut [f32]) -> Result<()> {
+        self.read_row(Area::PooledSums, self.pooled_sums, range, out)
     }
 
     fn read_routes(&mut self, is_routed: &mut [bool]) -> Result<()> {
@@ -383,8 +390,9 @@ impl Backend for Gpu {
         is_routed.fill(false);
         for route in cursor.received(&self.device)?.chunks_exact(size_of::<Route>()) {
             let Route { expert, .. } = bytemuck::pod_read_unaligned(route);
-            *is_routed.get_mut(expert as usize).ok_or_else(|| error!(Internal, "a row went to expert {expert}"))? =
-                true;
+            let flag =
+                is_routed.get_mut(expert as usize).ok_or_else(|| error!(Internal, "a row went to expert {expert}"))?;
+            *flag = true;
         }
         Ok(())
     }

@@ -27,8 +27,13 @@ pub struct Cursor {
     uses_cpu: bool,
     /// Whether the CPU has started on the next command.
     is_multiplying: bool,
-    /// Where the last download goes, and its bytes.
-    received: Option<(HostAddress, usize)>,
+    last_download: Option<Download>,
+}
+
+#[derive(Clone, Copy)]
+struct Download {
+    to: HostAddress,
+    bytes: usize,
 }
 
 impl Cursor {
@@ -38,8 +43,9 @@ impl Cursor {
 
     /// The device must have finished the download.
     pub fn received<'a>(&self, device: &'a Device) -> Result<&'a [u8]> {
-        let (at, bytes) = self.received.ok_or_else(|| error!(Internal, "the pass has downloaded nothing"))?;
-        device.host_bytes(at, bytes)
+        let Download { to, bytes } =
+            self.last_download.ok_or_else(|| error!(Internal, "the pass has downloaded nothing"))?;
+        device.host_bytes(to, bytes)
     }
 }
 
@@ -117,7 +123,9 @@ impl Gpu {
         }
         for command in commands {
             submit_if_full(device, timeline, std::slice::from_ref(command))?;
-            command.launch().map_or(Ok(()), |launch| device.launch(launch))?;
+            if let Some(launch) = command.launch() {
+                device.launch(launch)?;
+            }
         }
         Ok(())
     }
@@ -133,7 +141,9 @@ impl Gpu {
                 device.upload(Lane::Compute, from, to, bytes)?;
                 ring.bytes_streamed += bytes as u64;
             }
-            Action::Download { from, bytes } => cursor.received = Some((staging.receive(device, from, bytes)?, bytes)),
+            Action::Download { from, bytes } => {
+                cursor.last_download = Some(Download { to: staging.receive(device, from, bytes)?, bytes });
+            }
             Action::Multiply(products) => return self.multiply_on_cpu(cursor, products, timeline.deadline),
             Action::SendMasks { to } => {
                 let masks: &[u8] = bytemuck::cast_slice(&pass.batch.masks);

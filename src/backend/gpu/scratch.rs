@@ -128,7 +128,9 @@ impl Scratch {
             if needed > region.bytes {
                 // Growing by half keeps a lengthening context from allocating again and again.
                 let roomy = (device.properties.allocated_size)(needed.max(region.bytes + region.bytes / 2));
-                *region = device.allocate(roomy).and_then(|larger| device.free(*region).map(|()| larger))?;
+                let larger = device.allocate(roomy)?;
+                device.free(*region)?;
+                *region = larger;
             }
         }
         let counters = self.regions[Area::Counters as usize];
@@ -215,7 +217,7 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
     need(Area::Lows, floats(rows * MAX_ADAPTABLE, LowRank::MAX_RANK));
     let mut routes = 0;
     for op in &program.ops {
-        let (matrices, cpu_rows) = (|| dense_matrices(op).0, rows.min(MOST_CPU_ROWS));
+        let (matrices, cpu_rows) = (|| dense_matrices(op), rows.min(MOST_CPU_ROWS));
         matrices().for_each(|matrix| need(Area::Input, packed(rows, matrix)));
         let groups = matrices().next().map_or(0, |matrix| matrix.columns.div_ceil(GROUP));
         let most_strips = most_sliced_strips(groups);
@@ -229,7 +231,7 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
                 .for_each(|matrix| need(Area::Input, cpu_rows.div_ceil(TILE) * Form::F32.tile_bytes(matrix.columns)));
         }
         let mut store = |areas: &[Area]| {
-            areas.iter().zip(matrices()).for_each(|(&area, matrix)| need(area, floats(rows, matrix.rows)))
+            areas.iter().zip(matrices()).for_each(|(&area, matrix)| need(area, floats(rows, matrix.rows)));
         };
         match op {
             Op::Embed { .. } | Op::Scale { .. } | Op::CapLogits { .. } => {}

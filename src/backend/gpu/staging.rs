@@ -12,20 +12,28 @@ const SMALLEST_BYTES: usize = 64 << 10;
 const LARGEST_READ_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
-struct PinnedBuffer(Option<(HostId, usize)>);
+struct PinnedBuffer {
+    /// `None` until it is first used.
+    memory: Option<HostId>,
+    capacity: usize,
+}
 
 impl PinnedBuffer {
     fn holds(&self, bytes: usize) -> bool {
-        self.0.is_some_and(|(_, capacity)| bytes <= capacity)
+        self.memory.is_some() && bytes <= self.capacity
     }
 
     fn reserve(&mut self, device: &mut Device, bytes: usize) -> Result<HostAddress> {
-        if let Some((memory, _)) = self.0.filter(|_| self.holds(bytes)) {
+        if let Some(memory) = self.memory.filter(|_| self.holds(bytes)) {
             return Ok(memory.at(0));
         }
-        self.0.take().map_or(Ok(()), |(memory, _)| device.free_host(memory))?;
-        let capacity = bytes.max(SMALLEST_BYTES).next_power_of_two();
-        Ok(self.0.insert((device.allocate_host(capacity)?, capacity)).0.at(0))
+        if let Some(too_small) = self.memory.take() {
+            device.free_host(too_small)?;
+        }
+        self.capacity = bytes.max(SMALLEST_BYTES).next_power_of_two();
+        let memory = device.allocate_host(self.capacity)?;
+        self.memory = Some(memory);
+        Ok(memory.at(0))
     }
 }
 
@@ -64,7 +72,11 @@ impl Staging {
         self.outboxes[index..].rotate_left(1);
         let outbox = &mut self.outboxes[OUTBOXES - 1];
         device.wait_until(outbox.sent, 0)?;
-        *if outbox.memory.holds(bytes) { &mut self.reuses } else { &mut self.allocations } += 1;
+        if outbox.memory.holds(bytes) {
+            self.reuses += 1;
+        } else {
+            self.allocations += 1;
+        }
         let from = outbox.memory.reserve(device, bytes)?;
         fill(device.host_bytes_mut(from, bytes)?);
         device.upload(Lane::Compute, from, to, bytes)?;

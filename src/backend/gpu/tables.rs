@@ -13,7 +13,8 @@ use super::ops::matrix_bytes;
 use super::scratch::padded;
 use crate::Result;
 use crate::backend::{
-    Adapter, AttentionPlan, AttentionTask, Input, LowRank, Member, Output, Pass, PassShape, QueryTile, TileLimits,
+    Adapter, AttentionPlan, AttentionTask, Input, LowRank, Member, Output, Pass, PassShape, QueryTile, RowPlace,
+    TileLimits,
 };
 use crate::error::ensure;
 use crate::model::{CacheKind, CacheLayout, EncoderOp, MAX_ADAPTABLE, Matrix, Op, PAGE_TOKENS, Program};
@@ -145,7 +146,7 @@ impl Tables {
         for rope in &program.ropes {
             self.angles.push(start_table(bytes));
             self.row_values.resize(rope.angles_len(), 0.0);
-            for (_, position) in batch.rows() {
+            for RowPlace { position, .. } in batch.rows() {
                 rope.angles(position as u32, &mut self.row_values);
                 bytes.extend_from_slice(bytemuck::cast_slice(&self.row_values));
             }
@@ -234,8 +235,7 @@ impl Tables {
     }
 
     fn add_texts(&mut self, Pass { batch, .. }: Pass) -> Result<()> {
-        let place =
-            |(span, position): (usize, usize)| Ok([position as u32, batch.spans[span].segment_at(position) as u32]);
+        let place = |RowPlace { span, position }| Ok([position as u32, batch.spans[span].segment_at(position) as u32]);
         self.places = append_each(&mut self.bytes, batch.rows().map(place))?;
         self.query_tiles = append_each(&mut self.bytes, batch.query_tiles(TILE_QUERIES).map(Ok))?;
         self.query_tile_count = batch.query_tiles(TILE_QUERIES).count();
@@ -244,7 +244,7 @@ impl Tables {
 
     fn add_states(&mut self, Pass { cache, batch, .. }: Pass, buffers: &Buffers) -> Result<()> {
         let (bytes, page) = (&mut self.bytes, |page| buffers.on_device(page, cache.page_bytes));
-        self.row_spans = append_each(bytes, batch.rows().map(|(span, _)| Ok(span as u32)))?;
+        self.row_spans = append_each(bytes, batch.rows().map(|row| Ok(row.span as u32)))?;
         self.spans =
             append_each(bytes, batch.spans.iter().map(|span| Ok([span.rows.start as u32, span.rows.end as u32])))?;
         let states = batch.states.iter().map(|state| Ok([state.before.map_or(Ok(0), page)?, page(state.after)?]));
@@ -301,7 +301,7 @@ impl Tables {
         let tasks_to_fill = multiprocessors.div_ceil(heads.map(|heads| heads.kv).min().unwrap_or(1));
         let (plan, bytes) = (&mut self.plan, &mut self.bytes);
         plan.build_in_waves(batch, group, cache.groups[group], limits, tasks_to_fill);
-        let slot = |(span, position): (usize, usize)| {
+        let slot = |RowPlace { span, position }| {
             Ok(Slot { page: batch.table(span, group).page_of(position) as u32, token: (position % PAGE_TOKENS) as u32 })
         };
         let slots = append_each(bytes, batch.rows().map(slot))?;

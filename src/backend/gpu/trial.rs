@@ -1,7 +1,7 @@
 //! Chooses among a back end's [`Options`] at load, by timing them on the card.
 //!
-//! Each in turn races the best so far over a [`TimingModel`], and takes its place only if it runs, gives the same bits and
-//! is clearly faster. The trial leaves nothing on the card.
+//! Each in turn races the best so far over a [`TimingModel`], and takes its place only if it runs, gives the same
+//! bits and is clearly faster. The trial leaves nothing on the card.
 
 use super::Gpu;
 use super::args::TILE;

@@ -171,7 +171,7 @@ fn probe_width(model: &Program) -> usize {
 
 /// A feed-forward block, an embedding and a head, all of one type.
 fn of_one_type(model: &Program, kind: WeightType) -> Probe {
-    let block_columns = kind.file_block().0;
+    let block_columns = kind.block_columns();
     let width = probe_width(model).next_multiple_of(block_columns);
     let hidden = model.ops.iter().find_map(|op| match op {
         Op::GateUp { gate, .. } => Some(gate.rows),
@@ -201,7 +201,7 @@ fn layer_input_table(model: &Program) -> Option<TokenTable> {
 /// The fewest of `count` heads, but at least two, whose columns fill whole blocks of the matrix that projects them.
 fn fewest_heads(count: usize, columns_each: usize, block: &[Op]) -> usize {
     let block_columns =
-        block.last().map_or(vec![], multiplied).first().map_or(BLOCK, |matrix| matrix.kind.file_block().0);
+        block.last().map_or(vec![], multiplied).first().map_or(BLOCK, |matrix| matrix.kind.block_columns());
     (2..count).find(|heads| (heads * columns_each).is_multiple_of(block_columns)).unwrap_or(count)
 }
 

@@ -15,7 +15,7 @@ pub fn random_values(count: usize, centre: f32, spread: f32, rng: &mut Rng) -> V
 /// A matrix whose outputs have about the inputs' variance. Quantized rows must hold whole blocks.
 pub fn random_matrix(Matrix { kind, rows, columns, .. }: Matrix, rng: &mut Rng) -> TensorData {
     let row_bytes = kind.row_bytes(columns).expect("quantized rows hold whole blocks");
-    let blocks = (rows * columns).div_ceil(kind.file_block().0).min(MOST_DISTINCT_BLOCKS);
+    let blocks = (rows * columns).div_ceil(kind.block_columns()).min(MOST_DISTINCT_BLOCKS);
     let pattern = random_blocks(kind, blocks, (3.0 / columns as f32).sqrt(), rng);
     let mut bytes = pattern.repeat((rows * row_bytes).div_ceil(pattern.len()));
     bytes.truncate(rows * row_bytes);
@@ -28,7 +28,7 @@ pub fn random_matrix(Matrix { kind, rows, columns, .. }: Matrix, rng: &mut Rng) 
 /// A subnormal at the start of a sum can decide how the next term rounds, and some GPUs flush subnormals. So a first
 /// block with such a scale holds zeros, as it does in a file.
 fn start_groups_without_subnormals(row: &mut [u8]) {
-    let block_bytes = WeightType::Mxfp4.file_block().1;
+    let block_bytes = WeightType::Mxfp4.block_bytes();
     for group in row.chunks_mut(WeightType::Mxfp4.file_group_bytes()).filter(|group| group[0] == 0) {
         group[..block_bytes].fill(0);
     }
@@ -37,7 +37,7 @@ fn start_groups_without_subnormals(row: &mut [u8]) {
 /// Blocks in a file's form, with weights of about ±`spread`.
 fn random_blocks(kind: WeightType, blocks: usize, spread: f32, rng: &mut Rng) -> Vec<u8> {
     use WeightType::*;
-    let mut bytes = vec![0; blocks * kind.file_block().1];
+    let mut bytes = vec![0; blocks * kind.block_bytes()];
     // Where a block's f16s are, and what each gets multiplied by at most.
     let halves: &[(usize, f32)] = match kind {
         F32 | F16 | Bf16 | Q8_0 | Q4_0 => {
@@ -62,7 +62,7 @@ fn random_blocks(kind: WeightType, blocks: usize, spread: f32, rng: &mut Rng) ->
         Mxfp4 => return random_mxfp4(bytes, spread, rng),
     };
     rng.fill(&mut bytes);
-    for block in bytes.chunks_exact_mut(kind.file_block().1) {
+    for block in bytes.chunks_exact_mut(kind.block_bytes()) {
         for &(at, most) in halves {
             block[at..at + 2].copy_from_slice(&random_factor(spread / most, rng).to_le_bytes());
         }
@@ -77,7 +77,7 @@ fn random_factor(size: f32, rng: &mut Rng) -> u16 {
 
 fn random_iq1_m(mut bytes: Vec<u8>, spread: f32, rng: &mut Rng) -> Vec<u8> {
     rng.fill(&mut bytes);
-    for block in bytes.chunks_exact_mut(WeightType::Iq1M.file_block().1) {
+    for block in bytes.chunks_exact_mut(WeightType::Iq1M.block_bytes()) {
         // The factor lies in the top nibbles of the last four 16-bit words.
         let factor = random_factor(spread / 14.0, rng);
         for (nibble, byte) in block[49..].iter_mut().step_by(2).enumerate() {
@@ -89,7 +89,7 @@ fn random_iq1_m(mut bytes: Vec<u8>, spread: f32, rng: &mut Rng) -> Vec<u8> {
 
 fn random_mxfp4(mut bytes: Vec<u8>, spread: f32, rng: &mut Rng) -> Vec<u8> {
     rng.fill(&mut bytes);
-    for block in bytes.chunks_exact_mut(WeightType::Mxfp4.file_block().1) {
+    for block in bytes.chunks_exact_mut(WeightType::Mxfp4.block_bytes()) {
         // A block's first byte is an exponent as an f32 has it, and its largest value is 6.
         let scale = (0.5 + 1.5 * rng.f32()) * spread / 5.0;
         // Files give a block of zeros the exponent 0, whose scale is subnormal.

@@ -92,7 +92,7 @@ impl Kernels for VulkanKernels {
         let products = |kind| products(kind, self.has_matrices && tuning == WITH_MATRICES);
         let mut kernels = Kernel::COMMON.to_vec();
         for op in &program.ops {
-            kernels.extend(dense_matrices(op).0.flat_map(|matrix| products(matrix.kind)));
+            kernels.extend(dense_matrices(op).flat_map(|matrix| products(matrix.kind)));
             match op {
                 Op::Embed { table, .. } => kernels.push(Kernel::Embed(table.kind)),
                 Op::Qkv(_) => kernels.push(Kernel::Store(kv_type)),

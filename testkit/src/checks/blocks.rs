@@ -27,7 +27,8 @@ fn check(pair: &mut Pair, shape: &Shape, blocks: &[Block]) -> Outcome {
         let other = Feed::new(2, other_position, &others[other_position..][..turn + 1]).with_outputs(0);
         let outputs = rows.min(5);
         let feeds = [other, Feed::new(1, position, &tokens[position..][..rows]).with_outputs(outputs)];
-        (position, other_position) = (position + rows, other_position + turn + 1);
+        position += rows;
+        other_position += turn + 1;
         (rig.pausing, rig.fetching_experts) = (turn % 3 == 0, turn % 2 == 0);
         rig.plan(&feeds[1..])?;
         rig.run_batch(Some(3 * turn))?;

@@ -1,6 +1,6 @@
 //! An encoder's ops.
 
-use engine::backend::Pass;
+use engine::backend::{Pass, RowPlace};
 use engine::model::EncoderOp;
 
 use super::{Reference, Rows, math};
@@ -18,7 +18,7 @@ impl Reference {
         match op {
             &EncoderOp::AddPositions { positions, segments } => {
                 let [positions, segments] = [positions, segments].map(|table| self.vector(pass, table));
-                for (row, (span, position)) in residual.iter_mut().zip(pass.batch.rows()) {
+                for (row, RowPlace { span, position }) in residual.iter_mut().zip(pass.batch.rows()) {
                     let is_second = pass.batch.spans[span].second_segment.is_some_and(|start| position >= start);
                     let segment = if is_second && segments.len() > width { width } else { 0 };
                     for (column, x) in row.iter_mut().enumerate() {
@@ -39,7 +39,7 @@ impl Reference {
                 let [queries, keys, values] =
                     [0, 1, 2].map(|part| self.product(pass, matrices[part], Some(biases[part]), residual));
                 attended.clear();
-                for (query, (span, _)) in queries.iter().zip(pass.batch.rows()) {
+                for (query, RowPlace { span, .. }) in queries.iter().zip(pass.batch.rows()) {
                     let rows = pass.batch.spans[span].rows.clone();
                     let head = |start| attend(query, &keys[rows.clone()], &values[rows.clone()], start, heads.size);
                     attended.push((0..width).step_by(heads.size).flat_map(head).collect());

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use engine::Result;
 use engine::backend::{
-    Address, Backend, BufferId, DeviceInfo, Input, Limit, Pass, PassShape, Pick, Progress, Transfers,
+    Address, Backend, BufferId, DeviceInfo, Input, Limit, Pass, PassShape, Pick, Progress, RowPlace, Transfers,
 };
 use engine::model::{CacheLayout, Matrix, Norm, Op, PAGE_TOKENS, Program, ProjectInput, Qkv, Vector};
 use math::PlainMatrix;
@@ -74,12 +74,14 @@ impl Reference {
     fn product(&self, pass: Pass, matrix: Matrix, bias: Option<Vector>, rows: &Rows) -> Rows {
         let plain = self.matrix(pass, matrix);
         let mut out: Rows = rows.iter().map(|row| plain.times(row)).collect();
-        let mut spans: Vec<usize> = pass.batch.rows().map(|(span, _)| span).collect();
+        let mut spans: Vec<usize> = pass.batch.rows().map(|row| row.span).collect();
         if rows.len() < spans.len() {
             spans = pass.batch.kept_rows().map(|row| spans[row]).collect();
         }
         for ((input, out), span) in rows.iter().zip(&mut out).zip(spans) {
-            pass.batch.spans[span].adapter.iter().for_each(|adapted| self.add_low_rank(adapted, matrix, input, out));
+            if let Some(adapted) = &pass.batch.spans[span].adapter {
+                self.add_low_rank(adapted, matrix, input, out);
+            }
         }
         if let Some(bias) = bias {
             combine(&mut out, &vec![self.vector(pass, bias); rows.len()], |x, bias| x + bias);
@@ -116,7 +118,7 @@ impl Reference {
         let size = pass.program.heads(op.layer).size;
         let pairs = pass.program.ropes[op.rope].frequencies.len();
         let mut angles = vec![0.0; pass.program.ropes[op.rope].angles_len()];
-        for (row, (span, position)) in pass.batch.rows().enumerate() {
+        for (row, RowPlace { span, position }) in pass.batch.rows().enumerate() {
             pass.program.ropes[op.rope].angles(position as u32, &mut angles);
             for head in queries[row].chunks_mut(size).chain(keys[row].chunks_mut(size)) {
                 for (i, j) in (0..pairs).zip(pairs..) {
@@ -137,7 +139,7 @@ impl Reference {
         let sinks = sinks.map(|sinks| self.vector(pass, sinks));
         let heads = pass.program.heads(layer);
         let kind = pass.cache.groups[pass.cache.slots[layer].group];
-        let attend_row = |(row, (span, position)): (&Vec<f32>, (usize, usize))| {
+        let attend_row = |(row, RowPlace { span, position }): (&Vec<f32>, RowPlace)| {
             let first = kind.first_visible(position);
             let load = |head| -> Vec<_> {
                 let slots = (first..=position).map(|key| Self::slot(pass, layer, span, key, head));

@@ -173,12 +173,16 @@ fn weigh<S: Simd>(
 
 /// Folds a newer segment's result into an older one's.
 #[inline(always)]
-pub fn fold<S: Simd>(s: S, older: (&mut Softmax, &mut [f32]), newer: (Softmax, &[f32])) {
-    let largest = older.0[0].max(newer.0[0]);
-    let (a, b) = (exp(s, s.splat(older.0[0] - largest)), exp(s, s.splat(newer.0[0] - largest)));
-    *older.0 = [largest, s.to_array(s.fma(s.splat(newer.0[1]), b, s.mul(s.splat(older.0[1]), a)))[0]];
-    for (older, newer) in vectors_mut(older.1).iter_mut().zip(vectors(newer.1)) {
-        *older = s.to_array(s.fma(s.load(newer), b, s.mul(s.load(older), a)));
+pub fn fold<S: Simd>(s: S, older: &mut Softmax, older_outputs: &mut [f32], newer: Softmax, newer_outputs: &[f32]) {
+    let [older_largest, older_sum] = *older;
+    let [newer_largest, newer_sum] = newer;
+    let largest = older_largest.max(newer_largest);
+    let older_factor = exp(s, s.splat(older_largest - largest));
+    let newer_factor = exp(s, s.splat(newer_largest - largest));
+    let sum = s.fma(s.splat(newer_sum), newer_factor, s.mul(s.splat(older_sum), older_factor));
+    *older = [largest, s.to_array(sum)[0]];
+    for (older, newer) in vectors_mut(older_outputs).iter_mut().zip(vectors(newer_outputs)) {
+        *older = s.to_array(s.fma(s.load(newer), newer_factor, s.mul(s.load(older), older_factor)));
     }
 }
 

@@ -24,7 +24,8 @@ pub enum Part {
 #[inline(always)]
 pub fn store<S: Simd>(
     s: S,
-    (kv_type, part): (KvType, Part),
+    kv_type: KvType,
+    part: Part,
     head: &mut [f32],
     token: usize,
     mut write: impl FnMut(usize, &[u8]),

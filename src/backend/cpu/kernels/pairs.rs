@@ -3,7 +3,7 @@
 //! Values are rounded as vectors of length [`LENGTH`], so that no dot product of two of them overflows.
 
 use super::math::{sum_of_squares, vectors};
-use super::tile::{Prefetcher, Tile, first};
+use super::tile::{Prefetcher, Tile, first, half_of};
 use crate::backend::cpu::simd::{LANES, Simd};
 use crate::weights::packed::STRIP;
 
@@ -70,12 +70,6 @@ pub struct PairTile<'a, S, C> {
     pub ahead: Prefetcher,
 }
 
-/// A token's sums for one half of the lanes.
-#[inline(always)]
-fn half_of(sums: &mut [i32; STRIP], half: usize) -> &mut [u8; 4 * LANES] {
-    &mut bytemuck::cast_mut::<_, [[u8; 4 * LANES]; 2]>(sums)[half % 2]
-}
-
 impl<S: Simd, C: PairCells<S>> Tile for PairTile<'_, S, C> {
     const TOKENS: usize = S::TILE_TOKENS;
 
@@ -88,7 +82,7 @@ impl<S: Simd, C: PairCells<S>> Tile for PairTile<'_, S, C> {
         if self.resumes {
             for t in 0..TOKENS {
                 for h in 0..HALVES {
-                    sums[t][h] = s.load_bytes(half_of(&mut out[t * stride], half + h));
+                    sums[t][h] = s.load_bytes(bytemuck::must_cast_ref(half_of(&mut out[t * stride], half + h)));
                 }
             }
         }
@@ -114,7 +108,7 @@ impl<S: Simd, C: PairCells<S>> Tile for PairTile<'_, S, C> {
         self.ahead = ahead;
         for t in 0..TOKENS {
             for h in 0..HALVES {
-                *half_of(&mut out[t * stride], half + h) = s.to_bytes(sums[t][h]);
+                *bytemuck::must_cast_mut(half_of(&mut out[t * stride], half + h)) = s.to_bytes(sums[t][h]);
             }
         }
     }

@@ -14,7 +14,8 @@ use crate::weights::{WeightType, match_quantized};
 /// `totals[t] = strip · inputs[first_row + t]`.
 pub fn strip_product(
     set: InstructionSet,
-    (kind, strip): (WeightType, &[u8]),
+    kind: WeightType,
+    strip: &[u8],
     inputs: Inputs,
     first_row: usize,
     totals: &mut [Lanes],

@@ -92,8 +92,9 @@ pub fn first<const N: usize>(bytes: &[u8]) -> &[u8; N] {
     bytes.first_chunk().expect("the layout has room for whole vectors")
 }
 
+/// The values of one 16-row half of a strip.
 #[inline(always)]
-pub fn half_of(lanes: &mut Lanes, half: usize) -> &mut [f32; LANES] {
+pub fn half_of<T>(lanes: &mut [T; STRIP], half: usize) -> &mut [T; LANES] {
     &mut lanes.as_chunks_mut().0[half % 2]
 }
 

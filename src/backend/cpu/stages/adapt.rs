@@ -23,7 +23,7 @@ impl Context<'_> {
     fn adapted(&self, row: usize) -> Option<&Adapted> {
         // Keeping every row moves none, so the count tells which numbering holds.
         let row = if self.rows == self.scratch.places.len() { row } else { self.scratch.kept_rows[row] };
-        self.pass.batch.spans[self.scratch.places[row].0].adapter.as_ref()
+        self.pass.batch.spans[self.scratch.places[row].span].adapter.as_ref()
     }
 
     fn floats(&self, at: Address, first: usize, len: usize) -> &[f32] {

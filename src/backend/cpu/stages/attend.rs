@@ -21,12 +21,13 @@ impl Context<'_> {
     pub(super) fn attend(&self, layer: usize, runner: &mut StageRunner) -> bool {
         let tasks = &self.plan(layer).tasks;
         // Head by head, so that tiles which read the same keys follow one another.
-        let task = |index: usize| (&tasks[index % tasks.len()], index / tasks.len());
+        let task_at = |index: usize| (&tasks[index % tasks.len()], index / tasks.len());
         let count = tasks.len() * self.pass.program.heads(layer).kv;
         runner(count, &|own, index| {
-            let (next, head) = task((index + 1) % count);
-            let next_keys = self.cached(layer, next.first_page as usize, head, 0);
-            self.attend_task(own, layer, task(index), next_keys);
+            let (next, next_head) = task_at((index + 1) % count);
+            let next_keys = self.cached(layer, next.first_page as usize, next_head, 0);
+            let (task, head) = task_at(index);
+            self.attend_task(own, layer, task, head, next_keys);
         })
     }
 
@@ -36,7 +37,7 @@ impl Context<'_> {
         unsafe { buffer.read(bytes) }
     }
 
-    fn attend_task(&self, own: &mut Workspace, layer: usize, (task, head): (&AttentionTask, usize), after: &[u8]) {
+    fn attend_task(&self, own: &mut Workspace, layer: usize, task: &AttentionTask, head: usize, after: &[u8]) {
         let heads = self.pass.program.heads(layer);
         let (per_kv, stored) = (heads.per_kv(), heads.stored_size());
         let members = &self.plan(layer).members[task.member_range()];
@@ -94,11 +95,7 @@ impl Context<'_> {
                 }
                 with_simd!(self.set, |s| for query in 0..per_kv {
                     let head = run(query * stored, stored);
-                    fold(
-                        s,
-                        (&mut old_softmax[query], &mut old_outputs[head.clone()]),
-                        (softmax[query], &outputs[head]),
-                    );
+                    fold(s, &mut old_softmax[query], &mut old_outputs[head.clone()], softmax[query], &outputs[head]);
                 });
             }
         }
@@ -133,7 +130,7 @@ impl Context<'_> {
                 let mut state = softmax[first];
                 folded.copy_from_slice(&partials[run(first * stored, stored)]);
                 for at in (first..owned.end * heads.query).step_by(heads.query).skip(1) {
-                    fold(s, (&mut state, folded), (softmax[at], &partials[run(at * stored, stored)]));
+                    fold(s, &mut state, folded, softmax[at], &partials[run(at * stored, stored)]);
                 }
                 let sum = match sinks {
                     Some(sinks) => sum_with_sink(s, state, sinks[head]),

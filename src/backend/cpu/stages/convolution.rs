@@ -18,7 +18,7 @@ impl Context<'_> {
         let (page, offset) = self.pass.cache.state_slot(op.state);
         let bytes = |page: Address| run(page.offset + offset, op.state_len() * size_of::<f32>());
         self.each_row(runner, &|own, row| {
-            let span = self.scratch.places[row].0;
+            let span = self.scratch.places[row].span;
             let rows = &self.pass.batch.spans[span].rows;
             let state = self.pass.batch.state(span, page);
             // SAFETY: no pass writes a state that it starts from.

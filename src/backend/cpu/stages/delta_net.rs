@@ -142,7 +142,7 @@ impl Context<'_> {
                 let mut gated = *gate;
                 math::gate(s, Activation::Silu, &mut gated, output);
                 // SAFETY: this task owns this head of this row.
-                unsafe { self.scratch.inputs.store(s, form, (self.rows, row), first / BLOCK + block, &gated) };
+                unsafe { self.scratch.inputs.store(s, form, self.rows, row, first / BLOCK + block, &gated) };
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Context, StageRunner};
+use crate::backend::RowPlace;
 use crate::backend::cpu::kernels::encoder::{self, Head};
 use crate::backend::cpu::kernels::product::Lanes;
 use crate::backend::cpu::kernels::{gates, math};
@@ -49,7 +50,7 @@ impl<'a> Context<'a> {
     fn add_positions(&self, positions: Vector, segments: Vector, runner: &mut StageRunner) -> bool {
         let width = self.pass.program.width;
         self.each_row(runner, &|_, row| {
-            let (span, position) = self.scratch.places[row];
+            let RowPlace { span, position } = self.scratch.places[row];
             let segment = self.pass.batch.spans[span].segment_at(position).min(segments.len / width - 1);
             // SAFETY: this task owns the row.
             let residual = unsafe { self.scratch.residual.write(self.row(row)) };
@@ -95,7 +96,7 @@ impl<'a> Context<'a> {
 
     fn make_qkv(&self, matrices: &[Matrix; 3], biases: &[Vector; 3], runner: &mut StageRunner) -> bool {
         let strips = matrices[0].rows.div_ceil(STRIP);
-        self.each_unit(&matrices[0], (matrices.len() * strips, STRIP), runner, &|own, unit, tokens| {
+        self.each_unit(&matrices[0], matrices.len() * strips, STRIP, runner, &|own, unit, tokens| {
             let (part, strip) = (unit / strips, unit % strips);
             let totals = self.biased_strip(own, &matrices[part], biases[part], strip, &tokens);
             with_simd!(self.set, |_s| for (row, total) in tokens.zip(totals) {
@@ -142,7 +143,7 @@ impl<'a> Context<'a> {
                 for (row, attended) in tile.queries().zip(attended.chunks_exact(padded(columns))) {
                     for (block, values) in (first_column / BLOCK..).zip(attended.as_chunks().0) {
                         // SAFETY: this task owns these blocks of these rows.
-                        unsafe { self.scratch.inputs.store(s, form, (self.rows, row), block, values) };
+                        unsafe { self.scratch.inputs.store(s, form, self.rows, row, block, values) };
                     }
                 }
             });
@@ -151,7 +152,7 @@ impl<'a> Context<'a> {
 
     fn expand(&self, matrix: &Matrix, bias: Vector, consumer: &Matrix, runner: &mut StageRunner) -> bool {
         let form = consumer.kind.input_type();
-        self.each_unit(matrix, (matrix.rows.div_ceil(STRIP), STRIP), runner, &|own, strip, tokens| {
+        self.each_unit(matrix, matrix.rows.div_ceil(STRIP), STRIP, runner, &|own, strip, tokens| {
             let totals = self.biased_strip(own, matrix, bias, strip, &tokens);
             with_simd!(self.set, |s| {
                 encoder::gelu(s, totals.as_flattened_mut());
@@ -165,7 +166,7 @@ impl<'a> Context<'a> {
 
     /// Its results replace the residual.
     fn ranking_head(&self, head: &RankingHead, runner: &mut StageRunner) -> bool {
-        self.each_unit(&head.matrix, (head.matrix.rows.div_ceil(STRIP), STRIP), runner, &|own, strip, tokens| {
+        self.each_unit(&head.matrix, head.matrix.rows.div_ceil(STRIP), STRIP, runner, &|own, strip, tokens| {
             let totals = self.biased_strip(own, &head.matrix, head.bias, strip, &tokens);
             with_simd!(self.set, |s| gates::soft_cap(s, totals.as_flattened_mut(), 1.0));
             for (row, total) in tokens.zip(totals) {

@@ -8,7 +8,7 @@ use crate::backend::cpu::kernels::product::Lanes;
 use crate::backend::cpu::kernels::{gates, math};
 use crate::backend::cpu::memory::run;
 use crate::backend::cpu::scratch::{Workspace, padded};
-use crate::backend::cpu::side_scratch::Route;
+use crate::backend::cpu::side_scratch::{Route, SlotRun};
 use crate::backend::cpu::simd::{Simd, with_simd};
 use crate::model::{Expert, Gating, MixtureOfExperts, Norm, Routing, Shared, Vector};
 use crate::weights::packed::STRIP;
@@ -56,7 +56,8 @@ impl Context<'_> {
             for expert in 0..experts {
                 firsts[expert + 1] += firsts[expert];
                 for first in (firsts[expert]..firsts[expert + 1]).step_by(RUN_SLOTS) {
-                    runs[*run_count] = [expert as u32, first, firsts[expert + 1].min(first + RUN_SLOTS as u32)];
+                    let end = firsts[expert + 1].min(first + RUN_SLOTS as u32);
+                    runs[*run_count] = SlotRun { expert: expert as u32, first, end };
                     *run_count += 1;
                 }
             }
@@ -87,8 +88,8 @@ impl Context<'_> {
         // SAFETY: runs were written by the op before.
         let runs = unsafe { self.scratch.side.runs.read(0..self.scratch.side.run_count.read(0..1)[0]) };
         runner(runs.len() * units, &|own, task| {
-            let [expert, first, end] = runs[task / units].map(|number| number as usize);
-            work(own, expert, task % units, first..end);
+            let SlotRun { expert, first, end } = runs[task / units];
+            work(own, expert as usize, task % units, first as usize..end as usize);
         })
     }
 
@@ -111,7 +112,7 @@ impl Context<'_> {
             let Expert { gate, up, down } = &experts[expert];
             let gating = match gating {
                 Gating::Plain(activation) => {
-                    return self.gate_up_strip(own, ([gate, up], *activation, down), strip, slots);
+                    return self.gate_up_strip(own, [gate, up], *activation, down, strip, slots);
                 }
                 Gating::Clamped(gating) => gating,
             };
@@ -125,7 +126,7 @@ impl Context<'_> {
                 gates::clamped_gate(s, gating, gates.as_flattened_mut(), ups.as_flattened());
                 for (slot, values) in slots.zip(gates) {
                     // SAFETY: a strip's outputs are one block, and this task owns it for these slots.
-                    unsafe { self.scratch.hidden.store(s, down.kind.input_type(), (self.rows, slot), strip, values) };
+                    unsafe { self.scratch.hidden.store(s, down.kind.input_type(), self.rows, slot, strip, values) };
                 }
             });
         })
@@ -134,7 +135,9 @@ impl Context<'_> {
     /// Adds the strip of `biases` that starts at `first` to each total.
     fn add_expert_biases(&self, biases: Vector, first: usize, totals: &mut [Lanes]) {
         let biases = &self.vector(biases)[run(first, STRIP)];
-        with_simd!(self.set, |_s| totals.iter_mut().for_each(|total| math::add(total, biases)));
+        with_simd!(self.set, |_s| for total in totals {
+            math::add(total, biases);
+        });
     }
 
     fn experts_down(

@@ -127,7 +127,7 @@ impl Context<'_> {
             Op::LayerInputs { norm, table } => (stage == 0).then(|| self.layer_inputs(*norm, table, runner)),
             Op::GateLayerInput { gate, first, activation } => match stage {
                 0 => Some(self.take_residual(&[*gate], runner)),
-                1 => Some(self.gate_layer_input((gate, *first), *activation, consumer(), runner)),
+                1 => Some(self.gate_layer_input(gate, *first, *activation, consumer(), runner)),
                 2 => Some(self.finish_inputs(&self.scratch.hidden, consumer(), runner)),
                 _ => None,
             },

@@ -25,7 +25,8 @@ impl Context<'_> {
     pub(super) fn each_unit(
         &self,
         matrix: &Matrix,
-        (units, unit_rows): (usize, usize),
+        units: usize,
+        unit_rows: usize,
         runner: &mut StageRunner,
         work: &UnitTask,
     ) -> bool {
@@ -80,7 +81,8 @@ impl Context<'_> {
         let inputs = unsafe { inputs.view(self.rows, matrix) };
         strip_product(
             self.set,
-            (matrix.kind, self.tensor(matrix.id, run(strip * bytes, bytes))),
+            matrix.kind,
+            self.tensor(matrix.id, run(strip * bytes, bytes)),
             inputs,
             first_row,
             totals,
@@ -97,15 +99,17 @@ impl Context<'_> {
         consumer: &Matrix,
         runner: &mut StageRunner,
     ) -> bool {
-        self.each_unit(gate, (gate.rows.div_ceil(STRIP), 2 * STRIP), runner, &|own, strip, tokens| {
-            self.gate_up_strip(own, ([gate, up], activation, consumer), strip, tokens);
+        self.each_unit(gate, gate.rows.div_ceil(STRIP), 2 * STRIP, runner, &|own, strip, tokens| {
+            self.gate_up_strip(own, [gate, up], activation, consumer, strip, tokens);
         })
     }
 
     pub(super) fn gate_up_strip(
         &self,
         own: &mut Workspace,
-        ([gate, up], activation, consumer): ([&Matrix; 2], Activation, &Matrix),
+        [gate, up]: [&Matrix; 2],
+        activation: Activation,
+        consumer: &Matrix,
         strip: usize,
         tokens: Range<usize>,
     ) {
@@ -117,7 +121,7 @@ impl Context<'_> {
             math::gate(s, activation, gates.as_flattened_mut(), ups.as_flattened());
             for (row, values) in tokens.zip(gates) {
                 // SAFETY: a strip's outputs are one block, and this task owns it for these rows.
-                unsafe { self.scratch.hidden.store(s, form, (self.rows, row), strip, values) };
+                unsafe { self.scratch.hidden.store(s, form, self.rows, row, strip, values) };
             }
         });
     }
@@ -133,7 +137,7 @@ impl Context<'_> {
         let inputs = if input == ProjectInput::Hidden { &self.scratch.hidden } else { &self.scratch.inputs };
         let target = if to_branch { &self.scratch.branch } else { &self.scratch.residual };
         let bias = bias.map(|bias| self.vector(bias));
-        self.each_unit(matrix, (matrix.rows.div_ceil(STRIP), STRIP), runner, &|own, strip, tokens| {
+        self.each_unit(matrix, matrix.rows.div_ceil(STRIP), STRIP, runner, &|own, strip, tokens| {
             let totals = &mut own.totals.all_mut()[..tokens.len()];
             self.multiply(inputs, matrix, strip, tokens.start, totals);
             with_simd!(self.set, |s| for (row, total) in tokens.zip(totals) {
@@ -148,7 +152,7 @@ impl Context<'_> {
     }
 
     pub(super) fn logits(&self, head: &Matrix, runner: &mut StageRunner) -> bool {
-        self.each_unit(head, (head.rows.div_ceil(STRIP), STRIP), runner, &|own, strip, tokens| {
+        self.each_unit(head, head.rows.div_ceil(STRIP), STRIP, runner, &|own, strip, tokens| {
             let totals = &mut own.totals.all_mut()[..tokens.len()];
             self.multiply(&self.scratch.inputs, head, strip, tokens.start, totals);
             for (row, total) in tokens.zip(totals) {

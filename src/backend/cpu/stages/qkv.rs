@@ -1,6 +1,7 @@
 //! The query, key and value products. A task takes one head all the way to the query buffer or the cache.
 
 use super::{Context, StageRunner};
+use crate::backend::RowPlace;
 use crate::backend::cpu::kernels::attention::query_words;
 use crate::backend::cpu::kernels::kv_page::{self, Part};
 use crate::backend::cpu::kernels::math;
@@ -20,7 +21,8 @@ impl Context<'_> {
         let (size, stored) = (heads.size, heads.stored_size());
         self.each_unit(
             &op.matrices[QUERY],
-            (heads.query + (op.matrices.len() - 1) * heads.kv, stored),
+            heads.query + (op.matrices.len() - 1) * heads.kv,
+            stored,
             runner,
             &|own, unit, tokens| {
                 let (part, head) = match unit.checked_sub(heads.query) {
@@ -44,14 +46,14 @@ impl Context<'_> {
                     if let Some(&bias) = op.biases.get(part) {
                         math::add(values, &self.vector(bias)[outputs.clone()]);
                     }
-                    self.finish_head(s, op, (part, head), row, values);
+                    self.finish_head(s, op, part, head, row, values);
                 });
             },
         )
     }
 
     #[inline(always)]
-    fn finish_head<S: Simd>(&self, s: S, op: &Qkv, (part, head): (usize, usize), row: usize, values: &mut [f32]) {
+    fn finish_head<S: Simd>(&self, s: S, op: &Qkv, part: usize, head: usize, row: usize, values: &mut [f32]) {
         let heads = self.pass.program.heads(op.layer);
         if let Some(&norm) = op.head_norms.get(part) {
             math::rms_norm(s, self.norm(norm), values);
@@ -72,11 +74,12 @@ impl Context<'_> {
             bits[0] = round_to_16_bits(s, values, bytemuck::cast_slice_mut(codes)).to_bits() as i32;
             return;
         }
-        let (span, position) = self.scratch.places[row];
+        let RowPlace { span, position } = self.scratch.places[row];
         let page = self.pass.batch.table(span, self.pass.cache.slots[op.layer].group).page_of(position);
         let (buffer, bytes) = self.head_in_page(op.layer, page, head, part - KEY);
-        let form = (self.pass.cache.kv_type, if part == KEY { Part::Keys } else { Part::Values });
-        kv_page::store(s, form, values, position % PAGE_TOKENS, |offset, rounded| {
+        let kv_type = self.pass.cache.kv_type;
+        let page_part = if part == KEY { Part::Keys } else { Part::Values };
+        kv_page::store(s, kv_type, page_part, values, position % PAGE_TOKENS, |offset, rounded| {
             // SAFETY: these bytes belong to this head of this token, and no two rows of a batch store one token.
             unsafe { buffer.write(run(bytes.start + offset, rounded.len())) }.copy_from_slice(rounded);
         });

@@ -22,7 +22,7 @@ impl Context<'_> {
             for (rope, angles) in self.pass.program.ropes.iter().zip(&self.scratch.angles) {
                 let size = rope.angles_len();
                 // SAFETY: this task owns the row.
-                rope.angles(self.scratch.places[row].1 as u32, unsafe { angles.write(run(row * size, size)) });
+                rope.angles(self.scratch.places[row].position as u32, unsafe { angles.write(run(row * size, size)) });
             }
         })
     }
@@ -51,7 +51,7 @@ impl Context<'_> {
         for form in input_forms(matrices) {
             with_simd!(self.set, |s| {
                 // SAFETY: the caller's promise.
-                unsafe { self.scratch.inputs.store_row(s, form, (self.rows, row), values.as_chunks().0) };
+                unsafe { self.scratch.inputs.store_row(s, form, self.rows, row, values.as_chunks().0) };
             });
         }
     }
@@ -63,7 +63,7 @@ impl Context<'_> {
         }
         self.each_row(runner, &|_, row| {
             // SAFETY: this task owns the row.
-            with_simd!(self.set, |s| unsafe { inputs.round_waiting(s, consumer, (self.rows, row)) });
+            with_simd!(self.set, |s| unsafe { inputs.round_waiting(s, consumer, self.rows, row) });
         })
     }
 

@@ -29,10 +29,11 @@ impl Context<'_> {
 
     pub(super) fn linear(&self, matrices: &[Matrix], runner: &mut StageRunner) -> bool {
         let strips = |matrix: &Matrix| matrix.rows.div_ceil(STRIP);
-        self.each_unit(&matrices[0], (matrices.iter().map(strips).sum(), STRIP), runner, &|own, mut strip, tokens| {
+        self.each_unit(&matrices[0], matrices.iter().map(strips).sum(), STRIP, runner, &|own, mut strip, tokens| {
             let mut side = 0;
             while strip >= strips(&matrices[side]) {
-                (strip, side) = (strip - strips(&matrices[side]), side + 1);
+                strip -= strips(&matrices[side]);
+                side += 1;
             }
             let totals = &mut own.totals.all_mut()[..tokens.len()];
             self.multiply(&self.scratch.inputs, &matrices[side], strip, tokens.start, totals);
@@ -70,7 +71,8 @@ impl Context<'_> {
 
     pub(super) fn gate_layer_input(
         &self,
-        (gate, first): (&Matrix, usize),
+        gate: &Matrix,
+        first: usize,
         activation: Activation,
         consumer: &Matrix,
         runner: &mut StageRunner,
@@ -78,7 +80,7 @@ impl Context<'_> {
         let (side, batch, form) = (&self.scratch.side, self.pass.batch, consumer.kind.input_type());
         // Layer inputs stay where they are when only some rows are kept.
         let batch_row = |row: usize| if self.rows < batch.inputs.len() { side.kept_rows[row] } else { row };
-        self.each_unit(gate, (gate.rows / STRIP, STRIP), runner, &|own, strip, tokens| {
+        self.each_unit(gate, gate.rows / STRIP, STRIP, runner, &|own, strip, tokens| {
             let totals = &mut own.totals.all_mut()[..tokens.len()];
             self.multiply(&self.scratch.inputs, gate, strip, tokens.start, totals);
             with_simd!(self.set, |s| for (row, total) in tokens.zip(totals) {
@@ -86,7 +88,7 @@ impl Context<'_> {
                 // SAFETY: this stage does not write the layer inputs, and the task owns this strip of these rows.
                 unsafe {
                     math::gate(s, activation, total, side.layer_inputs.read(at));
-                    self.scratch.hidden.store(s, form, (self.rows, row), strip, total);
+                    self.scratch.hidden.store(s, form, self.rows, row, strip, total);
                 }
             });
         })
@@ -96,7 +98,9 @@ impl Context<'_> {
         self.each_row(runner, &|_, row| {
             // SAFETY: this task owns the row.
             let residual = unsafe { self.scratch.residual.write(self.row(row)) };
-            with_simd!(self.set, |_s| residual.iter_mut().for_each(|x| *x *= factor));
+            with_simd!(self.set, |_s| for x in residual {
+                *x *= factor;
+            });
         })
     }
 

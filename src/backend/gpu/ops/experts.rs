@@ -68,7 +68,9 @@ impl CommandEncoder<'_> {
         };
         self.launch(Kernel::PlaceRoutes, [1; 3], args, self.row_work(chosen));
 
-        let (width, extent) = (gate.columns, (tile_count * tile.tokens(), experts.len().min(rows * chosen)));
+        let width = gate.columns;
+        let grid_rows = tile_count * tile.tokens();
+        let most_experts_read = experts.len().min(rows * chosen);
         let from = self.rows(Source { area: self.residual(), norm: Some(norm) }, width)?;
         let hidden = self.packed(Area::Handoff, self.kernels.form(down.kind), down.columns);
         let fused = ProductArgs { experts: Experts { tiles, weights }, ..Default::default() };
@@ -84,7 +86,7 @@ impl CommandEncoder<'_> {
             let args = PackArgs { from, to: input, places, copies: chosen as u64 };
             self.launch(Kernel::PackRows, [rows, chosen, 1], args, self.row_work(chosen * width));
             let args = self.product_args(run, ProductArgs { input, next, ..fused })?;
-            self.launch_products(run, tile, extent, args);
+            self.launch_products(run, tile, grid_rows, most_experts_read, args);
         }
         if let Gating::Clamped(gating) = gating {
             self.clamp_experts(gating, hidden)?;
@@ -96,7 +98,7 @@ impl CommandEncoder<'_> {
         }
         let run = [Target::store(down, 2, Area::Projected)];
         let args = self.product_args(&run, ProductArgs { input: hidden, ..fused })?;
-        self.launch_products(&run, tile, extent, args);
+        self.launch_products(&run, tile, grid_rows, most_experts_read, args);
 
         (self.state.input, self.state.handoff) = (None, None);
         self.combine_experts(mixture)

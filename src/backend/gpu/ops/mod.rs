@@ -1,4 +1,7 @@
 //! Turns a pass's ops into commands.
+//!
+//! Encoding enqueues nothing. It follows what each command will leave in the scratch areas, so that an input which is
+//! already packed is not packed again.
 // A new op or weight type must not fall into another's arm.
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
@@ -38,11 +41,13 @@ pub struct State {
     rows: usize,
     /// Whether rows have been dropped, which moves the others.
     is_gathered: bool,
-    /// What [`Area::Input`] and [`Area::Handoff`] hold.
+    /// What [`Area::Input`] holds, and the form that it is packed in.
     input: Option<(Source, Form)>,
+    /// The same for [`Area::Handoff`].
     handoff: Option<(ProjectInput, Form)>,
-    /// The experts that each row is routed to, and the length of a row of layer inputs.
+    /// How many experts each row is routed to.
     chosen: usize,
+    /// The length of a row of layer inputs.
     layer_inputs: usize,
 }
 
@@ -159,17 +164,31 @@ pub fn matrix_bytes(matrix: &Matrix) -> usize {
     Layout::new(matrix.kind, matrix.columns).matrix_bytes(matrix.rows)
 }
 
-/// The matrices that multiply every row, and the norm of their input; `None` if that is not the residual.
-pub fn dense_matrices(op: &Op) -> (impl Iterator<Item = &Matrix>, Option<Option<Norm>>) {
-    let (first, second, norm): (&[Matrix], _, _) = match op {
-        Op::Encoder(op) => (op.matrices(), None, Some(None)),
-        Op::Qkv(qkv) => (&qkv.matrices, None, Some(Some(qkv.norm))),
-        Op::Linear { norm, matrices } => (matrices, None, Some(*norm)),
-        Op::GateLayerInput { gate, .. } => (std::slice::from_ref(gate), None, Some(None)),
-        Op::GateUp { norm, gate, up, .. } => (std::slice::from_ref(gate), Some(up), Some(Some(*norm))),
-        Op::Logits { norm, head } => (std::slice::from_ref(head), None, Some(Some(*norm))),
-        Op::Convolution(op) => (&op.matrices, None, Some(Some(op.norm))),
-        Op::Project { matrix, .. } | Op::SharedExpert { down: matrix } => (std::slice::from_ref(matrix), None, None),
+/// What an op's dense matrices multiply.
+#[derive(Clone, Copy)]
+enum DenseInput {
+    /// The residual, after this norm if there is one.
+    Residual(Option<Norm>),
+    /// What an earlier op has made, or nothing if the op has no such matrices.
+    Other,
+}
+
+/// The matrices that multiply every row.
+pub fn dense_matrices(op: &Op) -> impl Iterator<Item = &Matrix> {
+    dense_products(op).0
+}
+
+fn dense_products(op: &Op) -> (impl Iterator<Item = &Matrix>, DenseInput) {
+    use DenseInput::{Other, Residual};
+    let (first, second, input): (&[Matrix], _, _) = match op {
+        Op::Encoder(op) => (op.matrices(), None, Residual(None)),
+        Op::Qkv(qkv) => (&qkv.matrices, None, Residual(Some(qkv.norm))),
+        Op::Linear { norm, matrices } => (matrices, None, Residual(*norm)),
+        Op::GateLayerInput { gate, .. } => (std::slice::from_ref(gate), None, Residual(None)),
+        Op::GateUp { norm, gate, up, .. } => (std::slice::from_ref(gate), Some(up), Residual(Some(*norm))),
+        Op::Logits { norm, head } => (std::slice::from_ref(head), None, Residual(Some(*norm))),
+        Op::Convolution(op) => (&op.matrices, None, Residual(Some(op.norm))),
+        Op::Project { matrix, .. } | Op::SharedExpert { down: matrix } => (std::slice::from_ref(matrix), None, Other),
         Op::Embed { .. }
         | Op::Attend { .. }
         | Op::DeltaNet(_)
@@ -179,7 +198,7 @@ pub fn dense_matrices(op: &Op) -> (impl Iterator<Item = &Matrix>, Option<Option<
         | Op::Scale { .. }
         | Op::KeepOutputRows
         | Op::CapLogits { .. }
-        | Op::Sample => (&[], None, None),
+        | Op::Sample => (&[], None, Other),
     };
-    (first.iter().chain(second), norm)
+    (first.iter().chain(second), input)
 }

@@ -1,6 +1,6 @@
 //! Matrix products, and what is fused into them.
 
-use super::{CommandEncoder, Source, dense_matrices, matrix_bytes};
+use super::{CommandEncoder, DenseInput, Source, dense_products, matrix_bytes};
 use crate::Result;
 use crate::backend::LowRank;
 use crate::backend::gpu::args::{
@@ -140,10 +140,10 @@ impl CommandEncoder<'_> {
         let ops = self.pass.program.ops.iter().enumerate().skip(self.state.op + 1);
         let keeps_all = self.tables.kept_rows == self.state.rows;
         let (index, op) = ops.into_iter().find(|(_, op)| !(keeps_all && matches!(op, Op::KeepOutputRows)))?;
-        let (mut matrices, norm) = dense_matrices(op);
+        let (mut matrices, DenseInput::Residual(norm)) = dense_products(op) else { return None };
         let (matrix, own_layer) = (matrices.next()?, self.stream_of(self.state.op));
         let has_arrived = self.stream_of(index).is_none_or(|stream| Some(stream) == own_layer && !self.uses_cpu);
-        has_arrived.then_some((Source { area: self.residual(), norm: norm? }, self.kernels.form(matrix.kind)))
+        has_arrived.then_some((Source { area: self.residual(), norm }, self.kernels.form(matrix.kind)))
     }
 
     /// Where to pack `made` if the next op projects it.
@@ -172,7 +172,7 @@ impl CommandEncoder<'_> {
             }
             args.input = self.pack(source, self.kernels.form(run[0].matrix.kind), run[0].matrix.columns)?;
             args.adapters = self.lower(run, args.input);
-            self.launch_products(run, self.tile(run), (rows, 1), args);
+            self.launch_products(run, self.tile(run), rows, 1, args);
         }
         Ok(())
     }
@@ -204,7 +204,8 @@ impl CommandEncoder<'_> {
         &mut self,
         run: &[Target],
         tile: Tile,
-        (rows, copies): (usize, usize),
+        rows: usize,
+        copies: usize,
         args: ProductArgs,
     ) {
         let matrices = || run.iter().map(|target| &target.matrix);

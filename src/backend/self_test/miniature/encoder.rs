@@ -19,7 +19,7 @@ fn probe(model: &Program, kind: WeightType) -> Probe {
         _ => None,
     });
     let size = size.expect("an encoder attends");
-    let block_columns = if kind.is_quantized() { kind.file_block().0 } else { 1 };
+    let block_columns = if kind.is_quantized() { kind.block_columns() } else { 1 };
     let count = (2..).find(|count: &usize| (count * size).is_multiple_of(block_columns)).expect("the range is endless");
     let width = count * size;
     let hidden = width.min(SMALL_HIDDEN);

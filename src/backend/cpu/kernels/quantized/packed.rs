@@ -2,7 +2,7 @@
 
 use super::{CELL_BYTES, Cost, Weights, as_multiplier, cell};
 use crate::backend::cpu::simd::{Simd, pairs};
-use crate::weights::packed::{GROUP_BLOCKS, STRIP, field_mask, group_bytes, planes};
+use crate::weights::packed::{GROUP_BLOCKS, Plane, STRIP, field_mask, group_bytes, planes};
 use crate::weights::{BLOCK, Format, Scales, WeightType};
 
 pub(super) struct Packed<'a, const KIND: usize> {
@@ -17,13 +17,13 @@ impl<'a, const KIND: usize> Packed<'a, KIND> {
 
     #[inline(always)]
     pub(super) fn new(group: &'a [u8]) -> Self {
-        let blocks = if const { WeightType::ALL[KIND].file_block().0 == BLOCK } {
+        let blocks = if const { WeightType::ALL[KIND].block_columns() == BLOCK } {
             (group.len() / const { group_bytes(WeightType::ALL[KIND], GROUP_BLOCKS) / GROUP_BLOCKS }).min(GROUP_BLOCKS)
         } else {
             GROUP_BLOCKS
         };
-        let (halves, rest) = group.split_at(2 * STRIP * Self::FORMAT.header(blocks).0);
-        let (bytes, codes) = rest.split_at(STRIP * Self::FORMAT.header(blocks).1);
+        let (halves, rest) = group.split_at(2 * STRIP * Self::FORMAT.header(blocks).halves);
+        let (bytes, codes) = rest.split_at(STRIP * Self::FORMAT.header(blocks).bytes);
         Self { blocks, halves: halves.as_chunks().0, bytes: bytes.as_chunks().0, codes }
     }
 
@@ -68,8 +68,9 @@ impl<'a, const KIND: usize> Weights for Packed<'a, KIND> {
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: &Self::Block, quad: usize, half: usize) -> S::I {
         #[inline(always)]
-        fn plane<S: Simd>(s: S, block: &[u8], (first, bits, to): (usize, u32, u32), quad: u32, half: usize) -> S::I {
-            let (stored, from) = (cell(s, block, first + (quad % bits) as usize, half), quad / bits * bits);
+        fn plane<S: Simd>(s: S, block: &[u8], plane: Plane, quad: u32, half: usize) -> S::I {
+            let Plane { first_cell, bits, shift: to } = plane;
+            let (stored, from) = (cell(s, block, first_cell + (quad % bits) as usize, half), quad / bits * bits);
             let moved = if from >= to { s.shift_right(stored, from - to) } else { s.shift_left(stored, to - from) };
             s.and(moved, s.splat_int((field_mask(bits) << to) as i32))
         }

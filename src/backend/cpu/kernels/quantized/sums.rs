@@ -90,10 +90,13 @@ struct Sums<S: Simd, const HALVES: usize, const TOKENS: usize> {
     parts: [[S::F; HALVES]; TOKENS],
 }
 
-/// Whether a run of dots, and whether a span, ends before this quad.
-const fn ends_before<S: Simd, W: Weights>(quad: usize) -> (bool, bool) {
-    let span_ends = quad.is_multiple_of(8 / W::SPANS);
-    (span_ends || (!sums_in_pairs::<S, W>() && quad.is_multiple_of(dot_run::<S>(W::BITS))), span_ends)
+const fn span_ends_before<W: Weights>(quad: usize) -> bool {
+    quad.is_multiple_of(8 / W::SPANS)
+}
+
+/// Whether a run of dots ends before this quad. It always does where a span ends.
+const fn run_ends_before<S: Simd, W: Weights>(quad: usize) -> bool {
+    span_ends_before::<W>(quad) || (!sums_in_pairs::<S, W>() && quad.is_multiple_of(dot_run::<S>(W::BITS)))
 }
 
 /// What a span's sum starts at, which cancels the bias of its codes.
@@ -121,9 +124,9 @@ impl<S: Simd, const HALVES: usize, const TOKENS: usize> Sums<S, HALVES, TOKENS> 
         } else if const { QUAD % 2 == 1 } {
             self.dot_octet::<W, QUAD>(s, at);
         }
-        if const { ends_before::<S, W>(QUAD + 1).1 && W::HAS_INTEGER_SCALES } {
+        if const { span_ends_before::<W>(QUAD + 1) && W::HAS_INTEGER_SCALES } {
             self.add_span(s, at, QUAD * W::SPANS / 8);
-        } else if const { ends_before::<S, W>(QUAD + 1).1 } {
+        } else if const { span_ends_before::<W>(QUAD + 1) } {
             self.add_block(s, at);
         }
     }
@@ -137,7 +140,7 @@ impl<S: Simd, const HALVES: usize, const TOKENS: usize> Sums<S, HALVES, TOKENS> 
         }
         for t in 0..TOKENS {
             let input = &at.inputs[t][at.block];
-            if const { ends_before::<S, W>(QUAD).1 } {
+            if const { span_ends_before::<W>(QUAD) } {
                 self.span[t] = [span_start::<S, W>(s, input, span); HALVES];
             }
             let four = s.splat_int(i32::from_ne_bytes(*first(&input.codes[4 * QUAD..])));
@@ -147,11 +150,11 @@ impl<S: Simd, const HALVES: usize, const TOKENS: usize> Sums<S, HALVES, TOKENS> 
                     self.span[t][h] = s.pin(s.dot(W::BITS, self.span[t][h], codes[h], four));
                     continue;
                 }
-                if const { ends_before::<S, W>(QUAD).0 } {
+                if const { run_ends_before::<S, W>(QUAD) } {
                     self.run[t][h] = s.dot_start(W::BITS, self.span[t][h]);
                 }
                 self.run[t][h] = s.pin(s.dot(W::BITS, self.run[t][h], codes[h], four));
-                if const { ends_before::<S, W>(QUAD + 1).0 } {
+                if const { run_ends_before::<S, W>(QUAD + 1) } {
                     self.span[t][h] = s.dot_end(W::BITS, self.run[t][h], self.span[t][h]);
                 }
             }
@@ -168,10 +171,10 @@ impl<S: Simd, const HALVES: usize, const TOKENS: usize> Sums<S, HALVES, TOKENS> 
             for pair in 0..TOKENS.div_ceil(2) {
                 let (t, other) = (2 * pair, (2 * pair + 1).min(TOKENS - 1));
                 let inputs = [&at.inputs[t][at.block].codes[4 * quad..], &at.inputs[other][at.block].codes[4 * quad..]];
-                let begins = const { ends_before::<S, W>(QUAD - QUAD % 2).1 };
+                let begins = const { span_ends_before::<W>(QUAD - QUAD % 2) };
                 let sums = if begins { [s.splat_int(0); 2] } else { [self.span[t][h], self.run[t][h]] };
                 let sums = s.dot_octet(sums, octet, [first(inputs[0]), first(inputs[1])]);
-                if const { ends_before::<S, W>(QUAD + 1).1 } {
+                if const { span_ends_before::<W>(QUAD + 1) } {
                     [self.span[t][h], self.span[other][h]] = s.split_tokens(sums);
                 } else {
                     [self.span[t][h], self.run[t][h]] = sums;
