@@ -162,7 +162,9 @@ impl AttentionPlan {
                 let mut partial = self.partials() as u32;
                 let mut next_member = || {
                     partial += 1;
-                    let (row, first_key, position) = (row as u32, first_key as u32, position as u32);
+                    let row = row as u32;
+                    let first_key = first_key as u32;
+                    let position = position as u32;
                     Member { row, first_key, position, partial: partial - 1 }
                 };
                 if !splits {
@@ -211,7 +213,9 @@ impl AttentionPlan {
             for tile in run.chunks(run.len().div_ceil(run.len().div_ceil(most_rows))) {
                 let end_key = tile.iter().fold(0, |end, piece| piece.task.end_key.max(end));
                 self.open(AttentionTask { end_key, ..tile[0].task });
-                tile.iter().for_each(|piece| self.join(piece.member));
+                for piece in tile.iter() {
+                    self.join(piece.member);
+                }
             }
         }
         pieces.clear();

@@ -20,7 +20,9 @@ fn pack(factors: Factors) -> [Tensor; 2] {
     let mut up = vec![0.0; rows.next_multiple_of(STRIP) * stored_rank];
     for (row, values) in factors.up.chunks_exact(factors.rank()).enumerate() {
         let lane = up[row / STRIP * STRIP * stored_rank + row % STRIP..].iter_mut().step_by(STRIP);
-        lane.zip(values).for_each(|(out, value)| *out = *value);
+        for (out, value) in lane.zip(values) {
+            *out = *value;
+        }
     }
     [down, up].map(Tensor::Vector)
 }

@@ -121,7 +121,9 @@ impl Bundle {
                 return Ok(Some(bytes));
             }
         };
-        let (first, strips, strip_bytes) = (written.strips, data.rows.div_ceil(STRIP), layout.strip_bytes());
+        let first = written.strips;
+        let strips = data.rows.div_ceil(STRIP);
+        let strip_bytes = layout.strip_bytes();
         let source_bytes = data.bytes.len() / data.rows * STRIP;
         let count = (piece_bytes / source_bytes).clamp(1, strips - first);
         if data.bytes.position_in_reader().is_some() {

@@ -263,7 +263,9 @@ impl Kv {
         }
         let mut tables = self.found_tables(tokens, hit.tokens);
         let pages = || tables.iter().flat_map(|table| &table.pages).copied();
-        pages().for_each(|page| self.pages.hold(page));
+        for page in pages() {
+            self.pages.hold(page);
+        }
         let arrived = pages().all(|page| {
             self.pages.place(page).tier == Tier::Device
                 || memory.as_deref_mut().is_some_and(|memory| self.pages.bring_to_device(page, &mut self.tree, memory))
@@ -300,19 +302,23 @@ impl Kv {
     pub fn pin(&mut self, scope: Scope, tokens: &[u32], memory: &mut dyn PageMemory) -> Sequence {
         let mut sequence = self.sequence(scope, 0);
         self.catch_up(&mut sequence, tokens, Some(memory));
-        sequence.pages().for_each(|page| self.pages.pin(page));
+        for page in sequence.pages() {
+            self.pages.pin(page);
+        }
         sequence
     }
 
     pub fn unpin(&mut self, mut sequence: Sequence) {
-        sequence.pages().for_each(|page| self.pages.unpin(page));
+        for page in sequence.pages() {
+            self.pages.unpin(page);
+        }
         self.release(&mut sequence);
     }
 
     /// The longest start of `tokens`, in whole pages, that pins hold.
     pub fn pinned_tokens(&self, scope: Scope, tokens: &[u32]) -> usize {
-        let group = self.groups.iter().position(|&kind| kind == CacheKind::Full);
-        let (Some(mut node), Some(group)) = (self.tree.root(scope), group) else { return 0 };
+        let Some(mut node) = self.tree.root(scope) else { return 0 };
+        let Some(group) = self.groups.iter().position(|&kind| kind == CacheKind::Full) else { return 0 };
         let mut pinned = 0;
         for chunk in tokens.chunks_exact(PAGE_TOKENS) {
             let Some(child) = self.tree.child(node, chunk) else { break };
@@ -352,7 +358,8 @@ impl Kv {
         group: usize,
         positions: Range<usize>,
     ) -> (usize, impl Iterator<Item = usize>) {
-        let (table, first) = (&sequence.tables[group], self.groups[group].first_visible(positions.start) / PAGE_TOKENS);
+        let table = &sequence.tables[group];
+        let first = self.groups[group].first_visible(positions.start) / PAGE_TOKENS;
         let pages = &table.pages[first - table.first..positions.end.div_ceil(PAGE_TOKENS) - table.first];
         (first, pages.iter().map(|&page| self.pages.place(page).frame))
     }
@@ -363,7 +370,9 @@ impl Kv {
         self.commit_state(sequence);
         for (group, table) in sequence.tables[..self.groups.len()].iter_mut().enumerate() {
             let passed = self.first_kept(group, end).saturating_sub(table.first);
-            table.pages.drain(..passed).for_each(|page| self.pages.release(page, sequence.serial));
+            for page in table.pages.drain(..passed) {
+                self.pages.release(page, sequence.serial);
+            }
             table.first += passed;
         }
     }
@@ -423,7 +432,9 @@ impl Kv {
             let page = table.pages.pop().expect("the table is not empty");
             self.pages.release(page, serial);
         }
-        tables.iter_mut().for_each(|table| table.first = 0);
+        for table in tables.iter_mut() {
+            table.first = 0;
+        }
     }
 
     /// Adds device frames at the cost of weights.

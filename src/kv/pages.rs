@@ -297,7 +297,9 @@ impl Pages {
     #[cfg(feature = "internals")]
     pub fn audit(&self, held: impl Iterator<Item = PageId>, tree: &PrefixTree) {
         let mut holders = vec![0; self.pages.len()];
-        held.for_each(|id| holders[id.0 as usize] += 1);
+        for id in held {
+            holders[id.0 as usize] += 1;
+        }
         let mut published = 0;
         let mut pinned = 0;
         for tier in Tier::ALL {

@@ -62,7 +62,9 @@ impl Kv {
 
     pub(super) fn commit_state(&mut self, sequence: &mut Sequence) {
         if let [state, next] = &mut sequence.tables[self.groups.len()..] {
-            state.pages.drain(..).for_each(|page| self.pages.release(page, sequence.serial));
+            for page in state.pages.drain(..) {
+                self.pages.release(page, sequence.serial);
+            }
             std::mem::swap(state, next);
         }
     }
@@ -85,7 +87,9 @@ impl Kv {
         let len = self.whole_pages(sequence.scope, tokens);
         let state = self.found_state(&tokens[..len]);
         if state.pages.iter().all(|&page| self.pages.place(page).tier == Tier::Device) {
-            state.pages.iter().for_each(|&page| self.pages.hold(page));
+            for &page in state.pages.iter() {
+                self.pages.hold(page);
+            }
             sequence.tables[self.groups.len() + 1] = state;
         }
     }

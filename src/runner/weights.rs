@@ -197,7 +197,8 @@ impl Weights {
     /// Says where a pass finds each tensor but the experts', and which layers it must stream. Call it when settled.
     pub fn place(&self, tiers: &Tiers, addresses: &mut [Address], streams: &mut Vec<Stream>) {
         self.units.core.place(self.core.as_ref().expect("settled weights have a core").start(), addresses);
-        let (slots, slot_bytes) = (Units::ring_slots(self.has_host_tier), self.units.slot_bytes());
+        let slots = Units::ring_slots(self.has_host_tier);
+        let slot_bytes = self.units.slot_bytes();
         streams.clear();
         for (index, layer) in self.units.layers[..tiers.footprint.layers()].iter().enumerate() {
             let stored = self.layer_start(index);

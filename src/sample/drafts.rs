@@ -36,7 +36,8 @@ impl Rate {
 
     pub fn record(&mut self, is_hit: bool) {
         const KEPT: f32 = 0.97;
-        (self.hits, self.tries) = (self.hits * KEPT + f32::from(is_hit), self.tries * KEPT + 1.0);
+        self.hits = self.hits * KEPT + f32::from(is_hit);
+        self.tries = self.tries * KEPT + 1.0;
     }
 
     /// The same chance, as a first estimate for another reply.
@@ -125,8 +126,10 @@ fn class(len: usize) -> usize {
 
 /// The latest of the longest. A scan costs about a thousandth of attending to the same tokens, so there is no index.
 fn longest_match(tokens: &[u32]) -> Option<Match> {
-    let (ending, last) = (&tokens[tokens.len().saturating_sub(2 * LONG_MATCH)..], tokens.last()?);
-    let (mut best, mut end) = (Match { next: 0, len: 0 }, tokens.len() - 1);
+    let ending = &tokens[tokens.len().saturating_sub(2 * LONG_MATCH)..];
+    let last = tokens.last()?;
+    let mut best = Match { next: 0, len: 0 };
+    let mut end = tokens.len() - 1;
     while best.len < ending.len()
         && let Some(index) = tokens[..end].iter().rposition(|token| token == last)
     {
@@ -149,9 +152,12 @@ mod tests {
 
     /// The guesses that pay over a reply, if a row costs a tenth of a pass; and how many of them were right.
     fn guesses_over(prompt: &[u32], reply: &[u32]) -> (usize, usize) {
-        let (mut lookup, mut tokens, mut counts) = (PromptLookup::default(), prompt.to_vec(), (0, 0));
+        let mut lookup = PromptLookup::default();
+        let mut tokens = prompt.to_vec();
+        let mut counts = (0, 0);
         while let Some(rest) = reply.get(tokens.len() - prompt.len()..).filter(|rest| !rest.is_empty()) {
-            let (mut payoff, mut draft) = (Payoff { tokens: 1.0, seconds: 1.0 }, Vec::new());
+            let mut payoff = Payoff { tokens: 1.0, seconds: 1.0 };
+            let mut draft = Vec::new();
             lookup.guess(&tokens, &mut draft, |_, chance| payoff.try_add(chance, 0.1));
             let right = draft.iter().zip(rest).take_while(|(guess, token)| guess == token).count();
             counts = (counts.0 + draft.len(), counts.1 + right);

@@ -146,7 +146,9 @@ impl Adjuster {
     }
 
     pub fn add_biases(&mut self, biases: &[(u32, f32)]) {
-        biases.iter().for_each(|&(token, bias)| self.entry(token).adjustment.bias += bias.clamp(BAN, -BAN));
+        for &(token, bias) in biases.iter() {
+            self.entry(token).adjustment.bias += bias.clamp(BAN, -BAN);
+        }
     }
 
     pub fn ban_end_tokens(&mut self, text: &Text) {
@@ -177,7 +179,9 @@ impl Adjuster {
         }
         if counts_uses {
             let reply_len = context.known.len() + context.guesses.len() - context.prompt_len;
-            latest.iter().take(reply_len).for_each(|&token| self.entry(token).uses += 1);
+            for &token in latest.iter().take(reply_len) {
+                self.entry(token).uses += 1;
+            }
         }
         if penalties.dry_multiplier > 0.0 {
             self.find_repeats(penalties, text, &latest);
@@ -213,7 +217,9 @@ impl Adjuster {
 
     /// Ends the row.
     pub fn drain(&mut self) -> impl Iterator<Item = Adjustment> {
-        self.row.iter().for_each(|entry| self.places[entry.adjustment.token as usize] = 0);
+        for entry in &self.row {
+            self.places[entry.adjustment.token as usize] = 0;
+        }
         self.row.drain(..).map(|entry| entry.adjustment)
     }
 }

@@ -181,7 +181,9 @@ mod tests {
     impl Bytes {
         fn new(homes: [Home; 4]) -> Self {
             let mut bytes = Self { cache: ExpertCache::new(COUNT), held: [[None; COUNT]; 2], file_reads: 0 };
-            homes.into_iter().enumerate().for_each(|(bank, home)| bytes.move_bank(bank, home));
+            for (bank, home) in homes.into_iter().enumerate() {
+                bytes.move_bank(bank, home);
+            }
             bytes
         }
 
@@ -215,14 +217,17 @@ mod tests {
                 *self.at(to, expert) = from.map_or(Some(expert), |from| *self.at(from, expert));
                 self.cache.finish_transfer(transfer);
             }
-            routed.iter().for_each(|&expert| assert_eq!(*self.at(self.cache.place(expert), expert), Some(expert)));
+            for &expert in routed.iter() {
+                assert_eq!(*self.at(self.cache.place(expert), expert), Some(expert));
+            }
             counts
         }
     }
 
     #[test]
     fn routed_experts_arrive_whatever_moves_or_is_abandoned() {
-        let (mut rng, mut bytes) = (fastrand::Rng::with_seed(1), Bytes::new([Home::File; 4]));
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut bytes = Bytes::new([Home::File; 4]);
         for _ in 0..20_000 {
             if rng.u8(..10) == 0 {
                 bytes.move_bank(rng.usize(..4), [Home::Device, Home::Host, Home::File][rng.usize(..3)]);

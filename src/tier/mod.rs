@@ -198,7 +198,8 @@ impl Tiers {
 
     /// [`Tiers::slabs_beside`] the most layers that leave room for `needed` slabs, or beside none.
     pub fn fewest_slabs_from(&self, needed: usize) -> usize {
-        let (mut fitting, mut too_many) = (0, self.layers.len() + 1);
+        let mut fitting = 0;
+        let mut too_many = self.layers.len() + 1;
         while fitting + 1 < too_many {
             let middle = usize::midpoint(fitting, too_many);
             if self.slabs_beside(middle) >= needed {

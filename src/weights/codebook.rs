@@ -159,7 +159,8 @@ impl Cells {
 
     #[inline(always)]
     pub const fn indices(self, block: usize, part: usize) -> usize {
-        let (parts, has_column_signs) = (self.codebook.parts(), self.codebook.has_column_signs());
+        let parts = self.codebook.parts();
+        let has_column_signs = self.codebook.has_column_signs();
         let first_block = self.plane(parts, 0) + !has_column_signs as usize;
         first_block + block * (parts + has_column_signs as usize) + part
     }
@@ -195,7 +196,8 @@ pub struct IndexedGroup {
 
 impl IndexedGroup {
     pub fn look_up(&self, Cells { codebook, spans }: Cells) -> RowGroup {
-        let (entries, part_columns) = (&ENTRIES[codebook.first_entry()..], 8 / codebook.parts());
+        let entries = &ENTRIES[codebook.first_entry()..];
+        let part_columns = 8 / codebook.parts();
         let mut out = RowGroup::ZERO;
         out.halves[0] = self.factor;
         for ((block, multipliers), codes) in self.blocks.iter().zip(out.bytes.chunks_mut(spans)).zip(&mut out.codes) {

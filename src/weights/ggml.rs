@@ -24,7 +24,8 @@ fn negated_half(bytes: &[u8]) -> u16 {
 fn nibble_halves(bytes: &[u8]) -> Codes {
     let mut codes = [0; BLOCK];
     for (column, byte) in bytes[..16].iter().enumerate() {
-        (codes[column], codes[column + 16]) = (byte & 15, byte >> 4);
+        codes[column] = byte & 15;
+        codes[column + 16] = byte >> 4;
     }
     codes
 }
@@ -79,7 +80,9 @@ pub fn read_group(kind: WeightType, bytes: &[u8], out: &mut RowGroup) {
 fn read_blocks(kind: WeightType, bytes: &[u8], out: &mut RowGroup, read_codes: impl Fn(&[u8]) -> Codes) {
     let fields = kind.format().map_or(0, |format| format.fields());
     for (index, (block, codes)) in bytes.chunks_exact(kind.block_bytes()).zip(&mut out.codes).enumerate() {
-        (0..fields).for_each(|field| out.halves[index * fields + field] = half(&block[2 * field..]));
+        for field in 0..fields {
+            out.halves[index * fields + field] = half(&block[2 * field..]);
+        }
         *codes = read_codes(&block[2 * fields..]);
     }
 }
@@ -97,7 +100,9 @@ fn read_mxfp4(bytes: &[u8], out: &mut RowGroup) {
 #[inline(always)]
 fn signed_bytes(bytes: &[u8]) -> Codes {
     let mut codes = [0; BLOCK];
-    codes.iter_mut().zip(bytes).for_each(|(code, signed)| *code = signed ^ 0x80);
+    for (code, signed) in codes.iter_mut().zip(bytes) {
+        *code = signed ^ 0x80;
+    }
     codes
 }
 
@@ -172,7 +177,9 @@ fn read_iq4_xs(bytes: &[u8], out: &mut RowGroup) {
 fn read_scales_and_minimums(bytes: &[u8], out: &mut RowGroup) {
     out.halves[..2].copy_from_slice(&[half(bytes), negated_half(&bytes[2..])]);
     for block in 0..4 {
-        let (scale, minimum, later) = (bytes[4 + block], bytes[8 + block], bytes[12 + block]);
+        let scale = bytes[4 + block];
+        let minimum = bytes[8 + block];
+        let later = bytes[12 + block];
         out.bytes[2 * block..][..2].copy_from_slice(&[scale & 63, minimum & 63]);
         out.bytes[2 * block + 8..][..2]
             .copy_from_slice(&[later & 15 | scale >> 6 << 4, later >> 4 | minimum >> 6 << 4]);

@@ -40,7 +40,8 @@ fn read_iq1_s(bytes: &[u8], block: usize) -> IndexedBlock {
 /// scales of 3 bits and a nibble of the factor.
 #[inline(always)]
 fn read_iq1_m(bytes: &[u8], block: usize) -> IndexedBlock {
-    let (nibbles, scales) = (half(&bytes[32 + 2 * block..]), half(&bytes[48 + block / 2 * 2..]) >> (block % 2 * 6));
+    let nibbles = half(&bytes[32 + 2 * block..]);
+    let scales = half(&bytes[48 + block / 2 * 2..]) >> (block % 2 * 6);
     IndexedBlock {
         scales: [scales as u8 & 7, scales as u8 >> 3 & 7],
         indices: one_part(|octet| index(bytes[4 * block + octet], nibbles >> (4 * octet) & 7)),

@@ -109,11 +109,13 @@ impl Layout {
 
     /// One row's part of one group of a quantized matrix.
     pub fn unpack(self, format: Format, matrix: &[u8], row: usize, group: usize) -> RowGroup {
-        let (blocks, lane) = ((self.blocks - group * GROUP_BLOCKS).min(GROUP_BLOCKS), row % STRIP);
+        let blocks = (self.blocks - group * GROUP_BLOCKS).min(GROUP_BLOCKS);
+        let lane = row % STRIP;
         let start = row / STRIP * self.strip_bytes() + group * group_bytes(self.kind, GROUP_BLOCKS);
         if let Some(cells) = self.kind.codebook_cells() {
             let (factors, words) = matrix[start..].split_at(2 * STRIP);
-            let (factor, words) = (u16::from_le_bytes(by_row(factors)[0][lane]), by_row(words));
+            let factor = u16::from_le_bytes(by_row(factors)[0][lane]);
+            let words = by_row(words);
             return IndexedGroup::from_cells(cells, factor, |cell| u32::from_le_bytes(words[cell][lane]))
                 .look_up(cells);
         }
@@ -121,8 +123,12 @@ impl Layout {
             matrix[start..][..group_bytes(self.kind, blocks)].split_at(2 * STRIP * format.header(blocks).halves);
         let (bytes, cells) = rest.split_at(STRIP * format.header(blocks).bytes);
         let mut out = RowGroup::ZERO;
-        out.halves.iter_mut().zip(by_row(halves)).for_each(|(half, rows)| *half = u16::from_le_bytes(rows[lane]));
-        out.bytes.iter_mut().zip(by_row::<1>(bytes)).for_each(|(byte, rows)| *byte = rows[lane][0]);
+        for (half, rows) in out.halves.iter_mut().zip(by_row(halves)) {
+            *half = u16::from_le_bytes(rows[lane]);
+        }
+        for (byte, rows) in out.bytes.iter_mut().zip(by_row::<1>(bytes)) {
+            *byte = rows[lane][0];
+        }
         for (codes, cells) in out.codes.iter_mut().zip(by_row(cells).chunks_exact(format.bits as usize)) {
             for Plane { first_cell, bits, shift } in planes(format).into_iter().filter(|plane| plane.bits > 0) {
                 for (quad, codes) in (0..).zip(codes.as_chunks_mut::<4>().0) {
@@ -183,18 +189,27 @@ fn pack_quantized<const KIND: usize>(rows: &[&[u8]; STRIP], blocks: usize, group
     }
     let (halves, rest) = group.split_at_mut(2 * STRIP * format.header(blocks).halves);
     let (bytes, cells) = rest.split_at_mut(STRIP * format.header(blocks).bytes);
-    let (halves, bytes, cells) = (by_row_mut::<2>(halves), by_row_mut::<1>(bytes), by_row_mut::<4>(cells));
+    let halves = by_row_mut::<2>(halves);
+    let bytes = by_row_mut::<1>(bytes);
+    let cells = by_row_mut::<4>(cells);
     let mut read = RowGroup::ZERO;
     for (lane, row) in rows.iter().enumerate() {
         read_group(kind, &row[..row.len().min(kind.file_group_bytes())], &mut read);
-        halves.iter_mut().zip(read.halves).for_each(|(rows, half)| rows[lane] = half.to_le_bytes());
-        bytes.iter_mut().zip(read.bytes).for_each(|(rows, byte)| rows[lane] = [byte]);
+        for (rows, half) in halves.iter_mut().zip(read.halves) {
+            rows[lane] = half.to_le_bytes();
+        }
+        for (rows, byte) in bytes.iter_mut().zip(read.bytes) {
+            rows[lane] = [byte];
+        }
         for (cells, codes) in cells.chunks_exact_mut(format.bits as usize).zip(&read.codes) {
-            let (quads, mut words) = (bytemuck::cast(*codes), [0; 8]);
+            let quads = bytemuck::cast(*codes);
+            let mut words = [0; 8];
             let [low, high] = planes(format);
             add_plane(&mut words, quads, low);
             add_plane(&mut words, quads, high);
-            cells.iter_mut().zip(words).for_each(|(rows, word)| rows[lane] = word.to_le_bytes());
+            for (rows, word) in cells.iter_mut().zip(words) {
+                rows[lane] = word.to_le_bytes();
+            }
         }
     }
 }
@@ -202,11 +217,14 @@ fn pack_quantized<const KIND: usize>(rows: &[&[u8]; STRIP], blocks: usize, group
 #[inline(always)]
 fn pack_indexed(kind: WeightType, cells: Cells, rows: &[&[u8]; STRIP], group: &mut [u8]) {
     let (factors, words) = group.split_at_mut(2 * STRIP);
-    let (factors, words) = (&mut by_row_mut::<2>(factors)[0], &mut by_row_mut::<4>(words)[..cells.count()]);
+    let factors = &mut by_row_mut::<2>(factors)[0];
+    let words = &mut by_row_mut::<4>(words)[..cells.count()];
     for (lane, row) in rows.iter().enumerate() {
         let read = read_indexed_group(cells, &row[..kind.file_group_bytes()]);
         factors[lane] = read.factor.to_le_bytes();
-        words.iter_mut().zip(read.to_cells(cells)).for_each(|(rows, word)| rows[lane] = word.to_le_bytes());
+        for (rows, word) in words.iter_mut().zip(read.to_cells(cells)) {
+            rows[lane] = word.to_le_bytes();
+        }
     }
 }
 

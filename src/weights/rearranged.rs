@@ -51,7 +51,8 @@ impl Rearranged for Transposed {
                 Kept { source: self.stored.clone(), untaken_bytes: bytes.len(), bytes }
             }
         };
-        let (size, row_bytes) = (self.value_bytes, self.value_bytes * self.columns);
+        let size = self.value_bytes;
+        let row_bytes = self.value_bytes * self.columns;
         let first = self.choice.first + start / row_bytes * self.choice.step;
         for (column, stored) in kept.bytes.chunks_exact(kept.bytes.len() / self.columns).enumerate() {
             let values = stored.chunks_exact(size).skip(first).step_by(self.choice.step);

@@ -40,7 +40,8 @@ impl TensorData {
             RowOrder::Plain => index,
             RowOrder::EveryOtherRun { run } => index + index / run * run,
             RowOrder::PairsAdjacent { head_size } => {
-                let (within, half) = (index % head_size, head_size / 2);
+                let within = index % head_size;
+                let half = head_size / 2;
                 index - within + within % half * 2 + within / half
             }
         };

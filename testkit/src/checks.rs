@@ -238,7 +238,8 @@ pub fn sampling(pair: &mut Pair) -> Outcome {
 /// Gives a third of the outputs adjustments, a third a mask, and a third their likeliest tokens.
 fn change_some_logits(batch: &mut Batch, vocabulary: usize, rng: &mut fastrand::Rng) {
     for output in &mut batch.outputs {
-        let (adjustments, masks) = (batch.adjustments.len(), batch.masks.len());
+        let adjustments = batch.adjustments.len();
+        let masks = batch.masks.len();
         if rng.u8(..3) == 0 {
             batch.adjustments.extend((0..vocabulary as u32).step_by(rng.usize(3..40)).map(|token| Adjustment {
                 token,
@@ -248,11 +249,13 @@ fn change_some_logits(batch: &mut Batch, vocabulary: usize, rng: &mut fastrand::
             }));
         }
         if rng.u8(..3) == 0 {
-            let (density, token) = ([0, 0x0100_0000, u32::MAX][rng.usize(..3)], rng.usize(..vocabulary));
+            let density = [0, 0x0100_0000, u32::MAX][rng.usize(..3)];
+            let token = rng.usize(..vocabulary);
             batch.masks.extend((0..mask_words(vocabulary)).map(|_| rng.u32(..) & density));
             batch.masks[masks + token / 32] |= 1 << (token % 32);
         }
-        (output.adjustments, output.mask) = (adjustments..batch.adjustments.len(), masks..batch.masks.len());
+        output.adjustments = adjustments..batch.adjustments.len();
+        output.mask = masks..batch.masks.len();
         output.top_tokens = [0, 0, 0, 0, 1, MAX_TOP_TOKENS][rng.usize(..6)];
     }
 }

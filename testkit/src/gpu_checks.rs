@@ -56,7 +56,8 @@ pub fn mixed_types(pair: &mut Pair) -> Outcome {
     let kinds: Vec<WeightType> = WeightType::ALL.into_iter().filter(|kind| kind.is_quantized()).rev().collect();
     let shape =
         Shape { width: 256, hidden: 2304, layers: vec![None; 6], kinds, extras: true, ..Shape::small(WeightType::F32) };
-    let (model, tokens) = (RandomModel::new(&shape, 22), tokens(9, 23));
+    let model = RandomModel::new(&shape, 22);
+    let tokens = tokens(9, 23);
     let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 9)?;
     let mut rig = rig(pair.subject, &model, KvType::F16)?;
     [7, 9]
@@ -67,7 +68,8 @@ pub fn mixed_types(pair: &mut Pair) -> Outcome {
 /// More columns than one block folds, and more query heads on one key head than one block holds.
 pub fn many_heads(pair: &mut Pair) -> Outcome {
     for (query, kv, size, kv_type) in [(10, 5, 70, KvType::F16), (35, 1, 18, KvType::F16), (3, 1, 288, KvType::Q8)] {
-        let (heads, layers) = (Heads { query, kv, size }, vec![Some(CacheKind::Full)]);
+        let heads = Heads { query, kv, size };
+        let layers = vec![Some(CacheKind::Full)];
         let shape = Shape { width: 32, hidden: 32, heads, layers, ..Shape::small(WeightType::F16) };
         let model = RandomModel::new(&shape, 13);
         let tokens = tokens(35, 14);

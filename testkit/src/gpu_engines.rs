@@ -43,7 +43,8 @@ pub fn small_on(device: Device, options: &mut Options) {
 
 /// A tiny model's folder. If the model has two layers, they are repeated up to `layers`.
 pub fn deepened(name: &str, layers: usize) -> TempDir {
-    let (model, folder) = (tiny::get(name), TempDir::new().unwrap());
+    let model = tiny::get(name);
+    let folder = TempDir::new().unwrap();
     if model.config["num_hidden_layers"] == 2 {
         model.deepened(layers).write(folder.path());
     } else {

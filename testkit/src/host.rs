@@ -57,7 +57,9 @@ impl Host {
     }
 
     pub fn steps(&self, count: usize) {
-        (0..count).for_each(|_| _ = self.step(self.budget).unwrap());
+        for _ in 0..count {
+            self.step(self.budget).unwrap();
+        }
     }
 
     /// Steps until nothing is left; returns the completions in the order that they ended.

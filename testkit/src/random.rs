@@ -78,7 +78,8 @@ impl Builder<'_> {
 
     /// Adds its cache to `layers`.
     fn plain_attention(&mut self, layers: &mut Vec<LayerCache>, kind: CacheKind) -> [Op; 3] {
-        let (layer, heads) = (layers.len(), self.shape.heads);
+        let layer = layers.len();
+        let heads = self.shape.heads;
         layers.push(LayerCache { kind, heads });
         let qkv = Op::Qkv(self.qkv(layer, usize::from(kind != CacheKind::Full)));
         [

@@ -51,8 +51,10 @@ pub fn speculation_changes_no_reply(
     budget: Option<Duration>,
     create: impl Fn(&dyn Fn(&mut Options)) -> Host,
 ) {
-    let mut host =
-        create(&|options| (options.draft_model, options.draft_tokens) = (Some(options.model.clone()), Some(4)));
+    let mut host = create(&|options| {
+        options.draft_model = Some(options.model.clone());
+        options.draft_tokens = Some(4);
+    });
     let requests = mixed_requests(max_tokens);
     let expected = host.run_alone(&requests);
     assert_eq!(host.stats().draft_tokens, 0);

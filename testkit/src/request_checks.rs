@@ -96,8 +96,10 @@ fn pooled_sums(
 ) -> engine::Result<Vec<Row>> {
     let mut rig = rig(backend, model, KvType::F16)?;
     let adapter = adapted_feeds(&mut rig, model)?.swap_remove(0).adapter;
-    let (tokens, zeros) = (tokens(40, 2), vec![0.0; model.program.width]);
-    let (mut sums, mut replies) = (vec![zeros.clone(); 2], Vec::new());
+    let tokens = tokens(40, 2);
+    let zeros = vec![0.0; model.program.width];
+    let mut sums = vec![zeros.clone(); 2];
+    let mut replies = Vec::new();
     rig.pausing = with_reply;
     for (turn, part) in tokens.chunks(chunk).enumerate() {
         let feed = |sequence| Feed::new(sequence, turn * chunk, part).with_outputs(0);
@@ -109,7 +111,9 @@ fn pooled_sums(
         replies.extend(rig.run(&feeds[usize::from(!with_reply)..])?);
         sums = rig.pooled()?;
     }
-    sums[0].iter_mut().for_each(|sum| *sum /= tokens.len() as f32);
+    for sum in sums[0].iter_mut() {
+        *sum /= tokens.len() as f32;
+    }
     Ok(sums.into_iter().map(|logits| Row { logits, pick: Default::default() }).chain(replies).collect())
 }
 

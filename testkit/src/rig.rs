@@ -191,7 +191,8 @@ impl<'a> Rig<'a> {
             _ => &[],
         };
         let next_wait = |from: usize| (from..ops.len()).find(|&op| !experts_at(op).is_empty()).unwrap_or(usize::MAX);
-        let (mut tensors, mut ready_ops) = (self.tensors.clone(), next_wait(0));
+        let mut tensors = self.tensors.clone();
+        let mut ready_ops = next_wait(0);
         for id in (0..ops.len()).flat_map(experts_at).flat_map(|expert| expert.tensors()) {
             tensors[id.0 as usize] = self.tensors[0];
         }
@@ -256,6 +257,8 @@ impl<'a> Rig<'a> {
 
 impl Drop for Rig<'_> {
     fn drop(&mut self) {
-        self.buffers.drain(..).for_each(|buffer| self.backend.free(buffer));
+        for buffer in self.buffers.drain(..) {
+            self.backend.free(buffer);
+        }
     }
 }

@@ -163,7 +163,8 @@ impl Tiny {
 
     pub fn write_safetensors(&self, tensors: &[TinyTensor], path: &Path) {
         let kind = WeightType::ALL.into_iter().find(|kind| kind.name() == self.dtype).expect("a known type");
-        let (mut header, mut data) = (json!({}), Vec::new());
+        let mut header = json!({});
+        let mut data = Vec::new();
         for tensor in tensors {
             let start = data.len();
             let mxfp4_bytes = tensor.mxfp4_bytes();

@@ -205,7 +205,8 @@ impl TinyEncoder {
 
 impl TinyTokenizer {
     fn add_to(&self, gguf: &mut Gguf) {
-        let (model, normalizer) = (&self.file["model"], &self.file["normalizer"]);
+        let model = &self.file["model"];
+        let normalizer = &self.file["normalizer"];
         let specials = self.file["added_tokens"].as_array().expect("a list of tokens").len();
         let mut set = |key: &str, value: Value| gguf.set(&format!("tokenizer.ggml.{key}"), value);
         let spellings: Vec<Value> = if let Some(pieces) = model["vocab"].as_array() {

@@ -218,7 +218,9 @@ impl Gguf {
                     }
                 }
             } else if name.ends_with("norm.weight") {
-                values.iter_mut().for_each(|value| *value += 1.0);
+                for value in values.iter_mut() {
+                    *value += 1.0;
+                }
             }
             self.add_tensor(
                 &name,
@@ -310,7 +312,9 @@ fn put_value(out: &mut Vec<u8>, value: &Value) {
         Value::Array(items) => {
             out.extend(type_number(&items[0]).to_le_bytes());
             out.extend((items.len() as u64).to_le_bytes());
-            items.iter().for_each(|item| put_value(out, item));
+            for item in items.iter() {
+                put_value(out, item);
+            }
         }
         _ => out.extend(value.as_u64().map_or(number(value).to_le_bytes(), |whole| (whole as u32).to_le_bytes())),
     }

@@ -11,7 +11,8 @@ use testkit::stand_in::{Settings, StandIn};
 use testkit::{Feed, Rig, Row};
 
 fn tiny_model() -> RandomModel {
-    let (heads, layers) = (Heads { query: 1, kv: 1, size: 32 }, vec![Some(CacheKind::Full)]);
+    let heads = Heads { query: 1, kv: 1, size: 32 };
+    let layers = vec![Some(CacheKind::Full)];
     let shape = Shape { width: 32, hidden: 32, vocabulary: 32, heads, layers, ..Shape::small(WeightType::Q8_0) };
     RandomModel::new(&shape, 1)
 }
@@ -43,7 +44,8 @@ fn use_everything(cuda: &mut Gpu, model: &RandomModel) -> Result<Vec<Row>> {
 
 #[test]
 fn a_failure_at_any_driver_call_leaves_no_wrong_result_and_no_leak() {
-    let (stand_in, model) = (StandIn::take(), tiny_model());
+    let stand_in = StandIn::take();
+    let model = tiny_model();
     let before = stand_in.counters();
     let mut cuda = cuda::open_first().unwrap();
     let expected = use_everything(&mut cuda, &model).unwrap();
@@ -74,18 +76,23 @@ fn a_failure_at_any_driver_call_leaves_no_wrong_result_and_no_leak() {
 
 #[test]
 fn any_refusal_to_pin_memory_falls_back_to_pageable_memory() {
-    let (stand_in, model) = (StandIn::take(), tiny_model());
+    let stand_in = StandIn::take();
+    let model = tiny_model();
     let expected = use_everything(&mut cuda::open_first().unwrap(), &model).unwrap();
     // Out of memory, an invalid value, the operating system's refusal, and no support.
     for code in [2, 1, 304, 801] {
-        stand_in.change(|settings| (settings.pinned_bytes, settings.pinning_error) = (0, code));
+        stand_in.change(|settings| {
+            settings.pinned_bytes = 0;
+            settings.pinning_error = code;
+        });
         assert_eq!(use_everything(&mut cuda::open_first().unwrap(), &model).unwrap(), expected, "error {code}");
     }
 }
 
 #[test]
 fn a_host_that_captures_a_graph_neither_stops_us_nor_loses_its_capture() {
-    let (stand_in, model) = (StandIn::take(), tiny_model());
+    let stand_in = StandIn::take();
+    let model = tiny_model();
     let expected = use_everything(&mut cuda::open_first().unwrap(), &model).unwrap();
     stand_in.change(|settings| settings.host_is_capturing = 1);
     assert_eq!(use_everything(&mut cuda::open_first().unwrap(), &model).unwrap(), expected);
@@ -95,7 +102,8 @@ fn a_host_that_captures_a_graph_neither_stops_us_nor_loses_its_capture() {
 
 #[test]
 fn full_memory_is_reported_and_can_be_recovered_from() {
-    let (stand_in, model) = (StandIn::take(), tiny_model());
+    let stand_in = StandIn::take();
+    let model = tiny_model();
     let mut cuda = cuda::open_first().unwrap();
     let mut rig = Rig::new(&mut cuda, &model.program, &model.tensors, KvType::F16).unwrap();
     let (short, long) = ([Feed::new(0, 0, &[1])], [Feed::new(0, 0, &[1; 20])]);
@@ -114,7 +122,8 @@ fn full_memory_is_reported_and_can_be_recovered_from() {
 
 #[test]
 fn bad_tokens_and_addresses_never_reach_the_device() {
-    let (_stand_in, model) = (StandIn::take(), tiny_model());
+    let _stand_in = StandIn::take();
+    let model = tiny_model();
     let mut cuda = cuda::open_first().unwrap();
     let start = Address::start_of(cuda.allocate(256).unwrap());
     assert!(cuda.read(start.plus(1), &mut [0; 256]).unwrap_err().message.contains("do not fit"));

@@ -25,8 +25,10 @@ fn assert_close(name: &str, got: &[f32], expected: &[f32]) {
 
 fn unquantized(name: &str, model: Option<Source>) -> Host {
     Host::new(name, |options| {
+        options.device = Device::Cuda;
+        options.slots = 4;
         // The context chooses among LongRoPE's factors, as the length of the text does in transformers.
-        (options.device, options.slots, options.context_tokens) = (Device::Cuda, 4, Some(330));
+        options.context_tokens = Some(330);
         if let Some(model) = model {
             options.model = model;
         }
@@ -38,7 +40,8 @@ fn unquantized(name: &str, model: Option<Source>) -> Host {
 fn every_family_matches_transformers() {
     let _stand_in = StandIn::take();
     for name in tiny::NAMES {
-        let (expected, folder) = (tiny::get(name), tempfile::tempdir().unwrap());
+        let expected = tiny::get(name);
+        let folder = tempfile::tempdir().unwrap();
         Tiny { dtype: "F32".into(), ..expected.clone() }.write(folder.path());
         let host = unquantized(name, Some(folder.path().into()));
         assert_close(name, &host.run(&score(expected.tokens.clone())).prompt_logprobs, &expected.logprobs);
@@ -61,10 +64,13 @@ fn every_family_replies_the_same_from_ram_from_the_file_and_from_its_prefix_cach
     let requests = [request(tokens(4, 2), 4), request(tokens(41, 1), 3)];
     let ways = [(Home::Host, HostLayers::Stream), (Home::Host, HostLayers::Cpu), (Home::File, HostLayers::Stream)];
     for (index, name) in FAMILIES.into_iter().enumerate() {
-        let (model, mut expected) = (deepened(name, LEAST_LAYERS), None);
+        let model = deepened(name, LEAST_LAYERS);
+        let mut expected = None;
         for (turn, (home, host_layers)) in ways.into_iter().enumerate() {
-            let mut host =
-                on_cuda(name, |options| (options.model, options.host_layers) = (model.path().into(), host_layers));
+            let mut host = on_cuda(name, |options| {
+                options.model = model.path().into();
+                options.host_layers = host_layers;
+            });
             let expected = expected.get_or_insert_with(|| host.run_alone(&requests));
             host.evict_layers(0..host.info().layers, home).unwrap();
             host.budget = STEP_BUDGETS[(index + turn) % 3];
@@ -85,7 +91,8 @@ fn every_family_continues_exactly_from_a_saved_session() {
     let turn =
         |host: &Host, session: SessionId, prompt| host.run(&Request { session: Some(session), ..request(prompt, 3) });
     for name in FAMILIES {
-        let (saver, loader) = (on_cuda(name, |_| ()), on_cuda(name, |options| options.chunk_tokens = Some(17)));
+        let saver = on_cuda(name, |_| ());
+        let loader = on_cuda(name, |options| options.chunk_tokens = Some(17));
         let session = saver.create_session();
         turn(&saver, session, tokens(75, 1));
         let restored = loader.restore_session(&saver.save_session(session, true).unwrap()).unwrap();
@@ -117,11 +124,14 @@ fn experts_come_from_ram_or_the_file_as_rows_are_routed_to_them() {
     let stand_in = StandIn::take();
     let create = |budget| {
         on_cuda("qwen3-moe", |options| {
-            (options.quantize, options.context_tokens, options.budget) = (None, Some(64), budget)
+            options.quantize = None;
+            options.context_tokens = Some(64);
+            options.budget = budget;
         })
     };
     let whole = create(Budget::default());
-    let (expected, full) = (whole.run_all(&trio()), whole.stats());
+    let expected = whole.run_all(&trio());
+    let full = whole.stats();
     drop(whole);
     let between = (full.vram_bytes + full.minimum_budget_bytes) / 2;
     let cases = [(between, None), (full.minimum_budget_bytes, None), (between, Some(0))];
@@ -160,8 +170,10 @@ fn adapters_mix_in_a_batch_of_streamed_layers_and_stay_apart_in_the_cache() {
     let _stand_in = StandIn::take();
     let adapter = &ADAPTERS["plain"];
     let model = deepened(&adapter.model, LEAST_LAYERS);
-    let host =
-        on_cuda("llama", |options| (options.model, options.host_layers) = (model.path().into(), HostLayers::Cpu));
+    let host = on_cuda("llama", |options| {
+        options.model = model.path().into();
+        options.host_layers = HostLayers::Cpu;
+    });
     let id = load(&host, adapter).unwrap();
     let requests = [1.0, 0.0, -0.5].map(|scale| with(id, scale, request(tokens(36, 1), 4)));
     let expected = host.run_alone(&requests);

@@ -34,7 +34,8 @@ fn live(options: &Options, requests: &[Request]) -> Result<Vec<Completion>> {
 
 #[test]
 fn a_failure_at_any_driver_call_ends_each_request_once_and_leaks_nothing() {
-    let (stand_in, file) = (StandIn::take(), tempfile::NamedTempFile::new().unwrap());
+    let stand_in = StandIn::take();
+    let file = tempfile::NamedTempFile::new().unwrap();
     // Two layers would stay on the device, as the room to stream them is as large.
     let mut model = Gguf::new("llama", WeightType::Q8_0);
     let last = model.tensors.clone().into_iter().filter(|tensor| tensor.name.starts_with("blk.1"));
@@ -48,7 +49,8 @@ fn a_failure_at_any_driver_call_ends_each_request_once_and_leaks_nothing() {
     let expected = live(&options, &requests).unwrap();
     let calls = stand_in.counters().calls - before;
 
-    let (mut failures, mut leaks) = (0, Vec::new());
+    let mut failures = 0;
+    let mut leaks = Vec::new();
     for failing in 1..=calls {
         let leaked_before = stand_in.counters().leaked_objects;
         stand_in.fail_call(failing);

@@ -9,7 +9,8 @@ use testkit::{Reference, gpu_checks, request_checks};
 fn run(check: Check, compute_capability: u64) {
     let stand_in = StandIn::take();
     stand_in.change(|settings| settings.compute_capability = compute_capability);
-    let (subject, trusted) = (&mut cuda::open_first().unwrap(), &mut Reference::default());
+    let subject = &mut cuda::open_first().unwrap();
+    let trusted = &mut Reference::default();
     check(&mut Pair { subject, trusted, same_floats: false }).unwrap();
 }
 
@@ -55,8 +56,8 @@ tests! { 75:
 #[test]
 fn quantized_products_equal_the_cpu_back_end_bit_for_bit() {
     let _stand_in = StandIn::take();
-    let (subject, trusted) =
-        (&mut cuda::open_first().unwrap(), &mut Cpu::new(InstructionSet::available()[0], 2).unwrap());
+    let subject = &mut cuda::open_first().unwrap();
+    let trusted = &mut Cpu::new(InstructionSet::available()[0], 2).unwrap();
     checks::products(&mut Pair { subject, trusted, same_floats: false }).unwrap();
     gpu_checks::with_each_variant(&mut Pair { subject, trusted, same_floats: false }, checks::quantized_types).unwrap();
 }
@@ -64,7 +65,8 @@ fn quantized_products_equal_the_cpu_back_end_bit_for_bit() {
 /// `gpu-check` trusts the CPU back end, which must therefore pass the checks that compare a GPU with it.
 #[test]
 fn the_cpu_back_end_passes_the_checks_for_gpus() {
-    let (subject, trusted) = (&mut Cpu::new(InstructionSet::available()[0], 2).unwrap(), &mut Reference::default());
+    let subject = &mut Cpu::new(InstructionSet::available()[0], 2).unwrap();
+    let trusted = &mut Reference::default();
     for (name, check) in gpu_checks::ALL {
         check(&mut Pair { subject, trusted, same_floats: false }).unwrap_or_else(|error| panic!("{name}: {error}"));
     }

@@ -17,7 +17,8 @@ fn succeed(command: &mut Command) {
 
 #[test]
 fn the_c_options_reach_the_driver_and_not_a_toolkits_stub() {
-    let (folder, project) = (tempfile::tempdir().unwrap(), env!("CARGO_MANIFEST_DIR"));
+    let folder = tempfile::tempdir().unwrap();
+    let project = env!("CARGO_MANIFEST_DIR");
     let (model, program) = (folder.path().join("gemma3"), folder.path().join("host"));
     tiny::write("gemma3", &model);
     let mut compile = Command::new("g++");

@@ -86,7 +86,8 @@ impl Game {
         let first_frame = clock.now();
         let mut frames = Vec::new();
         let got = loop {
-            let (busy, calls) = (busy_time(stand_in), stand_in.counters().thread_calls);
+            let busy = busy_time(stand_in);
+            let calls = stand_in.counters().thread_calls;
             host.step(Some(BUDGET)).unwrap();
             assert_eq!(stand_in.counters().thread_calls, calls, "the host's thread called the driver");
             let next_frame = first_frame + FRAME * (frames.len() as u32 + 1);
@@ -207,7 +208,9 @@ fn a_duty_is_the_cards_share_of_the_time_whatever_the_timers_tick() {
         game.set_pass_time(pass_time);
         for tick in [1, WINDOWS_TICK_NANOSECONDS] {
             stand_in.change(|settings| settings.tick_nanoseconds = tick);
-            let (start, busy, before) = (stand_in.clock().now(), busy_time(stand_in), stand_in.counters());
+            let start = stand_in.clock().now();
+            let busy = busy_time(stand_in);
+            let before = stand_in.counters();
             game.run(&Request { max_tokens: Some(tokens), ..reply() });
             let duty = (busy_time(stand_in) - busy).div_duration_f64(stand_in.clock().now() - start);
             let in_graphs = share_in_graphs(before, stand_in.counters());
@@ -225,9 +228,12 @@ fn a_full_duty_keeps_the_card_busy_with_graphs_and_does_not_spin() {
     stand_in.change(|settings| settings.tick_nanoseconds = WINDOWS_TICK_NANOSECONDS);
     game.set_pass_time(LONG_PASS);
     game.run(&reply());
-    let (start, busy, before) = (stand_in.clock().now(), busy_time(stand_in), stand_in.counters());
+    let start = stand_in.clock().now();
+    let busy = busy_time(stand_in);
+    let before = stand_in.counters();
     game.run(&reply());
-    let (elapsed, after) = (stand_in.clock().now() - start, stand_in.counters());
+    let elapsed = stand_in.clock().now() - start;
+    let after = stand_in.counters();
     let duty = (busy_time(stand_in) - busy).div_duration_f64(elapsed);
     let in_graphs = share_in_graphs(before, after);
     println!("a full duty: {duty:.3} busy, {in_graphs:.2} in graphs");
@@ -268,7 +274,8 @@ fn a_new_duty_holds_at_once_and_steps_get_the_card_back() {
     game.set_pass_time(LONG_PASS);
     for percent in [100, 10, 50] {
         host.set_background_duty(Some(percent)).unwrap();
-        let (start, busy) = (stand_in.clock().now(), busy_time(stand_in));
+        let start = stand_in.clock().now();
+        let busy = busy_time(stand_in);
         game.run(&Request { max_tokens: Some(20), ..reply() });
         let duty = (busy_time(stand_in) - busy).div_duration_f64(stand_in.clock().now() - start);
         assert!((0.8..=1.2).contains(&(duty * 100.0 / f64::from(percent))), "{duty} busy at {percent}%");

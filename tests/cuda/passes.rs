@@ -95,7 +95,9 @@ fn a_limit_is_used_and_kept_to_mostly_by_graphs_and_leaves_nothing_running() {
         };
         run_in_slices();
         let before = stand_in.counters();
-        (0..3).for_each(|_| run_in_slices());
+        for _ in 0..3 {
+            run_in_slices();
+        }
         let share = share_in_graphs(before, stand_in.counters());
         assert!(share > 0.75, "{share} of the kernels ran in graphs under {limit:?}");
     }
@@ -134,7 +136,8 @@ fn the_smallest_limit_runs_one_kernel() {
 fn usage_is_the_cards_own_count_and_long_waits_do_not_spin() {
     let stand_in = StandIn::take();
     let (mut cuda, token) = ten_milliseconds(&stand_in);
-    let (usage, before) = (cuda.usage(), stand_in.counters());
+    let usage = cuda.usage();
+    let before = stand_in.counters();
     token.run(&mut cuda);
     token.run(&mut cuda);
     cuda.read_logits(0, &mut [0.0]).unwrap();
@@ -158,8 +161,11 @@ fn copies_outside_a_pass_are_charged_at_once_at_the_rate_that_the_card_has_shown
     for (from, to) in [(host, device), (device, device.plus(BYTES))] {
         cuda.copy(from, to, BYTES).unwrap();
         token.run(&mut cuda);
-        let (charged_before, busy_before) = (cuda.usage().device_busy, busy_time(&stand_in));
-        (0..10).for_each(|_| cuda.copy(from, to, BYTES).unwrap());
+        let charged_before = cuda.usage().device_busy;
+        let busy_before = busy_time(&stand_in);
+        for _ in 0..10 {
+            cuda.copy(from, to, BYTES).unwrap();
+        }
         let charged = cuda.usage().device_busy - charged_before;
         stand_in.pass_time(100 * MILLISECOND);
         let busy = busy_time(&stand_in) - busy_before;
@@ -172,7 +178,8 @@ fn a_hitch_of_the_renderer_costs_little_but_a_slower_card_is_believed() {
     let stand_in = StandIn::take();
     let (mut cuda, token) = ten_milliseconds(&stand_in);
     let mut step = || {
-        let (charged, busy) = (cuda.usage().device_busy, busy_time(&stand_in));
+        let charged = cuda.usage().device_busy;
+        let busy = busy_time(&stand_in);
         cuda.begin(token.pass()).unwrap();
         cuda.advance(token.pass(), card_time(4 * MILLISECOND)).unwrap();
         (cuda.usage().device_busy - charged, busy_time(&stand_in) - busy)
@@ -219,10 +226,13 @@ fn weights_may_move_between_passes_and_calls_may_change_thread() {
     let mut cuda = cuda::open_first().unwrap();
     let mut token = OneToken::new(&mut cuda, 4);
     let expected = token.run(&mut cuda);
-    let (old, new) = (token.weights.buffer, cuda.allocate(token.weights.bytes).unwrap());
+    let old = token.weights.buffer;
+    let new = cuda.allocate(token.weights.bytes).unwrap();
     cuda.copy(Address::start_of(old), Address::start_of(new), token.weights.bytes).unwrap();
     cuda.free(old);
-    token.weights.addresses.iter_mut().for_each(|address| address.buffer = new);
+    for address in token.weights.addresses.iter_mut() {
+        address.buffer = new;
+    }
     assert_eq!(std::thread::spawn(move || token.run(&mut cuda)).join().unwrap(), expected);
 }
 

@@ -86,7 +86,8 @@ fn a_planted_fault_makes_auto_take_the_cpu_and_a_demand_for_cuda_fail() {
 
 #[test]
 fn a_fault_in_a_type_that_only_the_draft_model_has_is_found() {
-    let (stand_in, draft) = (StandIn::take(), tempfile::tempdir().unwrap());
+    let stand_in = StandIn::take();
+    let draft = tempfile::tempdir().unwrap();
     tiny::write("llama-biased", draft.path());
     stand_in.plant_fault("product_*_F16", HIGH_BIT);
     let create = |draft_model| {
@@ -189,7 +190,8 @@ fn a_faulty_variant_is_found_if_it_is_chosen_and_does_no_harm_if_not() {
 
 #[test]
 fn early_starts_are_tried_and_a_driver_that_refuses_them_still_passes() {
-    let (stand_in, program) = (StandIn::take(), program_of("llama", Some(WeightType::Q8_0)));
+    let stand_in = StandIn::take();
+    let program = program_of("llama", Some(WeightType::Q8_0));
     let [refusing, taking] = [0, 1].map(|takes_early_starts| {
         stand_in.change(|settings| settings.compute_capability = 90);
         stand_in.change(|settings| settings.takes_early_starts = takes_early_starts);
@@ -202,7 +204,8 @@ fn early_starts_are_tried_and_a_driver_that_refuses_them_still_passes() {
 
 #[test]
 fn a_driver_call_that_fails_during_it_is_an_error_and_leaks_nothing() {
-    let (stand_in, program) = (StandIn::take(), program_of("llama", Some(WeightType::Q8_0)));
+    let stand_in = StandIn::take();
+    let program = program_of("llama", Some(WeightType::Q8_0));
     let before = stand_in.counters();
     check(&program, KvType::F16, 16).unwrap();
     let calls = stand_in.counters().calls - before.calls;

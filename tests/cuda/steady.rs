@@ -59,14 +59,19 @@ fn steady_kernels(stand_in: &StandIn, host: &Host, sequences: u64) -> f64 {
         host.steps(1);
     }
     decode(3);
-    let (before, stats, mut allocating_passes, mut rewriting_passes) = (stand_in.counters(), host.stats(), 0, 0);
+    let before = stand_in.counters();
+    let stats = host.stats();
+    let mut allocating_passes = 0;
+    let mut rewriting_passes = 0;
     for _ in 0..PASSES {
-        let (allocations, updates) = (HOST_ALLOCATIONS.get(), stand_in.counters().graph_updates);
+        let allocations = HOST_ALLOCATIONS.get();
+        let updates = stand_in.counters().graph_updates;
         decode(1);
         allocating_passes += u64::from(HOST_ALLOCATIONS.get() > allocations);
         rewriting_passes += u64::from(stand_in.counters().graph_updates > updates);
     }
-    let (after, slabs) = (stand_in.counters(), host.stats().buffers_allocated - stats.buffers_allocated);
+    let after = stand_in.counters();
+    let slabs = host.stats().buffers_allocated - stats.buffers_allocated;
     assert!(allocating_passes <= 2, "only a new page or segment may grow a list, not {allocating_passes} passes");
     assert!(rewriting_passes <= 2, "only a new segment may change the graph, not {rewriting_passes} passes");
     assert_eq!(after.allocations - before.allocations, slabs);
@@ -88,7 +93,10 @@ fn steady_decode_replays_one_graph_of_six_kernels_a_layer_and_allocates_nothing(
         ("llama", 9, KvType::F16, 8.0),
     ];
     for (model, sequences, kv_type, kernels) in cases {
-        let host = on_cuda(model, |options| (options.slots, options.kv_type) = (9, kv_type));
+        let host = on_cuda(model, |options| {
+            options.slots = 9;
+            options.kv_type = kv_type;
+        });
         assert_eq!(steady_kernels(&stand_in, &host, sequences), kernels, "{sequences} of {model}");
     }
 }
@@ -121,9 +129,11 @@ fn a_layer_that_mixes_quantized_types_still_takes_six_kernels() {
 #[test]
 fn a_replayed_graph_replies_as_single_launches_do_across_a_segment() {
     let stand_in = StandIn::take();
-    let (mut host, requests) = (on_cuda("llama", |_| ()), [request(tokens(250, 1), 12), request(tokens(3, 2), 16)]);
+    let mut host = on_cuda("llama", |_| ());
+    let requests = [request(tokens(250, 1), 12), request(tokens(3, 2), 16)];
     host.budget = STEP_BUDGETS[1];
-    let (graph_launches, expected) = (stand_in.counters().graph_launches, host.run_all(&requests));
+    let graph_launches = stand_in.counters().graph_launches;
+    let expected = host.run_all(&requests);
     assert_eq!(stand_in.counters().graph_launches, graph_launches);
     host.budget = None;
     assert_same(&host.run_all(&requests), &expected);

@@ -43,7 +43,8 @@ pub fn finish_within_budget(host: &Host, stand_in: &StandIn) -> Vec<Completion> 
         let was_settled = host.stats().memory_pending == 0 || host.stats().vram_bytes <= host.stats().vram_budget_bytes;
         stand_in.change(|_| ());
         let unfinished = host.step(host.budget).unwrap();
-        let (stats, counters) = (host.stats(), stand_in.counters());
+        let stats = host.stats();
+        let counters = stand_in.counters();
         assert_eq!(counters.vram_used_bytes, stats.vram_bytes, "the engine's count is the driver's");
         assert!(!was_settled || counters.vram_peak_bytes <= stats.vram_budget_bytes, "{counters:?} {stats:?}");
         if unfinished == 0 {

@@ -24,7 +24,8 @@ fn parts(host: &Host) -> (u64, u64) {
 fn any_share_of_the_layers_in_vram_gives_the_same_replies() {
     let stand_in = StandIn::take();
     let whole = on_cuda("gemma3", |_| ());
-    let (expected, (others, layer)) = (whole.run_alone(&trio()), parts(&whole));
+    let expected = whole.run_alone(&trio());
+    let (others, layer) = parts(&whole);
     drop(whole);
     let mut turn = 0;
     for host_layers in [HostLayers::Stream, HostLayers::Cpu, HostLayers::Measured] {
@@ -33,7 +34,8 @@ fn any_share_of_the_layers_in_vram_gives_the_same_replies() {
             turn += 1;
             stand_in.change(|settings| settings.hasty_uploads = turn / 2 % 2);
             let mut host = on_cuda("gemma3", |options| {
-                (options.budget, options.host_layers) = (vram(others + layers * layer), host_layers);
+                options.budget = vram(others + layers * layer);
+                options.host_layers = host_layers;
                 options.threads = Some(1 + turn as usize % 2);
             });
             host.budget = STEP_BUDGETS[turn as usize % 3];
@@ -53,7 +55,8 @@ fn a_streamed_pass_copies_each_missing_layer_once_and_waits_once_if_it_has_no_li
     let stand_in = StandIn::take();
     for (index, step_budget) in STEP_BUDGETS.into_iter().enumerate() {
         stand_in.change(|settings| {
-            (settings.hasty_uploads, settings.upload_nanoseconds_a_kilobyte) = (index as u64 % 2, 5000)
+            settings.hasty_uploads = index as u64 % 2;
+            settings.upload_nanoseconds_a_kilobyte = 5000;
         });
         let host = on_cuda("gemma3", |options| options.host_layers = HostLayers::Stream);
         let expected = host.run(&request(tokens(5, 1), 12));
@@ -61,12 +64,15 @@ fn a_streamed_pass_copies_each_missing_layer_once_and_waits_once_if_it_has_no_li
         host.evict_layers(5..6, Home::Host).unwrap();
         host.submit(request(tokens(5, 1), 12)).unwrap();
         host.steps(3);
-        let (before, calls_before) = (host.stats(), stand_in.counters());
+        let before = host.stats();
+        let calls_before = stand_in.counters();
         while host.step(step_budget).unwrap() > 0 {}
-        let (after, calls) = (host.stats(), stand_in.counters());
+        let after = host.stats();
+        let calls = stand_in.counters();
         assert_same(&host.finish(), &[expected]);
 
-        let (passes, streamed) = (after.batches - before.batches, after.bytes_streamed - before.bytes_streamed);
+        let passes = after.batches - before.batches;
+        let streamed = after.bytes_streamed - before.bytes_streamed;
         // Layers are counted as the driver rounds them.
         assert!((0..4 * 512).contains(&(after.layer_bytes_in_ram - streamed / passes)), "{after:?}");
         let tables = calls.bytes_to_device - calls_before.bytes_to_device - streamed;
@@ -84,11 +90,15 @@ fn a_streamed_pass_copies_each_missing_layer_once_and_waits_once_if_it_has_no_li
 fn a_budget_that_halves_in_mid_reply_is_met_in_a_step_and_changes_no_reply() {
     let stand_in = StandIn::take();
     let crowd: Vec<Request> = (0..4).map(|seed| request(tokens(100, seed), 16)).collect();
-    let mut host = on_cuda("gemma3", |options| (options.context_tokens, options.chunk_tokens) = (Some(128), Some(8)));
+    let mut host = on_cuda("gemma3", |options| {
+        options.context_tokens = Some(128);
+        options.chunk_tokens = Some(8);
+    });
     let expected = host.run_all(&crowd);
     for step_budget in [None, Some(Duration::from_micros(100))] {
         host.clear_cache().unwrap();
-        let (generated, preemptions) = (host.stats().generated_tokens, host.stats().preemptions);
+        let generated = host.stats().generated_tokens;
+        let preemptions = host.stats().preemptions;
         host.budget = step_budget;
         host.submit_all(&crowd);
         while host.stats().generated_tokens < generated + 3 {
@@ -114,13 +124,17 @@ fn a_budget_that_halves_in_mid_reply_is_met_in_a_step_and_changes_no_reply() {
 fn layers_come_from_the_file_or_from_pageable_memory_when_there_is_no_other() {
     let stand_in = StandIn::take();
     let whole = on_cuda("gemma3", |_| ());
-    let (expected, (others, layer)) = (whole.run_alone(&trio()), parts(&whole));
+    let expected = whole.run_alone(&trio());
+    let (others, layer) = parts(&whole);
     drop(whole);
     let cases = [(0, 1 << 30, HostLayers::Stream), (3, 1 << 30, HostLayers::Stream), (3, 0, HostLayers::Cpu)];
     for ((in_ram, pinned_bytes, host_layers), step_budget) in cases.into_iter().zip(STEP_BUDGETS) {
         stand_in.change(|settings| settings.pinned_bytes = pinned_bytes);
         let budget = Budget { ram_bytes: Some((in_ram * layer) as usize), ..vram(others + 2 * layer) };
-        let mut host = on_cuda("gemma3", |options| (options.budget, options.host_layers) = (budget, host_layers));
+        let mut host = on_cuda("gemma3", |options| {
+            options.budget = budget;
+            options.host_layers = host_layers;
+        });
         host.budget = step_budget;
         host.submit_all(&trio());
         while host.stats().generated_tokens < 12 {
@@ -185,8 +199,10 @@ fn another_program_taking_the_vram_shrinks_our_use_and_fails_no_request() {
     let stand_in = StandIn::take();
     let whole = on_cuda("gemma3", |_| ());
     let long = [request(tokens(20, 1), 80)];
-    let (expected, empty) = (whole.run_alone(&long), on_cuda("gemma3", |_| ()).stats());
-    let (layer, full) = (empty.layer_bytes_in_vram / LAYERS, whole.stats().vram_bytes);
+    let expected = whole.run_alone(&long);
+    let empty = on_cuda("gemma3", |_| ()).stats();
+    let layer = empty.layer_bytes_in_vram / LAYERS;
+    let full = whole.stats().vram_bytes;
     drop(whole);
     let settled = |host: &Host| -> Stats {
         assert_same(&host.finish(), &expected);

@@ -59,7 +59,8 @@ fn write_model(path: &Path) {
 
 #[test]
 fn codebook_types_and_mxfp4_give_the_same_replies_from_every_tier() {
-    let (_stand_in, folder) = (StandIn::take(), TempDir::new().unwrap());
+    let _stand_in = StandIn::take();
+    let folder = TempDir::new().unwrap();
     let path = folder.path().join("mixed.gguf");
     write_model(&path);
     let create = |device, budget, host_layers| {

@@ -35,7 +35,8 @@ fn bits(row: &Row) -> Vec<u32> {
 /// One has a gate and an up projection of two rounds, and one a down projection of three with a short last round.
 fn long_rows(kinds: &[WeightType], extras: bool) -> [RandomModel; 2] {
     [(2304, 256), (256, 4352)].map(|(width, hidden)| {
-        let (layers, kinds) = (vec![None], kinds.to_vec());
+        let layers = vec![None];
+        let kinds = kinds.to_vec();
         RandomModel::new(&Shape { width, hidden, vocabulary: 40, layers, kinds, extras, ..Shape::small(F32) }, 5)
     })
 }
@@ -83,7 +84,8 @@ fn products_that_start_early_wait_before_they_touch_memory() {
     // The stand-in ends the process if a kernel starts early on the older card.
     for (compute_capability, loads) in [(90, Loads::Staged), (120, Loads::EarlyPrefetch), (89, Loads::EarlyPrefetch)] {
         stand_in.change(|settings| settings.compute_capability = compute_capability);
-        let (cuda, graph_launches) = (&mut card(&stand_in, 4), stand_in.counters().graph_launches);
+        let cuda = &mut card(&stand_in, 4);
+        let graph_launches = stand_in.counters().graph_launches;
         cuda.force_tuning(Some(Variants { loads, slices_columns: true, starts_early: true }.tuning()));
         for _ in 0..3 {
             assert!(logits(cuda, &model, 2) == expected, "{compute_capability}");
@@ -139,7 +141,8 @@ fn experts_match_the_reference_in_every_tile() {
     let clamped = Block::Mixture { count: 2, chosen: 1, kind: MixtureKind::Clamped };
     let blocks = [Block::KeepOutputRows, Block::Experts { count: 3, chosen: 2, renormalizes: true }, clamped];
     let model = RandomModel::of_blocks(&shape, &blocks, 6);
-    let (cuda, expected) = (&mut card(&stand_in, 4), logits(&mut Reference::default(), &model, 105));
+    let cuda = &mut card(&stand_in, 4);
+    let expected = logits(&mut Reference::default(), &model, 105);
     for tile in Tile::ALL {
         cuda.force_tile(Some(tile));
         assert!(logits(cuda, &model, 105) == expected, "{tile:?}");
@@ -151,7 +154,8 @@ fn experts_match_the_reference_in_every_tile() {
 fn blocks_that_share_a_row_pick_what_a_sort_does() {
     let stand_in = StandIn::take();
     // The sixty rows of the first check get three blocks each.
-    let (subject, trusted) = (&mut card(&stand_in, 180), &mut Reference::default());
+    let subject = &mut card(&stand_in, 180);
+    let trusted = &mut Reference::default();
     for check in [checks::sampling, gpu_checks::large_vocabulary] {
         check(&mut Pair { subject, trusted, same_floats: false }).unwrap();
     }
@@ -160,10 +164,12 @@ fn blocks_that_share_a_row_pick_what_a_sort_does() {
 #[test]
 fn a_long_turn_cut_into_segments_and_waves_changes_no_bit() {
     let stand_in = StandIn::take();
-    let (context, turn) = (2310, 250);
+    let context = 2310;
+    let turn = 250;
     // The first folds in the attention kernel, and the second in a kernel of its own.
     for size in [32, 18] {
-        let (heads, layers) = (Heads { query: 1, kv: 1, size }, vec![Some(CacheKind::Full)]);
+        let heads = Heads { query: 1, kv: 1, size };
+        let layers = vec![Some(CacheKind::Full)];
         let model = RandomModel::new(&Shape { width: 32, hidden: 32, heads, layers, ..Shape::small(F16) }, 7);
         let tokens = tokens(context + turn, 8);
         let run = |multiprocessors| {
@@ -174,7 +180,8 @@ fn a_long_turn_cut_into_segments_and_waves_changes_no_bit() {
             let rows = rig.run(&[Feed::new(0, context, &tokens[context..]).with_outputs(40)]).unwrap();
             (rows.iter().map(bits).collect::<Vec<_>>(), stand_in.counters().launches - before)
         };
-        let ((whole, launches), (cut, launches_in_waves)) = (run(1), run(64));
+        let (whole, launches) = run(1);
+        let (cut, launches_in_waves) = run(64);
         assert!(cut == whole, "heads of {size}");
         assert!(launches_in_waves > launches, "there was one wave");
     }
@@ -186,7 +193,8 @@ fn a_short_turn_at_a_long_context_fills_the_card() {
     let limits = TileLimits { rows: 8, short_span_rows: 8, pairs: usize::MAX };
     let tasks_to_fill = MULTIPROCESSORS.div_ceil(8) as usize;
     for (rows, is_cut) in [(9, true), (16, true), (100, true), (512, false)] {
-        let (mut batch, mut plan) = (Batch::default(), AttentionPlan::default());
+        let mut batch = Batch::default();
+        let mut plan = AttentionPlan::default();
         batch.push_span(context - rows, vec![Input::Token(0); rows]);
         batch.push_table(0, (0..context / PAGE_TOKENS).map(|page| Address::start_of(BufferId(0)).plus(page)));
         plan.build_in_waves(&batch, 0, CacheKind::Full, limits, tasks_to_fill);

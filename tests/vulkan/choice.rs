@@ -15,7 +15,8 @@ use crate::support::{on_cpu, try_on, untested};
 
 /// The stand-in keeps any real CUDA driver out of the choice.
 fn without_cuda() -> (Lavapipe, StandIn) {
-    let (lavapipe, stand_in) = (Lavapipe::take(), StandIn::take());
+    let lavapipe = Lavapipe::take();
+    let stand_in = StandIn::take();
     stand_in.change(|settings| settings.devices = 0);
     (lavapipe, stand_in)
 }
@@ -35,7 +36,8 @@ fn assert_took_the_cpu(info: Info, words: &str) {
 
 #[test]
 fn gpus_are_listed_and_can_be_chosen_by_their_index() {
-    let (lavapipe, _stand_in) = (Lavapipe::take(), StandIn::take());
+    let lavapipe = Lavapipe::take();
+    let _stand_in = StandIn::take();
     let listed: Vec<ListedGpu> = engine::gpus().collect();
     let summary: Vec<_> = listed.iter().map(|gpu| (gpu.device, gpu.index, gpu.info.kind)).collect();
     assert_eq!(summary, [(Device::Cuda, 0, GpuKind::Discrete), (Device::Vulkan, 0, GpuKind::Software)]);
@@ -92,7 +94,10 @@ fn auto_takes_the_device_that_has_room_for_the_model() {
     lavapipe.change(|settings| settings.device_type = Some(vk::PhysicalDeviceType::INTEGRATED_GPU));
     let load = || {
         let hooks = Hooks { speed_ratio: Some(3.0), ..untested() };
-        let change = |options: &mut Options| (options.model, options.quantize) = (model_worth_timing(), None);
+        let change = |options: &mut Options| {
+            options.model = model_worth_timing();
+            options.quantize = None;
+        };
         try_on(Device::Auto, "llama", hooks, change).unwrap()
     };
     lavapipe.change(|settings| settings.skips_validation = true);
@@ -136,7 +141,10 @@ fn the_trial_finds_a_slow_gpu_out() {
     let (lavapipe, _stand_in) = without_cuda();
     as_a_card(&lavapipe);
     lavapipe.change(|settings| settings.skips_validation = true);
-    let info = auto(untested(), |options| (options.model, options.quantize) = (model_worth_timing(), None));
+    let info = auto(untested(), |options| {
+        options.model = model_worth_timing();
+        options.quantize = None;
+    });
     assert_took_the_cpu(info, "of the CPU's speed in a trial");
 }
 

@@ -105,7 +105,10 @@ fn the_check_of_order_finds_each_kind_of_missing_barrier_and_wait() {
         (Omission::WaitsForTheOtherLane, "a copy races with the other lane"),
     ];
     for (omission, words) in omissions {
-        lavapipe.change(|settings| (settings.omission, settings.skips_validation) = (Some(omission), true));
+        lavapipe.change(|settings| {
+            settings.omission = Some(omission);
+            settings.skips_validation = true;
+        });
         let _ = live();
         assert!(lavapipe.take_findings().iter().any(|finding| finding.contains(words)), "{omission:?}");
     }

@@ -30,7 +30,8 @@ fn without_validation() -> Lavapipe {
 fn every_family_matches_transformers_with_the_cpus_bits() {
     let _lavapipe = without_validation();
     for name in tiny::NAMES {
-        let (expected, folder) = (tiny::get(name), tempfile::tempdir().unwrap());
+        let expected = tiny::get(name);
+        let folder = tempfile::tempdir().unwrap();
         Tiny { dtype: "F32".into(), ..expected.clone() }.write(folder.path());
         let unquantized = |options: &mut Options| {
             options.model = folder.path().into();
@@ -50,7 +51,8 @@ fn every_family_matches_transformers_with_the_cpus_bits() {
 
 #[test]
 fn every_weight_type_gives_the_digest_that_every_processor_does() {
-    let (_lavapipe, folder) = (without_validation(), tempfile::tempdir().unwrap());
+    let _lavapipe = without_validation();
+    let folder = tempfile::tempdir().unwrap();
     let line = |case: &testkit::same_bits::Case| {
         let options = Options { device: Device::Vulkan, ..case.options(folder.path()) };
         case.line(&Engine::create_with(&options, untested(), &mut |_| true).unwrap())
@@ -87,7 +89,10 @@ fn every_op_gives_the_cpus_bits_from_ram_and_from_the_file() {
 #[test]
 fn experts_come_from_ram_or_the_file_as_rows_are_routed_to_them() {
     let lavapipe = Lavapipe::take();
-    let short = |options: &mut Options| (options.quantize, options.context_tokens) = (None, Some(64));
+    let short = |options: &mut Options| {
+        options.quantize = None;
+        options.context_tokens = Some(64);
+    };
     let expected = on_cpu("qwen3-moe", short).run_all(&trio());
     let mut host = on_vulkan("qwen3-moe", short);
     for (ram_bytes, step_budget) in [None, Some(0)].into_iter().zip(STEP_BUDGETS) {
@@ -145,7 +150,8 @@ fn every_op_passes_the_self_test() {
 #[test]
 fn pages_and_states_hold_the_same_bytes_as_on_the_cpu() {
     let _lavapipe = Lavapipe::take();
-    let (gpu, cpu) = (&mut vulkan::open_first().unwrap(), &mut Cpu::new(InstructionSet::available()[0], 1).unwrap());
+    let gpu = &mut vulkan::open_first().unwrap();
+    let cpu = &mut Cpu::new(InstructionSet::available()[0], 1).unwrap();
     for (name, kv_type) in [("llama-odd", KvType::F16), ("qwen3.5", KvType::Q8), ("lfm2", KvType::F16)] {
         let folder = tempfile::tempdir().unwrap();
         tiny::write(name, folder.path());
@@ -156,7 +162,9 @@ fn pages_and_states_hold_the_same_bytes_as_on_the_cpu() {
             rig.run_sequence(0, &tokens(37, 1), 37).unwrap();
             let addresses = rig.batch.pages.iter().copied().chain(rig.batch.states.iter().map(|state| state.after));
             let mut pages: Vec<_> = addresses.map(|address| (address, vec![0; page_bytes])).collect();
-            pages.iter_mut().for_each(|(address, bytes)| rig.backend.read(*address, bytes).unwrap());
+            for (address, bytes) in pages.iter_mut() {
+                rig.backend.read(*address, bytes).unwrap();
+            }
             pages.into_iter().map(|(_, bytes)| bytes).collect::<Vec<_>>()
         };
         assert!(pages(gpu) == pages(cpu), "{name}");

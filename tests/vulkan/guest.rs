@@ -25,7 +25,8 @@ fn steady_decoding_submits_a_recorded_buffer_once_a_pass_and_allocates_nothing()
     host.submit_all(&[request(tokens(3, 1), 20), request(tokens(4, 2), 20)]);
     // These passes also show the device's pace, without which a pass might be cut into submissions.
     host.steps(6);
-    let (before, batches) = (lavapipe.counters(), host.stats().batches);
+    let before = lavapipe.counters();
+    let batches = host.stats().batches;
     host.steps(PASSES as usize);
     let after = lavapipe.counters();
     let calls = |function| after.calls_of(function) - before.calls_of(function);
@@ -104,7 +105,10 @@ fn the_default_budget_leaves_a_fifth_of_what_the_driver_has_free() {
 fn a_budget_that_shrinks_in_mid_reply_is_kept_and_changes_no_bit() {
     let lavapipe = Lavapipe::take();
     let crowd: Vec<Request> = (0..4).map(|seed| request(tokens(60, seed), 8)).collect();
-    let short = |options: &mut engine::Options| (options.context_tokens, options.chunk_tokens) = (Some(128), Some(16));
+    let short = |options: &mut engine::Options| {
+        options.context_tokens = Some(128);
+        options.chunk_tokens = Some(16);
+    };
     let expected = on_cpu("gemma3", short).run_all(&crowd);
     let mut host = on_vulkan("gemma3", short);
     for step_budget in [None, Some(Duration::from_millis(2))] {

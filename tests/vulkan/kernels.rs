@@ -9,7 +9,8 @@ use testkit::{Reference, gpu_checks, request_checks};
 
 fn run(check: Check) {
     let _lavapipe = Lavapipe::take();
-    let (subject, trusted) = (&mut vulkan::open_first().unwrap(), &mut Reference::default());
+    let subject = &mut vulkan::open_first().unwrap();
+    let trusted = &mut Reference::default();
     check(&mut Pair { subject, trusted, same_floats: true }).unwrap();
 }
 
@@ -61,7 +62,9 @@ fn division_and_the_square_root_are_correctly_rounded() {
     for half in 0..1 << 19 {
         let mut any = || f32::from_bits(rng.u32(..));
         // The second kind has nearly exact results, which are the hardest to round.
-        let (a, b, short) = (any(), any(), f32::from_bits(any().to_bits() & 0xffff_f000));
+        let a = any();
+        let b = any();
+        let short = f32::from_bits(any().to_bits() & 0xffff_f000);
         let near = |x: f32| f32::from_bits(x.to_bits().wrapping_add(half % 3).wrapping_sub(1));
         cases.extend([Case::new(a, b, f32::from_bits(half)), Case::new(near(short * short), short, 0.0)]);
     }

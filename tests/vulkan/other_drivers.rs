@@ -14,8 +14,13 @@ use crate::support::{on_cpu, try_on};
 #[ignore = "it needs AMD's driver; scripts/check-vulkan runs it"]
 fn amds_compiler_spills_nothing_and_uses_the_dot_and_matrix_instructions() {
     let spy = Lavapipe::take();
-    spy.change(|settings| (settings.inspects_pipelines, settings.skips_validation) = (true, true));
-    let (mut faults, mut matrix_shaders, mut count) = (Vec::new(), 0, 0);
+    spy.change(|settings| {
+        settings.inspects_pipelines = true;
+        settings.skips_validation = true;
+    });
+    let mut faults = Vec::new();
+    let mut matrix_shaders = 0;
+    let mut count = 0;
     vulkan::compile_everything(&mut |name| {
         let Some(compiled) = spy.take_compiled() else { return };
         let statistic = |name: &str| compiled.statistics[name];
@@ -47,7 +52,8 @@ fn a_device_that_splits_fma_is_close_to_the_cpu_and_keeps_its_own_bits() {
     // The layers need a newer C++ library than this driver brings into the process.
     lavapipe.change(|settings| settings.skips_validation = true);
     assert_eq!(vulkan::open_first().unwrap().likeness(), Likeness::Close);
-    let (gpu, cpu) = (try_on(Device::Vulkan, "llama", Hooks::default(), |_| ()).unwrap(), on_cpu("llama", |_| ()));
+    let gpu = try_on(Device::Vulkan, "llama", Hooks::default(), |_| ()).unwrap();
+    let cpu = on_cpu("llama", |_| ());
     assert_ne!(gpu.info().arithmetic_id, cpu.info().arithmetic_id);
     let expected = gpu.run_alone(&trio());
     assert_same(&gpu.run_all(&trio()), &expected);

@@ -32,7 +32,8 @@ pub fn finish_within_budget(host: &Host, lavapipe: &Lavapipe) -> Vec<Completion>
         let was_settled = host.stats().memory_pending == 0;
         lavapipe.reset_peak();
         let unfinished = host.step(host.budget).unwrap();
-        let (stats, counters) = (host.stats(), lavapipe.counters());
+        let stats = host.stats();
+        let counters = lavapipe.counters();
         assert_eq!(counters.vram_bytes - Lavapipe::OWN_BYTES, stats.vram_bytes, "the engine's count is the driver's");
         assert!(!was_settled || counters.vram_peak_bytes - Lavapipe::OWN_BYTES <= stats.vram_budget_bytes, "{stats:?}");
         if unfinished == 0 {

@@ -238,7 +238,9 @@ impl Buffers {
             let bytes: &'static mut [u8] =
                 unsafe { &mut *std::ptr::from_mut(self.get(buffer).write(0..self.get(buffer).len)) };
             let job = move |goes_on: &dyn Fn() -> bool| {
-                bytes.chunks_mut(TOUCH_BYTES).take_while(|_| goes_on()).for_each(touch)
+                for piece in bytes.chunks_mut(TOUCH_BYTES).take_while(|_| goes_on()) {
+                    touch(piece);
+                }
             };
             self.pager.push(Box::new(job));
             self.with_pager.push(buffer);

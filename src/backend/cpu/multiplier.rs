@@ -46,7 +46,8 @@ impl Multiplier {
         let first = matrices.iter().flatten().next().map(|(layout, _)| layout);
         let blocks = first.map_or(0, |layout| layout.blocks);
         let strips: usize = matrices.iter().flatten().map(strips).sum();
-        (self.rows, self.input_blocks) = (rows, rows * blocks.next_multiple_of(GROUP_BLOCKS));
+        self.rows = rows;
+        self.input_blocks = rows * blocks.next_multiple_of(GROUP_BLOCKS);
         self.inputs.reserve(self.input_blocks)?;
         self.totals.reserve(strips * rows)?;
         let inputs = self.inputs.all_mut();

@@ -182,7 +182,9 @@ impl Scratch {
             self.query_tiles.extend(batch.query_tiles(LANES));
         }
         self.has_adapters = batch.has_adapters();
-        self.row_regions().for_each(Touch::want_nothing);
+        for region in self.row_regions() {
+            region.want_nothing();
+        }
         self.plans.resize_with(cache.groups.len(), AttentionPlan::default);
         let limits = tile_limits(program);
         for (group, plan) in self.plans.iter_mut().enumerate() {

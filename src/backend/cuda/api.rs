@@ -177,7 +177,8 @@ impl Api {
         let mut version = 0;
         // SAFETY: the pointer is to a local, and the call needs no initialization.
         unsafe { call!(driver.cuDriverGetVersion(&mut version))? };
-        let (major, minor) = (version / 1000, version % 1000 / 10);
+        let major = version / 1000;
+        let minor = version % 1000 / 10;
         ensure!(
             version >= OLDEST_VERSION,
             Device,

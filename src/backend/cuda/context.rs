@@ -86,7 +86,8 @@ impl Context {
 
     fn hosts_card(&self) -> Result<Card> {
         let _current = self.make_current().map_err(|error| error.within("using the host's CUDA context"))?;
-        let (api, mut device) = (self.api, 0);
+        let api = self.api;
+        let mut device = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call!(api.cuCtxGetDevice(&mut device))? };
         Card::read(api, device)
@@ -95,7 +96,9 @@ impl Context {
     /// The least priority is also CUDA's default. It yields only to streams of this context that ask for more, and no
     /// priority ranks our work against a renderer's.
     fn create_streams(&mut self) -> Result<()> {
-        let (api, mut least, mut greatest) = (self.api, 0, 0);
+        let api = self.api;
+        let mut least = 0;
+        let mut greatest = 0;
         let non_blocking = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointers are to locals.
         unsafe {
@@ -130,7 +133,8 @@ impl Context {
     }
 
     fn find_function(&self, Symbol { source, name, threads }: &Symbol) -> Result<Function> {
-        let (api, module) = (self.api, self.modules[*source as usize]);
+        let api = self.api;
+        let module = self.modules[*source as usize];
         let symbol = CString::new(name.as_str()).map_err(|_| error!(Internal, "{name:?} is no kernel name"))?;
         // SAFETY: the module is loaded and the name ends in a zero.
         let found = created(|function| unsafe { call!(api.cuModuleGetFunction(function, module, symbol.as_ptr())) });
@@ -171,14 +175,17 @@ impl Driver for Context {
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        let (api, mut free, mut total) = (self.api, 0, 0);
+        let api = self.api;
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the pointers are to locals.
         unsafe { call!(api.cuMemGetInfo_v2(&mut free, &mut total))? };
         Ok(free)
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<u64> {
-        let (api, mut address) = (self.api, 0);
+        let api = self.api;
+        let mut address = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call!(api.cuMemAlloc_v2(&mut address, bytes))? };
         self.allocations.insert(address);
@@ -217,7 +224,8 @@ impl Driver for Context {
     }
 
     unsafe fn copy(&mut self, lane: Lane, transfer: Transfer, bytes: usize) -> Result<()> {
-        let (api, stream) = (self.api, self.streams[lane as usize]);
+        let api = self.api;
+        let stream = self.streams[lane as usize];
         // SAFETY: the caller's promise.
         unsafe {
             match transfer {
@@ -229,7 +237,8 @@ impl Driver for Context {
     }
 
     fn launch(&mut self, launch: &Launch) -> Result<()> {
-        let (api, stream) = (self.api, self.streams[Lane::Compute as usize]);
+        let api = self.api;
+        let stream = self.streams[Lane::Compute as usize];
         let Function { handle, threads } = self.functions[&launch.kernel];
         let [x, y, z] = launch.grid;
         // SAFETY: the driver copies the arguments before it returns, and kernels touch only device memory.
@@ -259,7 +268,8 @@ impl Driver for Context {
     }
 
     fn wait_until(&mut self, event: Event, polls: usize) -> Result<()> {
-        let (api, handle) = (self.api, self.events[event.0]);
+        let api = self.api;
+        let handle = self.events[event.0];
         // SAFETY: the event lives until drop.
         unsafe {
             match (0..polls).map(|_| (api.cuEventQuery)(handle)).find(|&status| status != NOT_READY) {
@@ -275,7 +285,8 @@ impl Driver for Context {
     }
 
     fn seconds_between(&self, events: [Event; 2]) -> Result<f32> {
-        let (api, mut milliseconds) = (self.api, 0.0);
+        let api = self.api;
+        let mut milliseconds = 0.0;
         let [start, stop] = events.map(|event| self.events[event.0]);
         // SAFETY: the events live until drop, and the pointer is to a local.
         unsafe { call!(api.cuEventElapsedTime(&mut milliseconds, start, stop))? };
@@ -330,13 +341,21 @@ impl Drop for Context {
                 while let Some((&start, _)) = self.hosts.first_key_value() {
                     self.free_host(start);
                 }
-                self.events.iter().for_each(|&event| (api.cuEventDestroy_v2)(event));
-                self.allocations.iter().for_each(|&address| (api.cuMemFree_v2)(address));
-                self.modules.iter().for_each(|&module| (api.cuModuleUnload)(module));
+                for &event in &self.events {
+                    (api.cuEventDestroy_v2)(event);
+                }
+                for &address in &self.allocations {
+                    (api.cuMemFree_v2)(address);
+                }
+                for &module in &self.modules {
+                    (api.cuModuleUnload)(module);
+                }
             }
         }
         // Without a current context they cannot be destroyed.
-        std::mem::take(&mut self.graphs).into_values().for_each(|graph| graph.abandon());
+        for graph in std::mem::take(&mut self.graphs).into_values() {
+            graph.abandon();
+        }
         if let Some(device) = self.retained {
             // SAFETY: this undoes the retain in `open`.
             unsafe { (api.cuDevicePrimaryCtxRelease_v2)(device) };

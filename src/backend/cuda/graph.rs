@@ -68,7 +68,8 @@ impl Graph {
                 let earlier = graph.nodes.last();
                 let add_edges = api.add_edges.filter(|_| launch.starts_early);
                 let awaited = earlier.filter(|_| add_edges.is_none());
-                let (count, awaited) = (awaited.iter().len(), awaited.map_or(std::ptr::null(), std::ptr::from_ref));
+                let count = awaited.iter().len();
+                let awaited = awaited.map_or(std::ptr::null(), std::ptr::from_ref);
                 let node = with_parameters(functions, launch, |parameters| {
                     created(|node| call!(api.cuGraphAddKernelNode_v2(node, graph.source, awaited, count, parameters)))
                 })?;

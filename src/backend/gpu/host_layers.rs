@@ -83,12 +83,13 @@ impl HostLayerPolicy {
         self.timing = None;
         let in_ram = || pass.streams.iter().filter(|stream| stream.from.is_some());
         let ops = || in_ram().flat_map(|stream| &pass.program.ops[stream.ops.clone()]);
-        let (host_bytes, rows) = (in_ram().map(|stream| stream.bytes).sum(), pass.batch.inputs.len());
+        let host_bytes = in_ram().map(|stream| stream.bytes).sum();
+        let rows = pass.batch.inputs.len();
         // Adapters read the input as rounded on the device, and only the device knows which experts it needs.
         let is_possible = rows <= MOST_CPU_ROWS
             && !pass.batch.has_adapters()
             && !ops().any(|op| matches!(op, Op::Experts { .. }))
-            && ops().flat_map(|op| dense_matrices(op)).any(|matrix| matrix.kind.is_quantized());
+            && ops().flat_map(dense_matrices).any(|matrix| matrix.kind.is_quantized());
         if !is_possible || self.setting == HostLayers::Stream {
             return false;
         }

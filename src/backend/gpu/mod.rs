@@ -171,12 +171,14 @@ impl Gpu {
             let picks = picks.chunks_exact(size_of::<Picked>()).map(bytemuck::pod_read_unaligned::<Picked>);
             let row_bytes = tops.len() / batch.outputs.len();
             for (index, (picked, output)) in picks.zip(&batch.outputs).enumerate() {
-                let (token, log_sum) = ((picked.token != NO_TOKEN).then_some(picked.token), log_of_sum(picked.sum));
+                let token = (picked.token != NO_TOKEN).then_some(picked.token);
+                let log_sum = log_of_sum(picked.sum);
                 let mut pick = Pick { token, logprob: picked.below_max - log_sum, ..Pick::default() };
                 let found =
                     tops[index * row_bytes..].chunks_exact(size_of::<Top>()).map(bytemuck::pod_read_unaligned::<Top>);
                 for (top, found) in pick.top[..output.top_tokens].iter_mut().zip(found).filter(|_| token.is_some()) {
-                    (top.token, top.logprob) = (found.token, found.below_max - log_sum);
+                    top.token = found.token;
+                    top.logprob = found.below_max - log_sum;
                 }
                 self.picks.push(pick);
             }

@@ -33,7 +33,8 @@ pub struct Ring {
 
 impl Ring {
     pub fn new(device: &mut Device) -> Result<Self> {
-        let (vacated, arrived) = (device.create_event()?, [device.create_event()?, device.create_event()?]);
+        let vacated = device.create_event()?;
+        let arrived = [device.create_event()?, device.create_event()?];
         Ok(Self { vacated, arrived, arrivals: [0.0; 2], copying: 0, copied: 0, entered: 0, bytes_streamed: 0 })
     }
 
@@ -74,7 +75,8 @@ impl Ring {
                 break;
             }
 
-            let (from, to) = (buffers.on_host(from, stream.bytes)?, buffers.on_device(stream.to, stream.bytes)?);
+            let from = buffers.on_host(from, stream.bytes)?;
+            let to = buffers.on_device(stream.to, stream.bytes)?;
             if self.copied == 0 {
                 device.record(self.vacated, Lane::Compute)?;
                 device.hold_until(Lane::Copy, self.vacated)?;
@@ -82,7 +84,8 @@ impl Ring {
             let first = self.copied;
             // A copy of pageable memory takes the caller's time.
             while self.copied < end && (self.copied == first || !is_past(timeline.deadline)) {
-                let (offset, bytes) = (self.copied, LARGEST_PIECE.min(end - self.copied));
+                let offset = self.copied;
+                let bytes = LARGEST_PIECE.min(end - self.copied);
                 device.time(Lane::Copy, Timed::Stream { bytes }, |device| {
                     device.upload(Lane::Copy, from.plus(offset), to + offset as u64, bytes)
                 })?;

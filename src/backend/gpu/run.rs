@@ -152,7 +152,9 @@ impl Gpu {
             Action::SendExperts { to } => {
                 let addresses = expert_addresses(pass, buffers, command.op);
                 staging.send(device, to, addresses.clone().count() * size_of::<u64>(), |out| {
-                    out.as_chunks_mut().0.iter_mut().zip(addresses).for_each(|(out, at)| *out = at.to_le_bytes());
+                    for (out, at) in out.as_chunks_mut().0.iter_mut().zip(addresses) {
+                        *out = at.to_le_bytes();
+                    }
                 })?;
             }
         }
@@ -168,7 +170,8 @@ impl Gpu {
             *out = Some((matrix.layout, device.host_bytes(matrix.start, matrix.layout.matrix_bytes(matrix.rows))?));
         }
         if !std::mem::replace(&mut cursor.is_multiplying, true) {
-            let (tile_bytes, record_bytes) = (Form::F32.tile_bytes(job.columns), Form::F32.tile_bytes(BLOCK));
+            let tile_bytes = Form::F32.tile_bytes(job.columns);
+            let record_bytes = Form::F32.tile_bytes(BLOCK);
             let input = cursor.received(device)?;
             multiplier.start(&matrices, job.rows, |row, block| {
                 let record = &input[row / TILE * tile_bytes + block * record_bytes..];

@@ -168,7 +168,8 @@ impl Extent {
     }
 
     pub fn largest(program: &Program, cache: &CacheLayout, shape: PassShape) -> Self {
-        let (PassShape { rows, outputs, .. }, table_bytes) = (shape, Tables::most_bytes(program, cache, shape));
+        let PassShape { rows, outputs, .. } = shape;
+        let table_bytes = Tables::most_bytes(program, cache, shape);
         Self {
             rows,
             kept: rows,
@@ -217,8 +218,11 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
     need(Area::Lows, floats(rows * MAX_ADAPTABLE, LowRank::MAX_RANK));
     let mut routes = 0;
     for op in &program.ops {
-        let (matrices, cpu_rows) = (|| dense_matrices(op), rows.min(MOST_CPU_ROWS));
-        matrices().for_each(|matrix| need(Area::Input, packed(rows, matrix)));
+        let matrices = || dense_matrices(op);
+        let cpu_rows = rows.min(MOST_CPU_ROWS);
+        for matrix in matrices() {
+            need(Area::Input, packed(rows, matrix));
+        }
         let groups = matrices().next().map_or(0, |matrix| matrix.columns.div_ceil(GROUP));
         let most_strips = most_sliced_strips(groups);
         let strips = matrices().map(|matrix| matrix.rows.div_ceil(STRIP)).filter(|&strips| strips <= most_strips);
@@ -227,11 +231,14 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
         need(Area::Counters, (1 + sliced_strips) * size_of::<u32>());
         if !matches!(op, Op::Logits { .. }) {
             need(Area::Given, matrices().map(|matrix| floats(cpu_rows, matrix.rows)).sum());
-            matrices()
-                .for_each(|matrix| need(Area::Input, cpu_rows.div_ceil(TILE) * Form::F32.tile_bytes(matrix.columns)));
+            for matrix in matrices() {
+                need(Area::Input, cpu_rows.div_ceil(TILE) * Form::F32.tile_bytes(matrix.columns));
+            }
         }
         let mut store = |areas: &[Area]| {
-            areas.iter().zip(matrices()).for_each(|(&area, matrix)| need(area, floats(rows, matrix.rows)));
+            for (&area, matrix) in areas.iter().zip(matrices()) {
+                need(area, floats(rows, matrix.rows));
+            }
         };
         match op {
             Op::Embed { .. } | Op::Scale { .. } | Op::CapLogits { .. } => {}
@@ -280,7 +287,8 @@ fn needs(program: &Program, extent: Extent) -> [usize; AREAS] {
             Op::Route(routing) => routes = rows * routing.chosen,
             Op::Experts(mixture) => {
                 let experts = &mixture.experts;
-                let (places, expert) = (expert_tiles(routes, experts.len(), Tile::Narrow) * TILE, experts[0]);
+                let places = expert_tiles(routes, experts.len(), Tile::Narrow) * TILE;
+                let expert = experts[0];
                 // The last tile may start at the last places.
                 let read_places = places + Tile::Wide.tokens() - TILE;
                 need(Area::Routes, routes * size_of::<Route>());

@@ -243,7 +243,8 @@ impl Tables {
     }
 
     fn add_states(&mut self, Pass { cache, batch, .. }: Pass, buffers: &Buffers) -> Result<()> {
-        let (bytes, page) = (&mut self.bytes, |page| buffers.on_device(page, cache.page_bytes));
+        let bytes = &mut self.bytes;
+        let page = |page| buffers.on_device(page, cache.page_bytes);
         self.row_spans = append_each(bytes, batch.rows().map(|row| Ok(row.span as u32)))?;
         self.spans =
             append_each(bytes, batch.spans.iter().map(|span| Ok([span.rows.start as u32, span.rows.end as u32])))?;
@@ -299,7 +300,8 @@ impl Tables {
         let limits = TileLimits { rows, short_span_rows: SHORT_SPAN_ROWS, pairs: usize::MAX };
         // A task takes a block for each key and value head.
         let tasks_to_fill = multiprocessors.div_ceil(heads.map(|heads| heads.kv).min().unwrap_or(1));
-        let (plan, bytes) = (&mut self.plan, &mut self.bytes);
+        let plan = &mut self.plan;
+        let bytes = &mut self.bytes;
         plan.build_in_waves(batch, group, cache.groups[group], limits, tasks_to_fill);
         let slot = |RowPlace { span, position }| {
             Ok(Slot { page: batch.table(span, group).page_of(position) as u32, token: (position % PAGE_TOKENS) as u32 })

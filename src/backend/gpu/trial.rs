@@ -103,7 +103,8 @@ impl Gpu {
         items_a_submission: usize,
         enqueue: impl Fn(&mut Device, &T) -> Result<()>,
     ) -> Result<Vec<f32>> {
-        let (device, events) = (&mut self.device, &mut self.measuring_events);
+        let device = &mut self.device;
+        let events = &mut self.measuring_events;
         let _current = device.make_current()?;
         while events.len() <= items.len() {
             events.push(device.create_event()?);

@@ -170,7 +170,9 @@ impl<'a> Bench<'a> {
     /// One pass; returns a row for each output.
     pub fn run(&mut self, feeds: &[Feed]) -> Result<Vec<Row>> {
         let mut batch = Batch::default();
-        feeds.iter().for_each(|feed| self.add_span(&mut batch, feed));
+        for feed in feeds.iter() {
+            self.add_span(&mut batch, feed);
+        }
         self.run_batch(&batch)?;
         // One read for all rows, as beside a renderer each read may wait for its turn on the card.
         let vocabulary = self.probe.program.vocabulary;
@@ -227,6 +229,8 @@ impl<'a> Bench<'a> {
 
 impl Drop for Bench<'_> {
     fn drop(&mut self) {
-        self.buffers.drain(..).for_each(|buffer| self.backend.free(buffer));
+        for buffer in self.buffers.drain(..) {
+            self.backend.free(buffer);
+        }
     }
 }

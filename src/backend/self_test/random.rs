@@ -20,7 +20,9 @@ pub fn random_matrix(Matrix { kind, rows, columns, .. }: Matrix, rng: &mut Rng) 
     let mut bytes = pattern.repeat((rows * row_bytes).div_ceil(pattern.len()));
     bytes.truncate(rows * row_bytes);
     if kind == WeightType::Mxfp4 {
-        bytes.chunks_exact_mut(row_bytes).for_each(start_groups_without_subnormals);
+        for row in bytes.chunks_exact_mut(row_bytes) {
+            start_groups_without_subnormals(row);
+        }
     }
     TensorData { bytes: bytes.into(), kind, rows, columns, order: RowOrder::Plain }
 }

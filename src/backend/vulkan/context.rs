@@ -84,7 +84,8 @@ impl Context {
         let mut memory = Memory::new(logical.clone());
         let mut buffer =
             |bytes| memory.allocate(bytes).and_then(|address| Ok(memory.on_device(address, bytes)?.buffer));
-        let (arguments, tables) = (buffer(UPDATE_BYTES)?, buffer(table_bytes.len())?);
+        let arguments = buffer(UPDATE_BYTES)?;
+        let tables = buffer(table_bytes.len())?;
         let pipelines = Pipelines::new(logical.clone())?;
         let bindings = pipelines.bind(arguments, tables)?;
         let mut lanes = Lanes::new(logical.clone())?;
@@ -144,7 +145,8 @@ impl Context {
 
     /// Moves the run's dispatches, of which there are some, into a buffer that is recording.
     fn record_run(&mut self, commands: vk::CommandBuffer) {
-        let (api, Bindings { layout, set, arguments }) = (&self.logical.api, self.bindings);
+        let api = &self.logical.api;
+        let Bindings { layout, set, arguments } = self.bindings;
         let compute = vk::PipelineBindPoint::COMPUTE;
         // SAFETY: the command buffer is recording, every offset leaves the descriptor's range within the arguments'
         // buffer, and the shaders touch only memory that their arguments name.
@@ -337,7 +339,9 @@ impl Driver for Context {
 impl Drop for Context {
     fn drop(&mut self) {
         self.lanes.drain();
-        // SAFETY: nothing is running, and each pool was created here.
-        self.stamps.iter().for_each(|stamp| unsafe { self.logical.api.destroy_query_pool(stamp.pool, None) });
+        for stamp in &self.stamps {
+            // SAFETY: nothing is running, and each pool was created here.
+            unsafe { self.logical.api.destroy_query_pool(stamp.pool, None) };
+        }
     }
 }

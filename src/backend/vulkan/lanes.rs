@@ -176,7 +176,8 @@ impl Lanes {
                     .stage_mask(Stage::ALL_COMMANDS)]
             };
             let (own, other) = (&lanes.timelines[lane as usize], &lanes.timelines[1 - lane as usize]);
-            let (waits, signals) = (at(other, own.awaited), at(own, own.submitted + 1));
+            let waits = at(other, own.awaited);
+            let signals = at(own, own.submitted + 1);
             let submission = vk::SubmitInfo2::default()
                 .wait_semaphore_infos(&waits[..usize::from(own.awaited > 0)])
                 .command_buffer_infos(&own.closed)
@@ -214,7 +215,8 @@ impl Lanes {
         self.submit_up_to(point)?;
         self.guard(|lanes| {
             let api = &lanes.logical.api;
-            let (semaphores, values) = ([lanes.timelines[point.lane as usize].semaphore], [point.value]);
+            let semaphores = [lanes.timelines[point.lane as usize].semaphore];
+            let values = [point.value];
             let description = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
             for timeout_ns in std::iter::repeat_n(0, polls).chain(std::iter::repeat(u64::MAX)) {
                 // SAFETY: the semaphore is alive, and a submission will raise it to the value.
@@ -247,7 +249,8 @@ impl Lanes {
         }
         // That needs memory, and can fail while work goes on.
         for timeline in self.timelines.iter().filter(|timeline| timeline.finished < timeline.submitted) {
-            let (semaphores, values) = ([timeline.semaphore], [timeline.submitted]);
+            let semaphores = [timeline.semaphore];
+            let values = [timeline.submitted];
             let description = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
             // SAFETY: the semaphore is alive, and a submission will raise it to the value.
             let _ = unsafe { api.wait_semaphores(&description, u64::MAX) };
@@ -260,7 +263,9 @@ impl Drop for Lanes {
         self.drain();
         // SAFETY: nothing is running, and each handle is null or was created here. The pool frees its buffers.
         unsafe {
-            self.timelines.iter().for_each(|timeline| self.logical.api.destroy_semaphore(timeline.semaphore, None));
+            for timeline in &self.timelines {
+                self.logical.api.destroy_semaphore(timeline.semaphore, None);
+            }
             self.logical.api.destroy_command_pool(self.pool, None);
         }
     }

@@ -142,7 +142,8 @@ impl Memory {
 
     fn allocate_in(&self, types: &[u32], usage: Usage, bytes: usize) -> Result<Allocation> {
         let Logical { api, adapter, .. } = &*self.logical;
-        let (size, largest) = (allocated_size(bytes) as u64, adapter.abilities.largest_allocation_bytes);
+        let size = allocated_size(bytes) as u64;
+        let largest = adapter.abilities.largest_allocation_bytes;
         ensure!(size <= largest, OutOfMemory, "the driver's largest buffer has {largest} bytes");
         let most = adapter.limits.max_memory_allocation_count as usize;
         ensure!(self.on_device.0.len() + self.in_ram.0.len() < most, OutOfMemory, "the driver allows {most} buffers");

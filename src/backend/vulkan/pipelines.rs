@@ -148,7 +148,9 @@ impl Drop for Pipelines {
         let api = &self.logical.api;
         // SAFETY: each handle is null, or was created here and is not in use.
         unsafe {
-            self.built.iter().for_each(|&pipeline| api.destroy_pipeline(pipeline, None));
+            for &pipeline in &self.built {
+                api.destroy_pipeline(pipeline, None);
+            }
             api.destroy_descriptor_pool(self.pool, None);
             api.destroy_pipeline_layout(self.layout, None);
             api.destroy_descriptor_set_layout(self.set_layout, None);

@@ -29,7 +29,8 @@ fn check(pair: &mut Pair, shape: &Shape, blocks: &[Block]) -> Outcome {
         let feeds = [other, Feed::new(1, position, &tokens[position..][..rows]).with_outputs(outputs)];
         position += rows;
         other_position += turn + 1;
-        (rig.pausing, rig.fetching_experts) = (turn % 3 == 0, turn % 2 == 0);
+        rig.pausing = turn % 3 == 0;
+        rig.fetching_experts = turn % 2 == 0;
         rig.plan(&feeds[1..])?;
         rig.run_batch(Some(3 * turn))?;
         same((blocks, turn), &rig.run(&feeds)?, &whole[position - outputs..position])?;
@@ -69,7 +70,8 @@ pub fn delta_net(pair: &mut Pair) -> Outcome {
     let delta = |heads, key_heads, key_size, value_size, taps, is_tiled| {
         Block::DeltaNet(DeltaShape { heads, key_heads, key_size, value_size, taps, is_tiled })
     };
-    let (small, keep) = (delta(4, 2, 32, 32, 4, false), Block::KeepOutputRows);
+    let small = delta(4, 2, 32, 32, 4, false);
+    let keep = Block::KeepOutputRows;
     let attention = Block::Attention { kind: CacheKind::Full, is_gated: true };
     let heads = Heads { query: 2, kv: 2, size: 64 };
     check(pair, &Shape { heads, ..shape(&[F32], false) }, &[small, attention, small, keep])?;

@@ -95,7 +95,8 @@ impl Order {
     ) -> Vec<String> {
         let mut lane = self.lanes.remove(&semaphore).unwrap_or_default();
         lane.awaited.extend(waits.iter().copied());
-        let (mut findings, mut has_unseen_download) = (Vec::new(), false);
+        let mut findings = Vec::new();
+        let mut has_unseen_download = false;
         for command in commands {
             if let Command::Barrier(barrier) = command {
                 for (earlier, ordered) in

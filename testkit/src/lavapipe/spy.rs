@@ -154,7 +154,8 @@ spied! {
     }
     fallible {
         vkCreateInstance(description: &vk::InstanceCreateInfo, allocator: Pointer, made: *mut vk::Instance) |call| {
-            let (layers, extensions) = ([c"VK_LAYER_KHRONOS_validation".as_ptr()], [ash::ext::debug_utils::NAME.as_ptr()]);
+            let layers = [c"VK_LAYER_KHRONOS_validation".as_ptr()];
+            let extensions = [ash::ext::debug_utils::NAME.as_ptr()];
             let layers = if settings().skips_validation { &[][..] } else { &layers };
             let status = call(&description.enabled_layer_names(layers).enabled_extension_names(&extensions), allocator, made);
             if status == vk::Result::SUCCESS {
@@ -284,7 +285,8 @@ spied! {
         }
         vkGetPhysicalDeviceProperties(adapter: vk::PhysicalDevice, properties: *mut vk::PhysicalDeviceProperties) |call| {
             call(adapter, properties);
-            let (properties, settings) = (&mut *properties, settings());
+            let properties = &mut *properties;
+            let settings = settings();
             properties.device_type = settings.device_type.unwrap_or(properties.device_type);
             properties.api_version = settings.api_version.unwrap_or(properties.api_version);
             properties.limits.timestamp_period = settings.timestamp_period.unwrap_or(properties.limits.timestamp_period);

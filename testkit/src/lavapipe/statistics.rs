@@ -21,7 +21,8 @@ pub unsafe fn inspect(
     const MOST_ITEMS: usize = 64;
     const MOST_TEXT_BYTES: usize = 8 << 20;
     let executable = vk::PipelineExecutableInfoKHR::default().pipeline(pipeline);
-    let (mut statistics, mut count) = ([vk::PipelineExecutableStatisticKHR::default(); MOST_ITEMS], MOST_ITEMS as u32);
+    let mut statistics = [vk::PipelineExecutableStatisticKHR::default(); MOST_ITEMS];
+    let mut count = MOST_ITEMS as u32;
     // SAFETY: the caller's promise, and the array has room for `count` items.
     unsafe {
         (functions.get_pipeline_executable_statistics_khr)(device, &executable, &mut count, statistics.as_mut_ptr())

@@ -204,7 +204,9 @@ impl Builder<'_> {
     fn expert_biases(&mut self, count: usize, rows: usize) -> Vector {
         let padded = rows.next_multiple_of(32);
         let mut values = random_values(count * padded, 0.0, 0.5, &mut self.rng);
-        values.chunks_mut(padded).for_each(|biases| biases[rows..].fill(0.0));
+        for biases in values.chunks_mut(padded) {
+            biases[rows..].fill(0.0);
+        }
         Vector { len: values.len(), id: self.push(Tensor::Vector(values)) }
     }
 

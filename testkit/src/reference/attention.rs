@@ -54,7 +54,9 @@ pub fn attend(query: &[f32], first: usize, keys: &[Rounded], values: &[Rounded],
         let mut dots = vec![0i32; query.codes.len()];
         for (weight, &key) in weights.iter().zip(segment) {
             let code = (weight * inverse).round_ties_even() as i32;
-            dots.iter_mut().zip(&values[key].codes).for_each(|(dot, value)| *dot += code * value);
+            for (dot, value) in dots.iter_mut().zip(&values[key].codes) {
+                *dot += code * value;
+            }
         }
         let out: Vec<f32> = dots.iter().map(|&dot| dot as f32 * (total / 32767.0)).collect();
         (max, add_up(&shares), out)

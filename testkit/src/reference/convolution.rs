@@ -9,7 +9,8 @@ impl Reference {
     pub(super) fn convolution(&mut self, pass: Pass, op: &Convolution, residual: &Rows) -> Rows {
         let normalized = self.norm(pass, op.norm, residual);
         let [entries, exits, inputs] = op.matrices.map(|matrix| self.product(pass, matrix, None, &normalized));
-        let (filter, channels) = (self.vector(pass, op.filter), op.channels());
+        let filter = self.vector(pass, op.filter);
+        let channels = op.channels();
         let (page, offset) = pass.cache.state_slot(op.state);
         let mut attended = Rows::new();
         for (index, span) in pass.batch.spans.iter().enumerate() {

@@ -47,7 +47,9 @@ impl Reference {
                     let columns = state.chunks_mut(shape.key_size).zip(&filtered[2 * shape.key_size..]);
                     let output = columns.map(|(column, value)| {
                         let delta = (value - decay * dot(&key, column)) * strength;
-                        column.iter_mut().zip(&key).for_each(|(x, k)| *x = k.mul_add(delta, *x * decay));
+                        for (x, k) in column.iter_mut().zip(&key) {
+                            *x = k.mul_add(delta, *x * decay);
+                        }
                         dot(&query, column)
                     });
                     let output = rms_norm(&output.collect::<Vec<_>>(), &norm, op.norm.epsilon);

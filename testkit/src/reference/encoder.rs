@@ -47,12 +47,16 @@ impl Reference {
             }
             &EncoderOp::Expand { matrix, bias } => {
                 *hidden = self.product(pass, matrix, Some(bias), residual);
-                hidden.iter_mut().flatten().for_each(|x| *x = gelu(*x));
+                for x in hidden.iter_mut().flatten() {
+                    *x = gelu(*x);
+                }
             }
             EncoderOp::Pool { head } => {
                 if let Some(head) = head {
                     *residual = self.product(pass, head.matrix, Some(head.bias), residual);
-                    residual.iter_mut().flatten().for_each(|x| *x = math::soft_cap(*x, 1.0));
+                    for x in residual.iter_mut().flatten() {
+                        *x = math::soft_cap(*x, 1.0);
+                    }
                 }
                 self.sum_pools(pass, residual.clone());
             }

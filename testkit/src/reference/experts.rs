@@ -24,7 +24,9 @@ impl Reference {
         let is_sigmoid = routing.weighing == Weighing::Sigmoid;
         let mut ranks: Vec<f32> = scores.iter().map(|&score| if is_sigmoid { sigmoid(score) } else { score }).collect();
         if let Some(biases) = routing.biases {
-            ranks.iter_mut().zip(self.vector(pass, biases)).for_each(|(rank, bias)| *rank += bias);
+            for (rank, bias) in ranks.iter_mut().zip(self.vector(pass, biases)) {
+                *rank += bias;
+            }
         }
         let mut ranked: Vec<usize> = (0..scores.len()).collect();
         ranked.sort_by(|&a, &b| ranks[b].total_cmp(&ranks[a]));
@@ -58,7 +60,9 @@ impl Reference {
                 let Some((_, weight)) = routes.iter().find(|route| route.0 == index) else { continue };
                 let products = gate(input).into_iter().zip(up(input));
                 let hidden: Vec<f32> = products.map(|(gate, up)| gated(mixture.gating, gate, up)).collect();
-                branch.iter_mut().zip(down(&hidden)).for_each(|(sum, x)| *sum = weight.mul_add(x, *sum));
+                for (sum, x) in branch.iter_mut().zip(down(&hidden)) {
+                    *sum = weight.mul_add(x, *sum);
+                }
             }
         }
         branch
@@ -76,7 +80,9 @@ impl Reference {
         let biases = biases.map_or(Vec::new(), |biases| self.vector(pass, biases).split_off(first));
         move |input| {
             let mut product = plain.times(input);
-            product.iter_mut().zip(&biases).for_each(|(x, bias)| *x += bias);
+            for (x, bias) in product.iter_mut().zip(&biases) {
+                *x += bias;
+            }
             product
         }
     }
@@ -96,7 +102,9 @@ impl Reference {
             }
             Shared::Gated => {
                 for ((sums, shared), gate) in routed.iter_mut().zip(shared).zip(&sides[1]) {
-                    sums.iter_mut().zip(shared).for_each(|(sum, x)| *sum = sigmoid(gate[0]).mul_add(*x, *sum));
+                    for (sum, x) in sums.iter_mut().zip(shared) {
+                        *sum = sigmoid(gate[0]).mul_add(*x, *sum);
+                    }
                 }
                 routed
             }

@@ -12,7 +12,9 @@ pub fn lane_sum(first_lane: usize, values: &[f32], add: impl Fn(f32, f32) -> f32
         *lane = add(*lane, value);
     }
     for width in [8, 4, 2, 1] {
-        (0..width).for_each(|lane| lanes[lane] += lanes[lane + width]);
+        for lane in 0..width {
+            lanes[lane] += lanes[lane + width];
+        }
     }
     lanes[0]
 }
@@ -106,8 +108,10 @@ pub struct PlainMatrix {
 
 impl PlainMatrix {
     pub fn unpack(matrix: Matrix, bytes: &[u8]) -> Self {
-        let (layout, columns) = (Layout::new(matrix.kind, matrix.columns), matrix.columns.next_multiple_of(BLOCK));
-        let (mut values, mut scales) = (vec![0.0; matrix.rows * columns], Vec::new());
+        let layout = Layout::new(matrix.kind, matrix.columns);
+        let columns = matrix.columns.next_multiple_of(BLOCK);
+        let mut values = vec![0.0; matrix.rows * columns];
+        let mut scales = Vec::new();
         let (mut groups, mut rounded) = (Vec::new(), Vec::new());
         for (row, values) in values.chunks_mut(columns).enumerate() {
             let Some(format) = matrix.kind.format() else {
@@ -120,10 +124,9 @@ impl PlainMatrix {
             for (group, values) in values.chunks_mut(GROUP).enumerate() {
                 let group = layout.unpack(format, bytes, row, group);
                 scales.extend((0..values.len() / BLOCK * format.spans).map(|span| group.scale(format, span)));
-                values
-                    .iter_mut()
-                    .zip(group.codes.as_flattened())
-                    .for_each(|(value, &code)| *value = format.value(code) as f32);
+                for (value, &code) in values.iter_mut().zip(group.codes.as_flattened()) {
+                    *value = format.value(code) as f32;
+                }
                 groups.push(group);
             }
         }
@@ -158,7 +161,8 @@ impl PlainMatrix {
             }
             let span = BLOCK / format.spans;
             columns.step_by(span).fold(0.0, |part, start| {
-                let (input_scale, codes) = (blocks[start / BLOCK].0, &blocks[start / BLOCK].1[start % BLOCK..][..span]);
+                let input_scale = blocks[start / BLOCK].0;
+                let codes = &blocks[start / BLOCK].1[start % BLOCK..][..span];
                 let (scale, minimum) = self.scales[(row * self.columns + start) / span];
                 let dot: i32 = codes.iter().zip(&values[start..]).map(|(&x, &w)| i32::from(x) * w as i32).sum();
                 let part = (dot as f32).mul_add(scale * input_scale, part);
@@ -184,7 +188,8 @@ impl PlainMatrix {
 
     /// The group of weights that begins at `start`, times the codes of an input.
     fn part_with_integer_scales(&self, format: Format, start: usize, codes: &[i8]) -> f32 {
-        let (group, span_len) = (&self.groups[start / GROUP], BLOCK / format.spans);
+        let group = &self.groups[start / GROUP];
+        let span_len = BLOCK / format.spans;
         let (mut dot, mut minimums) = (0i32, 0i32);
         for (column, (&code, &value)) in codes.iter().zip(&self.values[start..]).enumerate() {
             dot += group.multiplier(format, column / span_len, 0) * value as i32 * i32::from(code);

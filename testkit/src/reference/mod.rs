@@ -94,7 +94,9 @@ impl Reference {
         self.pooled_sums = pass.batch.pooled_before.chunks(pass.program.width).map(<[f32]>::to_vec).collect();
         for (sum, rows) in self.pooled_sums.iter_mut().zip(&pass.batch.pooled_ranges) {
             for state in pooled.by_ref().take(rows.len()) {
-                sum.iter_mut().zip(state).for_each(|(sum, x)| *sum += x);
+                for (sum, x) in sum.iter_mut().zip(state) {
+                    *sum += x;
+                }
             }
         }
     }
@@ -122,11 +124,17 @@ impl Reference {
             pass.program.ropes[op.rope].angles(position as u32, &mut angles);
             for head in queries[row].chunks_mut(size).chain(keys[row].chunks_mut(size)) {
                 for (i, j) in (0..pairs).zip(pairs..) {
-                    let (a, b, cos, sin) = (head[i], head[j], angles[i], angles[j]);
-                    (head[i], head[j]) = (a * cos - b * sin, b * cos + a * sin);
+                    let a = head[i];
+                    let b = head[j];
+                    let cos = angles[i];
+                    let sin = angles[j];
+                    head[i] = a * cos - b * sin;
+                    head[j] = b * cos + a * sin;
                 }
             }
-            queries[row].iter_mut().for_each(|x| *x *= op.query_scale * angles[2 * pairs]);
+            for x in queries[row].iter_mut() {
+                *x *= op.query_scale * angles[2 * pairs];
+            }
             for (index, head) in keys[row].chunks(size).chain(values[row].chunks(size)).enumerate() {
                 let (buffer, range) = Self::slot(pass, op.layer, span, position, index);
                 attention::store(pass.cache.kv_type, head, &mut self.buffers[buffer][range]);
@@ -149,7 +157,8 @@ impl Reference {
             };
             let mut out = Vec::new();
             for (head, queries) in row.chunks(heads.per_kv() * heads.size).enumerate() {
-                let (keys, values) = (load(head), load(heads.kv + head));
+                let keys = load(head);
+                let values = load(heads.kv + head);
                 for (index, query) in (head * heads.per_kv()..).zip(queries.chunks(heads.size)) {
                     let sink = sinks.as_ref().map(|sinks| sinks[index]);
                     out.extend(attention::attend(query, first, &keys, &values, sink));
@@ -162,7 +171,9 @@ impl Reference {
 }
 
 fn combine(rows: &mut Rows, others: &Rows, with: impl Fn(f32, f32) -> f32) {
-    rows.iter_mut().flatten().zip(others.iter().flatten()).for_each(|(x, other)| *x = with(*x, *other));
+    for (x, other) in rows.iter_mut().flatten().zip(others.iter().flatten()) {
+        *x = with(*x, *other);
+    }
 }
 
 impl Backend for Reference {
@@ -235,7 +246,8 @@ impl Backend for Reference {
     fn advance(&mut self, pass: Pass, _: Limit) -> Result<Progress> {
         let [mut residual, mut queries, mut attended, mut hidden, mut layer_inputs] = [const { Rows::new() }; 5];
         let mut shared = Rows::new();
-        let (mut sides, mut routes) = (Vec::<Rows>::new(), Vec::new());
+        let mut sides = Vec::<Rows>::new();
+        let mut routes = Vec::new();
         for op in &pass.program.ops {
             match op {
                 Op::Encoder(op) => self.encoder_op(pass, op, &mut residual, &mut attended, &mut hidden),
@@ -258,7 +270,9 @@ impl Backend for Reference {
                 Op::DeltaNet(op) => attended = self.delta_net(pass, op, &sides),
                 Op::LayerInputs { norm, table } => {
                     let mut looked_up = sides[0].clone();
-                    self.tokens(pass).zip(&mut looked_up).for_each(|(token, out)| table.row(token, out).unwrap());
+                    for (token, out) in self.tokens(pass).zip(&mut looked_up) {
+                        table.row(token, out).unwrap();
+                    }
                     layer_inputs = self.norm(pass, *norm, &sides[0]);
                     combine(&mut layer_inputs, &looked_up, |x, entry| x + entry);
                 }
@@ -279,8 +293,16 @@ impl Backend for Reference {
                     }
                     combine(&mut residual, &branch, |x, branch| x + branch);
                 }
-                Op::Scale { factor } => residual.iter_mut().flatten().for_each(|x| *x *= factor),
-                &Op::CapLogits { cap } => self.logits.iter_mut().flatten().for_each(|x| *x = math::soft_cap(*x, cap)),
+                Op::Scale { factor } => {
+                    for x in residual.iter_mut().flatten() {
+                        *x *= factor;
+                    }
+                }
+                &Op::CapLogits { cap } => {
+                    for x in self.logits.iter_mut().flatten() {
+                        *x = math::soft_cap(*x, cap);
+                    }
+                }
                 &Op::GateUp { norm, gate, up, activation } => {
                     let input = self.norm(pass, norm, &residual);
                     hidden = self.product(pass, gate, None, &input);

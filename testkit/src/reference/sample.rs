@@ -20,7 +20,8 @@ pub fn pick(logits: &[f32], output: &Output, batch: &Batch) -> Pick {
         scores[token] = f32::NEG_INFINITY;
     }
     let largest = |values: &[f32]| values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let (max, best) = (largest(logits), largest(&scores));
+    let max = largest(logits);
+    let best = largest(&scores);
     let token = match output.choice {
         Choice::Greedy => scores.iter().position(|&score| score == best).expect("the maximum is a score"),
         Choice::Draw(draw) => draw_token(&scores, best, &draw),

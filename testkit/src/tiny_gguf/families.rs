@@ -82,7 +82,8 @@ pub fn architecture(model: &Tiny) -> &str {
 
 impl Gguf {
     pub(super) fn add_family(&mut self, model: &Tiny, kind: WeightType) {
-        let (architecture, config) = (architecture(model), &model.config);
+        let architecture = architecture(model);
+        let config = &model.config;
         let keys = match architecture {
             "qwen2" => json!({
                 "attention.sliding_window": 0,
@@ -123,10 +124,8 @@ impl Gguf {
             let mut place = usize::from(tensor.name.contains("in_proj_a"));
             let mut shape: Vec<usize> = tensor.shape.clone();
             if let ["blk", layer, "experts", expert, part, _] = name.clone().split('.').collect::<Vec<_>>()[..] {
-                (name, place) = (
-                    format!("blk.{layer}.ffn_{}_exps.weight", part.trim_end_matches("_proj")),
-                    expert.parse().expect("an index"),
-                );
+                name = format!("blk.{layer}.ffn_{}_exps.weight", part.trim_end_matches("_proj"));
+                place = expert.parse().expect("an index");
                 shape.insert(0, 1);
             } else if is_filter(&name) {
                 shape.remove(1);
@@ -153,7 +152,8 @@ impl Gguf {
     /// A folder has the matrices transposed, and the rows of the gate and of the up projection take turns.
     fn add_gpt_oss_stack(&mut self, name: &str, shape: &[usize], kind: WeightType, values: &[f32]) {
         let parts: &[&str] = if name.contains("gate_up") { &["gate", "up"] } else { &["down"] };
-        let (experts, stored_rows) = (shape[0], shape[shape.len() - 1]);
+        let experts = shape[0];
+        let stored_rows = shape[shape.len() - 1];
         let columns = values.len() / experts / stored_rows;
         for (first, part) in parts.iter().enumerate() {
             let mut own = Vec::new();
@@ -187,15 +187,16 @@ impl Gguf {
     }
 
     fn gemma4(&mut self, config: &Value) -> Value {
-        let (ropes, full_size) = (&config["rope_parameters"], &config["global_head_dim"]);
+        let ropes = &config["rope_parameters"];
+        let full_size = &config["global_head_dim"];
         let pairs = number(full_size) / 2.0;
         let turning = pairs * number(&ropes["full_attention"]["partial_rotary_factor"]);
         let divisors: Vec<f32> =
             (0..pairs as usize).map(|pair| if pair < turning as usize { 1.0 } else { 1e30 }).collect();
         self.add_tensor("rope_freqs.weight", &[divisors.len()], WeightType::F32, &divisors);
         let is_windowed = layers_of_type(config, "sliding_attention");
-        let (storing, hidden) =
-            (is_windowed.len() - count(config, "num_kv_shared_layers"), count(config, "intermediate_size"));
+        let storing = is_windowed.len() - count(config, "num_kv_shared_layers");
+        let hidden = count(config, "intermediate_size");
         json!({
             "feed_forward_length": (0..is_windowed.len()).map(|layer| hidden << u8::from(layer >= storing)).collect::<Value>(),
             "attention.sliding_window_pattern": is_windowed,
@@ -211,7 +212,8 @@ impl Gguf {
 
     /// Also adds a layer that only drafts further tokens, as released models have.
     fn qwen35(&mut self, config: &Value) -> Value {
-        let (rope, layers) = (&config["rope_parameters"], count(config, "num_hidden_layers"));
+        let rope = &config["rope_parameters"];
+        let layers = count(config, "num_hidden_layers");
         self.add_tensor(&format!("blk.{layers}.nextn.enorm.weight"), &[2], WeightType::F32, &[1.0; 2]);
         json!({
             "block_count": layers + 1,

@@ -59,8 +59,10 @@ pub fn attend_segment(set: InstructionSet, segment: &Segment, queries: Queries) 
 #[inline(always)]
 fn attend<S: Simd, C: PairCells<S>>(s: S, form: C, segment: &Segment, queries: Queries) {
     let Queries { heads, visible, scores, softmax, outputs } = queries;
-    let (count, stored) = (visible.len(), segment.size.next_multiple_of(32));
-    let (cell, words) = (C::BYTES, query_words(stored));
+    let count = visible.len();
+    let stored = segment.size.next_multiple_of(32);
+    let cell = C::BYTES;
+    let words = query_words(stored);
     let pages = segment.keys.start / PAGE_TOKENS..segment.keys.end.div_ceil(PAGE_TOKENS);
     let ahead = |page: usize, part: usize| {
         let next = match (page + 1 < pages.end, part) {
@@ -156,7 +158,8 @@ fn weigh<S: Simd>(
         let share = exp_of_negative(s, exponent);
         // The scale of a value that is not seen may be anything.
         let weight = s.zero_where_less(exponent, s.splat(LEAST_EXPONENT), s.mul(share, s.load(value_scale)));
-        (sums, weight_sums) = (s.add(sums, share), s.add(weight_sums, weight));
+        sums = s.add(sums, share);
+        weight_sums = s.add(weight_sums, weight);
         *score = s.to_array(weight);
     }
 

@@ -62,7 +62,8 @@ pub fn advance<S: Simd>(s: S, shape: DeltaShape, state: &mut [f32], tokens: &[To
         for (token, channels) in tokens.iter().zip(channels.chunks_exact_mut(shape.head_channels())) {
             let (query_and_key, value) = channels.split_at_mut(2 * shape.key_size);
             let (query, key) = query_and_key.as_chunks::<CHAINS>().0.split_at(shape.key_size / CHAINS);
-            let (value, decay) = (&mut vectors_mut(value)[strip], s.splat(token.decay));
+            let value = &mut vectors_mut(value)[strip];
+            let decay = s.splat(token.decay);
 
             let mut sums = [s.splat(0.0); CHAINS];
             for (rows, key) in columns.iter().zip(key) {

@@ -46,7 +46,8 @@ pub fn soft_cap<S: Simd>(s: S, row: &mut [f32], cap: f32) {
 /// `gate = gating(gate, up)`, of products that have their biases.
 #[inline(always)]
 pub fn clamped_gate<S: Simd>(s: S, gating: &ClampedGating, gate: &mut [f32], up: &[f32]) {
-    let (one, limit) = (s.splat(1.0), s.splat(gating.limit));
+    let one = s.splat(1.0);
+    let limit = s.splat(gating.limit);
     for (gate, up) in vectors_mut(gate).iter_mut().zip(vectors(up)) {
         let x = s.min(limit, s.load(gate));
         let up = s.max(s.splat(-gating.limit), s.min(limit, s.load(up)));
@@ -89,7 +90,9 @@ pub fn choose_experts<'a, S: Simd>(
     let counted = ranks;
     counted.fill(0.0);
     if routing.renormalizes {
-        chosen.iter().for_each(|&expert| counted[expert] = masses[expert]);
+        for &expert in chosen.iter() {
+            counted[expert] = masses[expert];
+        }
     } else {
         counted[..routing.experts].copy_from_slice(&masses[..routing.experts]);
     }
@@ -102,7 +105,9 @@ pub fn choose_experts<'a, S: Simd>(
         Weighing::Sigmoid if routing.renormalizes => s.sum(sums) + 1e-6,
         Weighing::Sigmoid => 1.0,
     };
-    chosen.iter().for_each(|&expert| masses[expert] /= divisor);
+    for &expert in chosen.iter() {
+        masses[expert] /= divisor;
+    }
     masses
 }
 

@@ -53,7 +53,8 @@ impl<S: Simd, H: HalfFloat> PairCells<S> for Rounding<S, H> {
 
     #[inline(always)]
     fn load(&self, s: S, cell: &[u8], half: usize) -> S::I {
-        let (magic, inverse) = (s.splat(ROUNDER), self.inverses[half % 2]);
+        let magic = s.splat(ROUNDER);
+        let inverse = self.inverses[half % 2];
         let [even, odd] = H::columns(s, cell, half);
         pairs(s, s.to_bits(s.fma(even, inverse, magic)), s.to_bits(s.fma(odd, inverse, magic)))
     }

@@ -120,7 +120,8 @@ fn round_codes<S: Simd>(s: S, values: &FloatBlock, (scale, inverse): (f32, S::F)
     } else {
         [-zero(1) * (low + high), -zero(2) * low, -zero(2) * high]
     };
-    (out.scale, out.half_sums) = (scale, pair(low, high));
+    out.scale = scale;
+    out.half_sums = pair(low, high);
     low + high
 }
 

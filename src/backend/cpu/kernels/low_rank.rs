@@ -35,7 +35,8 @@ fn expand<S: Simd>(s: S, inputs: Inputs, form: InputType, at: usize) -> [S::F; 2
     let values = match form {
         InputType::Int8 | InputType::Int8Group => {
             let block = &inputs.int8[at];
-            let (codes, scale) = (block.codes.as_chunks().0, s.splat(block.scale));
+            let codes = block.codes.as_chunks().0;
+            let scale = s.splat(block.scale);
             return [s.mul(s.to_float(s.load_i8(&codes[0])), scale), s.mul(s.to_float(s.load_i8(&codes[1])), scale)];
         }
         InputType::F32 => &inputs.f32[at],

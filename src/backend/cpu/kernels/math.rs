@@ -107,7 +107,8 @@ pub fn add_block<S: Simd>(s: S, block: &mut [f32], other: &[f32]) {
 #[inline(always)]
 pub fn rotate(head: &mut [f32], angles: &[f32]) {
     let half = angles.len() / 2;
-    let ((firsts, seconds), (cosines, sines)) = (head.split_at_mut(half), angles.split_at(half));
+    let (firsts, seconds) = head.split_at_mut(half);
+    let (cosines, sines) = angles.split_at(half);
     for ((a, b), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
         (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
     }

@@ -75,7 +75,8 @@ impl<S: Simd, C: PairCells<S>> Tile for PairTile<'_, S, C> {
 
     #[inline(always)]
     fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, token: usize) {
-        let (s, form) = (self.s, self.form);
+        let s = self.s;
+        let form = self.form;
         let stride = self.sums.stride / STRIP;
         let out = &mut self.sums.words.as_chunks_mut::<STRIP>().0[token * stride..][..=(TOKENS - 1) * stride];
         let mut sums = [[s.splat_int(0); HALVES]; TOKENS];

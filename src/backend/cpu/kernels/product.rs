@@ -90,7 +90,9 @@ impl<S: Simd> Tile for FloatTile<'_, S> {
     #[inline(always)]
     fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, token: usize) {
         const CELL_BYTES: usize = size_of::<Lanes>();
-        let (s, inputs, mut ahead) = (self.s, &self.inputs[token..][..TOKENS], self.ahead);
+        let s = self.s;
+        let inputs = &self.inputs[token..][..TOKENS];
+        let mut ahead = self.ahead;
         let mut parts = [[s.splat(0.0); HALVES]; TOKENS];
         for (column, cell) in (0..GROUP).zip(self.group.chunks_exact(CELL_BYTES)) {
             ahead.keep_pace(CELL_BYTES);

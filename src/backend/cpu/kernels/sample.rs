@@ -22,7 +22,8 @@ pub fn pick<S: Simd>(
     (output, batch): (&Output, &Batch),
     scratch: &mut [u32],
 ) -> Pick {
-    let (mut largest, mut magnitude) = (s.splat(f32::MIN), s.splat_int(0));
+    let mut largest = s.splat(f32::MIN);
+    let mut magnitude = s.splat_int(0);
     for logits in vectors(logits) {
         largest = s.max(largest, s.load(logits));
         magnitude = s.max_int(magnitude, s.and(s.to_bits(s.load(logits)), s.splat_int(i32::MAX)));
@@ -64,7 +65,9 @@ pub fn pick<S: Simd>(
         pick.logprob = (logits[token] - largest) - log_sum;
         let top = &mut pick.top[..output.top_tokens];
         find_largest(logits, top);
-        top.iter_mut().for_each(|top| top.logprob = (top.logprob - largest) - log_sum);
+        for entry in top {
+            entry.logprob = (entry.logprob - largest) - log_sum;
+        }
     }
     pick
 }
@@ -126,7 +129,8 @@ fn draw_token(draw: &Draw, masses: &mut [u32], scratch: &mut [u32]) -> usize {
     for (peak, run) in peaks.iter_mut().zip(masses.as_chunks::<RUN>().0) {
         *peak = run.iter().fold(0, |peak, &mass| mass.max(peak));
     }
-    let (top_k, whole) = (draw.top_k as usize, total(masses));
+    let top_k = draw.top_k as usize;
+    let whole = total(masses);
     let limits_count = top_k < masses.len();
     // No token below the floor can survive the first filter that applies.
     let floor = if top_k <= peaks.len() {
@@ -137,11 +141,13 @@ fn draw_token(draw: &Draw, masses: &mut [u32], scratch: &mut [u32]) -> usize {
     } else {
         draw.min_mass.max(((whole - draw.nucleus_mass(whole)) / masses.len() as u64) as u32)
     };
-    let (floor, mut count) = (floor.max(1), 0);
+    let floor = floor.max(1);
+    let mut count = 0;
     for (run, _) in peaks.iter().enumerate().filter(|&(_, &peak)| peak >= floor) {
         for token in run * RUN..(run + 1) * RUN {
             let mass = masses[token];
-            (masses[count], tokens[count]) = (mass, token as u32);
+            masses[count] = mass;
+            tokens[count] = token as u32;
             count += usize::from(mass >= floor);
         }
     }
@@ -149,7 +155,8 @@ fn draw_token(draw: &Draw, masses: &mut [u32], scratch: &mut [u32]) -> usize {
     keep_first_ranked(masses, top_k as u64, |_| 1);
     let nucleus = draw.nucleus_mass(if limits_count { total(masses) } else { whole });
     keep_first_ranked(masses, nucleus, |mass| mass);
-    let (mut winner, mut best) = (0, 0.0);
+    let mut winner = 0;
+    let mut best = 0.0;
     for (&mass, &token) in masses.iter().zip(&*tokens) {
         // The filters above have zeroed what they drop.
         if mass < draw.min_mass.max(1) {
@@ -161,7 +168,8 @@ fn draw_token(draw: &Draw, masses: &mut [u32], scratch: &mut [u32]) -> usize {
         if mass as f32 > least_mass {
             let score = race_score(mass, ticket);
             if score > best {
-                (winner, best) = (token, score);
+                winner = token;
+                best = score;
             }
         }
     }

@@ -43,7 +43,8 @@ impl Context<'_> {
         let per_task = (TASK_WORK / (LowRank::RANK_STEP * columns)).max(1);
         let runs = self.rows.div_ceil(per_task);
         runner(op.adaptable().count() * steps * runs, &|_, task| {
-            let (part, first_rank) = (task / runs / steps, task / runs % steps * LowRank::RANK_STEP);
+            let part = task / runs / steps;
+            let first_rank = task / runs % steps * LowRank::RANK_STEP;
             let matrix = op.adaptable().nth(part).expect("tasks are counted from the matrices");
             // SAFETY: this stage does not store to the inputs.
             let inputs = (unsafe { inputs.view(self.rows, matrix) }, matrix.kind.input_type());

@@ -39,7 +39,8 @@ impl Context<'_> {
 
     fn attend_task(&self, own: &mut Workspace, layer: usize, task: &AttentionTask, head: usize, after: &[u8]) {
         let heads = self.pass.program.heads(layer);
-        let (per_kv, stored) = (heads.per_kv(), heads.stored_size());
+        let per_kv = heads.per_kv();
+        let stored = heads.stored_size();
         let members = &self.plan(layer).members[task.member_range()];
         // A row's or a partial's query heads that read this head.
         let group = |index: u32| index as usize * heads.query + head * per_kv;
@@ -70,7 +71,8 @@ impl Context<'_> {
                 let visible = within(member.first_key as usize, member.position as usize + 1);
                 own.visible.extend(std::iter::repeat_n(visible, per_kv));
             }
-            let (scores, softmax) = (own.scores.all_mut(), own.softmax.all_mut());
+            let scores = own.scores.all_mut();
+            let softmax = own.softmax.all_mut();
             attend_segment(
                 self.set,
                 &segment,
@@ -111,7 +113,8 @@ impl Context<'_> {
         runner: &mut StageRunner,
     ) -> bool {
         let heads = self.pass.program.heads(layer);
-        let (plan, stored) = (self.plan(layer), heads.stored_size());
+        let plan = self.plan(layer);
+        let stored = heads.stored_size();
         // SAFETY: this stage does not write the partials.
         let (softmax, partials) = unsafe {
             let count = plan.partials() * heads.query;

@@ -14,7 +14,8 @@ const FILTERED: usize = 2;
 impl Context<'_> {
     /// Makes the filtered rows the input of `consumer`.
     pub(super) fn convolve(&self, op: &Convolution, consumer: &Matrix, runner: &mut StageRunner) -> bool {
-        let (channels, remembered) = (op.channels(), op.taps - 1);
+        let channels = op.channels();
+        let remembered = op.taps - 1;
         let (page, offset) = self.pass.cache.state_slot(op.state);
         let bytes = |page: Address| run(page.offset + offset, op.state_len() * size_of::<f32>());
         self.each_row(runner, &|own, row| {

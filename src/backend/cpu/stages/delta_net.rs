@@ -35,14 +35,17 @@ impl Context<'_> {
         consumer: &Matrix,
         runner: &mut StageRunner,
     ) -> Option<bool> {
-        let (shape, spans) = (op.shape, &self.pass.batch.spans);
-        let (most, matrix_len) = (delta_task_tokens(shape), shape.key_size * shape.value_size);
+        let shape = op.shape;
+        let spans = &self.pass.batch.spans;
+        let most = delta_task_tokens(shape);
+        let matrix_len = shape.key_size * shape.value_size;
         let runs = spans.iter().map(|span| span.rows.len().div_ceil(most)).fold(0, usize::max);
         if stage >= runs {
             return (stage == runs).then(|| self.finish_inputs(&self.scratch.inputs, consumer, runner));
         }
         Some(runner(spans.len() * shape.heads, &|own, task| {
-            let (span, index) = (&spans[task / shape.heads], task % shape.heads);
+            let span = &spans[task / shape.heads];
+            let index = task % shape.heads;
             let tokens = stage * most..span.rows.len().min((stage + 1) * most);
             if tokens.is_empty() {
                 return;
@@ -99,7 +102,8 @@ impl Context<'_> {
 
     #[inline(always)]
     fn read_gates<S: Simd>(&self, s: S, Head { op, index, .. }: Head, first_row: usize, gates: &mut [Token]) {
-        let (rate, bias) = (self.vector(op.decay_rates)[index], self.vector(op.step_biases)[index]);
+        let rate = self.vector(op.decay_rates)[index];
+        let bias = self.vector(op.step_biases)[index];
         for (first_row, gates) in (first_row..).step_by(LANES).zip(gates.chunks_mut(LANES)) {
             let mut inputs = [[0.0; LANES]; 2];
             for (lane, row) in run(first_row, gates.len()).enumerate() {
@@ -112,7 +116,8 @@ impl Context<'_> {
 
     #[inline(always)]
     fn filter_channels<S: Simd>(&self, s: S, head: Head, tokens: Range<usize>, out: &mut [f32]) {
-        let (shape, filter) = (head.op.shape, self.vector(head.op.filter));
+        let shape = head.op.shape;
+        let filter = self.vector(head.op.filter);
         let lengths = [Some(1.0 / (shape.key_size as f32).sqrt()), Some(1.0), None];
         for (part, channels) in shape.channels_of(head.index).iter().enumerate() {
             for (token, out) in tokens.clone().zip(out.chunks_exact_mut(shape.head_channels())) {
@@ -132,7 +137,8 @@ impl Context<'_> {
 
     #[inline(always)]
     fn store_outputs<S: Simd>(&self, s: S, head: Head, first_row: usize, channels: &mut [f32], consumer: &Matrix) {
-        let (shape, form) = (head.op.shape, consumer.kind.input_type());
+        let shape = head.op.shape;
+        let form = consumer.kind.input_type();
         let first = head.index * shape.value_size;
         for (row, channels) in (first_row..).zip(channels.chunks_exact_mut(shape.head_channels())) {
             let output = &mut channels[2 * shape.key_size..];

@@ -65,7 +65,8 @@ impl<'a> Context<'a> {
     fn layer_norm(&self, norm: Norm, bias: Vector, runner: &mut StageRunner) -> bool {
         let next = self.pass.program.ops.get(self.cursor.op + 1);
         let matrices = if let Some(Op::Encoder(next)) = next { next.matrices() } else { &[] };
-        let (norm, bias) = (self.norm(norm), self.vector(bias));
+        let norm = self.norm(norm);
+        let bias = self.vector(bias);
         self.each_row(runner, &|_, row| {
             // SAFETY: this task owns the row, in the residual and in the inputs.
             unsafe {

@@ -25,7 +25,8 @@ impl Context<'_> {
         let Routing { experts, chosen, .. } = *routing;
         let [biases, scales] = [routing.biases, routing.scales].map(|vector| vector.map(|vector| self.vector(vector)));
         self.each_row(runner, &|own, row| {
-            let (scores, best) = (self.side(0, experts, row), &mut [0; Expert::MAX_CHOSEN][..chosen]);
+            let scores = self.side(0, experts, row);
+            let best = &mut [0; Expert::MAX_CHOSEN][..chosen];
             let work = &mut own.heads.all_mut()[..2 * padded(experts)];
             // SAFETY: this task owns the row.
             let routes = unsafe { self.scratch.side.routes.write(run(row * chosen, chosen)) };
@@ -40,7 +41,8 @@ impl Context<'_> {
     }
 
     pub(super) fn sort_routes(&self, experts: usize, chosen: usize, runner: &mut StageRunner) -> bool {
-        let (side, slots) = (&self.scratch.side, self.rows * chosen);
+        let side = &self.scratch.side;
+        let slots = self.rows * chosen;
         runner(1, &|_, _| {
             // SAFETY: the stage has this one task.
             let (routes, firsts, runs, run_count) = unsafe {
@@ -61,7 +63,9 @@ impl Context<'_> {
                     *run_count += 1;
                 }
             }
-            routes.iter_mut().for_each(|route| route.slot += firsts[route.expert as usize]);
+            for route in routes.iter_mut() {
+                route.slot += firsts[route.expert as usize];
+            }
         })
     }
 

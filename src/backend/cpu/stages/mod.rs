@@ -189,7 +189,9 @@ impl Context<'_> {
     fn each_row(&self, runner: &mut StageRunner, work: &Task) -> bool {
         let per_task = self.rows.div_ceil(self.threads).clamp(2, 16);
         runner(self.rows.div_ceil(per_task), &|own, task| {
-            (task * per_task..self.rows.min((task + 1) * per_task)).for_each(|row| work(own, row));
+            for row in task * per_task..self.rows.min((task + 1) * per_task) {
+                work(own, row);
+            }
         })
     }
 }

@@ -11,7 +11,8 @@ const COLUMNS_PER_TASK: usize = 256;
 
 impl Context<'_> {
     pub(super) fn normalize_pooled_rows(&self, norm: Norm, runner: &mut StageRunner) -> bool {
-        let (norm, rows) = (self.norm(norm), self.pass.batch.outputs.len()..self.scratch.kept_rows.len());
+        let norm = self.norm(norm);
+        let rows = self.pass.batch.outputs.len()..self.scratch.kept_rows.len();
         runner(rows.len().div_ceil(ROWS_PER_TASK), &|_, task| {
             with_simd!(self.set, |s| for row in rows.clone().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
                 // SAFETY: this task owns the row.
@@ -21,10 +22,12 @@ impl Context<'_> {
     }
 
     pub(super) fn add_pooled_rows(&self, runner: &mut StageRunner) -> bool {
-        let (batch, width) = (self.pass.batch, self.pass.program.width);
+        let batch = self.pass.batch;
+        let width = self.pass.program.width;
         let runs = width.div_ceil(COLUMNS_PER_TASK);
         runner(batch.pooled_ranges.len() * runs, &|_, task| {
-            let (range, column) = (task / runs, task % runs * COLUMNS_PER_TASK);
+            let range = task / runs;
+            let column = task % runs * COLUMNS_PER_TASK;
             let part = |row| run(self.row(row).start + column, COLUMNS_PER_TASK.min(width - column));
             let rows = run(self.scratch.pooled_starts[range], batch.pooled_ranges[range].len());
             // SAFETY: this task owns these columns of the range's rows.

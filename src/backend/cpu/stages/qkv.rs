@@ -18,7 +18,8 @@ const VALUE: usize = 2;
 impl Context<'_> {
     pub(super) fn qkv(&self, op: &Qkv, runner: &mut StageRunner) -> bool {
         let heads = self.pass.program.heads(op.layer);
-        let (size, stored) = (heads.size, heads.stored_size());
+        let size = heads.size;
+        let stored = heads.stored_size();
         self.each_unit(
             &op.matrices[QUERY],
             heads.query + (op.matrices.len() - 1) * heads.kv,
@@ -66,7 +67,9 @@ impl Context<'_> {
         }
         if part == QUERY {
             let scale = op.query_scale * angles[len - 1];
-            values.iter_mut().for_each(|value| *value *= scale);
+            for value in values.iter_mut() {
+                *value *= scale;
+            }
             let words = query_words(values.len());
             // SAFETY: this task owns this head of this row.
             let out = unsafe { self.scratch.queries.write(run((row * heads.query + head) * words, words)) };

@@ -18,7 +18,9 @@ impl Context<'_> {
             // SAFETY: this task owns the row.
             let residual = unsafe { self.scratch.residual.write(self.row(row)) };
             layout.decode_row(bytes, self.token(row) as usize, residual);
-            residual.iter_mut().for_each(|x| *x *= scale);
+            for x in residual.iter_mut() {
+                *x *= scale;
+            }
             for (rope, angles) in self.pass.program.ropes.iter().zip(&self.scratch.angles) {
                 let size = rope.angles_len();
                 // SAFETY: this task owns the row.

@@ -51,7 +51,8 @@ impl Context<'_> {
 
     /// A row is a task, as its entry may have to come from the disk.
     pub(super) fn layer_inputs(&self, norm: Norm, table: &TokenTable, runner: &mut StageRunner) -> bool {
-        let (norm, len) = (self.norm(norm), table.data.columns);
+        let norm = self.norm(norm);
+        let len = table.data.columns;
         runner(self.rows, &|own, row| {
             // SAFETY: this task owns the row.
             let out = unsafe { self.scratch.side.layer_inputs.write(run(row * len, len)) };
@@ -77,7 +78,9 @@ impl Context<'_> {
         consumer: &Matrix,
         runner: &mut StageRunner,
     ) -> bool {
-        let (side, batch, form) = (&self.scratch.side, self.pass.batch, consumer.kind.input_type());
+        let side = &self.scratch.side;
+        let batch = self.pass.batch;
+        let form = consumer.kind.input_type();
         // Layer inputs stay where they are when only some rows are kept.
         let batch_row = |row: usize| if self.rows < batch.inputs.len() { side.kept_rows[row] } else { row };
         self.each_unit(gate, gate.rows / STRIP, STRIP, runner, &|own, strip, tokens| {

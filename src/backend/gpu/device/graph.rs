@@ -57,7 +57,9 @@ impl Graphs {
     fn has_come_before(&mut self, place: usize, launches: &[Launch]) -> bool {
         let mut hasher = DefaultHasher::new();
         place.hash(&mut hasher);
-        kinds(launches).for_each(|kind| kind.hash(&mut hasher));
+        for kind in kinds(launches) {
+            kind.hash(&mut hasher);
+        }
         let hash = hasher.finish();
         if let Some(index) = self.candidates.iter().position(|&candidate| candidate == hash) {
             self.candidates.remove(index);
@@ -83,7 +85,9 @@ impl Graphs {
 
 impl Device {
     pub fn release_graphs(&mut self) {
-        self.graphs.kept.drain(..).for_each(|graph| self.driver.release_graph(graph.id));
+        for graph in self.graphs.kept.drain(..) {
+            self.driver.release_graph(graph.id);
+        }
     }
 
     /// Enqueues kernels that may come again, as a graph if it can. `place` is the index of the first among its pass's

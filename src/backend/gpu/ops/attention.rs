@@ -35,7 +35,8 @@ impl CommandEncoder<'_> {
             ..Default::default()
         };
         for (part, norm) in qkv.head_norms.iter().enumerate() {
-            (args.norms[part], args.epsilons[part]) = (self.vector(Some(norm.weight))?, norm.epsilon);
+            args.norms[part] = self.vector(Some(norm.weight))?;
+            args.epsilons[part] = norm.epsilon;
         }
         let grid = [self.state.rows, (heads.query + stored_heads).div_ceil(STORE_WARPS), 1];
         let work = self.row_work((heads.query + 2 * stored_heads) * heads.size);
@@ -45,7 +46,8 @@ impl CommandEncoder<'_> {
 
     pub(super) fn attend(&mut self, layer: usize, is_gated: bool, sinks: Option<Vector>) -> Result<()> {
         let Pass { program, cache, .. } = self.pass;
-        let (heads, group) = (program.heads(layer), &self.tables.groups[cache.slots[layer].group]);
+        let heads = program.heads(layer);
+        let group = &self.tables.groups[cache.slots[layer].group];
         let columns = heads.query * heads.size;
         let fold = FoldArgs {
             partials: Partials {
@@ -76,7 +78,8 @@ impl CommandEncoder<'_> {
     }
 
     fn attend_wave(&mut self, heads: Heads, wave: &WaveTables, mut args: AttendArgs) {
-        let (kv_type, columns) = (self.pass.cache.kv_type, heads.query * heads.size);
+        let kv_type = self.pass.cache.kv_type;
+        let columns = heads.query * heads.size;
         let queries = wave.most_members * heads.per_kv();
         let shape = attention_shape(self.kernels, queries, heads.size);
         // A block can pack only what it has whole.
@@ -100,7 +103,8 @@ impl CommandEncoder<'_> {
     }
 
     fn layer_cache(&self, layer: usize) -> LayerCache {
-        let (heads, cache) = (self.pass.program.heads(layer), self.pass.cache);
+        let heads = self.pass.program.heads(layer);
+        let cache = self.pass.cache;
         LayerCache {
             pages: self.table(self.tables.pages),
             offset: cache.slots[layer].offset as u64,
@@ -144,7 +148,9 @@ impl CommandEncoder<'_> {
     }
 
     pub(super) fn delta_net(&mut self, op: &DeltaNet) -> Result<()> {
-        let (Pass { cache, batch, .. }, shape, rows) = (self.pass, op.shape, self.state.rows);
+        let Pass { cache, batch, .. } = self.pass;
+        let shape = op.shape;
+        let rows = self.state.rows;
         let [channels, gate, strengths, steps] = SIDE_AREAS.map(|area| self.scratch.address(area));
         let args = DeltaArgs {
             channels,
@@ -173,7 +179,8 @@ impl CommandEncoder<'_> {
 
         self.state.handoff = None;
         let from = self.rows(Source { area: Area::Projected, norm: Some(op.norm) }, shape.value_size)?;
-        let (out, stride) = (self.scratch.address(Area::Attended), (shape.heads * shape.value_size) as u64);
+        let out = self.scratch.address(Area::Attended);
+        let stride = (shape.heads * shape.value_size) as u64;
         self.normalize(NormalizeArgs { from, gate, addend: 0, out, stride }, rows);
         Ok(())
     }

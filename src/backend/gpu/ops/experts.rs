@@ -48,7 +48,9 @@ impl CommandEncoder<'_> {
 
     pub(super) fn experts(&mut self, mixture: &MixtureOfExperts) -> Result<()> {
         let MixtureOfExperts { norm, ref experts, gating, .. } = *mixture;
-        let (rows, chosen, Expert { gate, up, down }) = (self.state.rows, self.state.chosen, experts[0]);
+        let rows = self.state.rows;
+        let chosen = self.state.chosen;
+        let Expert { gate, up, down } = experts[0];
         let weights = self.table(self.tables.experts[self.state.op]);
         if self.state.op >= self.pass.ready_ops {
             self.push(Work::default(), Action::SendExperts { to: weights });
@@ -100,7 +102,8 @@ impl CommandEncoder<'_> {
         let args = self.product_args(&run, ProductArgs { input: hidden, ..fused })?;
         self.launch_products(&run, tile, grid_rows, most_experts_read, args);
 
-        (self.state.input, self.state.handoff) = (None, None);
+        self.state.input = None;
+        self.state.handoff = None;
         self.combine_experts(mixture)
     }
 
@@ -116,14 +119,16 @@ impl CommandEncoder<'_> {
             limit: gating.limit,
             slope: gating.slope,
         };
-        let (chosen, columns) = (self.state.chosen, to.blocks as usize * BLOCK);
+        let chosen = self.state.chosen;
+        let columns = to.blocks as usize * BLOCK;
         let grid = [self.state.rows * chosen, columns.div_ceil(4 * ROW_THREADS), 1];
         self.launch(Kernel::ClampExperts, grid, args, self.row_work(chosen * columns));
         Ok(())
     }
 
     fn combine_experts(&mut self, mixture: &MixtureOfExperts) -> Result<()> {
-        let (width, chosen) = (self.pass.program.width, self.state.chosen);
+        let width = self.pass.program.width;
+        let chosen = self.state.chosen;
         let residual = self.scratch.address(self.residual());
         let mut args = CombineArgs {
             routes: self.scratch.address(Area::Routes),

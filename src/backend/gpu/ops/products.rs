@@ -93,7 +93,8 @@ impl CommandEncoder<'_> {
         post_norm: Option<Norm>,
     ) -> Result<()> {
         let area = self.projected_area(input, &matrix);
-        let (residual, branch) = (self.residual(), Source { area: Area::Projected, norm: post_norm });
+        let residual = self.residual();
+        let branch = Source { area: Area::Projected, norm: post_norm };
         let (out, finish) = if post_norm.is_some() { (branch.area, Finish::Store) } else { (residual, Finish::Add) };
         let target = [Target { matrix, index: 0, bias, out, finish }];
 
@@ -101,15 +102,18 @@ impl CommandEncoder<'_> {
             && self.state.rows <= TILE
             && self.tile(&target) == Tile::Narrow
             && !self.is_for_cpu(&matrix);
-        let (mut tail, next) = (Tail::default(), self.next_input().filter(|_| has_tail));
+        let mut tail = Tail::default();
+        let next = self.next_input().filter(|_| has_tail);
         if has_tail && (post_norm.is_some() || next.is_some()) {
-            (tail.counter, tail.residual) = (self.scratch.address(Area::Counters), self.scratch.address(residual));
+            tail.counter = self.scratch.address(Area::Counters);
+            tail.residual = self.scratch.address(residual);
         }
         if has_tail && post_norm.is_some() {
             tail.branch = self.rows(branch, matrix.rows)?;
         }
         if let Some((source, form)) = next {
-            (tail.next, tail.to) = (self.rows(source, matrix.rows)?, self.packed(Area::Input, form, matrix.rows));
+            tail.next = self.rows(source, matrix.rows)?;
+            tail.to = self.packed(Area::Input, form, matrix.rows);
         }
         self.products(Source { area, norm: None }, &target, ProductArgs { tail, ..Default::default() })?;
         self.state.input = next;
@@ -141,7 +145,8 @@ impl CommandEncoder<'_> {
         let keeps_all = self.tables.kept_rows == self.state.rows;
         let (index, op) = ops.into_iter().find(|(_, op)| !(keeps_all && matches!(op, Op::KeepOutputRows)))?;
         let (mut matrices, DenseInput::Residual(norm)) = dense_products(op) else { return None };
-        let (matrix, own_layer) = (matrices.next()?, self.stream_of(self.state.op));
+        let matrix = matrices.next()?;
+        let own_layer = self.stream_of(self.state.op);
         let has_arrived = self.stream_of(index).is_none_or(|stream| Some(stream) == own_layer && !self.uses_cpu);
         has_arrived.then_some((Source { area: self.residual(), norm }, self.kernels.form(matrix.kind)))
     }
@@ -158,7 +163,8 @@ impl CommandEncoder<'_> {
 
     /// Multiplies one input by each matrix. `fused` says what else the kernels do.
     fn products(&mut self, source: Source, targets: &[Target], fused: ProductArgs) -> Result<()> {
-        let (rows, on_cpu) = (self.state.rows, self.uses_cpu && self.stream_of(self.state.op).is_some());
+        let rows = self.state.rows;
+        let on_cpu = self.uses_cpu && self.stream_of(self.state.op).is_some();
         let tile = if on_cpu { Tile::Medium } else { self.tile(targets) };
         let kernels = self.kernels;
         for run in targets.chunk_by(|a, b| share_launch(kernels, a, b, tile)) {
@@ -261,7 +267,8 @@ impl CommandEncoder<'_> {
 
     /// Runs the first half of the rows' adapters, if they add to these matrices.
     fn lower(&mut self, run: &[Target], input: PackedInput) -> Adapters {
-        let (op, adapted) = (&self.pass.program.ops[self.state.op], self.pass.batch.spans.iter());
+        let op = &self.pass.program.ops[self.state.op];
+        let adapted = self.pass.batch.spans.iter();
         let terms = adapted.filter_map(|span| span.adapter.as_ref()).flat_map(|adapted| {
             op.adaptable().skip(run[0].index).take(run.len()).filter_map(|matrix| adapted.term(matrix.id))
         });
@@ -279,15 +286,19 @@ impl CommandEncoder<'_> {
 
     /// The device normalizes the input and finishes the totals, as it does for its own products.
     fn products_on_cpu(&mut self, source: Source, run: &[Target], mut args: ProductArgs) -> Result<()> {
-        let (rows, columns, totals) = (self.state.rows, run[0].matrix.columns, self.scratch.address(Area::Given));
+        let rows = self.state.rows;
+        let columns = run[0].matrix.columns;
+        let totals = self.scratch.address(Area::Given);
         let from = self.pack(source, Form::F32, columns)?.data;
         self.push(
             Work::default(),
             Action::Download { from, bytes: rows.div_ceil(TILE) * Form::F32.tile_bytes(columns) },
         );
-        let (mut job, mut given) = (CpuProducts { matrices: [None; PARTS], rows, columns, totals }, totals);
+        let mut job = CpuProducts { matrices: [None; PARTS], rows, columns, totals };
+        let mut given = totals;
         for ((on_host, part), Target { matrix, .. }) in job.matrices.iter_mut().zip(&mut args.parts).zip(run) {
-            let (start, layout) = (self.in_ram(matrix.id, matrix_bytes(matrix))?, Layout::new(matrix.kind, columns));
+            let start = self.in_ram(matrix.id, matrix_bytes(matrix))?;
+            let layout = Layout::new(matrix.kind, columns);
             *on_host = start.map(|start| HostMatrix { start, layout, rows: matrix.rows });
             part.weights = given;
             given += (padded(matrix.rows) * rows * size_of::<f32>()) as u64;

@@ -41,7 +41,8 @@ impl CommandEncoder<'_> {
 
     /// Stores rows of the residual's shape in `out`, or `adds` them to it.
     pub(super) fn normalize_into(&mut self, source: Source, out: Area, adds: bool) -> Result<()> {
-        let (width, out) = (self.pass.program.width, self.scratch.address(out));
+        let width = self.pass.program.width;
+        let out = self.scratch.address(out);
         let from = self.rows(source, width)?;
         let addend = if adds { out } else { 0 };
         self.normalize(NormalizeArgs { from, gate: 0, addend, out, stride: padded(width) as u64 }, self.state.rows);
@@ -51,7 +52,8 @@ impl CommandEncoder<'_> {
     pub(super) fn layer_inputs(&mut self, norm: Norm, columns: usize) -> Result<()> {
         self.state.layer_inputs = columns;
         let from = self.rows(Source { area: SIDE_AREAS[0], norm: Some(norm) }, norm.weight.len)?;
-        let (addend, out) = (self.table(self.tables.looked_up), self.scratch.address(Area::LayerInputs));
+        let addend = self.table(self.tables.looked_up);
+        let out = self.scratch.address(Area::LayerInputs);
         self.normalize(NormalizeArgs { from, gate: 0, addend, out, stride: columns as u64 }, self.state.rows);
         Ok(())
     }
@@ -104,7 +106,8 @@ impl CommandEncoder<'_> {
 
     pub(super) fn logits(&mut self, norm: Norm, head: Matrix) -> Result<()> {
         let Pass { program, batch, .. } = self.pass;
-        let (outputs, stride) = (batch.outputs.len(), padded(program.width));
+        let outputs = batch.outputs.len();
+        let stride = padded(program.width);
         if !batch.pooled_ranges.is_empty() {
             let mut from = self.rows(Source { area: self.residual(), norm: Some(norm) }, program.width)?;
             from.data += (outputs * stride * size_of::<f32>()) as u64;
@@ -134,8 +137,10 @@ impl CommandEncoder<'_> {
     }
 
     pub(super) fn sample(&mut self) {
-        let (outputs, vocabulary) = (self.pass.batch.outputs.len(), self.pass.program.vocabulary);
-        let (pick_bytes, most_top_tokens) = (outputs * size_of::<Picked>(), self.pass.batch.most_top_tokens());
+        let outputs = self.pass.batch.outputs.len();
+        let vocabulary = self.pass.program.vocabulary;
+        let pick_bytes = outputs * size_of::<Picked>();
+        let most_top_tokens = self.pass.batch.most_top_tokens();
         // A block fills a multiprocessor, and the rows share them out.
         let largest_count = if self.kernels.finishes_in_last_block() { MOST_SHARES } else { 1 };
         let most_shares = (self.multiprocessors / outputs.max(1)).clamp(1, largest_count);

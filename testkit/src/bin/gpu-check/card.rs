@@ -65,11 +65,14 @@ pub struct Limits {
 impl Limits {
     pub fn measure(gpu: &mut Gpu, sizes: &Sizes) -> Result<Self> {
         let (bytes, rounds) = if sizes.is_toy { (1 << 20, 2) } else { (512 << 20, 20_000) };
-        let (device, host) = (gpu.allocate(2 * bytes)?, gpu.allocate_host(bytes / 4)?);
+        let device = gpu.allocate(2 * bytes)?;
+        let host = gpu.allocate_host(bytes / 4)?;
         let start = Address::start_of(device);
         let memory = 2.0 * copy_rate(gpu, start.plus(bytes), start, bytes)?;
         let link = copy_rate(gpu, Address::start_of(host), start, bytes / 4)?;
-        [device, host].into_iter().for_each(|buffer| gpu.free(buffer));
+        for buffer in [device, host] {
+            gpu.free(buffer);
+        }
         Ok(Self { memory, link, tensor: gpu.tensor_multiplies_a_second(rounds)?, peak_rounds: rounds })
     }
 

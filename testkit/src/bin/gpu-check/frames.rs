@@ -131,7 +131,9 @@ fn llama_file(subject: &Subject) -> engine::Result<Vec<u8>> {
         ("attention.head_count_kv", heads.kv),
         ("attention.key_length", heads.size),
     ];
-    settings.into_iter().for_each(|(key, value)| file.set(&format!("llama.{key}"), value));
+    for (key, value) in settings {
+        file.set(&format!("llama.{key}"), value);
+    }
     let word =
         |id: usize| -> String { (0..5).map(|place| (b'a' + (id / 26usize.pow(place) % 26) as u8) as char).collect() };
     let mut fill = |key: &str, entry: &dyn Fn(usize) -> Value| {

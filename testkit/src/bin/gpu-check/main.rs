@@ -75,7 +75,9 @@ fn main() -> ExitCode {
     card::TARGET.get_or_init(|| Target { device, index: arguments.device_index });
     let parts = select(&arguments);
     if arguments.list {
-        parts.iter().for_each(|part| println!("{}", part.name));
+        for part in parts.iter() {
+            println!("{}", part.name);
+        }
         return ExitCode::SUCCESS;
     }
     if arguments.here {

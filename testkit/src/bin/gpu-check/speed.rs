@@ -49,7 +49,9 @@ impl Timer<'_> {
 
     fn time(&mut self, feeds: &[Feed]) -> Result<f64, Box<dyn Error>> {
         self.rig.plan(feeds)?;
-        self.rig.batch.outputs.iter_mut().for_each(|output| output.wants_logprob = false);
+        for output in &mut self.rig.batch.outputs {
+            output.wants_logprob = false;
+        }
         self.repeat()
     }
 
@@ -169,7 +171,9 @@ impl Bench<'_> {
         }
         let heads: String = sizes.sweep.iter().map(|rows| format!("{rows:9}")).collect();
         println!("{heads}  rows: ms a pass, by variant");
-        lines.iter().zip(ways).for_each(|(line, way)| println!("{line}  {}", way.name));
+        for (line, way) in lines.iter().zip(ways) {
+            println!("{line}  {}", way.name);
+        }
         Ok(())
     }
 

@@ -23,7 +23,9 @@ struct Bench<'a> {
 
 impl Drop for Bench<'_> {
     fn drop(&mut self) {
-        self.buffers.drain(..).for_each(|buffer| self.gpu.free(buffer));
+        for buffer in self.buffers.drain(..) {
+            self.gpu.free(buffer);
+        }
     }
 }
 
@@ -46,9 +48,12 @@ impl Bench<'_> {
         let ring = self.own(|gpu| gpu.allocate(2 * slot_bytes))?;
         let mut streams = Vec::new();
         for (ops, start, bytes, ids) in layers {
-            let (from, to) = (self.own(|gpu| gpu.allocate_host(bytes))?, ring.plus(streams.len() % 2 * slot_bytes));
+            let from = self.own(|gpu| gpu.allocate_host(bytes))?;
+            let to = ring.plus(streams.len() % 2 * slot_bytes);
             self.gpu.copy(start, from, bytes)?;
-            tensors[ids].iter_mut().for_each(|at| *at = to.plus(at.offset - start.offset));
+            for at in tensors[ids].iter_mut() {
+                *at = to.plus(at.offset - start.offset);
+            }
             streams.push(Stream { from: Some(from), to, bytes, ops });
         }
         Ok(streams)
@@ -61,15 +66,18 @@ impl Bench<'_> {
             self.gpu.begin(pass)?;
             self.gpu.advance(pass, Limit::NONE).map(|_| began.elapsed().as_secs_f64())
         };
-        let (seconds, mut logits) = ((0..passes).map(run).collect::<Result<_>>()?, vec![0.0; pass.program.vocabulary]);
+        let seconds = (0..passes).map(run).collect::<Result<_>>()?;
+        let mut logits = vec![0.0; pass.program.vocabulary];
         self.gpu.read_logits(0, &mut logits)?;
         Ok((median(seconds), logits.into_iter().map(f32::to_bits).collect()))
     }
 }
 
 pub fn measure(gpu: &mut Gpu, model: &RandomModel, sizes: &Sizes, limits: &Limits) -> Outcome {
-    let (program, uploaded) = (&model.program, upload(gpu, &model.tensors)?);
-    let (mut bench, cache) = (Bench { gpu, buffers: vec![uploaded.buffer] }, &CacheLayout::new(program, KvType::F16));
+    let program = &model.program;
+    let uploaded = upload(gpu, &model.tensors)?;
+    let mut bench = Bench { gpu, buffers: vec![uploaded.buffer] };
+    let cache = &CacheLayout::new(program, KvType::F16);
     let mut moved = uploaded.addresses.clone();
     let streams = bench.move_layers(model, &mut moved)?;
     let pages = bench.own(|gpu| gpu.allocate(sizes.chunk.div_ceil(PAGE_TOKENS) * cache.page_bytes))?;
@@ -93,7 +101,8 @@ pub fn measure(gpu: &mut Gpu, model: &RandomModel, sizes: &Sizes, limits: &Limit
         }
         let (way, goal) =
             if host_layers == HostLayers::Cpu { ("on the CPU", "") } else { ("streamed", " (goal: 1.1x)") };
-        let (milliseconds, ratio) = (seconds * 1e3, seconds / copying.max(resident));
+        let milliseconds = seconds * 1e3;
+        let ratio = seconds / copying.max(resident);
         println!(
             "  {rows:4} rows {way:11}{milliseconds:9.3} ms a pass  {ratio:.2}x the longer of copying and computing{goal}"
         );

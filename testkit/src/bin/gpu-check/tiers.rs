@@ -23,7 +23,8 @@ pub fn check() -> Outcome {
             options.device = card::target().device;
             options.device_index = card::target().index;
             options.quantize = Some(WeightType::Q8_0);
-            (options.host_layers, options.threads) = (host_layers, Some(2));
+            options.host_layers = host_layers;
+            options.threads = Some(2);
         })?;
         let run = |host: &Host| -> Vec<_> { host.run_all(&requests).into_iter().map(answer).collect() };
         let expected = expected.get_or_insert_with(|| run(&host));

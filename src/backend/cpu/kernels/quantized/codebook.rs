@@ -200,7 +200,9 @@ impl Lookup for Loads {
 
     #[inline(always)]
     fn codes<S: Simd, const KIND: usize>(s: S, block: &Indices, quad: usize, half: usize) -> S::I {
-        let (codebook, octet, half) = (Group::<KIND>::CODEBOOK, quad / 2, half % 2);
+        let codebook = Group::<KIND>::CODEBOOK;
+        let octet = quad / 2;
+        let half = half % 2;
         let part = quad % codebook.parts();
         let signs = s.shift_left(s.load_bytes(&block.signs[half]), 3 - octet as u32);
         let codes = if codebook.parts() == 2 {
@@ -293,17 +295,20 @@ mod in_registers {
 
         #[inline(always)]
         fn block<S: Simd, const KIND: usize>(self, _: S, group: &Group<KIND>, block: usize) -> [u8; BLOCK_BYTES] {
-            let (s, codebook) = (self.base(), Group::<KIND>::CODEBOOK);
+            let s = self.base();
+            let codebook = Group::<KIND>::CODEBOOK;
             let table = const { &wide_table(Group::<KIND>::CODEBOOK, Group::<KIND>::CODES) };
             let mut out = [0; BLOCK_BYTES];
             for part in 0..codebook.parts() {
                 let [low, high] = [entry_bytes(self, group, block, part, 0), entry_bytes(self, group, block, part, 1)];
                 for half in 0..2 {
-                    let (entries, signs) = (zip_bytes(s, low[half], high[half]), group.signs(s, block, half));
+                    let entries = zip_bytes(s, low[half], high[half]);
+                    let signs = group.signs(s, block, half);
                     for octet in 0..OCTETS {
                         // The quads of this part's entries.
                         for within in 0..2 / codebook.parts() {
-                            let (quad, step) = (part + within, codebook.level_bits() as u8);
+                            let quad = part + within;
+                            let step = codebook.level_bits() as u8;
                             let start = (16 * (octet / 2) + 8 * within) as u8;
                             let starts = [start, start + step, start + 2 * step, start + 3 * step];
                             let levels = self.windows(entries[octet % 2], starts);
@@ -331,7 +336,9 @@ mod in_registers {
         part: usize,
         byte: usize,
     ) -> [__m512i; 2] {
-        let (s, cells, codebook) = (vbmi.base(), Group::<KIND>::CELLS, Group::<KIND>::CODEBOOK);
+        let s = vbmi.base();
+        let cells = Group::<KIND>::CELLS;
+        let codebook = Group::<KIND>::CODEBOOK;
         let pages = ENTRY_BYTES.0[byte][Group::<KIND>::FIRST_ENTRY..].as_chunks().0;
         let mut found = [[s.splat_int(0); 2]; 8];
         for page in 0..1 << codebook.high_bits() {

@@ -70,7 +70,8 @@ impl<'a, const KIND: usize> Weights for Packed<'a, KIND> {
         #[inline(always)]
         fn plane<S: Simd>(s: S, block: &[u8], plane: Plane, quad: u32, half: usize) -> S::I {
             let Plane { first_cell, bits, shift: to } = plane;
-            let (stored, from) = (cell(s, block, first_cell + (quad % bits) as usize, half), quad / bits * bits);
+            let stored = cell(s, block, first_cell + (quad % bits) as usize, half);
+            let from = quad / bits * bits;
             let moved = if from >= to { s.shift_right(stored, from - to) } else { s.shift_left(stored, to - from) };
             s.and(moved, s.splat_int((field_mask(bits) << to) as i32))
         }

@@ -9,8 +9,8 @@ use crate::weights::packed::GROUP_BLOCKS;
 #[inline(always)]
 pub(super) fn tiles<S: Simd, W: Weights>(s: S, weights: W, group: &[u8], Tokens { inputs, totals }: Tokens) {
     let tiles = tile_count::<S>(inputs.len(), QuantizedTile::<S, W>::TOKENS);
-    let (ahead, lines) =
-        (Prefetcher::line_by_line(group.as_ptr_range().end), group.len().div_ceil(64 * tiles * weights.blocks()));
+    let ahead = Prefetcher::line_by_line(group.as_ptr_range().end);
+    let lines = group.len().div_ceil(64 * tiles * weights.blocks());
     run_tiles::<S, _>(inputs.len(), &mut QuantizedTile { s, weights, inputs, totals, ahead, lines });
 }
 
@@ -35,7 +35,8 @@ impl<S: Simd, W: Weights> Tile for QuantizedTile<'_, S, W> {
 
     #[inline(always)]
     fn run<const HALVES: usize, const TOKENS: usize>(&mut self, half: usize, token: usize) {
-        let (s, weights) = (self.s, &self.weights);
+        let s = self.s;
+        let weights = &self.weights;
         let inputs = &self.inputs[token..][..TOKENS];
         let mut ahead = self.ahead;
         // The tiles of both halves fetch the next tokens' inputs between them.
@@ -102,7 +103,8 @@ const fn run_ends_before<S: Simd, W: Weights>(quad: usize) -> bool {
 /// What a span's sum starts at, which cancels the bias of its codes.
 #[inline(always)]
 fn span_start<S: Simd, W: Weights>(s: S, input: &Int8Block, span: usize) -> S::I {
-    let (offset, offset_bits) = (input.offset(W::SPANS, span), offset_bits::<S>(W::SPANS));
+    let offset = input.offset(W::SPANS, span);
+    let offset_bits = offset_bits::<S>(W::SPANS);
     if W::HAS_MINIMUM {
         s.splat_int(0)
     } else if const { sums_in_pairs::<S, W>() } {
@@ -169,7 +171,8 @@ impl<S: Simd, const HALVES: usize, const TOKENS: usize> Sums<S, HALVES, TOKENS> 
         for h in 0..HALVES {
             let octet = [W::codes(s, at.codes, quad, at.half + h), W::codes(s, at.codes, QUAD, at.half + h)];
             for pair in 0..TOKENS.div_ceil(2) {
-                let (t, other) = (2 * pair, (2 * pair + 1).min(TOKENS - 1));
+                let t = 2 * pair;
+                let other = (2 * pair + 1).min(TOKENS - 1);
                 let inputs = [&at.inputs[t][at.block].codes[4 * quad..], &at.inputs[other][at.block].codes[4 * quad..]];
                 let begins = const { span_ends_before::<W>(QUAD - QUAD % 2) };
                 let sums = if begins { [s.splat_int(0); 2] } else { [self.span[t][h], self.run[t][h]] };
