@@ -1,7 +1,7 @@
 //! Who gets a slot, and who loses one.
 //!
-//! The running sequences stay sorted by priority, and are never more than the slots. A sequence starts only if its pages
-//! fit beside theirs and the pinned ones, or if it would run alone.
+//! The running sequences stay sorted by priority, and are never more than the slots. A sequence starts only if its
+//! pages fit beside theirs and the pinned ones, or if it would run alone.
 
 use super::parked::Holder;
 use super::queue::{Heads, Waiting};

@@ -1,7 +1,7 @@
 //! The CPU back end: [`stages`] cut ops into tasks for the pool, and [`kernels`] do the arithmetic.
 //!
-//! A pass pauses between any two tasks. The cursor names the stage that it has reached, and the tasks that remain of that
-//! stage are kept, so each task runs exactly once.
+//! A pass pauses between any two tasks. The cursor names the stage that it has reached, and the tasks that remain of
+//! that stage are kept, so each task runs exactly once.
 // A new op or weight type must not fall into another's arm.
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
