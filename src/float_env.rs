@@ -45,17 +45,22 @@ mod control {
 mod control {
     use std::arch::asm;
 
-    pub type Word = (u64, u64);
-    pub const DEFAULT: Word = (0, 0);
+    #[derive(Clone, Copy)]
+    pub struct Word {
+        mode: u64,
+        flags: u64,
+    }
+
+    pub const DEFAULT: Word = Word { mode: 0, flags: 0 };
 
     pub fn get() -> Word {
         let (mode, flags);
         // SAFETY: reads two registers that user code may read.
         unsafe { asm!("mrs {}, fpcr", "mrs {}, fpsr", out(reg) mode, out(reg) flags, options(nostack)) };
-        (mode, flags)
+        Word { mode, flags }
     }
 
-    pub fn set((mode, flags): Word) {
+    pub fn set(Word { mode, flags }: Word) {
         // SAFETY: the words are the defaults or came from `get`.
         unsafe { asm!("msr fpcr, {}", "msr fpsr, {}", in(reg) mode, in(reg) flags, options(nostack)) };
     }

@@ -19,7 +19,7 @@ pub(crate) use untyped::{mend_integers, mend_message, mend_schema, mend_tools};
 
 use crate::headroom::claim;
 use crate::interrupt::{self, Interrupt};
-use crate::{Error, Result};
+use crate::{Error, Result, byte_order_mark};
 
 const MAX_VALUES: usize = 1 << 20;
 /// Text that takes about a millisecond to parse.
@@ -87,7 +87,7 @@ pub(crate) fn read<T: DeserializeOwned>(
 }
 
 fn deserialize<T: DeserializeOwned>(text: &[u8]) -> serde_json::Result<T> {
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    let text = byte_order_mark::strip_from_bytes(text);
     let text = &*mend_surrogates(text).map_err(serde_json::Error::custom)?;
     // Parsing from a reader is slower, but can be interrupted.
     if text.len() > QUICK_BYTES && Interrupt::current().is_some() {

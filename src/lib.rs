@@ -18,6 +18,7 @@
 // Parts of the modules are there for those tests alone.
 #![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
 
+mod byte_order_mark;
 mod constraint;
 mod engine;
 mod error;

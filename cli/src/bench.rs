@@ -95,6 +95,12 @@ struct Round {
     spans: Vec<Span>,
 }
 
+/// What a workload has found, and the round whose spans go into the profile.
+struct Measurement {
+    figures: String,
+    round: Round,
+}
+
 fn random_tokens(count: usize) -> Vec<u32> {
     (0..count).map(|_| fastrand::u32(20..250)).collect()
 }
@@ -121,8 +127,11 @@ impl Timer<'_> {
         if self.traces {
             self.engine.start_trace()?;
         }
-        let (start, mut steps) = (Instant::now(), Vec::with_capacity(1 << 16));
-        requests.into_iter().try_for_each(|request| self.engine.submit(request).map(drop))?;
+        let start = Instant::now();
+        let mut steps = Vec::with_capacity(1 << 16);
+        for request in requests {
+            self.engine.submit(request)?;
+        }
         while self.engine.unfinished() > 0 {
             let step_start = Instant::now();
             self.engine.step(self.budget)?;
@@ -166,7 +175,7 @@ impl Bench {
         let mut all_spans = Vec::new();
         for &workload in workloads {
             let name = workload.to_possible_value().expect("none is hidden").get_name().to_owned();
-            let (figures, round) = self.measure(&timer, workload).with_context(|| name.clone())?;
+            let Measurement { figures, round } = self.measure(&timer, workload).with_context(|| name.clone())?;
             writeln!(io::stdout(), "{name:8} {figures}")?;
             if self.profile {
                 print_profile(&round.spans)?;
@@ -181,7 +190,7 @@ impl Bench {
         Ok(rounds.into_iter().min_by_key(|round| round.time).expect("there is at least one round"))
     }
 
-    fn measure(&self, timer: &Timer, workload: Workload) -> Result<(String, Round)> {
+    fn measure(&self, timer: &Timer, workload: Workload) -> Result<Measurement> {
         let load = |requests, prompt, reply, is_cached| Load { requests, prompt, reply, is_cached };
         let load = match workload {
             Workload::Prefill => load(1, 512, 0, false),
@@ -205,20 +214,22 @@ impl Bench {
         };
         let round = self.fastest(|| timer.run(timer.prepare(load)?))?;
         let tokens = load.requests * if load.reply > 0 { load.reply } else { load.prompt };
-        Ok((format!("{:.1} tokens/s", tokens as f64 / round.time.as_secs_f64()), round))
+        let figures = format!("{:.1} tokens/s", tokens as f64 / round.time.as_secs_f64());
+        Ok(Measurement { figures, round })
     }
 
-    fn measure_return(&self, timer: &Timer) -> Result<(String, Round)> {
+    fn measure_return(&self, timer: &Timer) -> Result<Measurement> {
         let session = timer.engine.create_session();
         let turn = |tokens| timer.run(vec![Request { session: Some(session), ..request(random_tokens(tokens), 1) }]);
         let recomputed = self.fastest(|| timer.engine.rewind_session(session, 0).map(|()| turn(2048))?)?.time;
         let parked = self.fastest(|| timer.engine.rewind_session(session, 1).map(|()| turn(1))?)?;
         timer.engine.close_session(session)?;
         let gain = recomputed.div_duration_f64(parked.time);
-        Ok((format!("{:.1?} to the first token, {gain:.0}x sooner than {recomputed:.1?}", parked.time), parked))
+        let figures = format!("{:.1?} to the first token, {gain:.0}x sooner than {recomputed:.1?}", parked.time);
+        Ok(Measurement { figures, round: parked })
     }
 
-    fn measure_frame(&self, timer: &Timer) -> Result<(String, Round)> {
+    fn measure_frame(&self, timer: &Timer) -> Result<Measurement> {
         let with_budget = |budget| {
             self.fastest(|| {
                 let mut requests = timer.prepare(TOWN)?;
@@ -227,7 +238,8 @@ impl Bench {
             })
         };
         let budget = timer.budget.unwrap_or(FRAME_BUDGET);
-        let (free, mut round) = (with_budget(None)?, with_budget(Some(budget))?);
+        let free = with_budget(None)?;
+        let mut round = with_budget(Some(budget))?;
         if let Some(path) = &self.csv {
             let rows = round.steps.iter().enumerate().map(|(step, time)| format!("{step},{}\n", time.as_micros()));
             std::fs::write(path, format!("step,step_us\n{}", rows.collect::<String>()))
@@ -237,30 +249,34 @@ impl Bench {
         let [p50, p99, max] = [50, 99, 100].map(|percent| round.steps[(round.steps.len() * percent).div_ceil(100) - 1]);
         let rate = 100.0 * free.time.div_duration_f64(round.time);
         let steps = format!("steps of {budget:?}: p50 {p50:.2?}, p99 {p99:.2?}, max {max:.2?}");
-        Ok((format!("{steps}, at {rate:.0}% of the unbudgeted rate"), round))
+        let figures = format!("{steps}, at {rate:.0}% of the unbudgeted rate");
+        Ok(Measurement { figures, round })
     }
 
-    fn measure_backlog(&self) -> Result<(String, Round)> {
+    fn measure_backlog(&self) -> Result<Measurement> {
         const PASSES: u32 = 8;
         let engine =
             Engine::create(&engine::Options { slots: 256, log: None, ..self.engine.options()? }, &mut |_| true)?;
-        (0..256 + 10_000).try_for_each(|_| engine.submit(request(random_tokens(1), 1000)).map(drop))?;
+        for _ in 0..256 + 10_000 {
+            engine.submit(request(random_tokens(1), 1000))?;
+        }
         while engine.stats().requests_decoding < 256 && engine.step(None)? > 0 {}
         engine.start_trace()?;
-        (0..PASSES).try_for_each(|_| engine.step(None).map(drop))?;
+        for _ in 0..PASSES {
+            engine.step(None)?;
+        }
         let spans = engine.stop_trace()?;
         let sum = |of_steps| {
             spans.iter().filter(|span| (span.name == "step") == of_steps).map(|span| span.duration).sum::<Duration>()
         };
-        let (time, outside_ops) = (sum(true), sum(true).saturating_sub(sum(false)));
+        let time = sum(true);
+        let outside_ops = time.saturating_sub(sum(false));
         let share = 100.0 * outside_ops.div_duration_f64(time);
-        Ok((
-            format!("{:.0?} of a pass of {:.1?}: {share:.2}%", outside_ops / PASSES, time / PASSES),
-            Round { time, steps: Vec::new(), spans },
-        ))
+        let figures = format!("{:.0?} of a pass of {:.1?}: {share:.2}%", outside_ops / PASSES, time / PASSES);
+        Ok(Measurement { figures, round: Round { time, steps: Vec::new(), spans } })
     }
 
-    fn measure_load(&self, timer: &Timer) -> Result<(String, Round)> {
+    fn measure_load(&self, timer: &Timer) -> Result<Measurement> {
         let options = engine::Options { log: None, ..self.engine.options()? };
         let round = self.fastest(|| {
             let start = Instant::now();
@@ -268,18 +284,22 @@ impl Bench {
             let round = Timer { engine: &engine, ..*timer }.run(vec![request(random_tokens(1), 1)])?;
             Ok(Round { time: start.elapsed(), ..round })
         })?;
-        Ok((format!("{:.1?} to the first token", round.time), round))
+        let figures = format!("{:.1?} to the first token", round.time);
+        Ok(Measurement { figures, round })
     }
 }
 
 fn print_profile(spans: &[Span]) -> io::Result<()> {
     let mut totals = BTreeMap::<&str, Duration>::new();
-    spans.iter().for_each(|span| *totals.entry(span.name).or_default() += span.duration);
+    for span in spans {
+        *totals.entry(span.name).or_default() += span.duration;
+    }
     let all = totals.remove("step").unwrap_or_default();
     totals.insert("the rest of the steps", all.saturating_sub(totals.values().sum()));
     let mut totals = Vec::from_iter(totals);
     totals.sort_by_key(|&(_, time)| std::cmp::Reverse(time));
-    totals.iter().try_for_each(|(name, time)| {
-        writeln!(io::stdout(), "  {:5.1}% {time:10.2?}  {name}", 100.0 * time.div_duration_f64(all))
-    })
+    for (name, time) in totals {
+        writeln!(io::stdout(), "  {:5.1}% {time:10.2?}  {name}", 100.0 * time.div_duration_f64(all))?;
+    }
+    Ok(())
 }

@@ -55,7 +55,8 @@ impl Chat {
         })?;
         let session = engine.session();
         session.configure(Request { system_message: self.system.clone(), ..Request::default() })?;
-        let (mut lines, mut dropped_messages) = (Lines::new(io::stdin()), 0);
+        let mut lines = Lines::new(io::stdin());
+        let mut dropped_messages = 0;
         if io::stdin().is_terminal() {
             note("Ctrl-C stops a reply; Ctrl-D ends the chat");
         }

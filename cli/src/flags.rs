@@ -152,7 +152,8 @@ impl EngineFlags {
             (path, Some(offset)) => Source::Range { path, offset, bytes: None },
             (path, None) => Source::Path(path),
         };
-        let (defaults, preset) = (Options::new(source), self.batch_preset);
+        let defaults = Options::new(source);
+        let preset = self.batch_preset;
         Ok(Options {
             chat_template,
             speculation,
@@ -216,18 +217,24 @@ impl EngineFlags {
 pub struct AdapterFlags {
     /// Loads a LoRA adapter, a PEFT folder or a GGUF file, for requests to name; may be repeated
     #[arg(long, value_name = "NAME=PATH", value_parser = named_path)]
-    adapter: Vec<(String, PathBuf)>,
+    adapter: Vec<NamedPath>,
 }
 
-fn named_path(text: &str) -> Result<(String, PathBuf)> {
+#[derive(Clone)]
+struct NamedPath {
+    name: String,
+    path: PathBuf,
+}
+
+fn named_path(text: &str) -> Result<NamedPath> {
     let (name, path) = text.split_once('=').context("give it a name, as in pirate=adapters/pirate")?;
-    Ok((name.into(), path.into()))
+    Ok(NamedPath { name: name.into(), path: path.into() })
 }
 
 impl AdapterFlags {
     pub fn load(&self, engine: &Engine) -> Result<Adapters> {
         let mut adapters = Adapters::new();
-        for (name, path) in &self.adapter {
+        for NamedPath { name, path } in &self.adapter {
             ensure!(
                 adapters.insert(name.clone(), engine.load_adapter(path)?).is_none(),
                 "two adapters are named {name}"

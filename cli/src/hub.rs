@@ -156,9 +156,14 @@ impl<'a> Model<'a> {
         if let Some(missing) = required.find(|file| !self.listing.has(file)) {
             return Err(self.lacks(missing));
         }
-        self.settings().iter().try_for_each(|file| self.save(client, file))?;
+        for file in self.settings() {
+            self.save(client, file)?;
+        }
         self.check_headers(client, &weights)?;
-        weights.iter().try_for_each(|file| self.save(client, file))
+        for file in &weights {
+            self.save(client, file)?;
+        }
+        Ok(())
     }
 
     fn check_headers(&self, client: &Client, weights: &BTreeSet<String>) -> Result<()> {

@@ -22,7 +22,8 @@ impl Inspect {
         let options = self.engine.options()?;
         let plan = engine::plan(&options)?;
         let description = engine::describe(&options)?;
-        let (info, mut output) = (&description.model, io::stdout());
+        let info = &description.model;
+        let mut output = io::stdout();
         if self.json {
             let model = json!({
                 "name": info.name,
@@ -61,6 +62,9 @@ impl Inspect {
             ("  layers resident, idle", layers(plan.layers_fit_idle)),
             ("  layers resident, full", layers(plan.layers_fit_full)),
         ];
-        Ok(rows.iter().try_for_each(|(name, value)| writeln!(output, "{name:25}{value}"))?)
+        for (name, value) in rows {
+            writeln!(output, "{name:25}{value}")?;
+        }
+        Ok(())
     }
 }

@@ -24,13 +24,16 @@ static ALONE: LazyLock<[Vec<Completion>; 4]> =
 
 /// Returns a request that it has submitted, with its place in `REQUESTS` if nothing else goes into its reply.
 fn call(host: &Host, [function, a, b]: [u8; 3]) -> Option<(RequestId, Option<usize>)> {
-    let (id, session, layers) =
-        (RequestId(a.into()), SessionId(u64::from(a % 4)), usize::from(a % 3)..usize::from(a / 3 % 7));
+    let id = RequestId(a.into());
+    let session = SessionId(u64::from(a % 4));
+    let layers = usize::from(a % 3)..usize::from(a / 3 % 7);
     match function % 16 {
         0..3 => {
             let index = usize::from(a) % REQUESTS.len();
             let session = (b & 1 == 1).then_some(SessionId(u64::from(b >> 6)));
-            let (pin, stream, priority) = (b & 2 > 0, b & 4 > 0, i32::from(b >> 3 & 3));
+            let pin = b & 2 > 0;
+            let stream = b & 4 > 0;
+            let priority = i32::from(b >> 3 & 3);
             let request = Request { session, pin, stream, priority, ..REQUESTS[index].clone() };
             return Some((accepted(host.submit(request))?, session.is_none().then_some(index)));
         }

@@ -11,7 +11,8 @@ const DATA_BYTES: usize = 2 << 20;
 libfuzzer_sys::fuzz_target!(
     init: for name in tiny_gguf::NAMES {
         let gguf = Gguf::new(name, if name == "llama" { WeightType::Q8_0 } else { WeightType::F32 });
-        let (file, data) = (gguf.to_bytes(), gguf.tensors.iter().map(|tensor| tensor.bytes.len()).sum::<usize>());
+        let file = gguf.to_bytes();
+        let data = gguf.tensors.iter().map(|tensor| tensor.bytes.len()).sum::<usize>();
         write_seed(name, &file[..file.len() - data]);
     },
     |header: &[u8]| {

@@ -45,7 +45,9 @@ fn write_seeds() {
         json!({"prompt": "a", "continuations": ["b", "cd"]}),
         json!({"prompt": "a", "pooling": "mean", "normalize": false}),
     ];
-    seeds.iter().enumerate().for_each(|(index, seed)| write_seed(&index.to_string(), seed.to_string()));
+    for (index, seed) in seeds.iter().enumerate() {
+        write_seed(&index.to_string(), seed.to_string());
+    }
 }
 
 libfuzzer_sys::fuzz_target!(init: write_seeds(), |line: &[u8]| {

@@ -18,7 +18,7 @@ use crate::system::on_stack;
 use crate::text::channels::Answer;
 use crate::text::{Reasoning, Text};
 use crate::tools::Toolset;
-use crate::{ErrorKind, Result, interrupt, schema};
+use crate::{ErrorKind, Result, byte_order_mark, interrupt, schema};
 
 /// llguidance recurses through rules and brackets. The deepest grammars take under half of this.
 const STACK_BYTES_PER_SOURCE_BYTE: usize = 4096;
@@ -212,10 +212,9 @@ fn reasoning_grammar(Reasoning { open, close, separator }: Reasoning, has_constr
 
 fn to_lark(constraint: &Constraint, detail: Detail) -> Result<String> {
     let mut lark = Lark::with_detail(detail);
-    let clean = |text: &str| text.trim_start_matches('\u{feff}').to_owned();
     let start = match constraint {
-        Constraint::Lark(source) => return Ok(clean(source)),
-        Constraint::Gbnf(source) => gbnf::translate(&clean(source), &mut lark)?,
+        Constraint::Lark(source) => return Ok(byte_order_mark::strip(source).to_owned()),
+        Constraint::Gbnf(source) => gbnf::translate(byte_order_mark::strip(source), &mut lark)?,
         Constraint::JsonSchema(json) => lark.json(&schema::parse(json)?)?,
         // `\d` and `\w` are ASCII, as in JSON Schema.
         Constraint::Regex(pattern) => format!("/{}/", regex_to_lark(&format!("(?:{pattern})"), "dw")),

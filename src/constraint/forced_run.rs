@@ -21,7 +21,8 @@ pub fn check(parser: &mut TokenParser) -> Result<()> {
         return Ok(());
     }
     // Only a parser that has taken the bytes can tell whether the reply may end after them.
-    let (mut ahead, trie) = (parser.parser.clone(), parser.token_env.tok_trie());
+    let mut ahead = parser.parser.clone();
+    let trie = parser.token_env.tok_trie();
     let most_bytes = ahead.get_bytes().len() + MAX_FORCED_BYTES;
     let most_items = ahead.stats().all_items + MAX_FORCED_ITEMS;
     while ahead.get_bytes().len() <= most_bytes && ahead.stats().all_items <= most_items {

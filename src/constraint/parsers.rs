@@ -62,7 +62,8 @@ impl ParserMaker {
     }
 
     pub fn parser(&self, grammar: TopLevelGrammar) -> Result<TokenParser> {
-        let (vocabulary, limits) = (&self.blank.token_env, &self.blank.limits);
+        let vocabulary = &self.blank.token_env;
+        let limits = &self.blank.limits;
         // llguidance refuses some grammars with a panic, which its own wrapper turns into an error without printing.
         let compiled = panic_utils::catch_unwind(AssertUnwindSafe(|| {
             let source = GrammarInit::Serialized(grammar);
@@ -186,7 +187,9 @@ mod tests {
         grammars.push(TopLevelGrammar::from_regex("[^\"]{0,45}"));
         for grammar in grammars.iter().cycle().take(40) {
             let mut parsers = [ours.parser(grammar.clone()).unwrap(), theirs.create_parser(grammar.clone()).unwrap()];
-            parsers.iter_mut().for_each(TokenParser::start_without_prompt);
+            for parser in &mut parsers {
+                parser.start_without_prompt();
+            }
             for _ in 0..30 {
                 let [got, expected] = parsers.each_mut().map(|parser| parser.compute_mask().unwrap().to_list());
                 assert_eq!(got, expected);

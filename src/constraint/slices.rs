@@ -35,7 +35,8 @@ impl Slices {
         let mut slices = Vec::new();
         for pattern in patterns() {
             let mut regex = Regex::new(&pattern).expect("our patterns are valid");
-            let (mut tokens, mut others) = (trie.alloc_token_set(), trie.alloc_token_set());
+            let mut tokens = trie.alloc_token_set();
+            let mut others = trie.alloc_token_set();
             for token in 0..trie.vocab_size() as u32 {
                 interrupt::check_at(token as usize)?;
                 let set = if regex.is_match_bytes(trie.token(token)) { &mut tokens } else { &mut others };

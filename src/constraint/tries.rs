@@ -97,9 +97,11 @@ mod tests {
 
     #[test]
     fn a_build_blocks_no_other_call_and_one_that_fails_is_made_again() {
-        let (shared, raised) = (&SharedTries::default(), Interrupt::default());
+        let shared = &SharedTries::default();
+        let raised = Interrupt::default();
         raised.raise();
-        let ((start, started), (go_on, may_go_on)) = (channel(), channel());
+        let (start, started) = channel();
+        let (go_on, may_go_on) = channel();
         std::thread::scope(|scope| {
             let builder = scope.spawn(move || {
                 shared.get_or_build(|| {

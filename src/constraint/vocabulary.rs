@@ -16,7 +16,8 @@ impl Vocabulary {
     /// Control tokens and markers come only where a grammar names them, never as part of its text.
     pub fn new(text: Arc<Text>, tokens: usize, end_token: u32) -> Result<Self> {
         let word = |token: u32| {
-            let (bytes, spelling) = (text.token_bytes(token), text.vocabulary().spelling(token));
+            let bytes = text.token_bytes(token);
+            let spelling = text.vocabulary().spelling(token);
             let is_structure = bytes.is_empty()
                 || text.end_tokens().contains(&token)
                 || text.marks_reasoning(token)

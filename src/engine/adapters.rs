@@ -10,7 +10,7 @@ use crate::Result;
 use crate::backend::{Adapted, PackedAdapter};
 use crate::error::{ensure, error};
 use crate::kv::Scope;
-use crate::model::{ModelKind, Source};
+use crate::model::{FittedAdapter, ModelKind, Source};
 use crate::runner::LoadedAdapter;
 use crate::system::on_large_stack;
 
@@ -92,7 +92,7 @@ impl Engine {
         let is_decoder = shared.info.model.kind == ModelKind::Decoder;
         ensure!(is_decoder, Unsupported, "adapters are not supported for encoders and rerankers");
         let source = source.into();
-        let (factors, fingerprint) = on_large_stack(|| shared.adapter_targets.read(&source))?;
+        let FittedAdapter { factors, fingerprint } = on_large_stack(|| shared.adapter_targets.read(&source))?;
         let packed = PackedAdapter::new(factors);
         self.driver.between_steps(|stepper| {
             let bytes = stepper.runner.backend().allocated_size(packed.bundle.bytes());

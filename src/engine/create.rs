@@ -47,13 +47,14 @@ impl DraftModel {
     fn read(options: &Options) -> Result<Option<Self>> {
         let Some(source) = &options.draft_model else { return Ok(None) };
         let (model, text) = read_model(source, options, None).map_err(of_draft)?;
-        let (text, _fingerprint) = on_large_stack(|| text.read()).map_err(of_draft)?;
+        let text = on_large_stack(|| text.read()).map_err(of_draft)?.text;
         Ok(Some(Self { model, text }))
     }
 
     fn check_tokenizer(&self, main: &Model) -> Result<()> {
         for id in 0..main.program.vocabulary as u32 {
-            let (own, mains) = (self.text.token_bytes(id), main.text.token_bytes(id));
+            let own = self.text.token_bytes(id);
+            let mains = main.text.token_bytes(id);
             ensure!(
                 own == mains || own.is_empty() || mains.is_empty(),
                 InvalidArgument,

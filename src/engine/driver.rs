@@ -284,7 +284,8 @@ impl Driver {
         while goes_on(&shared.mailbox()) {
             let Stepped { outcome, spent } = self.work_for(duty.slice(), StepMode::Background)?;
             let now = shared.clock.now();
-            let rest = duty.rest_after(now - std::mem::replace(&mut counted_until, now), spent);
+            let rest = duty.rest_after(now - counted_until, spent);
+            counted_until = now;
             // A change of the duty that came before the step is already counted in `changes`.
             if let Outcome::Idle { changes, until_us } = outcome
                 && goes_on(&shared.mailbox())

@@ -77,7 +77,9 @@ impl Embedding {
             Pooling::Mean => prompt_len as f64,
             Pooling::First | Pooling::Last => 1.0,
         };
-        sum.iter_mut().for_each(|x| *x = (f64::from(*x) / divisor) as f32);
+        for x in sum.iter_mut() {
+            *x = (f64::from(*x) / divisor) as f32;
+        }
     }
 }
 

@@ -128,7 +128,9 @@ impl Options {
     }
 
     pub(super) fn log(&self, level: LogLevel, message: &str) {
-        self.log.iter().for_each(|log| log(level, message));
+        if let Some(log) = &self.log {
+            log(level, message);
+        }
     }
 
     pub(super) fn check_speculation(&self, speculation: Speculation) -> Result<()> {

@@ -367,7 +367,9 @@ impl ReplyState {
     /// Says why the ended reply does not fit its schemas. It is too slow for a step.
     pub fn check_schemas(&self, finish: &Finish) -> Result<(), String> {
         if let Some(toolset) = &self.settings.toolset {
-            self.calls.iter().try_for_each(|call| toolset.check(call))?;
+            for call in &self.calls {
+                toolset.check(call)?;
+            }
         }
         if self.is_call_cut {
             return Err("tools: the reply was cut short before its call was whole".to_owned());

@@ -237,7 +237,9 @@ impl Request {
         within("top_logprobs", self.top_logprobs, 0, MAX_TOP_TOKENS.min(vocabulary))?;
         within("n", self.n, 1, MAX_REPLIES)?;
         ensure!(self.n == 1 || self.session.is_none(), InvalidArgument, "a session's turn has one reply; n must be 1");
-        self.constraint.iter().try_for_each(Constraint::check)?;
+        if let Some(constraint) = &self.constraint {
+            constraint.check()?;
+        }
         if let Some(tools) = self.tools.as_ref().filter(|tools| !tools.json.is_empty()) {
             ensure!(self.is_chat(), InvalidArgument, "tools need a chat, not raw text or tokens");
             crate::lark::check_size("tools", tools.json.len())?;

@@ -84,13 +84,8 @@ impl SequenceData {
                 let _room = claim(ReplyState::bytes_needed(generation, job.prompt_len, expected_tokens), "the reply")?;
                 job.tokens.reserve_exact(expected_tokens + MAX_DRAFT_TOKENS);
                 job.draft.reserve_exact(MAX_DRAFT_TOKENS);
-                Produced::Reply(Box::new(ReplyState::new(
-                    generation.clone(),
-                    index,
-                    &job.tokens,
-                    text,
-                    expected_tokens,
-                )))
+                let reply = ReplyState::new(generation.clone(), index, &job.tokens, text, expected_tokens);
+                Produced::Reply(Box::new(reply))
             }
             Task::Score { .. } => Produced::Score { logprob: 0.0 },
             &Task::Embed(settings) => Produced::Embedding { settings, sum: vec![0.0; width] },
@@ -180,7 +175,9 @@ impl SequenceData {
         let finish = match check_finite(sum) {
             Err(cause) => Some(Finish::Failed(cause)),
             Ok(()) if chunk.positions.end == job.prompt_len => {
-                sum.iter_mut().for_each(|x| *x *= scale);
+                for x in sum.iter_mut() {
+                    *x *= scale;
+                }
                 settings.finish(sum, job.prompt_len);
                 if let Task::Rerank { classifier, .. } = &self.request.task {
                     self.produced = Produced::Relevance(classifier.score(sum));

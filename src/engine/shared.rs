@@ -1,8 +1,10 @@
 //! What the host's threads and the engine's own have in common: the model's facts, and the mailbox with its signals.
+//!
+//! Whoever changes the mailbox unlocks it through [`Shared::announce`] or a call that ends in that, if the change may
+//! give a sleeping thread something to do. Wakers are called only once the lock has been released.
 
 use std::hash::RandomState;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -76,7 +78,9 @@ impl Shared {
         let wakers = std::mem::take(&mut mailbox.events.due_wakers);
         let has_work = mailbox.preparation.needs_a_thread();
         drop(mailbox);
-        wakers.into_iter().for_each(Waker::wake);
+        for waker in wakers {
+            waker.wake();
+        }
         if has_events {
             self.events_arrived.notify_all();
         }

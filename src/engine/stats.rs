@@ -1,4 +1,6 @@
 //! What the engine has done and what it holds.
+//!
+//! The [`Meter`] lies in the mailbox and keeps plain counts. Rates and percentiles are worked out when it is read.
 
 use serde::Serialize;
 
@@ -169,7 +171,8 @@ impl Histogram {
     }
 
     fn percentile(&self, percent: u64) -> u64 {
-        let (wanted, mut seen) = ((self.count * percent).div_ceil(100), 0);
+        let wanted = (self.count * percent).div_ceil(100);
+        let mut seen = 0;
         let bucket = self.buckets.iter().position(|count| {
             seen += count;
             seen >= wanted
@@ -179,9 +182,8 @@ impl Histogram {
         (((bucket - shift * 64 + 1) << shift) - 1).min(self.max_us)
     }
 
-    /// The mean, the median and the 99th percentile.
-    fn summary(&self) -> (u64, u64, u64) {
-        (self.sum_us / self.count.max(1), self.percentile(50), self.percentile(99))
+    fn mean(&self) -> u64 {
+        self.sum_us / self.count.max(1)
     }
 }
 
@@ -213,7 +215,9 @@ impl Meter {
             self.first_token.record(waited_us);
         } else {
             self.decode_tokens += count as u64;
-            (0..count).for_each(|_| self.between_tokens.record(waited_us / count as u64));
+            for _ in 0..count {
+                self.between_tokens.record(waited_us / count as u64);
+            }
         }
     }
 
@@ -235,11 +239,16 @@ impl Meter {
         stats.draft_acceptance_rate = ratio(stats.draft_tokens_accepted, stats.draft_tokens as f64);
         stats.prefix_hit_rate =
             ratio(stats.prefix_cached_tokens, (stats.prefix_cached_tokens + stats.prefill_tokens) as f64);
-        (stats.first_token_us_mean, stats.first_token_us_p50, stats.first_token_us_p99) = self.first_token.summary();
-        (stats.between_tokens_us_mean, stats.between_tokens_us_p50, stats.between_tokens_us_p99) =
-            self.between_tokens.summary();
-        (_, stats.step_us_p50, stats.step_us_p99) = self.steps.summary();
-        (stats.steps, stats.step_us_max) = (self.steps.count, self.steps.max_us);
+        stats.first_token_us_mean = self.first_token.mean();
+        stats.first_token_us_p50 = self.first_token.percentile(50);
+        stats.first_token_us_p99 = self.first_token.percentile(99);
+        stats.between_tokens_us_mean = self.between_tokens.mean();
+        stats.between_tokens_us_p50 = self.between_tokens.percentile(50);
+        stats.between_tokens_us_p99 = self.between_tokens.percentile(99);
+        stats.steps = self.steps.count;
+        stats.step_us_p50 = self.steps.percentile(50);
+        stats.step_us_p99 = self.steps.percentile(99);
+        stats.step_us_max = self.steps.max_us;
         stats
     }
 }
@@ -252,9 +261,12 @@ mod tests {
     fn percentiles_are_at_most_two_percent_above_the_sorted_value() {
         for scale in [1, 7, 2000, 3_000_000] {
             let mut histogram = Histogram::default();
-            (1..=1000).for_each(|value| histogram.record(value * scale));
+            for value in 1..=1000 {
+                histogram.record(value * scale);
+            }
             for percent in [1, 50, 99, 100] {
-                let (got, exact) = (histogram.percentile(percent), percent * 10 * scale);
+                let got = histogram.percentile(percent);
+                let exact = percent * 10 * scale;
                 assert!((exact..=exact + exact / 50).contains(&got), "{got} for {exact}");
             }
         }

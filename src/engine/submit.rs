@@ -132,7 +132,7 @@ impl Engine {
             && !builds_list
             && request.continuations.is_empty()
             && matches!(&request.prompt, Prompt::Tokens(tokens) if tokens.len() <= INLINE_TOKENS);
-        let urgency = Urgency { priority: request.priority, id: SequenceId { request: id, index: 0 } };
+        let urgency = Urgency::of_request(request.priority, id);
         let submitted = Submitted { id, request, arrival_us, past, bytes, scope };
         if is_quick {
             drop(mailbox);

@@ -129,7 +129,9 @@ fn convert(completion: Completion, next: *const EngineCompletion, loan: &mut Loa
         Finish::SchemaMismatch => (ENGINE_FINISH_SCHEMA_MISMATCH, None),
         Finish::Failed(error) => (ENGINE_FINISH_FAILED, Some(error)),
     };
-    let (top, calls, scores) = (completion.top_logprobs.concat(), completion.tool_calls, completion.scores);
+    let top = completion.top_logprobs.concat();
+    let calls = completion.tool_calls;
+    let scores = completion.scores;
     let prompt_top = completion.prompt_top_logprobs.concat();
     let calls_json = calls.iter().map(ToolCall::to_json).collect::<serde_json::Value>().to_string();
     let (names, arguments): (Vec<_>, Vec<_>) =

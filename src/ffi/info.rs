@@ -79,7 +79,9 @@ pub extern "C" fn engine_info(
     error: Option<&mut *const c_char>,
 ) -> EngineStatus {
     with_engine(engine, error, |engine| {
-        let (output, info, mut loan) = (required("info", info)?, engine.info(), Loan::default());
+        let output = required("info", info)?;
+        let info = engine.info();
+        let mut loan = Loan::default();
         let own_pooling = POOLINGS.iter().find(|&&(_, pooling)| pooling == Some(info.model.embedding.pooling));
         let result = EngineInfo {
             size: size_of::<EngineInfo>() as u64,
@@ -127,7 +129,8 @@ pub unsafe extern "C" fn engine_tokenize(
 ) -> EngineStatus {
     with_engine(engine, error, |engine| {
         // SAFETY: the text comes with its length.
-        let (text, tokens) = (unsafe { input::text("text", text, text_len) }?, required("tokens", tokens)?);
+        let text = unsafe { input::text("text", text, text_len) }?;
+        let tokens = required("tokens", tokens)?;
         let options = Encode { add_start: add_start != 0, parse_special: parse_special != 0 };
         *tokens = lend_items(engine.tokenize(text, options)?, token_count);
         Ok(())

@@ -60,7 +60,8 @@ pub unsafe fn texts(
     (strings, lens, count): (*const *const c_char, *const u64, u64),
     most: usize,
 ) -> Result<Option<Vec<String>>> {
-    let (item, mut bytes) = (format!("a string in {name}"), 0);
+    let item = format!("a string in {name}");
+    let mut bytes = 0;
     let read = |(&string, len)| {
         // SAFETY: passed on from the caller.
         let string = unsafe { owned_text(&item, string, len) }?;

@@ -316,7 +316,8 @@ pub(super) unsafe fn read(options: *const EngineOptions) -> Result<(Options, Opt
 }
 
 unsafe fn read_source(given: &EngineOptions) -> Result<Source> {
-    let (offset, bytes) = (given.model_offset, if_set(given.model_byte_count));
+    let offset = given.model_offset;
+    let bytes = if_set(given.model_byte_count);
     if let Some(on_read) = given.on_read {
         let is_alone = given.model.is_null() && given.model_bytes.is_null() && offset == 0;
         ensure!(
@@ -361,13 +362,15 @@ pub(super) fn budget(vram_bytes: u64, ram_bytes: u64) -> Budget {
 }
 
 fn log(given: &EngineOptions) -> Option<Log> {
-    let (on_log, user_data) = (given.on_log?, given.user_data.expose_provenance());
+    let on_log = given.on_log?;
+    let user_data = given.user_data.expose_provenance();
     Some(Arc::new(move |level, message| {
         let level = match level {
             LogLevel::Warning => ENGINE_LOG_WARNING,
             LogLevel::Info => ENGINE_LOG_INFO,
         };
-        let (terminated, user_data) = (format!("{message}\0"), ptr::with_exposed_provenance_mut(user_data));
+        let terminated = format!("{message}\0");
+        let user_data = ptr::with_exposed_provenance_mut(user_data);
         // SAFETY: the host's function, which the header says is called on any thread.
         call_back(|| unsafe { on_log(user_data, level, terminated.as_ptr().cast(), message.len() as u64) });
     }))

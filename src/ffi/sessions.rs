@@ -155,8 +155,10 @@ pub extern "C" fn engine_session_info(
     error: Option<&mut *const c_char>,
 ) -> EngineStatus {
     with_engine(engine, error, |engine| {
-        let (output, info) = (required("info", info)?, engine.session_info(SessionId(session))?);
-        let (messages, mut loan) = (serde_json::Value::Array(info.messages).to_string(), Loan::default());
+        let output = required("info", info)?;
+        let info = engine.session_info(SessionId(session))?;
+        let messages = serde_json::Value::Array(info.messages).to_string();
+        let mut loan = Loan::default();
         let result = EngineSessionInfo {
             size: size_of::<EngineSessionInfo>() as u64,
             turns: info.turns as u64,

@@ -40,7 +40,8 @@ fn check_pointer<T: Versioned>(pointer: *const T) -> Result<()> {
 }
 
 fn check_size<T: Versioned>(size: u64) -> Result<usize> {
-    let (name, is_possible) = (T::NAME, (8..=MAX_STRUCT_BYTES).contains(&size) && size.is_multiple_of(8));
+    let name = T::NAME;
+    let is_possible = (8..=MAX_STRUCT_BYTES).contains(&size) && size.is_multiple_of(8);
     ensure!(is_possible, InvalidArgument, "the size of the {name} is {size}; set it to sizeof({name})");
     Ok(size as usize)
 }

@@ -97,7 +97,9 @@ pub fn fold(character: char, mut emit: impl FnMut(u8)) {
         _ => decompose_compatible(character, |part| {
             // Only the upper case joins `ς` with `σ`, and `ß` with `ss`.
             for folded in part.to_lowercase().flat_map(char::to_uppercase).flat_map(char::to_lowercase) {
-                folded.encode_utf8(&mut [0; 4]).bytes().for_each(&mut emit);
+                for byte in folded.encode_utf8(&mut [0; 4]).bytes() {
+                    emit(byte);
+                }
             }
         }),
     }

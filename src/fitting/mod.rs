@@ -110,7 +110,9 @@ pub fn encode_chat(chat: Chat, prompt_end: PromptEnd, toolset: Option<&Toolset>,
     }
     let has_tools = toolset.is_some() || messages.iter().any(Message::concerns_tools);
     if has_tools && text.chat_template().contains("message.thinking") {
-        messages.iter_mut().for_each(Message::copy_reasoning_to_thinking);
+        for message in &mut messages {
+            message.copy_reasoning_to_thinking();
+        }
     }
 
     let repairs = fitter.find_repairs(&Outline::of(&messages))?;
@@ -179,7 +181,9 @@ impl Fitter<'_> {
             messages = calls::one_call_a_message(messages);
         }
         if knows_no_tools || has(Repair::CallsIntoText) {
-            messages.iter_mut().for_each(|message| calls::move_into_text(message, self.format));
+            for message in &mut messages {
+                calls::move_into_text(message, self.format);
+            }
         }
         if knows_no_tools || has(Repair::ResultsToUser) {
             messages = calls::results_to_user(messages, calls::Results::All);
@@ -192,7 +196,9 @@ impl Fitter<'_> {
             tool_list::describe(&tools, self.format, &mut messages);
         }
         if has(Repair::CompleteTools) {
-            tools.iter_mut().flatten().for_each(tool_list::complete);
+            for tool in tools.iter_mut().flatten() {
+                tool_list::complete(tool);
+            }
         }
 
         if has(Repair::JoinSystemMessages) {

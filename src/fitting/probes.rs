@@ -73,7 +73,8 @@ impl Fitter<'_> {
     fn leaves_second_reply_unopened(&self) -> Result<bool> {
         let chat = [("user", ASKED), ("assistant", ANSWERED), ("assistant", ADDED)];
         let has_openings = self.probe(&chat[..1], true)? != self.probe(&chat[..1], false)?;
-        let (one, two) = (self.probe(&chat[..2], false)?, self.probe(&chat, false)?);
+        let one = self.probe(&chat[..2], false)?;
+        let two = self.probe(&chat, false)?;
         let after_first = |prompt: &str| prompt.split_once(ANSWERED).map(|(_, rest)| rest.to_owned());
         let ending_and_second = after_first(&one).map(|ending| ending + ADDED);
         Ok(has_openings && after_first(&two).zip(ending_and_second).is_some_and(|(got, bare)| got.starts_with(&bare)))

@@ -30,7 +30,8 @@ fn fill(object: &mut Value, name: &str, default: Value) {
 /// template takes a system message, so none is added.
 pub fn describe(tools: &[Value], format: &Format, messages: &mut Vec<Message>) {
     let functions: Vec<_> = tools.iter().map(|tool| tool["function"].to_string()).collect();
-    let (functions, call) = (functions.join("\n"), example_call(format));
+    let functions = functions.join("\n");
+    let call = example_call(format);
     let mut description = Message::new(Role::User, "");
     description.push_own(&format!("You can call these functions:\n{functions}\n\nTo call one, reply with:\n{call}"));
     if messages.first().is_some_and(|first| first.role.is_system() || first.role == Role::User) {

@@ -9,7 +9,10 @@ use super::{mend_integer, mend_list, mend_object};
 /// Mends the keywords of a JSON Schema whose type is known, at any depth.
 pub fn mend_schema(schema: &mut Value) {
     if let Value::Array(schemas) = schema {
-        return schemas.iter_mut().for_each(mend_schema);
+        for schema in schemas {
+            mend_schema(schema);
+        }
+        return;
     }
     let Value::Object(keywords) = schema else { return };
     let types = keywords.get("type").map_or(&[][..], one_or_many);
@@ -80,8 +83,16 @@ pub fn mend_message(message: &mut Value) {
 /// Makes an integer of every whole number. This suits a template's variables, whose numbers count things.
 pub fn mend_integers(value: &mut Value) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(mend_integers),
-        Value::Object(members) => members.values_mut().for_each(mend_integers),
+        Value::Array(items) => {
+            for item in items {
+                mend_integers(item);
+            }
+        }
+        Value::Object(members) => {
+            for member in members.values_mut() {
+                mend_integers(member);
+            }
+        }
         _ => mend_integer(value),
     }
 }

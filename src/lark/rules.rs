@@ -61,7 +61,9 @@ impl Rules {
         for (rule, options) in self.options.iter().enumerate() {
             for option in options {
                 let needs: Vec<Rule> = option.iter().flat_map(Symbol::needs).collect();
-                needs.iter().for_each(|&Rule(needed)| users[needed].push(unmet.len()));
+                for &Rule(needed) in needs.iter() {
+                    users[needed].push(unmet.len());
+                }
                 unmet.push((rule, needs.len()));
                 found.extend(needs.is_empty().then_some(rule));
             }

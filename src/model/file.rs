@@ -4,13 +4,12 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use crate::Result;
 use crate::error::{ensure, error};
 use crate::weights::FileBytes;
+use crate::{Result, byte_order_mark};
 
 /// For settings, indexes and tensor headers.
 pub const MAX_SETTINGS_BYTES: usize = 8 << 20;
-const BYTE_ORDER_MARK: &str = "\u{FEFF}";
 
 pub fn open(path: &Path) -> Result<FileBytes> {
     let bytes = FileBytes::open(path)?;
@@ -19,7 +18,7 @@ pub fn open(path: &Path) -> Result<FileBytes> {
 
 pub fn refuse_stand_ins(bytes: &FileBytes, name: impl std::fmt::Display) -> Result<()> {
     let start = String::from_utf8_lossy(&bytes.read_start(256)?).to_ascii_lowercase();
-    let start = start.trim_start_matches(BYTE_ORDER_MARK).trim_start();
+    let start = byte_order_mark::strip(&start).trim_start();
     ensure!(
         !start.starts_with("version https://git-lfs"),
         BadFile,
@@ -35,11 +34,12 @@ pub fn refuse_stand_ins(bytes: &FileBytes, name: impl std::fmt::Display) -> Resu
 
 /// Hands a text file, without any byte order mark, to `parse`.
 pub fn read_text<T>(path: &Path, max_bytes: usize, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-    let (bytes, name) = (open(path)?, path.display());
+    let bytes = open(path)?;
+    let name = path.display();
     ensure!(bytes.len() <= max_bytes, BadFile, "{name} has {} bytes; the limit is {max_bytes}", bytes.len());
     let bytes = bytes.read_all()?;
     let text = str::from_utf8(&bytes).map_err(|cause| error!(BadFile, "{name} is not UTF-8 text: {cause}"))?;
-    parse(text.trim_start_matches(BYTE_ORDER_MARK)).map_err(|error| error.within(name))
+    parse(byte_order_mark::strip(text)).map_err(|error| error.within(name))
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

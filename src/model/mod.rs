@@ -24,13 +24,13 @@ mod source;
 mod weights;
 
 pub use adapter::Factors;
-pub(crate) use adapter::Targets;
-pub use cache_layout::{CacheKind, CacheLayout, CacheSlot, Heads, KvType, LayerCache, PAGE_TOKENS};
+pub(crate) use adapter::{FittedAdapter, Targets};
+pub use cache_layout::{CacheKind, CacheLayout, Heads, KvType, LayerCache, PAGE_TOKENS};
 pub use encoder::{Classifier, EncoderOp, MAX_ENCODER_HEAD_SIZE, RankingHead};
 pub use mixture::{ClampedGating, Expert, Gating, MixtureOfExperts, Routing, Shared, Weighing};
 pub use program::{
-    Activation, Convolution, DeltaNet, DeltaShape, MAX_ADAPTABLE, Matrix, Norm, Op, OpState, Program, ProjectInput,
-    Qkv, QueryGrowth, Rope, SIDES, TensorId, TokenTable, Vector,
+    Activation, Convolution, DeltaNet, DeltaShape, MAX_ADAPTABLE, Matrix, Norm, Op, Program, ProjectInput, Qkv,
+    QueryGrowth, Rope, SIDES, TensorId, TokenTable, Vector,
 };
 pub use purpose::{Embedding, ModelKind, Pooling};
 pub use source::Source;
@@ -115,17 +115,22 @@ pub(crate) struct UnreadText {
     hasher: blake3::Hasher,
 }
 
+pub(crate) struct LoadedText {
+    pub text: Text,
+    /// The whole model's, which the vocabulary completes.
+    fingerprint: [u8; 32],
+}
+
 impl UnreadText {
-    /// The text, and the whole model's fingerprint.
-    pub fn read(mut self) -> Result<(Text, [u8; 32])> {
+    pub fn read(mut self) -> Result<LoadedText> {
         let text = (self.read)()?;
         text.vocabulary().hash_into(&mut self.hasher);
-        Ok((text, self.hasher.finalize().into()))
+        Ok(LoadedText { text, fingerprint: self.hasher.finalize().into() })
     }
 }
 
 impl Model<()> {
-    pub(crate) fn with_text(self, (text, fingerprint): (Text, [u8; 32])) -> Model {
+    pub(crate) fn with_text(self, LoadedText { text, fingerprint }: LoadedText) -> Model {
         Model { info: ModelInfo { fingerprint, ..self.info }, program: self.program, tensors: self.tensors, text }
     }
 }

@@ -58,9 +58,15 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosines and sines, as YaRN and LongRoPE ask.
     pub magnitude: f32,
-    /// LongRoPE's other frequencies, and the longest context that they are for.
-    pub short: Option<(Vec<f32>, usize)>,
+    pub short: Option<ShortContext>,
     pub query_growth: Option<QueryGrowth>,
+}
+
+/// The frequencies that LongRoPE uses instead in a context of at most `most_tokens`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ShortContext {
+    pub frequencies: Vec<f32>,
+    pub most_tokens: usize,
 }
 
 /// Keeps attention sharp in long contexts: queries are multiplied by `1 + rate * ln(1 + floor(position / period))`.
@@ -91,7 +97,8 @@ impl Rope {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
             let (sin, cos) = libm::sincosf(position as f32 * frequency);
-            (*sine, *cosine) = (sin * self.magnitude, cos * self.magnitude);
+            *sine = sin * self.magnitude;
+            *cosine = cos * self.magnitude;
         }
     }
 }
@@ -163,7 +170,8 @@ impl DeltaShape {
     /// The channels of a head's query, key and value.
     pub fn channels_of(self, head: usize) -> [Range<usize>; 3] {
         let key_head = if self.is_tiled { head % self.key_heads } else { head / (self.heads / self.key_heads) };
-        let (query, keys) = (key_head * self.key_size, self.key_heads * self.key_size);
+        let query = key_head * self.key_size;
+        let keys = self.key_heads * self.key_size;
         let value = 2 * keys + head * self.value_size;
         [query..query + self.key_size, keys + query..keys + query + self.key_size, value..value + self.value_size]
     }
@@ -219,7 +227,9 @@ impl TokenTable {
     /// Writes a token's `data.columns` values, times the scale. Every back end takes them from here.
     pub fn row(&self, token: u32, out: &mut [f32]) -> Result<()> {
         self.data.read_row(token as usize, out)?;
-        out.iter_mut().for_each(|value| *value *= self.scale);
+        for value in out.iter_mut() {
+            *value *= self.scale;
+        }
         Ok(())
     }
 }
@@ -463,8 +473,8 @@ impl Program {
     /// Settles the frequencies for an engine's whole life. Switching as a sequence grows would spoil its cached keys.
     pub fn fit_context(&mut self, tokens: usize) {
         for rope in &mut self.ropes {
-            if let Some((frequencies, _)) = rope.short.take().filter(|&(_, most)| tokens <= most) {
-                rope.frequencies = frequencies;
+            if let Some(short) = rope.short.take().filter(|short| tokens <= short.most_tokens) {
+                rope.frequencies = short.frequencies;
             }
         }
     }

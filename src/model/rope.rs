@@ -5,6 +5,7 @@ use std::f32::consts::TAU;
 use serde_json::{Value, json};
 
 use super::config::Config;
+use super::program::ShortContext;
 use super::{MAX_CONTEXT_TOKENS, QueryGrowth, Rope};
 use crate::Result;
 
@@ -104,13 +105,17 @@ impl<'a> Settings<'a> {
         self.config.nonzero(&self.name(field))
     }
 
-    /// The type's setting, and its value.
-    fn kind(&self) -> Result<(String, &str)> {
-        let name = self.name_or("rope_type", &self.name("type"));
+    /// The setting that holds the type.
+    fn kind_name(&self) -> String {
+        self.name_or("rope_type", &self.name("type"))
+    }
+
+    fn kind(&self) -> Result<&str> {
+        let name = self.kind_name();
         let kind = self.config.get(&name).map_or(Ok("default"), |_| self.config.string(&name))?;
         // Early Phi-3 checkpoints have other names for LongRoPE.
         let is_long = self.config.get(&self.name("long_factor")).is_some() && ["su", "yarn"].contains(&kind);
-        Ok((name, if is_long { "longrope" } else { kind }))
+        Ok(if is_long { "longrope" } else { kind })
     }
 
     /// As in transformers, the config's own setting wins over the object's.
@@ -128,8 +133,10 @@ impl<'a> Settings<'a> {
     }
 
     fn llama3(&self, rope: &mut Rope) -> Result<()> {
-        let (factor, context) = (self.number("factor")?, self.number(ORIGINAL_CONTEXT)?);
-        let (low, high) = (self.number("low_freq_factor")?, self.number("high_freq_factor")?);
+        let factor = self.number("factor")?;
+        let context = self.number(ORIGINAL_CONTEXT)?;
+        let low = self.number("low_freq_factor")?;
+        let high = self.number("high_freq_factor")?;
         for frequency in &mut rope.frequencies {
             let turns = context / (TAU / *frequency);
             let kept = if turns >= high {
@@ -145,15 +152,19 @@ impl<'a> Settings<'a> {
     }
 
     fn yarn(&self, theta: f32, rope: &mut Rope) -> Result<()> {
-        let (factor, context, pairs) = (self.stretch()?, self.original_context()?, rope.frequencies.len() as f64);
+        let factor = self.stretch()?;
+        let context = self.original_context()?;
+        let pairs = rope.frequencies.len() as f64;
         let pair_with =
             |turns: f32| pairs * libm::log(context as f64 / f64::from(turns * TAU)) / libm::log(theta.into());
         let mut low = pair_with(self.optional("beta_fast")?.unwrap_or(32.0));
         let mut high = pair_with(self.optional("beta_slow")?.unwrap_or(1.0));
         if self.config.get(&self.name("truncate")).is_none() || self.config.flag(&self.name("truncate"))? {
-            (low, high) = (low.floor(), high.ceil());
+            low = low.floor();
+            high = high.ceil();
         }
-        let (low, high) = (low.max(0.0) as f32, high.min(2.0 * pairs - 1.0) as f32);
+        let low = low.max(0.0) as f32;
+        let high = high.min(2.0 * pairs - 1.0) as f32;
         for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
             let scaled = ((pair as f32 - low) / if high == low { 0.001 } else { high - low }).clamp(0.0, 1.0);
             *frequency = scaled * *frequency / factor + (1.0 - scaled) * *frequency;
@@ -176,7 +187,8 @@ impl<'a> Settings<'a> {
     }
 
     fn long_rope(&self, rope: &mut Rope) -> Result<()> {
-        let (context, pairs) = (self.original_context()?, rope.frequencies.len());
+        let context = self.original_context()?;
+        let pairs = rope.frequencies.len();
         let [short, long] = ["short_factor", "long_factor"].map(|field| {
             if self.config.get(&self.name(field)).and_then(Value::as_array).is_none_or(|list| list.len() != pairs) {
                 return Err(self.config.invalid(&self.name(field), &format!("a list of {pairs} numbers")));
@@ -196,15 +208,15 @@ pub fn divided(frequencies: &[f32], divisors: &[f32]) -> Vec<f32> {
 
 /// LongRoPE: one set of divisors for contexts of up to `tokens`, and another for longer ones.
 pub fn split_by_context(rope: &mut Rope, [short, long]: [&[f32]; 2], tokens: usize) {
-    rope.short = Some((divided(&rope.frequencies, short), tokens));
+    rope.short = Some(ShortContext { frequencies: divided(&rope.frequencies, short), most_tokens: tokens });
     rope.frequencies = divided(&rope.frequencies, long);
 }
 
 /// Turning YaRN on lengthens the context, also where the config still gives the original one.
 pub fn context_tokens(config: &Config) -> Result<usize> {
-    let (settings, given) =
-        (Settings::new(config, &OBJECTS), config.count("max_position_embeddings", MAX_CONTEXT_TOKENS)?);
-    if settings.kind()?.1 != "yarn" {
+    let settings = Settings::new(config, &OBJECTS);
+    let given = config.count("max_position_embeddings", MAX_CONTEXT_TOKENS)?;
+    if settings.kind()? != "yarn" {
         return Ok(given);
     }
     Ok(((settings.stretch()? * settings.original_context()? as f32) as usize).clamp(given, MAX_CONTEXT_TOKENS))
@@ -212,7 +224,8 @@ pub fn context_tokens(config: &Config) -> Result<usize> {
 
 pub fn read(config: &Config, source: Source) -> Result<Rope> {
     let settings = Settings::new(config, source.objects);
-    let (kind_name, kind) = settings.kind()?;
+    let kind_name = settings.kind_name();
+    let kind = settings.kind()?;
     let share_name = settings.name_or("partial_rotary_factor", "partial_rotary_factor");
     let share = config.get(&share_name).map_or(Some(1.0), Value::as_f64).filter(|share| (0.0..=1.0).contains(share));
     let rotated = (share.ok_or_else(|| config.invalid(&share_name, "from 0 to 1"))? * source.head_size as f64) as usize;

@@ -1,4 +1,7 @@
 //! The tensors in a model's files. A family takes each by name and shape, which lists it for the device.
+//!
+//! A tensor is taken at most once, and a model is refused if one is left over. The order of taking gives the tensors
+//! their ids and goes into the model's fingerprint, which saves hold, so a family must keep to it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -124,12 +127,7 @@ impl Weights {
         let bytes = file.slice(start..end).ok_or_else(|| {
             error!(BadFile, "truncated: tensor {name} ends at byte {end} of {}; download the file again", file.len())
         })?;
-        let is_new = self
-            .unused
-            .insert(name.to_owned(), FileTensor { bytes, kind, shape, order: RowOrder::Plain, is_part: false })
-            .is_none();
-        ensure!(is_new, BadFile, "tensor {name} is there twice");
-        Ok(())
+        self.insert(name, FileTensor { bytes, kind, shape, order: RowOrder::Plain, is_part: false })
     }
 
     pub fn has(&self, name: Name) -> bool {
@@ -165,8 +163,7 @@ impl Weights {
     pub fn rename_endings(&mut self, endings: &[(&str, &str)]) -> Result<()> {
         for (name, tensor) in std::mem::take(&mut self.unused) {
             let renamed = endings.iter().find_map(|(from, to)| Some([name.strip_suffix(from)?, to].concat()));
-            let name = renamed.unwrap_or(name);
-            ensure!(self.unused.insert(name.clone(), tensor).is_none(), BadFile, "tensor {name} is there twice");
+            self.insert(&renamed.unwrap_or(name), tensor)?;
         }
         Ok(())
     }
@@ -192,13 +189,14 @@ impl Weights {
             return Ok(());
         }
         let &FileTensor { ref bytes, kind, .. } = self.take(fused, shape)?;
-        let (bytes, mut start) = (bytes.clone(), 0);
+        let bytes = bytes.clone();
+        let mut start = 0;
         for (name, len) in parts {
             let shape = if let [_, .., columns] = *shape { vec![len, columns] } else { vec![len] };
             let end = kind.row_bytes(shape.iter().product()).map(|len| start + len);
             let part = end.and_then(|end| bytes.slice(std::mem::replace(&mut start, end)..end));
             let bytes = part.ok_or_else(|| error!(BadFile, "tensor {} cannot be split", self.spell(fused)))?;
-            self.add_part(name, FileTensor { bytes, kind, shape, order: RowOrder::Plain, is_part: true })?;
+            self.add_part(name, bytes, kind, shape, RowOrder::Plain)?;
         }
         Ok(())
     }
@@ -214,7 +212,9 @@ impl Weights {
     }
 
     fn split_mxfp4(&mut self, stack: Name, [rows, columns]: [usize; 2], experts: &[Vec<Name>]) -> Result<()> {
-        let (count, step, row_blocks) = (experts.len(), experts[0].len(), columns / BLOCK);
+        let count = experts.len();
+        let step = experts[0].len();
+        let row_blocks = columns / BLOCK;
         ensure!(
             columns.is_multiple_of(BLOCK),
             BadFile,
@@ -231,14 +231,13 @@ impl Weights {
         let codes = take(codes, &[count, step * rows, row_blocks, SplitMxfp4::CODE_BYTES])?;
         let exponents = take(exponents, &[count, step * rows, row_blocks])?;
         for ((codes, exponents), names) in equal_parts(&codes, count).zip(equal_parts(&exponents, count)).zip(experts) {
-            let (codes, exponents) =
-                (codes.with_pieces(rows.div_ceil(STRIP)), exponents.with_pieces(rows.div_ceil(STRIP)));
+            let codes = codes.with_pieces(rows.div_ceil(STRIP));
+            let exponents = exponents.with_pieces(rows.div_ceil(STRIP));
             for (first, &name) in names.iter().enumerate() {
                 let choice = RowChoice { first, step };
                 let bytes =
                     SplitMxfp4 { codes: codes.clone(), exponents: exponents.clone(), row_blocks, choice }.into_bytes();
-                let (kind, shape) = (WeightType::Mxfp4, vec![rows, columns]);
-                self.add_part(name, FileTensor { bytes, kind, shape, order: RowOrder::Plain, is_part: true })?;
+                self.add_part(name, bytes, WeightType::Mxfp4, vec![rows, columns], RowOrder::Plain)?;
             }
         }
         Ok(())
@@ -247,14 +246,15 @@ impl Weights {
     fn split_transposed(&mut self, stack: Name, [rows, columns]: [usize; 2], experts: &[Vec<Name>]) -> Result<()> {
         let step = experts[0].len();
         let &FileTensor { ref bytes, kind, .. } = self.take(stack, &[experts.len(), columns, step * rows])?;
-        let (bytes, value_bytes) = (bytes.clone(), kind.row_bytes(1).expect("a folder's stack holds floats"));
+        let bytes = bytes.clone();
+        let value_bytes = kind.row_bytes(1).expect("a folder's stack holds floats");
         for (stored, names) in equal_parts(&bytes, experts.len()).zip(experts) {
             let stored = stored.with_pieces(1);
             for (first, &name) in names.iter().enumerate() {
-                let (choice, last) = (RowChoice { first, step }, self.last_transposed.clone());
+                let choice = RowChoice { first, step };
+                let last = self.last_transposed.clone();
                 let bytes = Transposed { stored: stored.clone(), value_bytes, columns, choice, last }.into_bytes();
-                let shape = vec![rows, columns];
-                self.add_part(name, FileTensor { bytes, kind, shape, order: RowOrder::Plain, is_part: true })?;
+                self.add_part(name, bytes, kind, vec![rows, columns], RowOrder::Plain)?;
             }
         }
         Ok(())
@@ -271,11 +271,12 @@ impl Weights {
     /// Puts two matrices of `shape` in the place of one in which they take turns, `run` rows at a time.
     pub fn unweave(&mut self, woven: Name, [rows, columns]: [usize; 2], run: usize, parts: [Name; 2]) -> Result<()> {
         let &FileTensor { ref bytes, kind, .. } = self.take(woven, &[2 * rows, columns])?;
-        let (bytes, order) = (bytes.clone(), RowOrder::EveryOtherRun { run });
+        let bytes = bytes.clone();
+        let order = RowOrder::EveryOtherRun { run };
         for (name, first_row) in parts.into_iter().zip([0, run]) {
             let bytes =
                 bytes.slice(bytes.len() / (2 * rows) * first_row..bytes.len()).expect("a run is within its matrix");
-            self.add_part(name, FileTensor { bytes, kind, shape: vec![rows, columns], order, is_part: true })?;
+            self.add_part(name, bytes, kind, vec![rows, columns], order)?;
         }
         Ok(())
     }
@@ -422,9 +423,19 @@ impl Weights {
         Ok(Matrix { id: self.list(Tensor::Matrix { data, stored }), kind: stored, rows, columns })
     }
 
-    fn add_part(&mut self, name: Name, part: FileTensor) -> Result<()> {
-        let name = self.spell(name);
-        ensure!(self.unused.insert(name.clone(), part).is_none(), BadFile, "tensor {name} is there twice");
+    fn add_part(
+        &mut self,
+        name: Name,
+        bytes: FileBytes,
+        kind: WeightType,
+        shape: Vec<usize>,
+        order: RowOrder,
+    ) -> Result<()> {
+        self.insert(&self.spell(name), FileTensor { bytes, kind, shape, order, is_part: true })
+    }
+
+    fn insert(&mut self, name: &str, tensor: FileTensor) -> Result<()> {
+        ensure!(self.unused.insert(name.to_owned(), tensor).is_none(), BadFile, "tensor {name} is there twice");
         Ok(())
     }
 

@@ -167,7 +167,9 @@ impl Normalizer<'_> {
             Some(Kind::Schemas) => {
                 let schemas = self.schemas(value, place, &part.scope)?;
                 if keyword == "allOf" {
-                    schemas.into_iter().for_each(|schema| part.also(schema));
+                    for schema in schemas {
+                        part.also(schema);
+                    }
                 } else if !schemas.is_empty() {
                     part.set(keyword, schemas);
                 } else if keyword != "prefixItems" {

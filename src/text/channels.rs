@@ -131,7 +131,8 @@ impl Channels {
     /// The grammar of a whole reply. `answer` is what its answer must be, and `None` if it must be a call. `call`
     /// is from [`Channels::call`]. Without `reasoning`, the prompt has begun the answer.
     pub fn reply(self, reasoning: Option<Reasoning>, answer: Option<Answer>, call: Option<&str>) -> String {
-        let (any_text, next) = (format!("{}?", Lark::TEXT), self.next_message());
+        let any_text = format!("{}?", Lark::TEXT);
+        let next = self.next_message();
         let mut options = Vec::new();
         let begun = |channel| if reasoning.is_some() { self.header(channel) } else { String::new() };
         match answer {

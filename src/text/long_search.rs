@@ -28,11 +28,13 @@ impl<'a> LongSearch<'a> {
     }
 
     pub fn find(&mut self, text: &str) -> Result<Option<Match>> {
-        let (dfa, cache) = (self.regex.forward(), self.cache.forward_mut());
+        let dfa = self.regex.forward();
+        let cache = self.cache.forward_mut();
         let state = dfa.start_state_forward(cache, &Input::new(text)).map_err(gave_up)?;
         let Some(end) = last_match(dfa, cache, state, text.bytes())? else { return Ok(None) };
 
-        let (dfa, cache) = (self.regex.reverse(), self.cache.reverse_mut());
+        let dfa = self.regex.reverse();
+        let cache = self.cache.reverse_mut();
         let before_end = Input::new(text).range(..end.offset()).anchored(Anchored::Yes);
         let state = dfa.start_state_reverse(cache, &before_end).map_err(gave_up)?;
         let back = last_match(dfa, cache, state, text[..end.offset()].bytes().rev())?;

@@ -41,7 +41,8 @@ impl Merges {
     ) -> Result<Self> {
         let count = pairs.len();
         ensure!(count <= Self::MAX_PAIRS, BadFile, "{count} merges are past the limit of {}", Self::MAX_PAIRS);
-        let (mut first_ways, mut ways) = (vec![END_OF_CHAIN; vocabulary.ids().len()], Vec::with_capacity(count));
+        let mut first_ways = vec![END_OF_CHAIN; vocabulary.ids().len()];
+        let mut ways = Vec::with_capacity(count);
         let mut token = 0;
         for (rank, pair) in (0..).zip(pairs) {
             let (left, right) = pair?;
@@ -104,12 +105,19 @@ struct Symbol {
     merge: Option<Merge>,
 }
 
+/// The pair that starts at the symbol `index`. Pairs are ordered by rank, and then from the left.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct QueuedPair {
+    rank: u32,
+    index: u32,
+}
+
 /// One word on its way to tokens, in `O(n log n)`. It is reused from word to word.
 #[derive(Default)]
 pub struct Word {
     symbols: Vec<Symbol>,
-    /// (rank, symbol); an entry is stale once its symbol offers another rank.
-    queue: BinaryHeap<Reverse<(u32, u32)>>,
+    /// An entry is stale once its symbol offers another rank.
+    queue: BinaryHeap<Reverse<QueuedPair>>,
     joined: String,
 }
 
@@ -131,7 +139,7 @@ impl Word {
         }
         for step in 0.. {
             interrupt::check_at(step)?;
-            let Some(Reverse((rank, index))) = self.queue.pop() else { break };
+            let Some(Reverse(QueuedPair { rank, index })) = self.queue.pop() else { break };
             let Symbol { previous, next, merge, .. } = self.symbols[index as usize];
             let Some(merge) = merge.filter(|merge| merge.rank == rank) else { continue };
             let absorbed = &mut self.symbols[next as usize];
@@ -158,7 +166,7 @@ impl Word {
         let Some(left) = self.symbols.get(index as usize) else { return };
         let Some(right) = self.symbols.get(left.next as usize) else { return };
         let merge = merges.find(vocabulary, left.token, right.token, &mut self.joined);
-        self.queue.extend(merge.map(|merge| Reverse((merge.rank, index))));
+        self.queue.extend(merge.map(|merge| Reverse(QueuedPair { rank: merge.rank, index })));
         self.symbols[index as usize].merge = merge;
     }
 }

@@ -40,8 +40,8 @@ pub(crate) use unigram::Unigram;
 pub(crate) use vocabulary::{Alphabet, MAX_TOKENS, TokenKind, Vocabulary};
 pub(crate) use wordpiece::WordPiece;
 
-use crate::Result;
 use crate::error::{ensure, error};
+use crate::{Result, byte_order_mark};
 
 /// The longest text that is tokenized, and the longest that a template may write.
 pub const MAX_TEXT_BYTES: usize = 8 << 20;
@@ -76,13 +76,19 @@ pub struct Encode {
     pub parse_special: bool,
 }
 
+/// A token that a model's files give a name, such as `bos_token`. Templates find its spelling under that name.
+#[derive(Clone)]
+pub(crate) struct NamedToken {
+    pub name: String,
+    pub spelling: String,
+}
+
 /// All that a model knows about text.
 pub struct Text {
     tokenizer: Tokenizer,
     template: Option<Template>,
     template_markers: TemplateMarkers,
-    /// Such as `bos_token`, with their spellings.
-    named_tokens: Vec<(String, String)>,
+    named_tokens: Vec<NamedToken>,
     end_tokens: Vec<u32>,
     markers: Option<reasoning::Markers>,
     pub(crate) channels: Option<channels::Channels>,
@@ -92,7 +98,7 @@ pub struct Text {
 }
 
 impl Text {
-    pub(crate) fn new(tokenizer: Tokenizer, named_tokens: Vec<(String, String)>, mut end_tokens: Vec<u32>) -> Self {
+    pub(crate) fn new(tokenizer: Tokenizer, named_tokens: Vec<NamedToken>, mut end_tokens: Vec<u32>) -> Self {
         let channels = channels::Channels::find(&tokenizer);
         if let Some(channels) = channels {
             channels.correct_end_tokens(&mut end_tokens);
@@ -122,7 +128,7 @@ impl Text {
     }
 
     pub fn set_chat_template(&mut self, source: &str) -> Result<()> {
-        self.template = Some(Template::new(source.trim_start_matches('\u{FEFF}'), self.named_tokens.clone())?);
+        self.template = Some(Template::new(byte_order_mark::strip(source), self.named_tokens.clone())?);
         self.template_markers = TemplateMarkers::find(source, &self.tokenizer);
         Ok(())
     }
@@ -225,8 +231,8 @@ impl Text {
 
     /// The one that the model's files call `eos_token`, or else any.
     pub(crate) fn usual_end_token(&self) -> Option<u32> {
-        let named = self.named_tokens.iter().find(|(name, _)| name == "eos_token");
-        let named = named.and_then(|(_, spelling)| self.vocabulary().id(spelling));
+        let named = self.named_tokens.iter().find(|token| token.name == "eos_token");
+        let named = named.and_then(|token| self.vocabulary().id(&token.spelling));
         named.filter(|token| self.end_tokens.contains(token)).or(self.end_tokens.last().copied())
     }
 

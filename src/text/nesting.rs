@@ -22,8 +22,13 @@ const MAX_DEPTH: usize = 100;
 /// The source, with a call of [`COPY`] round each value that it assigns to a namespace, and a call of [`CHECK`] at
 /// the start of each loop's and macro's body.
 pub fn guarded(source: &str, syntax: SyntaxConfig) -> Result<String, Error> {
-    let (mut out, mut copied, mut operators) = (String::with_capacity(source.len()), 0, 0);
-    let (mut in_target, mut has_field, mut in_value, mut opens_tag) = (false, false, false, false);
+    let mut out = String::with_capacity(source.len());
+    let mut copied = 0;
+    let mut operators = 0;
+    let mut in_target = false;
+    let mut has_field = false;
+    let mut in_value = false;
+    let mut opens_tag = false;
     let mut opens_body = false;
     for token in tokenize(source, false, syntax) {
         let (token, span) = token?;
@@ -42,7 +47,8 @@ pub fn guarded(source: &str, syntax: SyntaxConfig) -> Result<String, Error> {
                 insert(span.end_offset, &[COPY, "(("]);
             }
             Token::BlockEnd => {
-                (in_target, has_field) = (false, false);
+                in_target = false;
+                has_field = false;
                 if std::mem::take(&mut in_value) {
                     insert(span.start_offset, &["))"]);
                 }

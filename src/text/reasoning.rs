@@ -4,11 +4,18 @@ use super::channels::{Channels, Place};
 use super::progress::Stage;
 use super::{ReasoningProgress, ReplyText, Text, Vocabulary};
 
-/// The tokens that open and close reasoning, the label that follows the first, and the separator that follows the second.
-const SPELLINGS: [(&str, &str, &str, &str); 3] = [
-    ("<think>", "</think>", "", "\n\n"),
-    ("<|channel>", "<channel|>", "thought\n", ""),
-    ("[THINK]", "[/THINK]", "", ""),
+/// How a model writes its reasoning: `open`, `label`, the reasoning itself, `close`, `separator`.
+struct Spelling {
+    open: &'static str,
+    close: &'static str,
+    label: &'static str,
+    separator: &'static str,
+}
+
+const SPELLINGS: [Spelling; 3] = [
+    Spelling { open: "<think>", close: "</think>", label: "", separator: "\n\n" },
+    Spelling { open: "<|channel>", close: "<channel|>", label: "thought\n", separator: "" },
+    Spelling { open: "[THINK]", close: "[/THINK]", label: "", separator: "" },
 ];
 /// The opening token, its label and some white space fit in this many.
 const OPENING_TOKENS: usize = 12;
@@ -23,7 +30,7 @@ pub struct Markers {
 
 impl Markers {
     pub fn find(vocabulary: &Vocabulary) -> Option<Self> {
-        let markers = |(open, close, label, separator)| {
+        let markers = |Spelling { open, close, label, separator }| {
             Some(Self { open: vocabulary.id(open)?, close: vocabulary.id(close)?, label, separator })
         };
         SPELLINGS.into_iter().find_map(markers)
@@ -134,7 +141,8 @@ impl ReplyParts {
 
     /// For an answer that a grammar has spelled out: any space that it starts with is its own.
     pub fn verbatim(mut self) -> Self {
-        (self.answer.is_at_start, self.is_verbatim) = (false, true);
+        self.answer.is_at_start = false;
+        self.is_verbatim = true;
         self
     }
 
@@ -177,11 +185,13 @@ impl ReplyParts {
             }
             Phase::Reasoning(markers) if token == markers.close => {
                 self.reasoning.finish();
-                (self.phase, self.answer.bytes_to_skip) = if self.is_verbatim {
-                    (Phase::Answer, markers.separator.len())
+                if self.is_verbatim {
+                    self.phase = Phase::Answer;
+                    self.answer.bytes_to_skip = markers.separator.len();
                 } else {
-                    (Phase::AnswerAfterReasoning, 0)
-                };
+                    self.phase = Phase::AnswerAfterReasoning;
+                    self.answer.bytes_to_skip = 0;
+                }
             }
             Phase::Reasoning(_) => _ = self.reasoning.push(text, token),
             // The blank line after the reasoning must not match a stop string.

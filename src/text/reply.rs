@@ -1,4 +1,6 @@
 //! A reply's text as its tokens arrive: whole characters only, and never part of a stop string.
+//!
+//! Text is *settled* once no stop string can begin in it. What follows is held back until that is known.
 
 use std::ops::Range;
 
@@ -63,12 +65,18 @@ impl Stop {
     }
 }
 
+/// The first bytes of a character whose rest has yet to come.
+#[derive(Default)]
+struct PartialCharacter {
+    bytes: [u8; 4],
+    len: usize,
+}
+
 /// The streaming detokenizer for one reply. Control tokens add no text, but a stop string may spell them.
 pub struct ReplyText {
     text: String,
     settled_bytes: usize,
-    /// The first bytes of a character, and how many they are.
-    unfinished: ([u8; 4], usize),
+    unfinished: PartialCharacter,
     stops: Vec<Stop>,
     pub(super) is_at_start: bool,
     /// How many of the next bytes are not part of it.
@@ -83,7 +91,7 @@ impl ReplyText {
         Self {
             text: String::with_capacity(expected_tokens.min(MAX_RESERVED_TOKENS) * RESERVED_BYTES_PER_TOKEN),
             settled_bytes: 0,
-            unfinished: ([0; 4], 0),
+            unfinished: PartialCharacter::default(),
             stops: stops.into_iter().filter(|stop| !stop.is_empty()).map(Stop::new).collect(),
             is_at_start: starts_text,
             bytes_to_skip: 0,
@@ -112,9 +120,12 @@ impl ReplyText {
         if !bytes.is_empty() && std::mem::take(&mut self.is_at_start) {
             bytes = text.tokenizer.without_leading_space(bytes);
         }
-        let (searched, skipped) = (self.text.len(), self.bytes_to_skip.min(bytes.len()));
+        let searched = self.text.len();
+        let skipped = self.bytes_to_skip.min(bytes.len());
         self.bytes_to_skip -= skipped;
-        bytes[skipped..].iter().for_each(|&byte| self.push_byte(byte));
+        for &byte in &bytes[skipped..] {
+            self.push_byte(byte);
+        }
         self.settle(|stop, text| {
             let last = text.as_bytes()[searched..].iter().position(|&byte| stop.advance(byte))?;
             Some(searched + last + 1)
@@ -124,7 +135,7 @@ impl ReplyText {
 
     /// Releases held text; an unfinished last character becomes U+FFFD.
     pub fn finish(&mut self) {
-        if std::mem::take(&mut self.unfinished.1) > 0 && !self.has_stopped {
+        if std::mem::take(&mut self.unfinished.len) > 0 && !self.has_stopped {
             self.text.push_str(REPLACEMENT);
         }
         self.settled_bytes = self.text.len();
@@ -136,22 +147,24 @@ impl ReplyText {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.text.is_empty() && self.unfinished.1 == 0
+        self.text.is_empty() && self.unfinished.len == 0
     }
 
     /// Forgets whole characters that nobody has been given.
     pub(super) fn clear(&mut self) {
         self.text.clear();
         self.settled_bytes = 0;
-        self.stops.iter_mut().for_each(|stop| stop.matched = 0);
+        for stop in &mut self.stops {
+            stop.matched = 0;
+        }
     }
 
     fn push_byte(&mut self, byte: u8) {
-        let (mut bytes, held) = std::mem::take(&mut self.unfinished);
+        let PartialCharacter { mut bytes, len: held } = std::mem::take(&mut self.unfinished);
         bytes[held] = byte;
         match str::from_utf8(&bytes[..=held]) {
             Ok(character) => self.text.push_str(character),
-            Err(cause) if cause.error_len().is_none() => self.unfinished = (bytes, held + 1),
+            Err(cause) if cause.error_len().is_none() => self.unfinished = PartialCharacter { bytes, len: held + 1 },
             Err(_) => {
                 self.text.push_str(REPLACEMENT);
                 // The byte that broke one character may begin the next.

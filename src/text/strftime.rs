@@ -38,24 +38,37 @@ pub(super) fn now(state: &State, format: &str) -> Result<String, Error> {
     strftime(format, seconds)
 }
 
-/// The year, the month from 0, and the day from 1.
-fn date(mut days: u64) -> (u64, usize, u64) {
-    let (mut year, mut month) = (1970, 0);
+struct Date {
+    year: u64,
+    /// From 0.
+    month: usize,
+    /// From 1.
+    day: u64,
+}
+
+fn date(mut days: u64) -> Date {
+    let mut year = 1970;
+    let mut month = 0;
     loop {
         let is_leap = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
         let length = [31, 28 + u64::from(is_leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month];
         if days < length {
-            return (year, month, days + 1);
+            return Date { year, month, day: days + 1 };
         }
         days -= length;
-        (year, month) = if month == 11 { (year + 1, 0) } else { (year, month + 1) };
+        month += 1;
+        if month == MONTHS.len() {
+            year += 1;
+            month = 0;
+        }
     }
 }
 
 fn strftime(format: &str, seconds: u64) -> Result<String, Error> {
     let days = seconds / 86_400;
-    let (year, month, day) = date(days);
-    let (weekday, hour) = (WEEKDAYS[(days % 7) as usize], seconds / 3600 % 24);
+    let Date { year, month, day } = date(days);
+    let weekday = WEEKDAYS[(days % 7) as usize];
+    let hour = seconds / 3600 % 24;
     let mut out = String::new();
     let mut characters = format.chars().peekable();
     while let Some(character) = characters.next() {

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value, tests};
 
-use super::{MAX_TEXT_BYTES, nesting, strftime, tojson};
+use super::{MAX_TEXT_BYTES, NamedToken, nesting, strftime, tojson};
 use crate::error::{ensure, error};
 use crate::{Error, Result, interrupt};
 
@@ -20,14 +20,14 @@ const MAX_RECURSION: usize = 100;
 pub struct Template {
     pub(super) source: String,
     /// Such as `bos_token`, with their spellings.
-    named_tokens: Vec<(String, String)>,
+    named_tokens: Vec<NamedToken>,
     /// Compiled on first use: a faulty template then fails only chats, and the compiler's thread-locals, which would
     /// keep the library from unloading, belong to the thread that prepares requests and not to the host's.
     compiled: OnceLock<Result<Environment<'static>>>,
 }
 
 impl Template {
-    pub fn new(source: &str, named_tokens: Vec<(String, String)>) -> Result<Self> {
+    pub fn new(source: &str, named_tokens: Vec<NamedToken>) -> Result<Self> {
         ensure!(source.len() <= MAX_SOURCE_BYTES, BadFile, "the chat template is over {MAX_SOURCE_BYTES} bytes");
         Ok(Self { source: source.to_owned(), named_tokens, compiled: OnceLock::new() })
     }
@@ -74,7 +74,7 @@ impl Template {
         environment.add_global("add_generation_prompt", true);
         environment.add_global("tools", ());
         environment.add_global("documents", ());
-        for (name, spelling) in &self.named_tokens {
+        for NamedToken { name, spelling } in &self.named_tokens {
             environment.add_global(name.clone(), spelling.as_str());
         }
         environment.add_template_owned(NAME, nesting::guarded(&plain_jinja(&self.source), syntax)?)?;

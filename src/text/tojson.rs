@@ -89,7 +89,9 @@ impl Writer {
             if matches!(character, ' '..='~' | MARK | ESCAPE) {
                 write!(self.out, "{character}")?;
             } else {
-                character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(self.out, "\\u{unit:04x}"))?;
+                for unit in character.encode_utf16(&mut [0; 2]).iter() {
+                    write!(self.out, "\\u{unit:04x}")?;
+                }
             }
         }
         Ok(())

@@ -122,7 +122,9 @@ impl Tokenizer {
         let added = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(spellings());
         let added = added.map_err(|cause| error!(BadFile, "the added tokens cannot be searched for: {cause}"))?;
 
-        let (mut bytes, mut offsets, mut longest_token_bytes) = (Vec::new(), vec![0], 0);
+        let mut bytes = Vec::new();
+        let mut offsets = vec![0];
+        let mut longest_token_bytes = 0;
         for id in vocabulary.ids() {
             let start = bytes.len();
             alphabet.append_bytes(vocabulary.spelling(id), vocabulary.kind(id), &mut bytes);
@@ -226,7 +228,9 @@ impl Tokenizer {
             "the text is too long: {len} bytes, of at most {MAX_TEXT_BYTES}"
         );
         let _room = claim(16 * len, "tokenizing")?;
-        let (mut tokens, mut word, mut done) = (start.to_vec(), Word::default(), 0);
+        let mut tokens = start.to_vec();
+        let mut word = Word::default();
+        let mut done = 0;
         for (token, range) in self.find_added(text) {
             if range.start < done || !means_token(token.id, range.clone()) {
                 continue;
@@ -386,7 +390,9 @@ impl Tokenizer {
             if let Some(token) = self.vocabulary.id(character).filter(|&token| !self.is_control(token)) {
                 word.push(token);
             } else if character.bytes().all(|byte| byte_token(byte).is_some()) {
-                character.bytes().filter_map(byte_token).for_each(|token| word.push(token));
+                for token in character.bytes().filter_map(byte_token) {
+                    word.push(token);
+                }
             } else if let Some(unknown) = self.rules.unknown.filter(|&unknown| word.last() != Some(unknown)) {
                 word.push(unknown);
             }

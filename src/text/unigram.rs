@@ -39,7 +39,8 @@ impl Unigram {
     }
 
     pub fn encode(&self, text: &str, vocabulary: &Vocabulary, tokens: &mut Vec<u32>) -> Result<()> {
-        let (mut marked, mut cuts) = (String::new(), Vec::new());
+        let mut marked = String::new();
+        let mut cuts = Vec::new();
         let runs = text.split(|character: char| self.drops_white_space && character.is_whitespace());
         for run in runs.filter(|run| !run.is_empty()) {
             let run = run.strip_prefix([' ', '▁']).unwrap_or(run);

@@ -133,7 +133,8 @@ impl Vocabulary {
             self.entries[index].kind = kind;
             return Ok(());
         }
-        let (start, len) = (self.spellings.len(), spelling.len());
+        let start = self.spellings.len();
+        let len = spelling.len();
         ensure!(len <= MAX_SPELLING_BYTES, BadFile, "token {id} has {len} bytes; the limit is {MAX_SPELLING_BYTES}");
         ensure!(start + len <= MAX_TOTAL_BYTES, BadFile, "the tokens are past the limit of {MAX_TOTAL_BYTES} bytes");
         self.entries.resize(self.entries.len().max(index + 1), Entry::default());

@@ -114,7 +114,8 @@ fn unmarked_call(unmarked: &Unmarked, callees: &[Callee], text: &Text, lark: &mu
         let ways: Vec<_> = ways.iter().map(|way| spell(way, &Callee::default(), text)).collect();
         lark.terminal(&ways.join(" | "))
     };
-    let (before_name, after_name) = (any_of(unmarked.before_name), any_of(unmarked.after_name));
+    let before_name = any_of(unmarked.before_name);
+    let after_name = any_of(unmarked.after_name);
     let mut alone = Vec::new();
     let mut after_text = Vec::new();
     for callee in callees {

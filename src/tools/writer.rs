@@ -34,7 +34,9 @@ pub fn write_calls(calls: &[Value], format: &Format, out: &mut Output) {
             }
         }
     }
-    format.last.iter().for_each(|part| out(Part::Own(part)));
+    for part in format.last {
+        out(Part::Own(part));
+    }
 }
 
 /// Shows a model how to call.
@@ -68,7 +70,11 @@ fn write_arguments(arguments: &Value, syntax: Syntax, out: &mut Output) {
 fn write_bare_keys(value: &Value, out: &mut Output) {
     let comma = |index| if index == 0 { "" } else { "," };
     match value {
-        Value::String(text) => [Part::Own(QUOTE), Part::Given(text), Part::Own(QUOTE)].into_iter().for_each(out),
+        Value::String(text) => {
+            out(Part::Own(QUOTE));
+            out(Part::Given(text));
+            out(Part::Own(QUOTE));
+        }
         Value::Array(items) => {
             out(Part::Given("["));
             for (index, item) in items.iter().enumerate() {
@@ -96,7 +102,8 @@ fn unquoted(value: &Value) -> String {
 /// JSON as models write it, with a space after each comma and colon.
 fn spaced(value: &Value) -> String {
     let mut json = String::new();
-    let (mut is_in_string, mut is_escaped) = (false, false);
+    let mut is_in_string = false;
+    let mut is_escaped = false;
     for character in value.to_string().chars() {
         json.push(character);
         if !is_in_string && matches!(character, ',' | ':') {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use engine::{Request, Role, SessionId};
 
-use super::{Round, Timer};
+use super::{Measurement, Round, Timer};
 
 const TURNS: [usize; 2] = [100, 50_000];
 const TRIES: usize = 20;
@@ -14,7 +14,7 @@ const LINE: &str = "The ferry is late again, the river is high, and nobody has s
 const LINES_PER_MESSAGE: usize = 3;
 
 impl Timer<'_> {
-    pub(super) fn measure_dialogue(&self) -> Result<(String, Round)> {
+    pub(super) fn measure_dialogue(&self) -> Result<Measurement> {
         let start = Instant::now();
         let session = self.engine.create_session();
         let mut figures = Vec::new();
@@ -26,7 +26,8 @@ impl Timer<'_> {
         }
         self.engine.close_session(session)?;
         let round = Round { time: start.elapsed(), steps: Vec::new(), spans: Vec::new() };
-        Ok((format!("a turn's prompt takes {}", figures.join(", and ")), round))
+        let figures = format!("a turn's prompt takes {}", figures.join(", and "));
+        Ok(Measurement { figures, round })
     }
 
     fn add_exchange(&self, session: SessionId) -> Result<()> {

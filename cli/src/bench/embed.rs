@@ -3,7 +3,7 @@
 use anyhow::Result;
 use engine::{Prompt, Request};
 
-use super::{Bench, Round, Timer};
+use super::{Bench, Measurement, Timer};
 
 const TEXTS: usize = 256;
 /// One text is over so soon that a round takes the median of many.
@@ -41,7 +41,7 @@ fn fact(index: usize) -> String {
 }
 
 impl Bench {
-    pub(super) fn measure_embedding(&self, timer: &Timer) -> Result<(String, Round)> {
+    pub(super) fn measure_embedding(&self, timer: &Timer) -> Result<Measurement> {
         let embedding = Some(timer.engine.info().model.embedding);
         let request = |index| Request { embedding, ..Request::new(Prompt::Text(fact(index))) };
         let run = |requests: Vec<Request>| {
@@ -55,6 +55,7 @@ impl Bench {
             Ok(runs.swap_remove(SINGLE_RUNS / 2))
         })?;
         let rate = TEXTS as f64 / many.time.as_secs_f64();
-        Ok((format!("{rate:.0} texts/s for {TEXTS} at once; {:.2?} for one alone", one.time), many))
+        let figures = format!("{rate:.0} texts/s for {TEXTS} at once; {:.2?} for one alone", one.time);
+        Ok(Measurement { figures, round: many })
     }
 }

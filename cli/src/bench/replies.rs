@@ -7,13 +7,19 @@ use engine::Chat;
 use engine::{Constraint, Finish, Prompt, Request, Sampling, Speculation};
 use serde_json::json;
 
-use super::{Bench, Round, Timer};
+use super::{Bench, Measurement, Round, Timer};
 
 const REPLY_TOKENS: usize = 192;
 
-pub const EDIT: (&str, Sampling) = (CODE, Sampling::GREEDY);
+/// A user's message, and how its reply is sampled.
+pub struct Task {
+    message: &'static str,
+    sampling: Sampling,
+}
+
+pub const EDIT: Task = Task { message: CODE, sampling: Sampling::GREEDY };
 /// Sampled, as a greedy story soon repeats itself.
-pub const STORY: (&str, Sampling) = (TALE, Sampling::new(1.0, 0, 1.0, 0.0));
+pub const STORY: Task = Task { message: TALE, sampling: Sampling::new(1.0, 0, 1.0, 0.0) };
 
 const CODE: &str = r#"Rename the function `restock` to `refill` in this code. Reply with the whole code.
 
@@ -60,8 +66,13 @@ fn request(timer: &Timer, message: &str) -> Request {
     }
 }
 
-/// The rate of the tokens after the reply's first, and the reply.
-fn run(timer: &Timer, request: &Request) -> Result<(f64, Vec<u32>)> {
+struct TimedReply {
+    /// In tokens a second, after the first.
+    rate: f64,
+    tokens: Vec<u32>,
+}
+
+fn run(timer: &Timer, request: &Request) -> Result<TimedReply> {
     timer.engine.submit(request.clone())?;
     while timer.engine.step(timer.budget)? > 0 {}
     let done = timer.engine.poll_completed().expect("it has ended");
@@ -69,7 +80,7 @@ fn run(timer: &Timer, request: &Request) -> Result<(f64, Vec<u32>)> {
         return Err(error.into());
     }
     let time = Duration::from_micros(done.timings.total_us - done.timings.first_token_us);
-    Ok(((done.tokens.len() - 1) as f64 / time.as_secs_f64(), done.tokens))
+    Ok(TimedReply { rate: (done.tokens.len() - 1) as f64 / time.as_secs_f64(), tokens: done.tokens })
 }
 
 /// Made-up words, of which every tenth follows a common one. Like a real list, they start as many other words do.
@@ -85,20 +96,21 @@ fn made_up_phrases(count: usize) -> Vec<String> {
 
 impl Bench {
     /// First with a list that the reply never meets, and then with very common words in it.
-    pub(super) fn measure_filter(&self, timer: &Timer) -> Result<(String, Round)> {
+    pub(super) fn measure_filter(&self, timer: &Timer) -> Result<Measurement> {
         const COMMON: &str = "the of and a to in is was he that it his with as for had on at by but";
-        let (message, sampling) = STORY;
+        let Task { message, sampling } = STORY;
         let free = Request { sampling, seed: Some(1), ..request(timer, message) };
         let share_of_free_rate = |banned_phrases| -> Result<(f64, Round)> {
             let filtered = Request { banned_phrases, ..free.clone() };
             let ([free, filtered], round) =
-                self.compare(timer, || Ok([run(timer, &free)?.0, run(timer, &filtered)?.0]))?;
+                self.compare(timer, || Ok([run(timer, &free)?.rate, run(timer, &filtered)?.rate]))?;
             Ok((100.0 * filtered / free, round))
         };
         let (unmet, round) = share_of_free_rate(made_up_phrases(1000))?;
         let common = COMMON.split(' ').map(String::from);
         let (met, _) = share_of_free_rate(common.chain(made_up_phrases(980)).collect())?;
-        Ok((format!("{unmet:.1}% of a free reply's rate; {met:.1}% with 20 very common words banned"), round))
+        let figures = format!("{unmet:.1}% of a free reply's rate; {met:.1}% with 20 very common words banned");
+        Ok(Measurement { figures, round })
     }
 
     /// The pair of figures with the median ratio. The two run back to back, so the machine's drift cancels.
@@ -114,28 +126,27 @@ impl Bench {
     }
 
     /// By the engine's draft model if it has one, and otherwise by lookup.
-    pub(super) fn measure_speculation(
-        &self,
-        timer: &Timer,
-        (message, sampling): (&str, Sampling),
-    ) -> Result<(String, Round)> {
+    pub(super) fn measure_speculation(&self, timer: &Timer, Task { message, sampling }: Task) -> Result<Measurement> {
         let before = timer.engine.stats();
         let speculation = if before.draft_model_bytes > 0 { Speculation::Draft } else { Speculation::Lookup };
         let plain = Request { sampling, seed: Some(1), ..request(timer, message) };
-        let guessing = Request { speculation: Some(speculation), ..plain.clone() };
-        let ([plain, guessing], round) = self.compare(timer, || {
-            let ((plain, expected), (guessing, tokens)) = (run(timer, &plain)?, run(timer, &guessing)?);
-            ensure!(tokens == expected, "speculation has changed the reply");
-            Ok([plain, guessing])
+        let drafted = Request { speculation: Some(speculation), ..plain.clone() };
+        let ([plain, drafted], round) = self.compare(timer, || {
+            let plain = run(timer, &plain)?;
+            let drafted = run(timer, &drafted)?;
+            ensure!(drafted.tokens == plain.tokens, "speculation has changed the reply");
+            Ok([plain.rate, drafted.rate])
         })?;
-        let (after, rounds) = (timer.engine.stats(), u64::from(self.rounds.get()));
+        let after = timer.engine.stats();
+        let rounds = u64::from(self.rounds.get());
         let guesses = (after.draft_tokens - before.draft_tokens) / rounds;
         let right = (after.draft_tokens_accepted - before.draft_tokens_accepted) / rounds;
-        let gain = guessing / plain;
-        Ok((format!("{guessing:.1} tokens/s, {gain:.2}x plain decoding; {right} of {guesses} guesses right"), round))
+        let gain = drafted / plain;
+        let figures = format!("{drafted:.1} tokens/s, {gain:.2}x plain decoding; {right} of {guesses} guesses right");
+        Ok(Measurement { figures, round })
     }
 
-    pub(super) fn measure_constraint(&self, timer: &Timer) -> Result<(String, Round)> {
+    pub(super) fn measure_constraint(&self, timer: &Timer) -> Result<Measurement> {
         let text = |least: usize| json!({"type": "string", "minLength": least});
         let schema = json!({
             "type": "object",
@@ -147,13 +158,12 @@ impl Bench {
         let held = Request { constraint: Some(Constraint::JsonSchema(schema.to_string())), ..free.clone() };
         let before = timer.engine.stats().forced_tokens;
         let ([free, held], round) = self.compare(timer, || {
-            let (held, tokens) = run(timer, &held)?;
-            Ok([run(timer, &Request { max_tokens: Some(tokens.len()), ..free.clone() })?.0, held])
+            let held = run(timer, &held)?;
+            Ok([run(timer, &Request { max_tokens: Some(held.tokens.len()), ..free.clone() })?.rate, held.rate])
         })?;
         let forced = (timer.engine.stats().forced_tokens - before) / u64::from(self.rounds.get());
-        Ok((
-            format!("{held:.1} tokens/s, {:.0}% of a free reply's rate; {forced} tokens forced", 100.0 * held / free),
-            round,
-        ))
+        let share = 100.0 * held / free;
+        let figures = format!("{held:.1} tokens/s, {share:.0}% of a free reply's rate; {forced} tokens forced");
+        Ok(Measurement { figures, round })
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use engine::{Engine, Options};
 
 use super::scenes::{SCENES, Stage};
-use super::{Bench, Round, Timer};
+use super::{Bench, Measurement, Round, Timer};
 
 const BUDGET: Duration = Duration::from_millis(1);
 /// Long enough for the system to take back the huge pages that a shrink has freed.
@@ -25,7 +25,7 @@ fn thread_time() -> Duration {
 }
 
 impl Bench {
-    pub(super) fn measure_stalls(&self, timer: &Timer) -> Result<(String, Round)> {
+    pub(super) fn measure_stalls(&self, timer: &Timer) -> Result<Measurement> {
         let options = Options { log: None, ..self.engine.options()? };
         let budget = timer.budget.unwrap_or(BUDGET);
         let start = Instant::now();
@@ -46,6 +46,7 @@ impl Bench {
             lines += &format!("\n  {:10} {longest:.2?}", scene.name);
         }
         let round = Round { time: start.elapsed(), steps: Vec::new(), spans: Vec::new() };
-        Ok((format!("the longest step of {budget:?} takes {longest_of_all:.2?}{lines}"), round))
+        let figures = format!("the longest step of {budget:?} takes {longest_of_all:.2?}{lines}");
+        Ok(Measurement { figures, round })
     }
 }

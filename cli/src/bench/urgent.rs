@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use engine::{Finish, Request};
 
-use super::{Bench, FRAME_BUDGET, Round, Timer, random_tokens, request};
+use super::{Bench, FRAME_BUDGET, Measurement, Round, Timer, random_tokens, request};
 
 const REPLY_TOKENS: usize = 64;
 const OTHERS: usize = 7;
@@ -62,7 +62,7 @@ fn race(timer: &Timer, others: Others, count: usize) -> Result<Race> {
 }
 
 impl Bench {
-    pub(super) fn measure_urgency(&self, timer: &Timer) -> Result<(String, Round)> {
+    pub(super) fn measure_urgency(&self, timer: &Timer) -> Result<Measurement> {
         let budget = timer.budget.unwrap_or(FRAME_BUDGET);
         let mut lines = format!("a reply beside {OTHERS} less urgent requests, against the same alone");
         let mut all = Round { time: Duration::ZERO, steps: Vec::new(), spans: Vec::new() };
@@ -82,6 +82,6 @@ impl Bench {
             all.time += round.time;
             all.spans.extend(round.spans);
         }
-        Ok((lines, all))
+        Ok(Measurement { figures: lines, round: all })
     }
 }

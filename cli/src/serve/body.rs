@@ -134,7 +134,10 @@ impl Body {
     /// For a path that has taken all that it reads.
     pub fn finish(mut self) -> Result<()> {
         idle_fields::remove(&mut self)?;
-        self.fields.keys().try_for_each(|name| Err(ApiError::invalid(format!("unknown field `{name:.80}`"))))
+        match self.fields.keys().next() {
+            Some(name) => Err(ApiError::invalid(format!("unknown field `{name:.80}`"))),
+            None => Ok(()),
+        }
     }
 
     pub fn into_request(mut self, server: &Server) -> Result<Request> {

@@ -24,7 +24,8 @@ enum Encoding {
 }
 
 pub async fn embed(State(server): State<Arc<Server>>, mut body: Body) -> Result<Json<Value>> {
-    let (model, encoding) = (body.model.clone(), body.take("encoding_format")?.unwrap_or(Encoding::Float));
+    let model = body.model.clone();
+    let encoding = body.take("encoding_format")?.unwrap_or(Encoding::Float);
     let dimensions: Option<usize> = body.take("dimensions")?;
     body.refuse("deadline_us documents")?;
     // vLLM's -1 stands for the model's context.
@@ -37,7 +38,8 @@ pub async fn embed(State(server): State<Arc<Server>>, mut body: Body) -> Result<
     let requests = body.into_requests("input", MAX_INPUTS, &server)?;
     let normalizes = requests[0].embedding.is_some_and(|embedding| embedding.normalize);
 
-    let (mut data, mut tokens) = (Vec::new(), 0);
+    let mut data = Vec::new();
+    let mut tokens = 0;
     for Completion { embedding: mut vector, prompt_tokens, .. } in
         Running::submit(&server, requests)?.completions().await?
     {
@@ -47,7 +49,9 @@ pub async fn embed(State(server): State<Arc<Server>>, mut body: Body) -> Result<
             vector.truncate(dimensions);
             if normalizes {
                 let length = vector.iter().map(|x| x * x).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
-                vector.iter_mut().for_each(|x| *x /= length);
+                for x in &mut vector {
+                    *x /= length;
+                }
             }
         }
         let embedding = match encoding {

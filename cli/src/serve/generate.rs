@@ -89,7 +89,9 @@ impl Delivery {
     fn leave_out_unwanted(self, completion: &mut Completion) {
         if !self.has_reasoning {
             completion.reasoning.clear();
-            completion.others.iter_mut().for_each(|other| other.reasoning.clear());
+            for other in &mut completion.others {
+                other.reasoning.clear();
+            }
         }
     }
 }
@@ -113,7 +115,9 @@ impl Submission {
         let Self { mut requests, delivery } = self;
         if !delivery.streams {
             let mut completions = Running::submit(server, requests)?.completions().await?;
-            completions.iter_mut().for_each(|completion| delivery.leave_out_unwanted(completion));
+            for completion in &mut completions {
+                delivery.leave_out_unwanted(completion);
+            }
             return Ok(Json(writer.whole(&completions)).into_response());
         }
         for request in &mut requests {

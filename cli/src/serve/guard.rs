@@ -64,7 +64,8 @@ impl Guard {
 }
 
 pub async fn check_caller(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Result<Response> {
-    let (headers, refuse) = (request.headers(), |message: String| Err(ApiError::new(StatusCode::FORBIDDEN, message)));
+    let headers = request.headers();
+    let refuse = |message: String| Err(ApiError::new(StatusCode::FORBIDDEN, message));
     if let Some(host) = headers.get(header::HOST).filter(|host| guard.is_on_loopback && !guard.allows_host(host)) {
         return refuse(format!("the host {host:?} is not this server's; use localhost, or start it with --allow-host"));
     }

@@ -54,7 +54,9 @@ pub fn of_tokens(engine: &Engine, reply: &Completion) -> Value {
 
 /// As a completion has them: a list for each property. An echoed prompt comes first.
 pub fn of_text(engine: &Engine, echoed: Option<&Completion>, reply: &Completion) -> Value {
-    let (mut tokens, mut logprobs, mut tops) = (Vec::new(), Vec::new(), Vec::new());
+    let mut tokens = Vec::new();
+    let mut logprobs = Vec::new();
+    let mut tops = Vec::new();
     let mut rest_of_prompt = None;
     if let Some(first) = echoed
         && let Some((&start, rest)) = first.prompt_tokens.split_first()
@@ -76,11 +78,16 @@ pub fn of_text(engine: &Engine, echoed: Option<&Completion>, reply: &Completion)
     }
     // Offsets count characters, each of which has one byte that does not continue another.
     let characters = |token: u32| engine.token_bytes(token).iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
-    let offsets = tokens.iter().scan(0, |offset, &token| Some(std::mem::replace(offset, *offset + characters(token))));
+    let mut offsets = Vec::with_capacity(tokens.len());
+    let mut offset = 0;
+    for &token in &tokens {
+        offsets.push(offset);
+        offset += characters(token);
+    }
     json!({
         "tokens": tokens.iter().map(|&token| spelling(engine, token)).collect::<Value>(),
         "token_logprobs": logprobs,
         "top_logprobs": tops,
-        "text_offset": offsets.collect::<Value>(),
+        "text_offset": offsets,
     })
 }

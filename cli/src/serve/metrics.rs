@@ -49,7 +49,8 @@ impl Metrics {
     }
 
     pub fn count_completion(&self, completion: &Completion) {
-        let (timings, seconds) = (completion.timings, |us: u64| us as f64 / 1e6);
+        let timings = completion.timings;
+        let seconds = |us: u64| us as f64 / 1e6;
         if completion.finish.is_complete() {
             self.queued.observe(seconds(timings.queued_us));
             self.duration.observe(seconds(timings.total_us));

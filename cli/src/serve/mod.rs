@@ -126,7 +126,8 @@ impl Serve {
 
         let (stop, stops) = mpsc::unbounded_channel();
         runtime.block_on(async { forward_signals(&stop) })?;
-        let (stepped, budget) = (server.clone(), self.engine.step_budget());
+        let stepped = server.clone();
+        let budget = self.engine.step_budget();
         let stepper = std::thread::spawn(move || {
             let outcome = stepped.dispatch.step_until_closed(budget);
             let _ = stop.send(());
@@ -150,7 +151,8 @@ impl Serve {
         dispatch: &Dispatch,
         mut stops: UnboundedReceiver<()>,
     ) {
-        let (connections, mut http) = (GracefulShutdown::new(), http1::Builder::new());
+        let connections = GracefulShutdown::new();
+        let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(IDLE);
         loop {
             let (socket, _) = tokio::select! {

@@ -32,7 +32,9 @@ pub fn translate(source: &str, lark: &mut Lark) -> Result<String> {
         if greedy.is_empty() {
             return grammar.write(root, lark);
         }
-        greedy.into_iter().for_each(|part| grammar.split(part));
+        for part in greedy {
+            grammar.split(part);
+        }
     }
 }
 

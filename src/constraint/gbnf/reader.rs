@@ -54,13 +54,15 @@ impl<'a> Reader<'a> {
     }
 
     fn take_while(&mut self, wanted: impl Fn(char) -> bool) -> &'a str {
-        let taken;
-        (taken, self.rest) = self.rest.split_at(self.rest.find(|c| !wanted(c)).unwrap_or(self.rest.len()));
+        let (taken, rest) = self.rest.split_at(self.rest.find(|c| !wanted(c)).unwrap_or(self.rest.len()));
+        self.rest = rest;
         taken
     }
 
     fn take(&mut self, prefix: &str) -> bool {
-        self.rest.strip_prefix(prefix).map(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(prefix) else { return false };
+        self.rest = rest;
+        true
     }
 
     fn take_symbol(&mut self, symbol: &str) -> bool {
@@ -93,7 +95,8 @@ impl<'a> Reader<'a> {
         let mut items = Vec::new();
         while !self.skip_blanks().is_empty() && !self.rest.starts_with(['|', ')']) && self.clone().rule_head().is_none()
         {
-            let (mut item, mut depth) = (self.item(depth)?, depth);
+            let mut item = self.item(depth)?;
+            let mut depth = depth;
             while let Some(operator) = self.operator()? {
                 depth = self.deeper(depth)?;
                 item = Node::Repeat(Box::new(item), operator);

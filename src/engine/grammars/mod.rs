@@ -44,6 +44,12 @@ struct SequenceMatcher {
     masked: usize,
 }
 
+impl SequenceMatcher {
+    fn awaits(&self, built_serial: u64) -> bool {
+        matches!(self.matcher, MatcherState::Ordered { serial } if serial == built_serial)
+    }
+}
+
 pub struct Matchers {
     shared: Arc<Shared>,
     thread: MatcherThread,
@@ -99,8 +105,7 @@ impl Matchers {
 
     /// Returns whether its sequence was waiting for it.
     pub fn receive(&mut self, built: BuiltMatcher) -> bool {
-        let awaits_it = |entry: &&mut SequenceMatcher| matches!(entry.matcher, MatcherState::Ordered { serial } if serial == built.serial);
-        let Some(entry) = self.by_sequence.get_mut(&built.id).filter(awaits_it) else {
+        let Some(entry) = self.by_sequence.get_mut(&built.id).filter(|entry| entry.awaits(built.serial)) else {
             self.shared.discard(Box::new(built));
             return false;
         };
@@ -225,6 +230,7 @@ impl Matchers {
     }
 
     /// Panics unless only sequences that have a slot, and a bounded number of others, have a matcher.
+    #[cfg(feature = "internals")]
     pub fn audit(&self, has_slot: impl Fn(SequenceId) -> bool) {
         assert!(self.parked.len() <= self.most_parked());
         assert!(self.by_sequence.keys().all(|&id| has_slot(id) != self.parked.contains(&id)), "a matcher leaked");

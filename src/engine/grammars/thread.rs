@@ -66,7 +66,9 @@ impl MatcherTask {
             self.position = Position::Within(Box::new(grammar.matcher()));
         }
         let Position::Within(matcher) = &mut self.position else { unreachable!("it has just been given a matcher") };
-        tokens[self.taken.clone()].iter().try_for_each(|&token| matcher.accept(token))?;
+        for &token in &tokens[self.taken.clone()] {
+            matcher.accept(token)?;
+        }
         if masks.is_empty() {
             return Ok(0);
         }

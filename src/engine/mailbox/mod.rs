@@ -106,9 +106,10 @@ pub struct Mailbox {
     last_id: u64,
     tickets: BTreeMap<RequestId, Ticket>,
     counts: Counts,
+    /// By time in microseconds, earliest first.
     deadlines: BTreeSet<(u64, RequestId)>,
     pub preparation: PreparationQueue,
-    /// Most urgent first.
+    /// By priority, most urgent first, and then by arrival.
     ready: BTreeMap<(i32, RequestId), Box<Ready>>,
     pub endings: VecDeque<Ending>,
     pub commands: VecDeque<Command>,
@@ -189,7 +190,9 @@ impl Mailbox {
         let id = RequestId(self.last_id + 1);
         self.last_id += ticket.sequences.len() as u64;
         self.counts.bytes += ticket.bytes;
-        self.deadlines.extend(ticket.deadline_us.map(|deadline_us| (deadline_us, id)));
+        if let Some(deadline_us) = ticket.deadline_us {
+            self.deadlines.insert((deadline_us, id));
+        }
         self.tickets.insert(id, ticket);
         id
     }
@@ -392,7 +395,7 @@ impl Mailbox {
         if let Some(session) = ticket.session {
             self.sessions.drop_turn(session, id, ended.finish());
             let was_refused = !ticket.has_started && matches!(ended.finish(), Finish::Failed(_));
-            if let Some(turn) = was_refused.then(|| self.sessions.forget_turn(session, id)).flatten() {
+            if was_refused && let Some(turn) = self.sessions.forget_turn(session, id) {
                 self.preparation.discard(Box::new(turn));
             }
         }
@@ -485,6 +488,7 @@ impl Mailbox {
     }
 
     /// Panics unless the counts are those of the tickets. Returns the sequences that the scheduler should have.
+    #[cfg(feature = "internals")]
     pub fn audit(&self) -> Vec<SequenceId> {
         let mut counts = Counts { bytes: self.events.ended().map(|ended| ended.bytes).sum(), ..Counts::default() };
         self.events.audit();

@@ -205,6 +205,7 @@ impl Promises {
     }
 
     /// Panics unless these are all the promises that stand.
+    #[cfg(feature = "internals")]
     pub fn audit(&self, promises: impl Iterator<Item = Promise>) {
         let mut totals = Totals::default();
         for promise in promises {

@@ -28,7 +28,7 @@ use crate::filter::FilterSettings;
 use crate::headroom::claim;
 use crate::kv::Scope;
 use crate::model::ModelKind;
-use crate::sched::{RequestId, SequenceId};
+use crate::sched::RequestId;
 use crate::text::Encode;
 use crate::tools::Toolset;
 use crate::{Error, Result};
@@ -87,7 +87,7 @@ impl Shared {
         let request = &ready.request;
         match request.task.grammar() {
             Some(grammar) if self.grammars.find(grammar).is_none() => {
-                let urgency = Urgency { priority: request.priority, id: SequenceId { request: request.id, index: 0 } };
+                let urgency = Urgency::of_request(request.priority, request.id);
                 mailbox.preparation.add(Lane::for_grammar(grammar.bytes()), urgency, Preparation::Compile(ready));
             }
             cached => {

@@ -80,10 +80,24 @@ pub struct Urgency {
     pub id: SequenceId,
 }
 
+impl Urgency {
+    /// For work on a whole request, which stands where its first sequence does.
+    pub fn of_request(priority: i32, request: RequestId) -> Self {
+        Self { priority, id: SequenceId { request, index: 0 } }
+    }
+}
+
+/// Where an item of work stands in the queue.
+#[derive(Clone, Copy)]
+struct Place {
+    lane: Lane,
+    urgency: Urgency,
+}
+
 struct Running {
     serial: u64,
     /// `None` for work that belongs to no request.
-    place: Option<(Lane, Urgency)>,
+    place: Option<Place>,
     interrupt: Interrupt,
 }
 
@@ -153,7 +167,8 @@ impl PreparationQueue {
             }
         }
         for running in &self.running {
-            if matches!(running.place, Some((Lane::Text { .. } | Lane::Transfer, urgency)) if urgency.id.request == request)
+            if let Some(Place { lane: Lane::Text { .. } | Lane::Transfer, urgency }) = running.place
+                && urgency.id.request == request
             {
                 running.interrupt.raise();
             }
@@ -161,7 +176,9 @@ impl PreparationQueue {
     }
 
     pub fn interrupt_all(&self) {
-        self.running.iter().for_each(|running| running.interrupt.raise());
+        for running in &self.running {
+            running.interrupt.raise();
+        }
     }
 
     pub fn can_add_thread(&self) -> bool {
@@ -181,15 +198,17 @@ impl PreparationQueue {
     }
 
     /// The most urgent work that may start now.
-    fn next_place(&self) -> Option<(Lane, Urgency)> {
+    fn next_place(&self) -> Option<Place> {
         let running = || self.running.iter().filter_map(|running| running.place);
-        let has_room_for_long_work = running().filter(|(lane, _)| lane.may_take_long()).count() + 1 < MOST_THREADS;
-        let may_start = |&(lane, urgency): &(Lane, Urgency)| {
-            let outranks_its_lane = running().all(|(other, busy)| other != lane || urgency.priority < busy.priority);
+        let has_room_for_long_work = running().filter(|place| place.lane.may_take_long()).count() + 1 < MOST_THREADS;
+        let may_start = |&Place { lane, urgency }: &Place| {
+            let outranks_its_lane =
+                running().all(|other| other.lane != lane || urgency.priority < other.urgency.priority);
             outranks_its_lane && (has_room_for_long_work || !lane.may_take_long())
         };
-        let heads = self.lanes.iter().filter_map(|(&lane, waiting)| Some((lane, *waiting.keys().next()?)));
-        heads.filter(may_start).min_by_key(|&(_, urgency)| urgency)
+        let heads =
+            self.lanes.iter().filter_map(|(&lane, waiting)| Some(Place { lane, urgency: *waiting.keys().next()? }));
+        heads.filter(may_start).min_by_key(|place| place.urgency)
     }
 
     pub fn take(&mut self) -> Option<Assignment> {
@@ -200,13 +219,14 @@ impl PreparationQueue {
             self.grammar_limit_at = None;
             Preparation::LimitGrammars { bytes: self.grammar_limit.take()? }
         } else {
-            let (lane, urgency) = *place.insert(self.next_place()?);
-            self.lanes.get_mut(&lane)?.remove(&urgency)?
+            let next = self.next_place()?;
+            place = Some(next);
+            self.lanes.get_mut(&next.lane)?.remove(&next.urgency)?
         };
         self.last_serial += 1;
         let interrupt = Interrupt::default();
         self.running.push(Running { serial: self.last_serial, place, interrupt: interrupt.clone() });
-        let may_take_long = place.is_some_and(|(lane, _)| lane.may_take_long());
+        let may_take_long = place.is_some_and(|place| place.lane.may_take_long());
         Some(Assignment { work, serial: self.last_serial, interrupt, may_take_long })
     }
 

@@ -23,7 +23,8 @@ impl Shared {
     pub(super) fn rerank_task(&self, prompt: &[u32], request: &Request) -> Result<Task> {
         let context = self.sizes.context_tokens;
         let (start, query) = prompt.split_at(self.text.start_tokens().len());
-        let (rules, closing) = (self.text.pair_rules(), self.text.closing_tokens());
+        let rules = self.text.pair_rules();
+        let closing = self.text.closing_tokens();
         let added = start.len() + rules.separators.len() + closing.len();
         let room = context.saturating_sub(added);
         let _room = claim(request.documents.len() * prompt.len().min(context) * size_of::<u32>(), "the documents")?;

@@ -135,7 +135,7 @@ pub fn write_start(histories: &[History], shared: &Shared) -> Result<Vec<u8>> {
             unix_time: history.unix_time,
         });
     }
-    let (header, length) = to_json(&Header {
+    let header = to_json(&Header {
         model: shared.info.model.name.clone(),
         model_fingerprint: shared.model_fingerprint(),
         vocabulary_fingerprint: shared.vocabulary_fingerprint().to_owned(),
@@ -143,22 +143,24 @@ pub fn write_start(histories: &[History], shared: &Shared) -> Result<Vec<u8>> {
         settings: settings.values,
         sessions,
     })?;
-    Ok([&MAGIC[..], &FORMAT.to_le_bytes(), &length, &header].concat())
+    Ok([&MAGIC[..], &FORMAT.to_le_bytes(), &stored_length(&header), &header].concat())
 }
 
 /// What comes between the pages and the checksum.
 pub fn write_index(index: &Index) -> Result<Vec<u8>> {
-    let (mut bytes, length) = to_json(index)?;
-    bytes.extend(length);
+    let mut bytes = to_json(index)?;
+    bytes.extend(stored_length(&bytes));
     Ok(bytes)
 }
 
-/// The text, and its length as it is stored.
-fn to_json(value: &impl Serialize) -> Result<(Vec<u8>, [u8; 4])> {
+fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
     let json = serde_json::to_vec(value).expect("it is plain data");
     ensure!(json.len() <= MAX_JSON_BYTES, InvalidArgument, "the sessions' histories are over {MAX_JSON_BYTES} bytes");
-    let length = (json.len() as u32).to_le_bytes();
-    Ok((json, length))
+    Ok(json)
+}
+
+fn stored_length(json: &[u8]) -> [u8; 4] {
+    (json.len() as u32).to_le_bytes()
 }
 
 pub fn damaged(how: impl std::fmt::Display) -> Error {

@@ -1,4 +1,7 @@
 //! Sessions in saved games: the calls that block, and those that complete later as a request does.
+//!
+//! A save holds the histories as they were when it was asked for. A restore checks the whole save before it opens any
+//! session, and one that fails or is cancelled closes those that it has opened.
 
 mod format;
 mod format_1;
@@ -21,7 +24,7 @@ use super::prepare::{Lane, Preparation, Urgency};
 use super::{Engine, Shared};
 use crate::Result;
 use crate::error::{catch_panic, ensure, error, within};
-use crate::sched::{RequestId, SequenceId, SessionId};
+use crate::sched::{RequestId, SessionId};
 use crate::system::on_large_stack;
 
 pub const MAX_SAVED_SESSIONS: usize = 1 << 20;
@@ -79,7 +82,8 @@ impl Engine {
     /// The file is replaced whole or not at all.
     pub fn save_session_to(&self, id: SessionId, with_kv: bool, path: &Path) -> Result<()> {
         let snapshot = self.snapshot(&[id], with_kv)?;
-        let (shared, driver) = (&self.shared, &self.driver);
+        let shared = &self.shared;
+        let driver = &self.driver;
         on_large_stack(|| snapshot.to_file(shared, driver, path))
     }
 
@@ -95,7 +99,10 @@ impl Engine {
         ensure!(count == 1, InvalidArgument, "the save holds {count} sessions; restore them together");
         let opened = checked.open(shared);
         let imported = self.driver.between_steps(|stepper| {
-            opened.imports.iter().try_for_each(|import| stepper.import_at_once(import, &bytes[opened.pages.clone()]))
+            for import in &opened.imports {
+                stepper.import_at_once(import, &bytes[opened.pages.clone()])?;
+            }
+            Ok(())
         });
         imported.inspect_err(|_| shared.change(|mailbox| opened.close(mailbox)))?;
         Ok(opened.sessions[0])
@@ -121,7 +128,7 @@ impl Engine {
         let ticket = Ticket::without_tokens(shared.now_us(), &mut mailbox.promises);
         let priority = ticket.priority;
         let request = mailbox.open_ticket(ticket);
-        let urgency = Urgency { priority, id: SequenceId { request, index: 0 } };
+        let urgency = Urgency::of_request(priority, request);
         mailbox.preparation.add(Lane::Transfer, urgency, Preparation::Transfer(Box::new(Transfer { request, work })));
         shared.publish_change(mailbox);
         Ok(request)

@@ -121,7 +121,8 @@ impl Checked {
     pub fn open(self, shared: &Shared) -> Opened {
         let mut opened = Opened { sessions: Vec::new(), imports: Vec::new(), pages: self.pages };
         for CheckedSession { history, kv } in self.sessions {
-            let (scope, tokens) = (history.scope, history.tokens.clone());
+            let scope = history.scope;
+            let tokens = history.tokens.clone();
             let mut mailbox = shared.mailbox();
             let session = mailbox.sessions.add(history);
             opened.sessions.push(session);

@@ -123,7 +123,9 @@ pub fn take_chat(request: &mut Request) -> Result<Option<Chat>> {
     request.prompt = Prompt::Chat(Chat::default());
     let [tools, choice, parallel, continues] = ["tools", "tool_choice", "parallel_tool_calls", CONTINUE_VARIABLE]
         .map(|name| chat.variables.remove(name).unwrap_or_default());
-    chat.variables.values_mut().for_each(crate::json::mend_integers);
+    for variable in chat.variables.values_mut() {
+        crate::json::mend_integers(variable);
+    }
     ensure!(
         continues.is_null() || continues.is_boolean(),
         InvalidArgument,

@@ -113,7 +113,9 @@ impl Sessions {
 
     /// Returns whether the session is still open.
     pub fn set_restored_kv(&mut self, id: SessionId, restored_kv: RestoredKv) -> bool {
-        self.get(id).map(|session| session.restored_kv = restored_kv).is_ok()
+        let Ok(session) = self.get(id) else { return false };
+        session.restored_kv = restored_kv;
+        true
     }
 }
 

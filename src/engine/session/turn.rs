@@ -122,7 +122,8 @@ impl Sessions {
         let mut turn = Turn { request, stage: Stage::Running, chat: None, earlier_persona: None };
         if let Past::Chat(dialogue) = past {
             turn.earlier_persona = Some(std::mem::replace(&mut session.history.persona, dialogue.persona.clone()));
-            let (transcript, begun) = (dialogue.transcript.clone(), dialogue.begun.clone());
+            let transcript = dialogue.transcript.clone();
+            let begun = dialogue.begun.clone();
             turn.chat = Some(ChatTurn { transcript, begun, added: Vec::new(), dropped: None });
         }
         session.turn.replace(turn)

@@ -36,11 +36,17 @@ enum DraftPhase {
     Running,
 }
 
+/// A reply's KV in the draft model's cache.
+enum DraftKv {
+    Held(Sequence),
+    /// It has found no room, and gets no drafts from the model for as long as it keeps its slot.
+    NoRoom,
+}
+
 pub struct Drafter {
     pub runner: Runner,
     kv: Kv,
-    /// `None` for a reply that has found no room.
-    sequences: BTreeMap<SequenceId, Option<Sequence>>,
+    sequences: BTreeMap<SequenceId, DraftKv>,
     /// The main model's, which may have fewer rows that only pad it.
     main_vocabulary: usize,
     orders: Vec<DraftOrder>,
@@ -102,7 +108,11 @@ impl Drafter {
     /// How many of a reply's tokens it has yet to compute; `None` if it cannot guess `tokens` more for it now.
     pub fn unseen(&self, id: SequenceId, job: &Job, tokens: usize) -> Option<usize> {
         let sizes = &self.runner.sizes;
-        let seen = self.sequences.get(&id).map_or(Some(0), |sequence| sequence.as_ref().map(Sequence::computed))?;
+        let seen = match self.sequences.get(&id) {
+            None => 0,
+            Some(DraftKv::Held(sequence)) => sequence.computed(),
+            Some(DraftKv::NoRoom) => return None,
+        };
         let has_room = job.tokens.len() + tokens <= sizes.context_tokens && self.orders.len() < sizes.slots;
         Some(job.tokens.len() - seen).filter(|&unseen| unseen > 0 && has_room && self.is_wanted())
     }
@@ -136,7 +146,7 @@ impl Drafter {
 
     /// For a reply whose `tokens` are about to be cut to `len`. Call it while there are no orders.
     pub fn rewind(&mut self, id: SequenceId, tokens: &[u32], len: usize) {
-        if let Some(Some(sequence)) = self.sequences.get_mut(&id) {
+        if let Some(DraftKv::Held(sequence)) = self.sequences.get_mut(&id) {
             self.kv.rewind(sequence, tokens, len - 1);
         }
     }
@@ -145,7 +155,7 @@ impl Drafter {
     pub fn forget_one(&mut self, scheduler: &Scheduler<SequenceData>) -> bool {
         let is_gone = |id: &SequenceId| !scheduler.get(*id).is_some_and(Entry::has_slot);
         let Some(id) = self.sequences.keys().copied().find(is_gone) else { return false };
-        if let Some(Some(mut sequence)) = self.sequences.remove(&id) {
+        if let Some(DraftKv::Held(mut sequence)) = self.sequences.remove(&id) {
             self.kv.release(&mut sequence);
         }
         true
@@ -195,8 +205,9 @@ impl Drafter {
             let Some(Entry { job, data, .. }) = scheduler.get_mut(order.id) else { return false };
             let Some(reply) = data.reply() else { return false };
             let known = job.tokens.len();
-            let room = sequences.entry(order.id).or_insert_with(|| Some(kv.sequence(Scope::PLAIN, job.max_len)));
-            let Some(sequence) = room else { return false };
+            let draft_kv =
+                sequences.entry(order.id).or_insert_with(|| DraftKv::Held(kv.sequence(Scope::PLAIN, job.max_len)));
+            let DraftKv::Held(sequence) = draft_kv else { return false };
             if known - sequence.computed() > MAX_DRAFT_TOKENS + 1 {
                 kv.catch_up(sequence, &job.tokens[..known - 1], Some(runner));
             }
@@ -209,7 +220,7 @@ impl Drafter {
             order.positions = wanted.start..wanted.end.min(wanted.start + 1 + spare_rows);
             if !kv.reserve(sequence, order.positions.end, runner) {
                 kv.release(sequence);
-                *room = None;
+                *draft_kv = DraftKv::NoRoom;
                 return false;
             }
             spare_rows -= order.positions.len() - 1;
@@ -236,7 +247,7 @@ impl Drafter {
         self.orders.retain(|order| {
             let token = if order.picks { picks.next().and_then(|pick| pick.token) } else { None };
             let Some(job) = scheduler.get_mut(order.id).map(|entry| &mut entry.job) else { return false };
-            if let Some(Some(sequence)) = self.sequences.get_mut(&order.id).filter(|_| job.draft.is_empty()) {
+            if let Some(DraftKv::Held(sequence)) = self.sequences.get_mut(&order.id).filter(|_| job.draft.is_empty()) {
                 self.kv.commit(sequence, order.positions.end);
                 if order.positions.len() > MAX_DRAFT_TOKENS + 1 {
                     self.kv.publish(sequence, &job.tokens, order.picks);
@@ -251,7 +262,10 @@ impl Drafter {
     #[cfg(feature = "internals")]
     pub fn audit(&self) {
         self.runner.audit();
-        self.kv.audit(self.sequences.values().flatten());
+        self.kv.audit(self.sequences.values().filter_map(|draft_kv| match draft_kv {
+            DraftKv::Held(sequence) => Some(sequence),
+            DraftKv::NoRoom => None,
+        }));
     }
 }
 

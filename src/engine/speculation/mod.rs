@@ -115,7 +115,9 @@ impl Speculator {
         }
         let overall = self.drafter.as_mut().map(|drafter| &mut drafter.rate);
         for rate in draft_state.model_rate.iter_mut().chain(overall) {
-            (0..checked).for_each(|index| rate.record(index < right));
+            for index in 0..checked {
+                rate.record(index < right);
+            }
         }
     }
 

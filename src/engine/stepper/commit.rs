@@ -134,7 +134,8 @@ impl Stepper {
         let mut mailbox = self.shared.mailbox();
         mailbox.set_status(id, status);
         let Some(reply) = entry.data.reply() else { return };
-        let count = status.generated_tokens - std::mem::replace(&mut reply.published_tokens, status.generated_tokens);
+        let count = status.generated_tokens - reply.published_tokens;
+        reply.published_tokens = status.generated_tokens;
         if count > 0 {
             let now_us = self.shared.now_us();
             reply.first_token_us.get_or_insert(now_us);

@@ -24,6 +24,12 @@ struct FinishedTurn {
     end: TurnEnd,
 }
 
+/// What an ended sequence leaves for its request, and for its session if it has one.
+struct Conclusion {
+    ended: EndedSequence,
+    turn: Option<FinishedTurn>,
+}
+
 /// Releases and streams a reply's held text, and takes what its session needs of it, if it has one.
 fn finish_reply(
     shared: &Shared,
@@ -47,15 +53,10 @@ fn finish_reply(
 }
 
 /// Takes the sequence's results. It ends as a failure if that meets a bug of ours.
-fn conclude(
-    shared: &Shared,
-    id: SequenceId,
-    entry: &mut Entry<SequenceData>,
-    finish: Finish,
-) -> (EndedSequence, Option<FinishedTurn>) {
+fn conclude(shared: &Shared, id: SequenceId, entry: &mut Entry<SequenceData>, finish: Finish) -> Conclusion {
     match catch_panic(|| Ok(finish_reply(shared, id, entry, &finish))) {
-        Ok(turn) => (EndedSequence::take_from(entry, id.index, finish, shared.now_us()), turn),
-        Err(bug) => (EndedSequence::without_results(Finish::Failed(bug)), None),
+        Ok(turn) => Conclusion { ended: EndedSequence::take_from(entry, id.index, finish, shared.now_us()), turn },
+        Err(bug) => Conclusion { ended: EndedSequence::without_results(Finish::Failed(bug)), turn: None },
     }
 }
 
@@ -73,7 +74,7 @@ impl Stepper {
         let shared = self.shared.clone();
         let finish = shared.mailbox().settled_finish(id).unwrap_or(finish);
         let entry = self.scheduler.get_mut(id).expect("a retired sequence exists");
-        let (mut ended, turn) = conclude(&shared, id, entry, finish);
+        let Conclusion { mut ended, turn } = conclude(&shared, id, entry, finish);
         self.own_work += (entry.job.tokens.len() / PAGE_TOKENS) as u64;
         self.lengths.add(entry.job.tokens.len());
 
@@ -140,7 +141,7 @@ impl Stepper {
         shared.mailbox().failure = Some(error.clone());
         for id in self.scheduler.ids().collect::<Vec<_>>() {
             if let Some(entry) = self.scheduler.get_mut(id).filter(|entry| entry.state != State::Completed) {
-                let (ended, _) = conclude(shared, id, entry, Finish::Failed(error.clone()));
+                let Conclusion { ended, .. } = conclude(shared, id, entry, Finish::Failed(error.clone()));
                 shared.mailbox().end_sequence(id, ended, shared.now_us());
             }
         }

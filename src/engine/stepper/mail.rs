@@ -69,7 +69,10 @@ impl Stepper {
                 let mut mailbox = shared.mailbox();
                 state.has_callers = mailbox.access.callers > 0 || mailbox.stopping;
                 let Some(item) = self.next_mail_item(&mut mailbox) else {
-                    self.inbox.is_stale |= self.inbox.changes_seen.replace(mailbox.changes) != Some(mailbox.changes);
+                    if self.inbox.changes_seen != Some(mailbox.changes) {
+                        self.inbox.changes_seen = Some(mailbox.changes);
+                        self.inbox.is_stale = true;
+                    }
                     if state.had_any {
                         shared.announce(mailbox);
                     }

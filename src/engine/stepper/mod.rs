@@ -34,9 +34,8 @@ use super::pacing::Times;
 use super::sequence::SequenceData;
 use super::speculation::{Drafter, Round, Speculator};
 use crate::backend::{Allowance, Limit, Usage};
-use crate::kv::Tier;
 use crate::runner::{Runner, Trace};
-use crate::sched::{Entry, Scheduler, SequenceId};
+use crate::sched::{Scheduler, SequenceId};
 use crate::{Error, ErrorKind, Result};
 
 /// Bookkeeping that takes about 50 µs, in the units of [`Stepper::work_done`].
@@ -327,10 +326,15 @@ impl Stepper {
     /// Panics unless every request, page, matcher and byte is accounted for.
     #[cfg(feature = "internals")]
     pub fn audit(&self) {
+        use crate::kv::Tier;
+        use crate::sched::Entry;
+
         self.scheduler.audit();
         self.runner.audit();
         self.matchers.audit(|id| self.scheduler.get(id).is_some_and(Entry::has_slot));
-        self.speculator.drafter.iter().for_each(Drafter::audit);
+        if let Some(drafter) = &self.speculator.drafter {
+            drafter.audit();
+        }
         let frames = self.runner.live_slabs(Tier::Device) * self.runner.sizes.footprint.slab_frames;
         assert_eq!(self.scheduler.kv.counts().frames, frames, "the cache's frames are not those of the slabs");
         let mut expected = self.shared.mailbox().audit();

@@ -71,7 +71,8 @@ impl Stepper {
         stats.preemptions = scheduler.totals.preemptions;
         stats.draft_passes = self.speculator.drafter.as_ref().map_or(0, |drafter| drafter.passes);
 
-        let (tiers, sizes) = (&self.runner.budget().tiers, &self.runner.sizes);
+        let tiers = &self.runner.budget().tiers;
+        let sizes = &self.runner.sizes;
         let frames = tiers.slabs_beside(tiers.wanted_resident()) * sizes.footprint.slab_frames;
         stats.max_batch_size = scheduler.slots() as u64;
         stats.recommended_batch_size =
@@ -105,23 +106,25 @@ impl Stepper {
         stats.scratch_bytes = own_scratch_bytes as u64 + stats.draft_model_bytes;
         let device_bytes = stats.weight_bytes + stats.kv_bytes + stats.adapter_bytes + stats.scratch_bytes;
 
-        let layers_in = |home| {
-            let layers = budget.tiers.layers_in(home);
-            (layers.count as u64, layers.bytes as u64)
-        };
-        (stats.layers_in_file, stats.layer_bytes_in_file) = layers_in(Home::File);
         if self.runner.sizes.has_host_tier {
             stats.vram_budget_bytes = budget.limit(Tier::Device) as u64;
             stats.vram_bytes = device_bytes;
-            (stats.layers_in_vram, stats.layer_bytes_in_vram) = layers_in(Home::Device);
+            let in_vram = budget.tiers.layers_in(Home::Device);
+            stats.layers_in_vram = in_vram.count as u64;
+            stats.layer_bytes_in_vram = in_vram.bytes as u64;
             stats.ram_budget_bytes = budget.limit(Tier::Host) as u64;
             stats.ram_bytes = budget.used(Tier::Host) as u64;
-            (stats.layers_in_ram, stats.layer_bytes_in_ram) = layers_in(Home::Host);
         } else {
             stats.ram_budget_bytes = budget.limit(Tier::Device) as u64;
             stats.ram_bytes = device_bytes;
-            (stats.layers_in_ram, stats.layer_bytes_in_ram) = layers_in(Home::Device);
         }
+        let ram_home = if self.runner.sizes.has_host_tier { Home::Host } else { Home::Device };
+        let in_ram = budget.tiers.layers_in(ram_home);
+        stats.layers_in_ram = in_ram.count as u64;
+        stats.layer_bytes_in_ram = in_ram.bytes as u64;
+        let in_file = budget.tiers.layers_in(Home::File);
+        stats.layers_in_file = in_file.count as u64;
+        stats.layer_bytes_in_file = in_file.bytes as u64;
     }
 
     fn report_traffic(&self, stats: &mut Stats) {

@@ -86,14 +86,37 @@ pub struct Targets {
     architecture: String,
     /// The rows of such queries take turns with a gate's in the files, and no adapter adds to that gate.
     has_gated_queries: bool,
-    /// By layer and role, each with its head size if it is rotated.
-    matrices: HashMap<(usize, Role), (Matrix, Option<usize>)>,
+    /// By layer and role.
+    matrices: HashMap<(usize, Role), Target>,
+}
+
+#[derive(Clone, Copy)]
+struct Target {
+    matrix: Matrix,
+    /// Only a matrix whose output is rotated has one.
+    head_size: Option<usize>,
+}
+
+/// An adapter that has been fitted to a model.
+pub struct FittedAdapter {
+    pub factors: Vec<Factors>,
+    /// A hash of all that it adds to the model.
+    pub fingerprint: [u8; 32],
+}
+
+/// The [`Factors`] of one matrix, before their values are read.
+struct UnreadFactors<'a> {
+    module: &'a str,
+    matrix: Matrix,
+    down: &'a TensorData,
+    up: TensorData,
 }
 
 impl Targets {
     #[deny(clippy::wildcard_enum_match_arm)]
     pub fn new<T>(model: &Model<T>) -> Self {
-        let (program, mut matrices) = (&model.program, HashMap::new());
+        let program = &model.program;
+        let mut matrices = HashMap::new();
         for (layer, ops) in program.layer_ops.iter().cloned().enumerate() {
             for op in &program.ops[ops] {
                 let (roles, head_size): (&[Role], _) = match op {
@@ -118,7 +141,8 @@ impl Targets {
                     | Op::Sample => continue,
                 };
                 for (&role, &matrix) in roles.iter().zip(op.adaptable()) {
-                    matrices.entry((layer, role)).or_insert((matrix, head_size.filter(|_| role != Role::Value)));
+                    let head_size = head_size.filter(|_| role != Role::Value);
+                    matrices.entry((layer, role)).or_insert(Target { matrix, head_size });
                 }
             }
         }
@@ -126,8 +150,7 @@ impl Targets {
         Self { architecture: model.info.architecture.clone(), has_gated_queries, matrices }
     }
 
-    /// The adapter, and a hash of all that it adds to the model.
-    pub fn read(&self, source: &Source) -> Result<(Vec<Factors>, [u8; 32])> {
+    pub fn read(&self, source: &Source) -> Result<FittedAdapter> {
         let files = match source.folder() {
             Some(folder) => peft::open(folder)?,
             None => gguf::open(&source.bytes()?, &self.architecture).map_err(|error| error.within(source))?,
@@ -138,7 +161,7 @@ impl Targets {
             hasher.update(format!("{} {}", matrix.id.0, down.len()).as_bytes());
             hasher.update(bytemuck::cast_slice(down)).update(bytemuck::cast_slice(up));
         }
-        Ok((factors, hasher.finalize().into()))
+        Ok(FittedAdapter { factors, fingerprint: hasher.finalize().into() })
     }
 
     /// Checks every name and shape before it reads any values.
@@ -162,24 +185,26 @@ impl Targets {
             let [Some(down), Some(up)] = pair else {
                 return Err(error!(BadFile, "{module} lacks its A or its B matrix"));
             };
-            let (rank, most) = (down.rows, Factors::MAX_RANK);
+            let rank = down.rows;
+            let most = Factors::MAX_RANK;
             ensure!(rank <= most, Unsupported, "{module} has rank {rank}; the limit is {most}");
             ensure!(up.columns == rank, BadFile, "{module} has rank {rank} in A and {} in B", up.columns);
             let mut first_row = 0;
-            for (matrix, head_size) in self.find(container, module, [up.rows, down.columns])? {
+            for Target { matrix, head_size } in self.find(container, module, [up.rows, down.columns])? {
                 let permuted =
                     head_size.filter(|_| files.is_permuted).map(|head_size| RowOrder::PairsAdjacent { head_size });
                 let bytes = up.bytes.slice(first_row * up.row_bytes()..(first_row + matrix.rows) * up.row_bytes());
                 let bytes = bytes.expect("the matrices' rows add up to the module's");
                 let up = TensorData { bytes, rows: matrix.rows, order: permuted.unwrap_or(RowOrder::Plain), ..*up };
-                let is_new = parts.insert(matrix.id.0, (module, matrix, down, up)).is_none();
+                let is_new = parts.insert(matrix.id.0, UnreadFactors { module, matrix, down, up }).is_none();
                 ensure!(is_new, BadFile, "{module} adapts a matrix that another of its modules adapts too");
                 first_row += matrix.rows;
             }
         }
-        let read = |(module, matrix, down, up): (&String, Matrix, &TensorData, TensorData)| {
+        let read = |UnreadFactors { module, matrix, down, up }| {
             let scaling = (files.scaling)(module, down.rows);
-            let (down, up) = (values(down, 1.0)?, values(&up, scaling)?);
+            let down = values(down, 1.0)?;
+            let up = values(&up, scaling)?;
             let is_finite = down.iter().chain(&up).all(|value| value.is_finite());
             ensure!(is_finite, BadFile, "{module} holds a value that is not finite");
             Ok(Factors { matrix, down, up })
@@ -187,7 +212,7 @@ impl Targets {
         parts.into_values().map(read).collect()
     }
 
-    fn find(&self, container: Container, module: &str, shape: [usize; 2]) -> Result<Vec<(Matrix, Option<usize>)>> {
+    fn find(&self, container: Container, module: &str, shape: [usize; 2]) -> Result<Vec<Target>> {
         let (column, prefix) = if container == Container::Gguf { (1, "blk.") } else { (0, "layers.") };
         let in_layer = |(layer, name): (&str, _)| Some((layer.parse::<usize>().ok()?, name));
         let (layer, name) =
@@ -210,7 +235,7 @@ impl Targets {
             self.architecture
         );
         let matrices = |roles: &[Role]| roles.iter().map(|&role| self.matrices.get(&(layer, role)).copied()).collect();
-        let shape_of = |parts: &[(Matrix, _)]| [parts.iter().map(|(matrix, _)| matrix.rows).sum(), parts[0].0.columns];
+        let shape_of = |parts: &[Target]| [parts.iter().map(|part| part.matrix.rows).sum(), parts[0].matrix.columns];
         let candidates: Vec<Vec<_>> = named().filter_map(|(_, roles)| matrices(roles)).collect();
         candidates.iter().find(|parts| shape_of(parts) == shape).cloned().ok_or_else(|| {
             let own =
@@ -229,7 +254,9 @@ fn values(data: &TensorData, scale: f32) -> Result<Vec<f32>> {
     let mut values = vec![0.0; data.rows * data.columns];
     for (row, out) in values.chunks_exact_mut(data.columns).enumerate() {
         data.read_row(row, out)?;
-        out.iter_mut().for_each(|value| *value *= scale);
+        for value in out.iter_mut() {
+            *value *= scale;
+        }
     }
     Ok(values)
 }

@@ -62,7 +62,8 @@ fn scaling(settings: Map<String, Value>) -> Result<Box<super::Scaling>> {
     let number =
         |name: &str, value: &Value| value.as_f64().ok_or_else(|| error!(BadFile, "{name:.80} must be a number"));
     let alpha = settings.get("lora_alpha").map_or(Ok(8.0), |alpha| number("lora_alpha", alpha))?;
-    let (mut patterns, mut alphas) = (Vec::new(), Vec::new());
+    let mut patterns = Vec::new();
+    let mut alphas = Vec::new();
     for (pattern, alpha) in get("alpha_pattern").as_object().into_iter().flatten() {
         patterns.push(format!(r"^(?:.*\.)?(?:{pattern})$"));
         alphas.push(number(pattern, alpha)?);

@@ -93,7 +93,7 @@ impl Decoder<'_> {
         if self.is_gguf {
             rope.magnitude *= self.config.optional_positive("rope_magnitude")?.unwrap_or(1.0);
         }
-        let numbers = rope.frequencies.iter().chain(rope.short.iter().flat_map(|(short, _)| short));
+        let numbers = rope.frequencies.iter().chain(rope.short.iter().flat_map(|short| &short.frequencies));
         let is_finite = numbers.chain([&rope.magnitude]).all(|value| value.is_finite());
         ensure!(is_finite, BadFile, "the rope settings give no finite angles");
         self.ropes.push(rope);
@@ -110,11 +110,13 @@ impl Decoder<'_> {
     pub fn attention(&mut self, layer: usize, attention: Attention) -> Result<()> {
         let Attention { kind, heads, rope, query_scale, has_biases, is_gated, .. } = attention;
         let [query, key, value, gate] = [QUERY, KEY, VALUE, GATE].map(|name| name.in_layer(layer));
-        let (query_rows, kv_rows) = (heads.query * heads.size, heads.kv * heads.size);
+        let query_rows = heads.query * heads.size;
+        let kv_rows = heads.kv * heads.size;
         let norm = self.start_layer(layer)?;
 
         let stored = [(query, query_rows * (1 + usize::from(is_gated))), (key, kv_rows), (value, kv_rows)];
-        let (fused, rows) = (FUSED_QKV.in_layer(layer), stored.iter().map(|(_, rows)| rows).sum());
+        let fused = FUSED_QKV.in_layer(layer);
+        let rows = stored.iter().map(|(_, rows)| rows).sum();
         self.weights.split(fused, &[rows, self.width], stored)?;
         self.weights.split(fused.bias(), &[rows], stored.map(|(name, rows)| (name.bias(), rows)))?;
         if is_gated {
@@ -138,7 +140,9 @@ impl Decoder<'_> {
         for (part, (name, rows, order)) in parts.into_iter().enumerate() {
             let head_norm = HEAD_NORMS.get(part).map(|name| name.in_layer(layer));
             if part > 0 && matches!(kind, CacheKind::SharedWith { .. }) {
-                [name, name.bias()].into_iter().chain(head_norm).for_each(|name| self.weights.discard(name));
+                for name in [name, name.bias()].into_iter().chain(head_norm) {
+                    self.weights.discard(name);
+                }
                 continue;
             }
             if head_norm.is_none() && attention.values_are_keys {

@@ -20,7 +20,8 @@ const TAPS: &str = "conv_L_cache";
 impl Decoder<'_> {
     /// Starts a layer.
     pub fn convolution(&mut self, layer: usize) -> Result<()> {
-        let (width, taps) = (self.width, self.config.count(TAPS, Convolution::MAX_TAPS)?);
+        let width = self.width;
+        let taps = self.config.count(TAPS, Convolution::MAX_TAPS)?;
         if taps == 1 {
             return Err(self.config.unsupported(TAPS, &format!("2 to {}", Convolution::MAX_TAPS)));
         }

@@ -45,7 +45,9 @@ impl Decoder<'_> {
 
     /// Starts a layer.
     pub fn delta_net(&mut self, layer: usize, shape: DeltaShape) -> Result<()> {
-        let (width, channels, values) = (self.width, shape.channels(), shape.heads * shape.value_size);
+        let width = self.width;
+        let channels = shape.channels();
+        let values = shape.heads * shape.value_size;
         let first_state = (layer - self.layers.len()) * shape.heads;
         let norm = self.start_layer(layer)?;
         let large = [(CHANNELS.in_layer(layer), channels), (GATE.in_layer(layer), values)];
@@ -60,7 +62,9 @@ impl Decoder<'_> {
         let filter = self.filter(FILTER.in_layer(layer), channels, shape.taps)?;
         let mut rates = self.weights.all_values(DECAY_RATES.in_layer(layer), &[shape.heads])?;
         if !self.is_gguf {
-            rates.iter_mut().for_each(|rate| *rate = -libm::expf(*rate));
+            for rate in &mut rates {
+                *rate = -libm::expf(*rate);
+            }
         }
         // Unlike the family's other norms, this one has no offset.
         let norm_weights = self.weights.all_values(NORM.in_layer(layer), &[shape.value_size])?;

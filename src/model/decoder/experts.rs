@@ -82,7 +82,8 @@ impl Decoder<'_> {
 
     /// Each expert's weight is the sigmoid of its own score.
     pub fn sigmoid_experts(&mut self, layer: usize, feed_forward: FeedForward) -> Result<()> {
-        let (config, sizes) = (self.config, self.expert_sizes()?);
+        let config = self.config;
+        let sizes = self.expert_sizes()?;
         let biases = RANKING_BIASES.in_layer(layer);
         let has_biases = if self.is_gguf { self.weights.has(biases) } else { config.flag("use_expert_bias")? };
         let scale = config.positive("routed_scaling_factor")?;
@@ -158,7 +159,8 @@ impl Decoder<'_> {
 
     /// Experts with [`ClampedGating`], whose router has biases too.
     pub fn clamped_experts(&mut self, layer: usize, feed_forward: FeedForward, sizes: ExpertSizes) -> Result<()> {
-        let (ExpertSizes { count, chosen, hidden }, width) = (sizes, self.width);
+        let ExpertSizes { count, chosen, hidden } = sizes;
+        let width = self.width;
         let norm = self.start_feed_forward(layer, feed_forward)?;
         let matrices = vec![self.router(layer, sizes)?];
         self.ops.push(Op::Linear { norm: Some(norm), matrices });

@@ -168,7 +168,9 @@ impl<'a> Decoder<'a> {
 
     fn norm(&mut self, name: Name, len: usize) -> Result<Norm> {
         let mut values = self.weights.values(name, len, RowOrder::Plain)?;
-        values.iter_mut().for_each(|value| *value += self.norm_offset);
+        for value in &mut values {
+            *value += self.norm_offset;
+        }
         self.norm_of(values)
     }
 

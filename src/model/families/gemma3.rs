@@ -48,11 +48,13 @@ fn program(config: &Config, weights: &mut Weights) -> Result<Program> {
     let mut decoder = Decoder::new(config, weights)?;
     let heads = decoder.heads()?;
     // GGUF has the norms' offset already added, and no key for the query scale: its readers know the one exception.
-    let query_scalar;
-    (decoder.norm_offset, query_scalar) = match decoder.is_gguf {
-        false => (1.0, config.positive("query_pre_attn_scalar")?),
-        true if decoder.layer_count == LAYERS_OF_27B => (0.0, decoder.width as f32 / heads.query as f32),
-        true => (0.0, heads.size as f32),
+    decoder.norm_offset = if decoder.is_gguf { 0.0 } else { 1.0 };
+    let query_scalar = if !decoder.is_gguf {
+        config.positive("query_pre_attn_scalar")?
+    } else if decoder.layer_count == LAYERS_OF_27B {
+        decoder.width as f32 / heads.query as f32
+    } else {
+        heads.size as f32
     };
     let rope = decoder.rope(Source::new(&["rope_parameters.full_attention", "rope_scaling"], heads.size))?;
     let full = Attention {

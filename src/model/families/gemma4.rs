@@ -155,24 +155,27 @@ fn attention(config: &Config, decoder: &mut Decoder, layer: usize, is_windowed: 
 
 /// New configs list what differs in each layer; older ones, and GGUF, give it for all full layers.
 fn heads(config: &Config, decoder: &Decoder, layer: usize, is_windowed: bool) -> Result<Heads> {
-    let mut names = [config.in_layer("num_key_value_heads", layer), "head_dim".into(), "v_head_dim".into()];
+    let mut kv_heads_setting = config.in_layer("num_key_value_heads", layer);
+    let mut head_size_setting = String::from("head_dim");
+    let mut value_size_setting = "v_head_dim";
     if let Some(layers) = config.get("per_layer_config") {
         let layers = layers.as_object().ok_or_else(|| config.invalid("per_layer_config", "an object"))?;
         for (key, changes) in layers.iter().filter(|(key, _)| key.parse() == Ok(layer)) {
             for setting in changes.as_object().into_iter().flat_map(|changes| changes.keys()) {
                 let name = format!("per_layer_config.{key}.{setting}");
                 match setting.as_str() {
-                    "num_key_value_heads" => names[0] = name,
-                    "head_dim" => names[1] = name,
+                    "num_key_value_heads" => kv_heads_setting = name,
+                    "head_dim" => head_size_setting = name,
                     _ => config.require(&name, &Value::Null)?,
                 }
             }
         }
     } else if !is_windowed {
-        (names[1], names[2]) = ("global_head_dim".into(), "global_v_head_dim".into());
+        head_size_setting = "global_head_dim".into();
+        value_size_setting = "global_v_head_dim";
         if config.flag("attention_k_eq_v")? && config.get("num_global_key_value_heads").is_some() {
-            names[0] = "num_global_key_value_heads".into();
+            kv_heads_setting = "num_global_key_value_heads".into();
         }
     }
-    decoder.heads_named(&names[0], &names[1], &names[2])
+    decoder.heads_named(&kv_heads_setting, &head_size_setting, value_size_setting)
 }

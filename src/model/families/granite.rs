@@ -72,7 +72,9 @@ fn program(config: &Config, weights: &mut Weights, has_rope: bool, dense_size: &
     // product and every layer has a share in that.
     weights.holds_bf16_as_f16 = true;
     let mut decoder = Decoder::new(config, weights)?;
-    (0..decoder.layer_count).try_for_each(|layer| refuse_mamba(config, layer))?;
+    for layer in 0..decoder.layer_count {
+        refuse_mamba(config, layer)?;
+    }
     decoder.block_scale = config.optional_positive("residual_multiplier")?.unwrap_or(1.0);
     decoder.logit_divisor = config.optional_positive("logits_scaling")?.unwrap_or(1.0);
 

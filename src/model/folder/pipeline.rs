@@ -10,7 +10,8 @@ use crate::{Error, Result};
 const MAX_STEPS: usize = 8;
 
 pub fn read(normalizer: &Value, pre_tokenizer: &Value, settings: &Settings, rules: &mut Rules) -> Result<Alphabet> {
-    let (mut alphabet, mut splits) = (None, Vec::new());
+    let mut alphabet = None;
+    let mut splits = Vec::new();
     for step in steps(normalizer, "normalizers")? {
         match step["type"].as_str() {
             Some("NFC") => rules.composes = true,

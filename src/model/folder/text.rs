@@ -9,7 +9,7 @@ use super::{Settings, tokenizer_json};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::model::file::{self, MAX_SETTINGS_BYTES};
-use crate::text::{SamplingAdvice, Text};
+use crate::text::{NamedToken, SamplingAdvice, Text};
 
 pub fn read(folder: &Path, config: &Settings, is_encoder: bool, embedding_rows: usize) -> Result<Text> {
     let tokenizer_path = folder.join("tokenizer.json");
@@ -43,8 +43,8 @@ pub fn read(folder: &Path, config: &Settings, is_encoder: bool, embedding_rows: 
     let listed = configs.into_iter().filter_map(|config| config?.get("eos_token_id"));
     let listed = listed.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
     let mut end_tokens: Vec<u32> = listed.filter_map(|id| id.as_u64()?.try_into().ok()).collect();
-    let named_end = named_tokens.iter().find(|(name, _)| name == "eos_token");
-    end_tokens.extend(named_end.and_then(|(_, spelling)| tokenizer.vocabulary().id(spelling)));
+    let named_end = named_tokens.iter().find(|token| token.name == "eos_token");
+    end_tokens.extend(named_end.and_then(|token| tokenizer.vocabulary().id(&token.spelling)));
 
     let mut text = Text::new(tokenizer, named_tokens, end_tokens);
     let advised = |name: &str| generation.get(name)?.as_f64();
@@ -60,7 +60,9 @@ pub fn read(folder: &Path, config: &Settings, is_encoder: bool, embedding_rows: 
     }
     let suppressed = generation.get("suppress_tokens").and_then(Value::as_array);
     text.suppress(suppressed.into_iter().flatten().filter_map(|id| id.as_u64()?.try_into().ok()))?;
-    template_source(folder, &settings)?.iter().try_for_each(|source| text.set_chat_template(source))?;
+    if let Some(source) = template_source(folder, &settings)? {
+        text.set_chat_template(&source)?;
+    }
     Ok(text)
 }
 
@@ -70,10 +72,13 @@ pub fn optional_settings(folder: &Path, name: &str) -> Result<Settings> {
 }
 
 /// `bos_token` and the like, each a string or an object with `content`.
-fn named_tokens(settings: &Settings) -> Vec<(String, String)> {
+fn named_tokens(settings: &Settings) -> Vec<NamedToken> {
     let tokens = settings.iter().filter(|(name, _)| name.ends_with("_token"));
     tokens
-        .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.to_owned())))
+        .filter_map(|(name, token)| {
+            let spelling = token.get("content").unwrap_or(token).as_str()?;
+            Some(NamedToken { name: name.clone(), spelling: spelling.to_owned() })
+        })
         .collect()
 }
 

@@ -15,8 +15,8 @@ use crate::error::{ensure, error};
 use crate::headroom::claim;
 use crate::model::file;
 use crate::text::{
-    AddedToken, Alphabet, LeadingSpace, Merges, Normalizer, Rules, Subwords, TokenKind, Tokenizer, Unigram, Vocabulary,
-    WordPiece,
+    AddedToken, Alphabet, LeadingSpace, Merges, NamedToken, Normalizer, Rules, Subwords, TokenKind, Tokenizer, Unigram,
+    Vocabulary, WordPiece,
 };
 
 const MAX_FILE_BYTES: usize = 128 << 20;
@@ -83,12 +83,7 @@ impl SubwordModel {
 }
 
 /// `settings` is tokenizer_config.json, and `named_tokens` are control tokens whatever tokenizer.json says.
-pub fn read(
-    path: &Path,
-    settings: &Settings,
-    named_tokens: &[(String, String)],
-    embedding_rows: usize,
-) -> Result<Tokenizer> {
+pub fn read(path: &Path, settings: &Settings, named_tokens: &[NamedToken], embedding_rows: usize) -> Result<Tokenizer> {
     let (_room, contents) = file::read_text(path, MAX_FILE_BYTES, |text| {
         Ok((claim(6 * text.len(), "the tokenizer")?, serde_json::from_str(text).map_err(file::bad_json)?))
     })?;
@@ -98,7 +93,7 @@ pub fn read(
 fn build(
     file: TokenizerFile,
     settings: &Settings,
-    named_tokens: &[(String, String)],
+    named_tokens: &[NamedToken],
     embedding_rows: usize,
 ) -> Result<Tokenizer> {
     let model = file.model;
@@ -141,7 +136,7 @@ fn build(
         )?;
         rules.added.push(AddedToken { id: token.id, strips_left: token.lstrip, strips_right: token.rstrip });
     }
-    for (_, spelling) in named_tokens {
+    for NamedToken { spelling, .. } in named_tokens {
         let Some(id) = vocabulary.id(spelling) else { continue };
         if vocabulary.kind(id) == TokenKind::Ordinary {
             rules.added.push(AddedToken { id, ..AddedToken::default() });

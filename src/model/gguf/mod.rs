@@ -32,14 +32,16 @@ pub fn open(source: &Source, quantize: Option<WeightType>, access: Access) -> Re
     let header = Header::parse(&header_bytes)?;
     let mut weights = Weights::new(Container::Gguf, quantize);
     let place = parts::place(&header).map_err(|error| error.within(source))?;
-    if place.1 > 1 {
+    if place.count > 1 {
         let paths = parts::paths(source, place).map_err(|error| error.within(source))?;
-        if place.0 > 0 {
+        if place.index > 0 {
             // Starting again from a file that is not the first part would never end.
             add_part(&paths, 0, access, &mut weights)?;
             return open(&Source::from(&paths[0]), quantize, access);
         }
-        (1..paths.len()).try_for_each(|index| add_part(&paths, index, access, &mut weights))?;
+        for index in 1..paths.len() {
+            add_part(&paths, index, access, &mut weights)?;
+        }
     }
     describe(source, &header, header_bytes.clone(), &access.tensor_bytes(&bytes)?, weights)
         .map_err(|error| error.within(source))
@@ -49,7 +51,7 @@ fn add_part(paths: &[PathBuf], index: usize, access: Access, weights: &mut Weigh
     let bytes = access.open(&Source::from(&paths[index]))?;
     let added = read_header(&bytes).and_then(|header_bytes| {
         let header = Header::parse(&header_bytes)?;
-        parts::check_place(&header, (index, paths.len()))?;
+        parts::check_place(&header, index, paths.len())?;
         add_tensors(&header, &access.tensor_bytes(&bytes)?, weights)
     });
     added.map_err(|error| error.within(paths[index].display()))

@@ -8,14 +8,20 @@ use crate::error::{ensure, error};
 use crate::model::Source;
 
 /// Which part a file is, counting from 0, and of how many.
-pub fn place(header: &Header) -> Result<(u16, u16)> {
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub index: u16,
+    pub count: u16,
+}
+
+pub fn place(header: &Header) -> Result<Place> {
     let count = header.optional("split.count", Value::integer)?.unwrap_or(1).max(1);
     let index = header.optional("split.no", |value| value.integer().filter(|&index: &u16| index < count))?;
-    Ok((index.unwrap_or(0), count))
+    Ok(Place { index: index.unwrap_or(0), count })
 }
 
 /// The paths of all parts in order, given any one of them.
-pub fn paths(source: &Source, (index, count): (u16, u16)) -> Result<Vec<PathBuf>> {
+pub fn paths(source: &Source, Place { index, count }: Place) -> Result<Vec<PathBuf>> {
     let path = source.path().ok_or_else(|| {
         error!(Unsupported, "this is one of {count} parts, which load only from files of their own; merge them first")
     })?;
@@ -30,14 +36,15 @@ pub fn paths(source: &Source, (index, count): (u16, u16)) -> Result<Vec<PathBuf>
     Ok((0..count).map(|index| path.with_file_name(stem.to_owned() + &ending(index))).collect())
 }
 
-pub fn check_place(header: &Header, (index, count): (usize, usize)) -> Result<()> {
-    let (own_index, own_count) = place(header)?;
+pub fn check_place(header: &Header, index: usize, count: usize) -> Result<()> {
+    let own = place(header)?;
     ensure!(
-        (own_index.into(), own_count.into()) == (index, count),
+        usize::from(own.index) == index && usize::from(own.count) == count,
         BadFile,
-        "its name says part {} of {count}, but it is part {} of {own_count}",
+        "its name says part {} of {count}, but it is part {} of {}",
         index + 1,
-        own_index + 1
+        own.index + 1,
+        own.count
     );
     Ok(())
 }

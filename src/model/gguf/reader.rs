@@ -120,18 +120,21 @@ impl<'a> Header<'a> {
         let version = cursor.u32()?;
         ensure!(!matches!(version.swap_bytes(), 2 | 3), Unsupported, "big-endian GGUF is not supported");
         ensure!(matches!(version, 2 | 3), Unsupported, "GGUF version {version} is not supported; supported: 2, 3");
-        let (tensors, keys) = (cursor.size()?, cursor.size()?);
+        let tensors = cursor.size()?;
+        let keys = cursor.size()?;
         ensure!(tensors <= MAX_TENSORS, BadFile, "it claims {tensors} tensors; the limit is {MAX_TENSORS}");
         ensure!(keys <= MAX_KEYS, BadFile, "it claims {keys} keys; the limit is {MAX_KEYS}");
 
         let mut header = Self { keys: BTreeMap::new(), tensors: Vec::new(), len: 0 };
         for _ in 0..keys {
-            let (key, kind) = (cursor.name()?, cursor.u32()?);
+            let key = cursor.name()?;
+            let kind = cursor.u32()?;
             let value = cursor.value(kind).map_err(|error| error.within(key))?;
             ensure!(header.keys.insert(key, value).is_none(), BadFile, "key {key} is there twice");
         }
         for _ in 0..tensors {
-            let (name, rank) = (cursor.name()?, cursor.u32()?);
+            let name = cursor.name()?;
+            let rank = cursor.u32()?;
             ensure!(rank <= MAX_RANK, BadFile, "tensor {name} claims {rank} dimensions");
             let mut shape = (0..rank).map(|_| cursor.size()).collect::<Result<Vec<_>>>()?;
             shape.reverse();
@@ -215,7 +218,9 @@ impl<'a> Cursor<'a> {
         let array = Array { kind: self.u32()?, len: self.size()?, items: *self };
         ensure!(array.kind != ARRAY, Unsupported, "arrays of arrays are not supported");
         if array.kind == STRING {
-            (0..array.len).try_for_each(|_| self.string().map(drop))?;
+            for _ in 0..array.len {
+                self.string()?;
+            }
         } else if array.len > 0 {
             self.value(array.kind)?;
             let item_bytes = array.items.0.len() - self.0.len();

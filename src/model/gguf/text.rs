@@ -6,7 +6,8 @@ use super::subwords;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::text::{
-    AddedToken, Alphabet, LeadingSpace, Merges, Rules, SamplingAdvice, Split, Text, TokenKind, Tokenizer, Vocabulary,
+    AddedToken, Alphabet, LeadingSpace, Merges, NamedToken, Rules, SamplingAdvice, Split, Text, TokenKind, Tokenizer,
+    Vocabulary,
 };
 
 /// Converters often record one end token of several, so control tokens with these spellings end a reply too.
@@ -43,7 +44,8 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
         }
         "llama" => {
             if flag("add_space_prefix")?.unwrap_or(architecture != Some("gemma3")) {
-                (rules.space_at_start, rules.space_after_added) = (LeadingSpace::Always, LeadingSpace::IfMissing);
+                rules.space_at_start = LeadingSpace::Always;
+                rules.space_after_added = LeadingSpace::IfMissing;
             }
             ensure!(
                 flag("remove_extra_whitespaces")? != Some(true),
@@ -83,7 +85,9 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
     let mut named_tokens = Vec::new();
     for (name, role) in [("bos_token", "bos"), ("eos_token", "eos"), ("unk_token", "unknown"), ("pad_token", "padding")]
     {
-        named_tokens.extend(token(role)?.map(|id| (name.to_owned(), vocabulary.spelling(id).to_owned())));
+        named_tokens.extend(
+            token(role)?.map(|id| NamedToken { name: name.to_owned(), spelling: vocabulary.spelling(id).to_owned() }),
+        );
     }
     let mut text =
         Text::new(Tokenizer::new(vocabulary, alphabet, merges, rules, embedding_rows)?, named_tokens, end_tokens);
@@ -100,10 +104,9 @@ pub fn read(header: &Header, embedding_rows: usize) -> Result<Text> {
     };
     let suppressed = header.optional("tokenizer.ggml.suppress_tokens", Value::array)?;
     text.suppress(suppressed.into_iter().flatten().filter_map(|id| id.integer()))?;
-    header
-        .optional("tokenizer.chat_template", Value::string)?
-        .iter()
-        .try_for_each(|source| text.set_chat_template(source))?;
+    if let Some(source) = header.optional("tokenizer.chat_template", Value::string)? {
+        text.set_chat_template(source)?;
+    }
     Ok(text)
 }
 

@@ -185,10 +185,14 @@ impl<'a> Builder<'a> {
     /// Adds the ways to write the values of a case.
     fn add_options(&mut self, case: &Case, quotings: &[Quoting], place: &Place, options: &mut Options) -> Result<()> {
         if let Some(values) = self.listed_values(case)? {
-            values.iter().for_each(|value| self.add_value(value, quotings, place, options));
+            for value in values.iter() {
+                self.add_value(value, quotings, place, options);
+            }
             return Ok(());
         }
-        constants(case).iter().for_each(|value| self.add_value(value, quotings, place, options));
+        for value in &constants(case) {
+            self.add_value(value, quotings, place, options);
+        }
         for &quoting in quotings {
             options.of_strings(quoting).extend(self.string(case, quoting)?);
         }

@@ -26,7 +26,9 @@ impl Builder<'_> {
         let of_fact = |fact: &Condition| if let Condition::Names(names) = fact { Some(*names) } else { None };
         let conditions: Vec<Id> = case.facts().filter_map(of_fact).collect();
         let mut cases = self.cases(&conditions, MAX_CASES[1])?;
-        cases.iter_mut().for_each(|case| case.types = case.types.and(Types::STRING));
+        for case in &mut cases {
+            case.types = case.types.and(Types::STRING);
+        }
         cases.retain(|case| case.types == Types::STRING);
         Ok(cases)
     }

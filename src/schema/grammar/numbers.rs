@@ -146,7 +146,8 @@ impl<'a> Limits<'a> {
         let nearest = |bounds: &[&Bound], sign: i8| {
             bounds.iter().map(|bound| bound.nearest_units(sign, grid.places)).max().filter(|&units| units > -FAR)
         };
-        let (first, last) = (nearest(&self.lower, 1), nearest(&self.upper, -1).map(|mirrored| -mirrored));
+        let first = nearest(&self.lower, 1);
+        let last = nearest(&self.upper, -1).map(|mirrored| -mirrored);
         let beyond = |other: i128| reach.max(other.saturating_mul(10)).min(FAR - 1);
         (first.unwrap_or_else(|| -beyond(-last.unwrap_or(0))), last.unwrap_or_else(|| beyond(first.unwrap_or(0))))
     }
@@ -251,7 +252,8 @@ fn unsigned_range(first: i128, last: i128, places: u32) -> Option<String> {
     let mut options =
         vec![same_length(&first, &vec![b'9'; first.len()], places), same_length(&smallest_of_longest, &last, places)];
     if last.len() - first.len() > 1 {
-        let (fewest, most) = (first.len() - places, last.len() - places - 2);
+        let fewest = first.len() - places;
+        let most = last.len() - places - 2;
         options.push(format!("[1-9][0-9]{{{fewest},{most}}}{}", any_digits(places, places)));
     }
     Some(format!("({})", options.join("|")))
@@ -275,7 +277,8 @@ fn same_length(first: &[u8], last: &[u8], places: usize) -> String {
         return any_digits(count, places);
     }
     let starting = |digit: u8, first, last| format!("{}{}", digit as char, same_length(first, last, places));
-    let (zeros, nines) = (vec![b'0'; count - 1], vec![b'9'; count - 1]);
+    let zeros = vec![b'0'; count - 1];
+    let nines = vec![b'9'; count - 1];
     let mut options = Vec::new();
     if first[0] == last[0] {
         options.push(starting(first[0], &first[1..], &last[1..]));

@@ -253,7 +253,9 @@ impl ItemWriter {
 impl Writer for ItemWriter {
     fn whole(mut self, completions: &[Completion]) -> Value {
         let reply = &completions[0];
-        Delta::of_reply(reply).for_each(|delta| self.add(delta));
+        for delta in Delta::of_reply(reply) {
+            self.add(delta);
+        }
         self.end(reply);
         self.response
     }
