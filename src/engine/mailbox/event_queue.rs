@@ -64,6 +64,7 @@ impl EventQueue {
         self.pieces.is_empty() && self.ends.is_empty()
     }
 
+    #[cfg(feature = "internals")]
     pub fn ended(&self) -> impl Iterator<Item = &EndedRequest> {
         self.ends.iter().map(|end| &*end.request)
     }

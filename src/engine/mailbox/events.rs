@@ -39,6 +39,7 @@ impl Events {
         self.polled.text_bytes() + self.listeners_text_bytes
     }
 
+    #[cfg(feature = "internals")]
     pub fn ended(&self) -> impl Iterator<Item = &EndedRequest> {
         self.polled.ended().chain(self.listeners.values().flat_map(|listener| listener.queue.ended()))
     }
@@ -115,6 +116,7 @@ impl Events {
         ended
     }
 
+    #[cfg(feature = "internals")]
     pub fn audit(&self) {
         let text_bytes: usize = self.listeners.values().map(|listener| listener.queue.text_bytes()).sum();
         assert_eq!(text_bytes, self.listeners_text_bytes);
