@@ -12,11 +12,27 @@
 //!
 //! `docs/rust.md` also shows sessions, async code and a frame loop.
 //!
-//! The Rust API is what this file exports. The feature `internals` also opens the modules, for the project's own tests.
-//! `docs/architecture.md` is a map of them.
-
-// Parts of the modules are there for those tests alone.
-#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
+//! The Rust API is what this file exports.
+//!
+//! # The modules, in the order that a request passes them
+//!
+//! | Module | What it does |
+//! |---|---|
+//! | `ffi` | Turns a C call into a call of [`Engine`]. |
+//! | `engine` | Queues the request, takes it through each stage below, and delivers its text and its completion. |
+//! | `fitting`, `tools`, `text` | Fit its chat and tools to the model's template, and tokenize the prompt. |
+//! | `schema`, `lark`, `constraint` | Compile its schema or tools into a grammar, which later masks each token. |
+//! | `sched` | Gives it a slot, and rows in each forward pass. |
+//! | `kv` | Gives it pages of KV, first those of its prompt that the prefix cache has. |
+//! | `tier`, `runner` | Keep weights and pages within the memory budget, and run the pass. |
+//! | `backend`, `pool` | Compute the pass on a GPU, or on the CPU's threads. |
+//! | `sample` | Gives the rule by which the back end picks the next token. |
+//! | `filter`, `text`, `tools` | Hold back banned phrases, and turn tokens into text and tool calls. |
+//!
+//! Before any request, `model` and `weights` turn a model's files into a program of ops and its tensors. The other
+//! modules are small and serve all of these. No two modules depend on each other, even through a third.
+//!
+//! `docs/architecture.md` goes into detail.
 
 mod byte_order_mark;
 mod constraint;
@@ -33,55 +49,28 @@ mod runner;
 mod schema;
 mod tools;
 
-#[cfg(feature = "internals")]
-pub mod backend;
-#[cfg(feature = "internals")]
-pub mod clock;
-#[cfg(feature = "internals")]
-pub mod interrupt;
-#[cfg(feature = "internals")]
-pub mod kv;
-#[cfg(feature = "internals")]
-pub mod model;
-#[cfg(feature = "internals")]
-pub mod pool;
-#[cfg(feature = "internals")]
-pub mod sample;
-#[cfg(feature = "internals")]
-pub mod sched;
-#[cfg(feature = "internals")]
-pub mod system;
-#[cfg(feature = "internals")]
-pub mod text;
-#[cfg(feature = "internals")]
-pub mod tier;
-#[cfg(feature = "internals")]
-pub mod weights;
+/// The modules that the feature `internals` opens to the project's own tests. Their files lie beside the others', and
+/// they are named as the others are: `crate::kv`, not `crate::internals::kv`.
+#[path = ""]
+mod internals {
+    pub mod backend;
+    pub mod clock;
+    pub mod interrupt;
+    pub mod kv;
+    pub mod model;
+    pub mod pool;
+    pub mod sample;
+    pub mod sched;
+    pub mod system;
+    pub mod text;
+    pub mod tier;
+    pub mod weights;
+}
 
+#[cfg(feature = "internals")]
+pub use internals::*;
 #[cfg(not(feature = "internals"))]
-mod backend;
-#[cfg(not(feature = "internals"))]
-mod clock;
-#[cfg(not(feature = "internals"))]
-mod interrupt;
-#[cfg(not(feature = "internals"))]
-mod kv;
-#[cfg(not(feature = "internals"))]
-mod model;
-#[cfg(not(feature = "internals"))]
-mod pool;
-#[cfg(not(feature = "internals"))]
-mod sample;
-#[cfg(not(feature = "internals"))]
-mod sched;
-#[cfg(not(feature = "internals"))]
-mod system;
-#[cfg(not(feature = "internals"))]
-mod text;
-#[cfg(not(feature = "internals"))]
-mod tier;
-#[cfg(not(feature = "internals"))]
-mod weights;
+use internals::*;
 
 pub use backend::gpu::HostLayers;
 pub use backend::{GpuInfo, GpuKind};
