@@ -97,6 +97,9 @@ func (loop ToolLoop) offerTools(raw *C.EngineRequest, in *inputs) {
 	if raw.tools_json != nil {
 		in.fail(&Error{ErrInvalidArgument, "RunTools offers the tools of its ToolLoop, so leave WithTools out"})
 	}
+	if raw.pin != 0 {
+		in.fail(&Error{ErrInvalidArgument, "RunTools makes several requests, so leave WithPin out"})
+	}
 	WithTools(loop.Tools)(raw, in)
 	if loop.OnText != nil {
 		raw.stream = 1
@@ -135,7 +138,8 @@ func (s *Session) runRound(ctx context.Context, loop ToolLoop, round int, reply 
 		return err
 	}
 	calls := run.Completion.Calls()
-	if len(calls) > 0 && run.Completion.isCut() {
+	// The library leaves out a call that is cut short, and then nothing may be left.
+	if (len(calls) > 0 || run.Completion.Text == "") && run.Completion.isCut() {
 		return cutError(run.Completion)
 	}
 	if len(calls) > 0 && round == loop.MaxRounds {
@@ -189,7 +193,7 @@ func (loop ToolLoop) bind(call ToolCall, schemaError string) (boundFunction, err
 // asLaterRound takes back the settings that only the first reply has.
 func asLaterRound(raw *C.EngineRequest, in *inputs) {
 	raw.user_message, raw.system_message, raw.reply_start, raw.tool_name = nil, nil, nil, nil
-	raw.continue_final_message, raw.regenerate, raw.pin = 0, 0, 0
+	raw.continue_final_message, raw.regenerate = 0, 0
 	raw.tool_choice = C.ENGINE_TOOL_CHOICE_AUTO
 	if raw.messages_json == nil {
 		return

@@ -208,6 +208,11 @@ class RunToolsTest(TinyTest):
         self.assertEqual([call.result for call in raised.exception.calls], ["slept 7"] * 2)
         self.assert_usable(["slept 7", "slept 7", NOT_COMPLETED])
 
+    def test_a_call_that_is_cut_short_is_an_error(self) -> None:
+        with self.assertRaisesRegex(ReplyError, "cut short"):
+            self.session.run_tools([rest], user_message="Late", tool_name="rest", max_tokens=3)
+        self.assertRaisesRegex(TypeError, "leave pin out", self.session.run_tools, [rest], user_message="Hi", pin=True)
+
     def test_the_calls_of_a_cut_reply_are_not_run(self) -> None:
         with self.assertRaises(ReplyError) as raised:
             self.session.run_tools([rest], **(ENDLESS_CALLS | {"max_tokens": 170}))

@@ -53,7 +53,7 @@ fn write_seeds() {
 libfuzzer_sys::fuzz_target!(init: write_seeds(), |line: &[u8]| {
     wire::salvage_id(line);
     let own = engine::Embedding { pooling: engine::Pooling::Last, normalize: true };
-    if let Ok(wire::Job { request, label, .. }) = wire::Job::parse(line, &wire::Adapters::new(), own) {
+    if let Ok(wire::Job { request, label, .. }) = wire::Job::parse(line, &engine_wire::Adapters::new(), own) {
         let max_tokens = Some(request.max_tokens.unwrap_or(usize::MAX).min(12));
         if let Some(completion) = complete(&HOST, Request { max_tokens, ..request }) {
             wire::result_line(&label, &completion);

@@ -197,6 +197,15 @@ static void mistakes_and_refusals_are_named(void) {
     OK(engine_destroy(engine, &error));
     OK(engine_workers_destroy(workers, &error));
     FAILS(engine_workers_destroy(workers, &error), INVALID_ARGUMENT, "destroyed");
+
+    OK(engine_workers_create(2, NULL, 0, 0, &workers, &error));
+    engine = create_on(workers);
+    engine_release(NULL);
+    for (int again = 0; again < 2; again++) {
+        engine_release(&engine);
+        engine_release(&workers);
+    }
+    FAILS(engine_flush(engine, &error), INVALID_ARGUMENT, "destroyed");
     EngineOptions options = tiny_options();
     options.workers = workers;
     FAILS(engine_create(&options, &engine, &error), INVALID_ARGUMENT, "not a set of workers");

@@ -33,6 +33,8 @@ namespace LibEngine
             var shape = ShapeBuilder.ForType(typeof(T));
             request = request.Clone();
             request.JsonSchema ??= JsonWriter.Write(shape.Schema);
+            // A session's tools would let the model make a call in place of the answer.
+            if (request.ToolName == null) request.ToolChoice ??= ToolChoice.None;
             // The constructors and setters of T are the host's code, so they run in its context.
             var completion = await GenerateAsync(request, cancellationToken);
             ReplyException.ThrowIfCut(completion);

@@ -13,7 +13,7 @@ namespace LibEngine
     /// </summary>
     internal sealed class ToolLoop
     {
-        const string NoResult = "This call has no result, as the work was stopped.";
+        const string NoResult = "The call was not completed.";
 
         readonly Session session;
         readonly Tool[] tools;
@@ -35,6 +35,7 @@ namespace LibEngine
             if (maxRounds < 1) throw new ArgumentOutOfRangeException(nameof(maxRounds), "it must be at least 1");
             if (request.Tools != null || request.ToolsJson != null)
                 throw new ArgumentException("the request has tools of its own; give them all to RunToolsAsync");
+            if (request.Pin == true) throw new ArgumentException("RunToolsAsync makes several requests; leave Pin out");
             request = request.Clone();
             request.Tools = tools;
             var reply = Submit(request);
@@ -44,6 +45,8 @@ namespace LibEngine
                 {
                     if (onText != null) await foreach (string text in reply) onText(text);
                     var completion = await reply.Completion;
+                    // The library leaves out a call that is cut short, and then nothing may be left.
+                    if (completion.Text == "") ReplyException.ThrowIfCut(completion, results);
                     if (completion.ToolCalls.Count == 0) return new ToolRun(completion, results);
                     if (round > maxRounds)
                     {
@@ -80,6 +83,7 @@ namespace LibEngine
             {
                 chat["messages"] = Array.Empty<object>();
                 chat.Remove("tool_choice");
+                chat.Remove("continue_final_message");
                 next.MessagesJson = JsonWriter.Write(chat);
             }
             return next;

@@ -5,7 +5,7 @@ using static Harness;
 
 static class ToolTests
 {
-    const string Stopped = "This call has no result, as the work was stopped.";
+    const string Stopped = "The call was not completed.";
 
     record Unlucky([Limit(Minimum = 13, Maximum = 13)] int Number)
     {

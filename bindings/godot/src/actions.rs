@@ -1,6 +1,7 @@
 //! A character's actions: callables that the model is offered as tools.
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,7 +9,10 @@ use engine::ToolCall;
 use godot::prelude::*;
 use serde_json::{Map, Value, json};
 
-use crate::json::{to_dictionary, to_json, to_variant};
+use crate::json::{to_json, to_variant};
+
+/// What the model is told of a call that was not carried out to its end.
+pub const NOT_COMPLETED: &str = "The call was not completed.";
 
 struct Action {
     name: String,
@@ -74,8 +78,6 @@ impl Actions {
             Some(float.map_or_else(|| to_variant(value), |float| float.to_variant()))
         };
         Some(Invocation {
-            name: call.name.clone(),
-            named_arguments: to_dictionary(&arguments),
             arguments: action.parameters.iter().map(argument).collect::<Option<_>>()?,
             callable: action.callable.clone(),
             result: ActionResult::default(),
@@ -102,8 +104,11 @@ fn schema_of(kind: &Variant) -> Result<Value> {
 pub struct ActionResult(Rc<RefCell<Option<String>>>);
 
 impl ActionResult {
+    /// `None` while the action still awaits.
     pub fn take(&self) -> Option<String> {
-        self.0.take()
+        // Godot drops a waiting function when its object is freed, and with it the other owner of this result.
+        let is_abandoned = Rc::strong_count(&self.0) == 1;
+        self.0.take().or_else(|| is_abandoned.then(|| NOT_COMPLETED.to_owned()))
     }
 
     fn set(&self, returned: &Variant) {
@@ -118,16 +123,16 @@ impl ActionResult {
 }
 
 pub struct Invocation {
-    pub name: String,
-    pub named_arguments: VarDictionary,
     pub result: ActionResult,
-    arguments: VarArray,
+    arguments: Vec<Variant>,
     callable: Callable,
 }
 
 impl Invocation {
     pub fn run(self) {
-        let returned = self.callable.callv(&self.arguments);
+        // Unlike `callv`, this tells of arguments that the function does not take: it logs the cause, and panics.
+        let call = || self.callable.to_variant().call("call", &self.arguments);
+        let Ok(returned) = catch_unwind(AssertUnwindSafe(call)) else { return };
         // A GDScript function that awaits returns this at its first pause.
         let paused = returned.try_to::<Gd<Object>>().ok().filter(|object| object.is_class("GDScriptFunctionState"));
         match paused {

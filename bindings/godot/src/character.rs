@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow};
-use engine::{Role, SessionId};
+use engine::{Engine, Role, SessionId};
 use godot::classes::notify::NodeNotification;
 use godot::prelude::*;
 use serde_json::{Map, Value};
@@ -16,11 +16,6 @@ use crate::loaded::{Availability, Loaded};
 use crate::promise::{Promise, failure, success};
 use crate::turn::{Surroundings, Turn};
 
-pub struct Restored {
-    pub session: OpenSession,
-    pub facts: PackedStringArray,
-}
-
 /// One character's conversation. Its calls are carried out in the order that they were made, and wait for the model to
 /// load. Freeing it cancels its reply and forgets the conversation.
 #[derive(GodotClass)]
@@ -28,6 +23,7 @@ pub struct Restored {
 pub struct LanguageCharacter {
     /// The engine that writes its replies. A conversation stays with its engine, so save it before you change this.
     #[export]
+    #[var(get = get_engine)]
     engine: Option<Gd<LanguageEngine>>,
     /// Who it is. Begin with what all characters know, and they share the work of reading that.
     #[export(multiline)]
@@ -62,6 +58,7 @@ pub struct LanguageCharacter {
     replies_after_actions: bool,
     /// An engine with an embedding model, which chooses among [member facts].
     #[export]
+    #[var(get = get_recall_engine)]
     recall_engine: Option<Gd<LanguageEngine>>,
     /// All that it can recall. They are saved with it.
     #[export]
@@ -70,6 +67,9 @@ pub struct LanguageCharacter {
     #[export]
     #[init(val = 2)]
     recalled_facts: u32,
+    /// Those after them were remembered while a restore ran, and outlast it.
+    facts_before_restore: usize,
+    had_persona: bool,
     actions: Actions,
     conversation: Conversation,
     base: Base<Node>,
@@ -105,11 +105,10 @@ fn deliver(character: &mut Gd<LanguageCharacter>, notice: Notice) {
             character.emit_signal("recalled", &[facts.to_variant()]);
         }
         Notice::Text(text) => _ = character.emit_signal("text_received", &[text.to_variant()]),
-        Notice::Action(invocation) => {
-            let arguments = [invocation.name.to_variant(), invocation.named_arguments.to_variant()];
-            character.emit_signal("action_called", &arguments);
-            invocation.run();
+        Notice::Call { name, arguments } => {
+            character.emit_signal("action_called", &[name.to_variant(), arguments.to_variant()]);
         }
+        Notice::Action(invocation) => invocation.run(),
         Notice::Finished(promise, result) => {
             character.emit_signal("reply_finished", &[result.to_variant()]);
             promise.resolve(&result);
@@ -123,7 +122,7 @@ impl LanguageCharacter {
     #[signal]
     fn text_received(text: GString);
 
-    /// One of its actions is about to be called.
+    /// One of its actions is about to be called, unless you [method cancel] the turn now.
     #[signal]
     fn action_called(name: GString, arguments: VarDictionary);
 
@@ -146,6 +145,10 @@ impl LanguageCharacter {
     fn ask_with(&mut self, line: GString, settings: VarDictionary) -> Signal {
         let promise = Promise::new();
         let signal = promise.signal();
+        if self.had_persona && self.persona.is_empty() {
+            self.conversation.add(Order::Edit(Box::new(remove_system_message)));
+        }
+        self.had_persona = !self.persona.is_empty();
         match self.request_fields(&settings) {
             Ok(fields) => self.conversation.add(Order::Speak(promise, Box::new(Turn::new(line.to_string(), fields)))),
             Err(error) => self.conversation.refuse(promise, &error),
@@ -203,7 +206,7 @@ impl LanguageCharacter {
     #[func]
     fn set_messages(&mut self, messages: AnyArray) {
         let messages: Result<Vec<Value>> = messages.iter_shared().map(|message| to_json(&message)).collect();
-        let edit = move |engine: &engine::Engine, session| Ok(engine.set_session_messages(session, messages?)?);
+        let edit = move |engine: &Engine, session| Ok(engine.set_session_messages(session, messages?)?);
         self.conversation.add(Order::Edit(Box::new(edit)));
     }
 
@@ -222,6 +225,18 @@ impl LanguageCharacter {
         added.with_context(|| format!("the action {name}")).map_or_else(failure, |()| success())
     }
 
+    /// Null once it has been freed.
+    #[func]
+    fn get_engine(&self) -> Option<Gd<LanguageEngine>> {
+        self.engine.as_ref().filter(|engine| engine.is_instance_valid()).cloned()
+    }
+
+    /// Null once it has been freed.
+    #[func]
+    fn get_recall_engine(&self) -> Option<Gd<LanguageEngine>> {
+        self.recall_engine.as_ref().filter(|engine| engine.is_instance_valid()).cloned()
+    }
+
     /// It is no longer offered, from the next reply on.
     #[func]
     fn remove_action(&mut self, name: GString) {
@@ -238,17 +253,19 @@ impl LanguageCharacter {
         self.conversation.session(loaded)
     }
 
-    pub fn begin_restore(&mut self) {
+    /// Later calls wait until the token is dropped.
+    pub fn begin_restore(&mut self, token: &Rc<()>) {
         self.conversation.cancel();
-        self.conversation.add(Order::AwaitRestore);
+        self.conversation.add(Order::AwaitRestore(Rc::downgrade(token)));
+        self.facts_before_restore = self.facts.len();
     }
 
-    pub fn end_restore(&mut self, restored: Option<Restored>) {
-        let session = restored.map(|restored| {
-            self.facts = restored.facts;
-            restored.session
-        });
-        self.conversation.end_restore(session);
+    pub fn take_restored(&mut self, session: OpenSession, mut facts: PackedStringArray, token: &Rc<()>) {
+        let restored_facts = facts.len();
+        facts.extend(self.facts.as_slice().iter().skip(self.facts_before_restore).cloned());
+        self.facts = facts;
+        self.facts_before_restore = restored_facts;
+        self.conversation.take_restored(session, token);
     }
 
     fn availability(&self) -> Availability {
@@ -270,7 +287,7 @@ impl LanguageCharacter {
 
     fn add_message(&mut self, role: Role, text: &GString) {
         let text = text.to_string();
-        let edit = move |engine: &engine::Engine, session| Ok(engine.add_message(session, role, &text)?);
+        let edit = move |engine: &Engine, session| Ok(engine.add_message(session, role, &text)?);
         self.conversation.add(Order::Edit(Box::new(edit)));
     }
 
@@ -297,6 +314,13 @@ impl LanguageCharacter {
         fields.insert("banned_phrases".into(), banned.into());
         Ok(fields)
     }
+}
+
+fn remove_system_message(engine: &Engine, session: SessionId) -> Result<()> {
+    if engine.session_message(session, 0).is_ok_and(|first| first.role == Role::System) {
+        engine.remove_messages(session, 0, 1)?;
+    }
+    Ok(())
 }
 
 fn availability_of(engine: &Gd<LanguageEngine>) -> Availability {

@@ -11,7 +11,7 @@ use crate::actions::Invocation;
 use crate::loaded::Loaded;
 use crate::promise::{Promise, cancelled, failure};
 use crate::recall::Vectors;
-use crate::turn::{Progress, Surroundings, Turn};
+use crate::turn::{Progress, Surroundings, Turn, interrupt_reply};
 
 /// Dropping it closes the session.
 pub struct OpenSession {
@@ -40,14 +40,15 @@ pub type Edit = Box<dyn FnOnce(&Engine, SessionId) -> Result<()>>;
 pub enum Order {
     Speak(Promise, Box<Turn>),
     Edit(Edit),
-    /// Holds up the later orders until a restore has ended.
-    AwaitRestore,
+    /// Holds up the later orders for as long as the restore has this token.
+    AwaitRestore(Weak<()>),
 }
 
 /// What scripts are to be told.
 pub enum Notice {
     Recalled(Vec<String>),
     Text(String),
+    Call { name: String, arguments: VarDictionary },
     Action(Invocation),
     Finished(Promise, VarDictionary),
 }
@@ -58,8 +59,8 @@ pub struct Conversation {
     orders: VecDeque<Order>,
     /// Turns that a call has ended.
     finished: VecDeque<(Promise, VarDictionary)>,
-    /// What the last whole turn said before its last reply, if it has called actions.
-    said_before_last_reply: String,
+    /// While the history ends with a finished turn's words: what that turn said before its last reply.
+    said_before_last_reply: Option<String>,
     session: Option<OpenSession>,
     vectors: Vectors,
 }
@@ -85,7 +86,9 @@ impl Conversation {
     pub fn session(&mut self, loaded: &Rc<Loaded>) -> SessionId {
         self.session.take_if(|session| !session.loaded.ptr_eq(&Rc::downgrade(loaded)));
         let id = self.session.get_or_insert_with(|| OpenSession::new(loaded, loaded.engine.create_session())).id;
+        self.orders.retain(|order| !matches!(order, Order::AwaitRestore(token) if token.strong_count() == 0));
         while let Some(Order::Edit(edit)) = self.orders.pop_front_if(|order| matches!(order, Order::Edit(_))) {
+            self.said_before_last_reply = None;
             if let Err(error) = edit(&loaded.engine, id) {
                 godot_warn!("libengine: {error:#}");
             }
@@ -116,7 +119,10 @@ impl Conversation {
             Err(error) => failure(error),
         };
         let Some(Order::Speak(promise, turn)) = self.orders.pop_front() else { return None };
-        self.said_before_last_reply = turn.end();
+        self.said_before_last_reply = turn.ends_with_words().then(|| turn.said_before_reply().to_owned());
+        if !turn.ends_with_words() {
+            turn.cancel();
+        }
         Some(Notice::Finished(promise, result))
     }
 
@@ -130,7 +136,8 @@ impl Conversation {
             match order {
                 Order::Speak(promise, turn) => {
                     self.finished.push_back((promise, result(&turn)));
-                    turn.end();
+                    self.said_before_last_reply = None;
+                    turn.cancel();
                 }
                 other => self.orders.push_back(other),
             }
@@ -141,33 +148,26 @@ impl Conversation {
     pub fn interrupt(&mut self, shown: &str, loaded: Option<&Rc<Loaded>>) {
         let session = loaded.map(|loaded| (&loaded.engine, self.session(loaded)));
         let place = self.orders.iter().position(|order| matches!(order, Order::Speak(..)));
-        let mut running = None;
         if let Some(place) = place
             && let Some(Order::Speak(promise, turn)) = self.orders.remove(place)
         {
             self.finished.push_back((promise, cancelled(shown)));
-            if let Some(edit) = turn.unsubmitted_exchange(shown) {
-                return self.orders.insert(place, Order::Edit(edit));
+            self.said_before_last_reply = None;
+            match turn.unsubmitted_exchange(shown) {
+                Some(edit) => self.orders.insert(place, Order::Edit(edit)),
+                None => turn.interrupt(shown),
             }
-            self.said_before_last_reply = turn.said_before_reply().to_owned();
-            running = Some(turn);
+        } else if let (Some((engine, session)), Some(said_before)) = (session, &self.said_before_last_reply) {
+            interrupt_reply(engine, session, said_before, shown);
         }
-        if let Some((engine, session)) = session {
-            let of_last_reply = shown.strip_prefix(&self.said_before_last_reply).unwrap_or_default();
-            // It is refused if nothing has been said, or if the reply's actions have been carried out.
-            let _ = engine.interrupt_session(session, of_last_reply);
-        }
-        running.map(|turn| turn.end());
     }
 
-    /// With a session, the orders from before the restore no longer apply.
-    pub fn end_restore(&mut self, session: Option<OpenSession>) {
-        let Some(place) = self.orders.iter().position(|order| matches!(order, Order::AwaitRestore)) else { return };
-        if session.is_none() {
-            self.orders.remove(place);
-            return;
-        }
-        self.session = session;
+    /// The session takes the place of the one before, and the orders from before its restore no longer apply.
+    pub fn take_restored(&mut self, session: OpenSession, token: &Rc<()>) {
+        let is_its_own = |order: &Order| matches!(order, Order::AwaitRestore(own) if own.ptr_eq(&Rc::downgrade(token)));
+        let Some(place) = self.orders.iter().position(is_its_own) else { return };
+        self.session = Some(session);
+        self.said_before_last_reply = None;
         for order in self.orders.drain(..=place) {
             if let Order::Speak(promise, _) = order {
                 self.finished.push_back((promise, cancelled("")));

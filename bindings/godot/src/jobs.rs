@@ -1,6 +1,6 @@
 //! An engine node's own requests: lone replies, embeddings, saves and restores.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -9,7 +9,7 @@ use engine_wire::{Purpose, Wanted};
 use godot::prelude::*;
 use serde_json::{Map, Value};
 
-use crate::character::{LanguageCharacter, Restored};
+use crate::character::LanguageCharacter;
 use crate::conversation::OpenSession;
 use crate::loaded::{Availability, Loaded};
 use crate::promise::{Promise, failure, result_of, success};
@@ -27,10 +27,11 @@ pub enum Work {
     Restore { bytes: Vec<u8>, restore: Restore },
 }
 
-/// Its characters wait from its making until [`Restore::end`].
 pub struct Restore {
     characters: Vec<Gd<LanguageCharacter>>,
     facts: Vec<PackedStringArray>,
+    /// The characters wait until it is dropped.
+    token: Rc<()>,
 }
 
 /// How to make a result of a completion.
@@ -50,10 +51,11 @@ impl Work {
         };
         let (bytes, facts) = read().context("this is not the `saved` of a result of save_characters")?;
         check_count(facts.len(), characters.len())?;
+        let token = Rc::new(());
         for character in &mut characters {
-            character.bind_mut().begin_restore();
+            character.bind_mut().begin_restore(&token);
         }
-        Ok(Self::Restore { bytes, restore: Restore { characters, facts } })
+        Ok(Self::Restore { bytes, restore: Restore { characters, facts, token } })
     }
 
     fn submit(self, loaded: &Rc<Loaded>) -> Result<(RequestId, Expected)> {
@@ -76,49 +78,28 @@ impl Work {
                 }
                 Ok((engine.submit_save(&sessions, with_kv, None)?, Expected::Save { facts }))
             }
-            Self::Restore { bytes, restore } => match engine.submit_restore(Saved::Bytes(bytes)) {
-                Ok(id) => Ok((id, Expected::Restore(restore))),
-                Err(error) => {
-                    restore.end(Vec::new());
-                    Err(error.into())
-                }
-            },
+            Self::Restore { bytes, restore } => {
+                Ok((engine.submit_restore(Saved::Bytes(bytes))?, Expected::Restore(restore)))
+            }
         }
     }
 }
 
 impl Restore {
-    /// Without sessions, each character keeps its own.
-    fn end(self, sessions: Vec<OpenSession>) {
-        let mut restored = sessions.into_iter().zip(self.facts).map(|(session, facts)| Restored { session, facts });
-        for mut character in self.characters {
-            let restored = restored.next();
-            if character.is_instance_valid() {
-                character.bind_mut().end_restore(restored);
-            }
-        }
-    }
-
     fn complete(self, completion: Completion, loaded: &Rc<Loaded>) -> Result<()> {
-        let sessions = completion.into_result().map_err(anyhow::Error::from).and_then(|completion| {
-            let open = |&id| {
-                // The save may have been made while an action ran.
-                close_calls(&loaded.engine, id);
-                OpenSession::new(loaded, id)
-            };
-            let sessions: Vec<_> = completion.sessions.iter().map(open).collect();
-            check_count(sessions.len(), self.characters.len()).map(|()| sessions)
-        });
-        match sessions {
-            Ok(sessions) => {
-                self.end(sessions);
-                Ok(())
-            }
-            Err(error) => {
-                self.end(Vec::new());
-                Err(error)
+        let ids = completion.into_result()?.sessions;
+        let sessions: Vec<_> = ids.iter().map(|&id| OpenSession::new(loaded, id)).collect();
+        check_count(sessions.len(), self.characters.len())?;
+        // The save may have been made while an action ran.
+        for id in ids {
+            close_calls(&loaded.engine, id);
+        }
+        for ((mut character, session), facts) in self.characters.into_iter().zip(sessions).zip(self.facts) {
+            if character.is_instance_valid() {
+                character.bind_mut().take_restored(session, facts, &self.token);
             }
         }
+        Ok(())
     }
 }
 
@@ -129,8 +110,8 @@ fn check_count(saved: usize, given: usize) -> Result<()> {
 
 #[derive(Default)]
 pub struct Jobs {
-    /// They wait for the model.
-    unsubmitted: Vec<(Promise, Work)>,
+    /// They wait for the model, or behind a save that waits for a restore.
+    unsubmitted: VecDeque<(Promise, Work)>,
     running: HashMap<RequestId, (Promise, Expected)>,
     refused: Vec<(Promise, VarDictionary)>,
 }
@@ -140,7 +121,7 @@ impl Jobs {
         let promise = Promise::new();
         let signal = promise.signal();
         match work {
-            Ok(work) => self.unsubmitted.push((promise, work)),
+            Ok(work) => self.unsubmitted.push_back((promise, work)),
             Err(error) => self.refused.push((promise, failure(error))),
         }
         // At once, so that a save holds the characters as they are now.
@@ -176,16 +157,13 @@ impl Jobs {
 
     fn submit_all(&mut self, availability: &Availability) {
         let Some(loaded) = availability.as_ref().map(Option::as_ref).transpose() else { return };
-        for (promise, work) in self.unsubmitted.drain(..) {
-            let submitted = match loaded {
-                Ok(loaded) => work.submit(loaded),
-                Err(error) => {
-                    if let Work::Restore { restore, .. } = work {
-                        restore.end(Vec::new());
-                    }
-                    Err(anyhow!("{error}"))
-                }
-            };
+        while let Some((promise, work)) = self.unsubmitted.pop_front() {
+            // It would save the characters as they were before the restore.
+            let is_restoring = || self.running.values().any(|(_, expected)| matches!(expected, Expected::Restore(_)));
+            if matches!(work, Work::Save { .. }) && is_restoring() {
+                return self.unsubmitted.push_front((promise, work));
+            }
+            let submitted = loaded.map_err(|error| anyhow!("{error}")).and_then(|loaded| work.submit(loaded));
             match submitted {
                 Ok((id, expected)) => _ = self.running.insert(id, (promise, expected)),
                 Err(error) => self.refused.push((promise, failure(error))),

@@ -23,19 +23,34 @@ impl LanguagePromise {
     fn resolved(result: VarDictionary);
 }
 
-pub struct Promise(Gd<LanguagePromise>);
+/// One that is dropped unresolved, as when its node is freed, tells those who await it that it was cancelled.
+pub struct Promise {
+    object: Gd<LanguagePromise>,
+    is_resolved: bool,
+}
 
 impl Promise {
     pub fn new() -> Self {
-        Self(LanguagePromise::new_gd())
+        Self { object: LanguagePromise::new_gd(), is_resolved: false }
     }
 
     pub fn signal(&self) -> Signal {
-        Signal::from_object_signal(&self.0, "resolved")
+        Signal::from_object_signal(&self.object, "resolved")
     }
 
-    pub fn resolve(self, result: &VarDictionary) {
+    pub fn resolve(mut self, result: &VarDictionary) {
+        self.is_resolved = true;
         self.signal().emit(&[result.to_variant()]);
+    }
+}
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        if !self.is_resolved && !self.signal().connections().is_empty() {
+            let mut result = cancelled("");
+            result.set("error", "the node was freed");
+            self.object.run_deferred_gd(move |mut object| _ = object.emit_signal("resolved", &[result.to_variant()]));
+        }
     }
 }
 

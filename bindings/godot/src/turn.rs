@@ -9,14 +9,15 @@ use engine_wire::{Purpose, Wanted};
 use godot::prelude::*;
 use serde_json::{Map, Value, json};
 
-use crate::actions::{ActionResult, Actions};
+use crate::actions::{ActionResult, Actions, NOT_COMPLETED};
 use crate::conversation::{Edit, Notice};
+use crate::json::to_dictionary;
 use crate::loaded::{Availability, Loaded};
 use crate::promise::result_of;
 use crate::recall::{Search, Vectors};
 
-/// What the model is told of a call that was never carried out.
-const NOT_DONE: &str = "not done";
+/// What the model is told of an action that goes on after its turn has been ended.
+const STARTED: &str = "The action has started.";
 /// These would repeat or undo the turn's first reply.
 const FIRST_REPLY_ONLY: [&str; 5] = ["messages", "tool_choice", "reply_start", "regenerate", "continue_final_message"];
 
@@ -49,11 +50,22 @@ enum Stage {
 struct Acting {
     /// Those that have no result yet.
     calls: VecDeque<ToolCall>,
-    /// The first one's, once it has been started.
-    result: Option<ActionResult>,
+    first_call: CallState,
     reply: VarDictionary,
+}
+
+enum CallState {
+    New,
+    /// Scripts have been told of it, and may have ended the turn.
+    Announced,
+    Started(ActionResult),
+}
+
+/// Where the turn's latest reply has gone.
+struct Submission {
     loaded: Weak<Loaded>,
     session: SessionId,
+    turns_before: usize,
 }
 
 pub struct Turn {
@@ -67,6 +79,7 @@ pub struct Turn {
     /// Where the latest reply begins in `text`.
     reply_offset: usize,
     replies: u32,
+    submission: Option<Submission>,
 }
 
 impl Turn {
@@ -74,7 +87,7 @@ impl Turn {
         if !line.is_empty() {
             fields.insert("messages".into(), json!([{"role": "user", "content": line}]));
         }
-        Self { line, fields, stage: Stage::New, text: String::new(), reply_offset: 0, replies: 0 }
+        Self { line, fields, stage: Stage::New, text: String::new(), reply_offset: 0, replies: 0, submission: None }
     }
 
     pub fn text(&self) -> &str {
@@ -96,18 +109,43 @@ impl Turn {
         }))
     }
 
-    /// Cancels any reply, and leaves no call without a result. Returns [`Turn::said_before_reply`].
-    pub fn end(self) -> String {
-        if let Stage::Acting(acting) = &self.stage
-            && let Some(loaded) = acting.loaded.upgrade()
-        {
-            if let Some(result) = acting.result.as_ref().and_then(ActionResult::take) {
-                // It is refused if an interrupt has dropped the calls.
-                let _ = loaded.engine.add_message(acting.session, Role::Tool, &result);
+    /// The session forgets the running reply, and no call is left without a result.
+    pub fn cancel(self) {
+        let Some(Submission { loaded, session, turns_before }) = self.submission else { return };
+        let Some(loaded) = loaded.upgrade() else { return };
+        // Neither edit can fail but on an engine that has stopped.
+        match self.stage {
+            Stage::New | Stage::Recalling(_) | Stage::AboutToReply => {}
+            Stage::Replying(reply, _) => {
+                drop(reply);
+                // The engine may have finished a reply that scripts have not yet been given.
+                if loaded.engine.session_status(session).is_ok_and(|status| status.turns > turns_before) {
+                    let _ = loaded.engine.rewind_session(session, turns_before);
+                }
             }
-            close_calls(&loaded.engine, acting.session);
+            Stage::Acting(acting) => {
+                if let CallState::Started(result) = acting.first_call {
+                    let _ = loaded.engine.add_message(session, Role::Tool, result.take().as_deref().unwrap_or(STARTED));
+                }
+                close_calls(&loaded.engine, session);
+            }
         }
-        self.said_before_reply().to_owned()
+    }
+
+    /// The session keeps `shown` as all that the turn has said. A reply whose actions have begun stays whole.
+    pub fn interrupt(self, shown: &str) {
+        if let (Stage::Replying(..), Some(submission)) = (&self.stage, &self.submission)
+            && let Some(loaded) = submission.loaded.upgrade()
+        {
+            interrupt_reply(&loaded.engine, submission.session, self.said_before_reply(), shown);
+        } else {
+            self.cancel();
+        }
+    }
+
+    /// Whether its last reply is the session's last message, once it has finished.
+    pub fn ends_with_words(&self) -> bool {
+        matches!(self.stage, Stage::Replying(..))
     }
 
     pub fn advance(
@@ -144,11 +182,10 @@ impl Turn {
                             return Ok(Progress::Finished(reply));
                         }
                         let calls = completion.tool_calls.into();
-                        let loaded = Rc::downgrade(loaded);
-                        self.stage = Stage::Acting(Acting { calls, result: None, reply, loaded, session });
+                        self.stage = Stage::Acting(Acting { calls, first_call: CallState::New, reply });
                     }
                 },
-                Stage::Acting(acting) => match acting.advance(loaded, surroundings.actions)? {
+                Stage::Acting(acting) => match acting.advance(&loaded.engine, session, surroundings.actions)? {
                     Progress::Finished(_) if surroundings.replies_after_actions => self.stage = Stage::AboutToReply,
                     progress => return Ok(progress),
                 },
@@ -172,7 +209,7 @@ impl Turn {
         Progress::Notice(Notice::Recalled(facts))
     }
 
-    fn start_reply(&mut self, loaded: &Loaded, session: SessionId, surroundings: &Surroundings) -> Result<()> {
+    fn start_reply(&mut self, loaded: &Rc<Loaded>, session: SessionId, surroundings: &Surroundings) -> Result<()> {
         let mut fields = self.fields.clone();
         if self.replies < surroundings.max_action_rounds
             && let Some(tools) = surroundings.actions.to_tools()
@@ -182,6 +219,8 @@ impl Turn {
         let mut request = loaded.read_request(fields, Purpose::Turn)?;
         request.session = Some(session);
         let wanted = Wanted::by(&request);
+        let turns_before = loaded.engine.session_status(session)?.turns;
+        self.submission = Some(Submission { loaded: Rc::downgrade(loaded), session, turns_before });
         self.stage = Stage::Replying(loaded.engine.stream(request)?, wanted);
         self.replies += 1;
         self.reply_offset = self.text.len();
@@ -192,7 +231,7 @@ impl Turn {
 
 /// Answers each of the last reply's calls that has no result, as some chat templates insist on.
 pub fn close_calls(engine: &Engine, session: SessionId) {
-    while engine.add_message(session, Role::Tool, NOT_DONE).is_ok() {}
+    while engine.add_message(session, Role::Tool, NOT_COMPLETED).is_ok() {}
 }
 
 /// A reply that was cut short is not acted on.
@@ -200,22 +239,33 @@ fn has_sound_calls(completion: &Completion) -> bool {
     completion.finish == Finish::EndToken && !completion.tool_calls.is_empty()
 }
 
+/// `shown` is of the whole turn, whose earlier replies have said `said_before`.
+pub fn interrupt_reply(engine: &Engine, session: SessionId, said_before: &str, shown: &str) {
+    // It is refused if the reply was, and then there is nothing to shorten.
+    let _ = engine.interrupt_session(session, shown.strip_prefix(said_before).unwrap_or_default());
+}
+
 impl Acting {
-    fn advance(&mut self, loaded: &Loaded, actions: &Actions) -> Result<Progress> {
+    fn advance(&mut self, engine: &Engine, session: SessionId, actions: &Actions) -> Result<Progress> {
         while let Some(call) = self.calls.front() {
-            let result = match &self.result {
-                Some(result) => result.take(),
-                None => match actions.prepare(call) {
-                    None => Some(NOT_DONE.to_owned()),
+            let result = match &self.first_call {
+                CallState::New => {
+                    self.first_call = CallState::Announced;
+                    let arguments = to_dictionary(&engine::json::parse(&call.arguments)?);
+                    return Ok(Progress::Notice(Notice::Call { name: call.name.clone(), arguments }));
+                }
+                CallState::Announced => match actions.prepare(call) {
+                    None => Some(NOT_COMPLETED.to_owned()),
                     Some(invocation) => {
-                        self.result = Some(invocation.result.clone());
+                        self.first_call = CallState::Started(invocation.result.clone());
                         return Ok(Progress::Notice(Notice::Action(invocation)));
                     }
                 },
+                CallState::Started(result) => result.take(),
             };
             let Some(result) = result else { return Ok(Progress::Waiting) };
-            self.result = None;
-            loaded.engine.add_message(self.session, Role::Tool, &result)?;
+            self.first_call = CallState::New;
+            engine.add_message(session, Role::Tool, &result)?;
             self.calls.pop_front();
         }
         Ok(Progress::Finished(self.reply.clone()))

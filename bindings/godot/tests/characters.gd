@@ -4,6 +4,7 @@ extends "suite.gd"
 const QUESTION = "What is the capital of France?"
 ## What transformers answers, in tests/fixtures/smollm2.json.
 const ANSWER = "The capital of France is Paris."
+const NOT_COMPLETED = "The call was not completed."
 const MUST_ACT = {"tool_choice": "required", "parallel_tool_calls": false, "max_tokens": 40}
 
 var engine
@@ -19,6 +20,18 @@ class Scripted:
 
 	func _process(_delta):
 		pass
+
+
+class Shop:
+	extends Node
+
+	signal never
+
+	static var sales = 0
+
+	func sell():
+		sales += 1
+		await never
 
 
 func set_up():
@@ -134,6 +147,70 @@ func test_no_call_is_left_without_a_result():
 	character.queue_free()
 
 
+func test_the_history_agrees_with_what_an_action_has_done():
+	var shop = Shop.new()
+	add_child(shop)
+	var results = []
+	for ending in ["veto", "interrupt", "free"]:
+		var character = new_character()
+		character.replies_after_actions = false
+		character.add_action("sell", "Sell.", {}, shop.sell)
+		character.action_called.connect(func(_name, _arguments): end_action(character, shop, ending))
+		await character.ask_with("Sell.", MUST_ACT)
+		results.append([Shop.sales, character.get_messages()[2].content])
+	same(results, [[0, NOT_COMPLETED], [1, "The action has started."], [2, NOT_COMPLETED]])
+
+
+func end_action(character, shop, ending):
+	if ending == "veto":
+		character.cancel()
+	await frames(2)
+	if ending == "interrupt":
+		character.interrupt("")
+	if ending == "free":
+		shop.free()
+
+
+func test_a_late_cancel_or_interrupt_changes_no_other_turn():
+	var character = new_character()
+	character.persona = "Be brief."
+	await character.ask("One")
+	var before = character.get_messages()
+	character.ask_with("Two", {"choices": ["Yes"]})
+	await character.text_received
+	character.process_mode = PROCESS_MODE_DISABLED
+	while character.get_messages() == before:
+		await frames(1)
+	character.cancel()
+	character.interrupt("")
+	character.add_scripted_line("Hark.")
+	character.interrupt("Ha")
+	same(character.get_messages().slice(0, -1), before)
+	character.process_mode = PROCESS_MODE_INHERIT
+	character.persona = ""
+	await character.ask("Three")
+	same(roles(character)[0], "user")
+
+
+func test_calls_made_during_a_restore_follow_it():
+	var mara = new_character()
+	mara.remember("Old")
+	mara.hear("Hello")
+	var saved = (await engine.save_characters([mara])).saved
+	var twin = new_character()
+	engine.restore_characters([twin], saved)
+	twin.remember("New")
+	await engine.restore_characters([mara], (await engine.save_characters([twin])).saved)
+	same([roles(mara), mara.facts], [["user"], PackedStringArray(["Old", "New"])])
+
+	twin.engine = new_engine(null)
+	twin.engine.restore_characters([twin], saved)
+	twin.engine.free()
+	same(twin.engine, null)
+	twin.engine = engine
+	same((await twin.ask("Hi")).error, "")
+
+
 func test_the_nearest_facts_reach_the_model():
 	var character = new_character(12)
 	character.recall_engine = encoder
@@ -205,10 +282,11 @@ func test_a_paused_engine_computes_nothing():
 func test_nodes_may_be_freed_in_mid_reply():
 	var sessions = engine.get_stats().sessions
 	var character = new_character(500)
-	character.ask("Tell a long story.")
+	var cut = character.ask("Tell a long story.")
 	await character.text_received
 	character.queue_free()
-	await frames(3)
+	fails(await cut, "freed")
+	await frames(2)
 	same([engine.get_stats().sessions, engine.get_stats().requests_decoding], [sessions, 0])
 
 	character = new_character()
@@ -220,3 +298,10 @@ func test_nodes_may_be_freed_in_mid_reply():
 	await character.text_received
 	engine.queue_free()
 	fails(await reply, "freed")
+
+
+func test_the_game_may_quit_while_a_reply_is_awaited():
+	engine = new_engine(LanguageModel.from_path(OS.get_cmdline_user_args()[0]))
+	var character = new_character(500)
+	character.ask("Tell a long story.").connect(func(_result): pass)
+	await character.text_received

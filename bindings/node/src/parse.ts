@@ -47,7 +47,9 @@ export async function parse<Value>(
   schema: Schema<Value>,
   request: ParseSettings,
 ): Promise<Value> {
-  const completion = await requester.generate({ ...request, jsonSchema: toJsonSchema("the schema", schema) });
+  // A session's tools would let the model make a call in place of the answer.
+  const jsonSchema = toJsonSchema("the schema", schema);
+  const completion = await requester.generate({ toolChoice: "none", ...request, jsonSchema });
   if (wasCut(completion)) throw new ReplyError("cut", completion, {});
   if (completion.schemaError) throw new ReplyError("mismatch", completion, {});
   const verdict = await validateJson(schema, completion.text);

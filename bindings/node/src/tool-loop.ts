@@ -42,7 +42,7 @@ export class MaxRoundsError extends Error {
 /** A chat's template variables, without its messages. */
 function variablesOf(messages: RequestSettings["messages"]): Chat | undefined {
   const chat = typeof messages === "string" ? JSON.parse(messages) : messages;
-  return chat && !Array.isArray(chat) ? { ...chat, messages: [] } : undefined;
+  return chat && !Array.isArray(chat) ? { ...chat, messages: [], continue_final_message: undefined } : undefined;
 }
 
 /** The settings of the later replies: the first one's, without what it said and what it forced. */
@@ -101,7 +101,10 @@ class ToolLoop {
     try {
       for await (const text of reply) onText?.(text);
       const completion = await reply.completion;
-      if (!completion.toolCalls.length) return completion;
+      // The library leaves out a call that is cut short, and then nothing may be left.
+      const isAnswer = !completion.toolCalls.length && (completion.text || !wasCut(completion));
+      if (isAnswer) return completion;
+      if (wasCut(completion)) throw new ReplyError("cut", completion, { calls: this.calls });
       if (round > maxRounds) throw new MaxRoundsError(maxRounds, { completion, calls: this.calls });
       await this.#answer(completion);
       return completion;
@@ -112,7 +115,6 @@ class ToolLoop {
   }
 
   async #answer(completion: Completion): Promise<void> {
-    if (wasCut(completion)) throw new ReplyError("cut", completion, { calls: this.calls });
     const { signal } = this.#settings;
     const calls = await Promise.all(completion.toolCalls.map((call) => check(call, this.#tool(call.function.name))));
     for (const call of calls) {
@@ -135,6 +137,8 @@ class ToolLoop {
 export async function runTools(session: Session, settings: ToolSettings): Promise<ToolRun> {
   const { tools, maxRounds = 8, onText, ...rest } = settings;
   if (!Array.isArray(tools)) throw new TypeError("tools must be an array");
+  if (rest.pin) throw new TypeError("runTools makes several requests, so leave pin out");
+  if ("session" in rest) throw new TypeError("leave session out, and call runTools on the session");
   if (!(maxRounds >= 1)) throw new RangeError(`maxRounds cannot be ${maxRounds}; it is at least 1`);
   const loop = new ToolLoop(session, { tools, onText, maxRounds, signal: rest.signal });
   const first = { ...rest, tools: tools.map(define) };

@@ -138,6 +138,13 @@ test("the calls of a reply that was cut are not run", async (context) => {
   assert.deepEqual(await results(session), [NO_RESULT]);
 });
 
+test("a call that is cut short, and settings that a run cannot keep, are errors", async (context) => {
+  const request = { ...brief, tools: rest(() => "zzz"), toolName: "rest" };
+  await assert.rejects(open(context).runTools({ ...request, maxTokens: 3 }), { reason: "cut" });
+  await assert.rejects(open(context).runTools({ ...request, pin: true }), /leave pin out/);
+  await assert.rejects(open(context).runTools({ ...request, session: 1 }), /leave session out/);
+});
+
 test("the rounds run out", async (context) => {
   const session = open(context);
   // The only answer is one that the model shuns, so each reply is a call.

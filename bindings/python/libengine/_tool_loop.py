@@ -34,7 +34,6 @@ _FIRST_REPLY_ONLY = {
     "reply_start",
     "continue_final_message",
     "regenerate",
-    "pin",
     "tool_choice",
     "tool_name",
 }
@@ -134,6 +133,8 @@ class ToolLoop:
     ) -> None:
         if request.get("tools") is not None:
             raise TypeError("run_tools makes tools from its functions, so leave tools out")
+        if request.get("pin"):
+            raise TypeError("run_tools makes several requests, so leave pin out")
         if operator.index(max_rounds) < 1:
             raise ValueError(f"max_rounds is {max_rounds}; it must be at least 1")
         self.tools = _tools_by_name(functions)
@@ -151,6 +152,12 @@ class ToolLoop:
         reply = self._session.submit(**(_later_request(self._request) if self._rounds else self._request))
         self._rounds += 1
         return reply
+
+    def finish(self, completion: Completion) -> ToolRun:
+        """For a reply without calls. The library leaves out a call that is cut short, and then nothing may be left."""
+        if not completion.text:
+            check_is_whole(completion)
+        return ToolRun(completion, self.calls)
 
     def calls_to_run(self, completion: Completion) -> Iterator[_CheckedCall]:
         """Each must get its result through `answer` before the next is taken. Refused calls get theirs here."""
@@ -209,7 +216,7 @@ def run(loop: ToolLoop, timer: Timer) -> ToolRun:
                         wait_for(loop.on_text(text))
             completion = reply.result()
             if not completion.tool_calls:
-                return ToolRun(completion, loop.calls)
+                return loop.finish(completion)
             for call in loop.calls_to_run(completion):
                 timer.check()
                 loop.answer(call, wait_for(call.run()))
@@ -228,7 +235,7 @@ async def async_run(loop: ToolLoop) -> ToolRun:
                         await _awaited(loop.on_text(text))
             completion = reply.result()
             if not completion.tool_calls:
-                return ToolRun(completion, loop.calls)
+                return loop.finish(completion)
             for call in loop.calls_to_run(completion):
                 await asyncio.sleep(0)  # A task that has been cancelled starts no further call.
                 loop.answer(call, await _awaited(call.run()))

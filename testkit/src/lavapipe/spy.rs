@@ -56,6 +56,10 @@ fn settings() -> Settings {
 static LOADER: LazyLock<Library> = LazyLock::new(|| {
     let path = std::env::var_os("LIBENGINE_VULKAN_LOADER")
         .expect("the Vulkan tests need scripts/test, which installs a driver");
+    // The validation layers need this C++ library. The stand-in for CUDA would load the system's older one in its place.
+    let cpp_library = std::path::Path::new(&path).with_file_name("libstdc++.so.6");
+    // SAFETY: loading it runs only its own initializers.
+    std::mem::forget(unsafe { Library::new(cpp_library) }.unwrap());
     // SAFETY: loading the loader runs only its own initializers.
     unsafe { Library::new(path) }.unwrap()
 });

@@ -45,6 +45,9 @@ namespace LibEngine
                 IConvertible number => number.ToString(CultureInfo.InvariantCulture),
                 IDictionary map => WriteObject(Entries(map), depth),
                 IEnumerable items => WriteArray(items, depth),
+                // Their public properties do not hold their values.
+                _ when value.GetType().Namespace is "System.Text.Json" or "System.Numerics" =>
+                    throw new ArgumentException($"a {value.GetType()} cannot be written as JSON; give it as a string"),
                 _ => WriteObject(Member.ValuesOf(value), depth),
             };
         }
