@@ -1,4 +1,4 @@
-// The functions of docs/arithmetic.md. The build turns contraction off, so only `fmaf` fuses.
+// The functions of docs/contributing/arithmetic.md. The build turns contraction off, so only `fmaf` fuses.
 #pragma once
 #include "warp.cuh"
 

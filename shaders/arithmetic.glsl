@@ -1,4 +1,4 @@
-// The functions of docs/arithmetic.md.
+// The functions of docs/contributing/arithmetic.md.
 //
 // Vulkan lets a division or a square root be off by a few units in the last place. These are correctly rounded: they
 // take only a first guess from the device, and settle the result with integers.

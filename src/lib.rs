@@ -32,7 +32,7 @@
 //! Before any request, `model` and `weights` turn a model's files into a program of ops and its tensors. The other
 //! modules are small and serve all of these. No two modules depend on each other, even through a third.
 //!
-//! `docs/architecture.md` goes into detail.
+//! `docs/contributing/README.md` goes into detail.
 
 mod byte_order_mark;
 mod constraint;

@@ -16,8 +16,8 @@ def files(header: Header) -> dict[str, list[str]]:
         "# API reference",
         "",
         "`scripts/generate-bindings` writes this page from [`libengine.h`](../include/libengine.h), whose opening",
-        "gives the rules for ownership, errors, threads and versions. [The C API](c-api.md) is the guide, and",
-        "[Hosts](hosts.md#names) tells how each language spells these names.",
+        "gives the rules for ownership, errors, threads and versions. [The C API](c.md) is the guide, and",
+        "[Getting started](start.md#names) tells how each language spells these names.",
         "",
         "## Functions",
     ]

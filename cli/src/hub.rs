@@ -55,9 +55,9 @@ fn fetch(name: &Name, report: Report) -> Result<PathBuf> {
         return Ok(model.path());
     }
     // From the cached commit, since a newer one may have other weights.
-    download(name, &model.listing.sha, &cache, report).or_else(|cause| {
-        report.note(format_args!("{MODULES} could not be fetched, so the model's own pooling is unknown: {cause:#}"));
-        Ok(model.path())
+    download(name, &model.listing.sha, &cache, report).with_context(|| {
+        let folder = model.path();
+        format!("its pooling is unknown without {MODULES}; to take the mean, give its folder {}", folder.display())
     })
 }
 

@@ -1,4 +1,4 @@
-//! Low-rank adapters as a back end sees them. `docs/arithmetic.md` gives the order of their sums.
+//! Low-rank adapters as a back end sees them. `docs/contributing/arithmetic.md` gives the order of their sums.
 
 use std::sync::Arc;
 

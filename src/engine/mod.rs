@@ -210,7 +210,8 @@ impl Engine {
         self.driver.between_steps(|stepper| Ok(stepper.trace.stop()))
     }
 
-    /// Ends the engine's threads and wakes every call that waits in it. Dropping does this too.
+    /// Finishes any saves to files, and then ends the engine's threads and wakes every call that waits in it. Dropping
+    /// does this too.
     pub fn stop(&self) {
         if let Ok(shared) = self.shared() {
             shared.stop();

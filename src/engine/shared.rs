@@ -112,8 +112,9 @@ impl Shared {
         }
     }
 
+    /// A game that saves and quits must not lose its save. A preparation thread writes it, and needs no steps.
     pub fn stop(&self) {
-        let mut mailbox = self.mailbox();
+        let mut mailbox = self.wait_while(&self.changed, None, |mailbox| !mailbox.file_saves.is_empty());
         mailbox.stopping = true;
         mailbox.preparation.interrupt_all();
         mailbox.events.wake_all_listeners();

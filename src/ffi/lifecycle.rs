@@ -66,8 +66,9 @@ pub extern "C" fn engine_load_progress(
     })
 }
 
-/// Ends the engine's threads and frees its memory; unfinished requests are dropped. It wakes calls that other threads
-/// have in the engine, and waits for them to return. Destroy every engine before you unload the library.
+/// Ends the engine's threads and frees its memory; unfinished requests are dropped, but a save to a file is finished
+/// first. It wakes calls that other threads have in the engine, and waits for them to return. Destroy every engine
+/// before you unload the library.
 #[unsafe(no_mangle)]
 pub extern "C" fn engine_destroy(engine: EngineHandle, error: Option<&mut *const c_char>) -> EngineStatus {
     guard(error, || refuse_in_callback("engine_destroy").and_then(|()| handles::destroy(engine)))

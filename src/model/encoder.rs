@@ -26,7 +26,7 @@ pub enum EncoderOp {
     Attend { heads: Heads, matrices: [Matrix; 3], biases: [Vector; 3] },
     /// `hidden = gelu(matrix · residual + bias)`, with the exact GELU.
     Expand { matrix: Matrix, bias: Vector },
-    /// Sums the residual's rows for each of the batch's pools. A reranker's rows go through its head first.
+    /// Sums the residual's rows for each of the batch's pooled ranges. A reranker's rows go through its head first.
     Pool { head: Option<RankingHead> },
 }
 

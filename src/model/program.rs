@@ -4,7 +4,7 @@
 //! `queries [heads, head_size]`, `attended [heads, head_size]`, `hidden [gate rows]`, `logits [vocabulary]`,
 //! [`SIDES`] `side` buffers for the products of [`Op::Linear`], `layer_inputs`, the `routes` to experts, and
 //! `shared [width]`, the output of a shared expert.
-//! `docs/arithmetic.md` gives each op's order of summation.
+//! `docs/contributing/arithmetic.md` gives each op's order of summation.
 // A new op must not fall into another's arm.
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
@@ -316,7 +316,7 @@ pub enum Op {
     /// Keeps only the rows of `residual` and `layer_inputs` that [`crate::backend::Batch::kept_rows`] names. No
     /// attention or op with a state follows it, and a batch that keeps none ends here.
     KeepOutputRows,
-    /// `logits = head · norm(residual)` for the outputs; the batch's pools sum `norm(residual)` instead.
+    /// `logits = head · norm(residual)` for the outputs; the batch's pooled ranges sum `norm(residual)` instead.
     Logits {
         norm: Norm,
         head: Matrix,

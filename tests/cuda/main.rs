@@ -1,4 +1,4 @@
-//! The CUDA back end and its kernels, run through the stand-in driver. See `docs/cuda.md`.
+//! The CUDA back end and its kernels, run through the stand-in driver. See `docs/contributing/gpu.md`.
 
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod encoders;

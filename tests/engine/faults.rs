@@ -1,4 +1,4 @@
-//! Faults that hosts have met in other engines, each with the input that showed it. See `docs/reliability.md`.
+//! Faults that hosts have met in other engines, each with the input that showed it. See `docs/limits.md`.
 
 use engine::weights::WeightType;
 use engine::{ErrorKind, Finish, Request, Sampling};

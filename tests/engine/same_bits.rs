@@ -28,7 +28,7 @@ fn every_instruction_set_gives_the_recorded_digests_and_one_id() {
             std::fs::write("tests/fixtures/digests.txt", &lines).unwrap();
             panic!("the digests are written; run again without UPDATE_DIGESTS");
         }
-        assert_eq!(lines, RECORDED, "{}: if the change is meant, see docs/arithmetic.md", set.name());
+        assert_eq!(lines, RECORDED, "{}: if the change is meant, see docs/contributing/arithmetic.md", set.name());
     }
     assert_eq!(ids.len(), cases.len(), "each case has one id, and an id of its own");
 }

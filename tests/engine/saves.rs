@@ -39,6 +39,25 @@ fn go_on(host: &Host, sessions: &[SessionId]) -> Vec<Completion> {
     sessions.iter().map(|&session| turn(host, session, request(tokens(5, 9), 6))).collect()
 }
 
+#[test]
+fn a_game_that_saves_and_quits_at_once_keeps_its_saves() {
+    let host = Host::new("llama", |_| ());
+    let sessions = village(&host, 3);
+    let folder = tempfile::tempdir().unwrap();
+    let slots = ["1", "2", "3"].map(|name| folder.path().join(name));
+    host.pause().unwrap();
+    for slot in &slots {
+        host.submit_save(&sessions, true, Some(slot.clone())).unwrap();
+    }
+    drop(host);
+    let host = Host::new("llama", |_| ());
+    for slot in slots {
+        let restored = completion(&host, host.submit_restore(Saved::File(slot)).unwrap()).sessions;
+        assert_eq!(restored.len(), 3);
+        assert!(restored.iter().all(|&id| matches!(restored_kv(&host, id), RestoredKv::Restored { .. })));
+    }
+}
+
 /// Builds that multiplied Granite's BF16 matrices as they are wrote no such words, and their KV has other bits.
 #[test]
 fn a_save_tells_whether_bf16_matrices_were_held_as_f16() {

@@ -237,7 +237,7 @@ impl<'a> World<'a> {
         self.ended.push(Ended { record, completion });
     }
 
-    /// The causes that docs/memory.md gives.
+    /// The causes that docs/budgets.md gives.
     fn may_run_out_of_memory(&self, record: &Record, error: &Error) -> bool {
         let request = &record.request;
         let is_open_ended =

@@ -1,4 +1,4 @@
-//! The Vulkan back end and its shaders, run on lavapipe. See `docs/vulkan.md`.
+//! The Vulkan back end and its shaders, run on lavapipe. See `docs/contributing/gpu.md`.
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
 mod choice;

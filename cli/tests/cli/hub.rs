@@ -166,7 +166,7 @@ fn an_encoder_that_was_cached_without_its_modules_gets_them_or_is_known_to_have_
             fs::write(served.join("modules.json"), "[]").unwrap();
         }
         let refused = hub.cli(&["fetch", "maker/tiny"], "expired");
-        assert!(refused.code == Some(0) && refused.stderr.contains("pooling is unknown"), "{refused:?}");
+        refused.assert_fails_with("pooling is unknown");
         assert_eq!(hub.fetch("maker/tiny", "secret"), cached);
         assert_eq!(cached.join("modules.json").exists(), has_modules);
         assert_eq!(hub.cli(&["fetch", "maker/tiny"], "expired").stderr, "");

@@ -32,7 +32,7 @@ use crate::model::{CacheLayout, Op, Program};
 use crate::pool::{SharedPool, Tasks, is_past};
 use crate::{Error, Result};
 
-/// Raise its number when a change to `docs/arithmetic.md` changes any result's bits.
+/// Raise its number when a change to `docs/contributing/arithmetic.md` changes any result's bits.
 pub const ARITHMETIC: &str = "cpu 2";
 
 pub struct Cpu {

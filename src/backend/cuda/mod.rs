@@ -1,4 +1,4 @@
-//! CUDA for [`Gpu`]: the kernels of `kernels/`, run through the display driver alone. See `docs/cuda.md`.
+//! CUDA for [`Gpu`]: the kernels of `kernels/`, run through the display driver alone. See `docs/contributing/gpu.md`.
 
 #[allow(unsafe_code)]
 mod api;

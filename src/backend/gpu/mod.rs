@@ -3,7 +3,7 @@
 //! ```text
 //! a pass ─ tables, ops ─► commands ─ run, slices, ring ─► device ─► cuda or vulkan
 //! ```
-//! See `docs/gpu.md`.
+//! See `docs/contributing/gpu.md`.
 
 pub(super) mod args;
 mod buffers;

@@ -124,7 +124,7 @@ impl Pair<'_> {
     }
 }
 
-/// `None` where `docs/arithmetic.md` promises the CPU's bits.
+/// `None` where `docs/contributing/arithmetic.md` promises the CPU's bits.
 fn tolerance(likeness: Likeness, program: &Program, kv_type: KvType) -> Option<f32> {
     let attends = program.ops.iter().any(|op| matches!(op, Op::Attend { .. }));
     let kinds = || program.ops.iter().flat_map(miniature::multiplied).map(|matrix| matrix.kind);

@@ -1,4 +1,4 @@
-//! Vulkan for [`Gpu`]: the shaders of `shaders/`, on a device of our own. See `docs/vulkan.md`.
+//! Vulkan for [`Gpu`]: the shaders of `shaders/`, on a device of our own. See `docs/contributing/gpu.md`.
 
 #[allow(unsafe_code)]
 mod adapter;

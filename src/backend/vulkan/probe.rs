@@ -52,7 +52,7 @@ impl Case {
     }
 }
 
-/// How closely a device follows `docs/arithmetic.md`.
+/// How closely a device follows `docs/contributing/arithmetic.md`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Conformity {
     Whole,

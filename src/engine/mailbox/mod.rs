@@ -116,6 +116,8 @@ pub struct Mailbox {
     pub matchers: VecDeque<BuiltMatcher>,
     pub events: Events,
     pub promises: Promises,
+    /// Saves to a file that have not ended. The engine does not stop before they have.
+    pub file_saves: BTreeSet<RequestId>,
     /// Requests whose prompt is pinned.
     pub pins: BTreeSet<RequestId>,
     pub adapters: Adapters,
@@ -144,6 +146,7 @@ impl Mailbox {
             matchers: VecDeque::new(),
             events: Events::default(),
             promises,
+            file_saves: BTreeSet::new(),
             pins: BTreeSet::new(),
             adapters: Adapters::default(),
             sessions: Sessions::default(),
@@ -365,6 +368,7 @@ impl Mailbox {
             return;
         }
         let ticket = self.tickets.remove(&id).expect("it was just found");
+        self.file_saves.remove(&id);
         self.preparation.cancel(ticket.priority, id);
         if let Some(ready) = self.ready.remove(&(ticket.priority, id)) {
             self.preparation.discard(ready);

@@ -1,4 +1,4 @@
-//! Saved sessions as bytes. `docs/saves.md` describes the format.
+//! Saved sessions as bytes. `docs/contributing/formats.md` describes the format.
 //!
 //! ```text
 //! "LIBENGSS"  format u32  length u32  header JSON  pages  index JSON  length u32  BLAKE3 of all that comes before

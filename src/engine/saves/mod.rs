@@ -128,6 +128,9 @@ impl Engine {
         let ticket = Ticket::without_tokens(shared.now_us(), &mut mailbox.promises);
         let priority = ticket.priority;
         let request = mailbox.open_ticket(ticket);
+        if matches!(work, TransferWork::Save { path: Some(_), .. }) {
+            mailbox.file_saves.insert(request);
+        }
         let urgency = Urgency::of_request(priority, request);
         mailbox.preparation.add(Lane::Transfer, urgency, Preparation::Transfer(Box::new(Transfer { request, work })));
         shared.publish_change(mailbox);

@@ -20,7 +20,7 @@ impl Stepper {
     /// once the batch has the grammars' masks.
     pub(super) fn narrow_next_mask(&mut self) -> bool {
         let PlannedPass { chunks, batch, narrowed, .. } = &mut self.pass;
-        // A batch's pools follow all of its outputs.
+        // A batch's pooled ranges follow all of its outputs.
         while let Some(chunk) = chunks.get(narrowed.chunk).filter(|chunk| chunk.kind != ChunkKind::Pooled) {
             let Some(position) = chunk.outputs.clone().nth(narrowed.within_chunk) else {
                 narrowed.chunk += 1;

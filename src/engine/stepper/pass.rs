@@ -122,7 +122,7 @@ impl Stepper {
                     self.phase = Phase::Rebalancing;
                     return if has_changed { Work::Piece } else { Work::Nothing };
                 }
-                // A batch's pools follow all of its outputs.
+                // A batch's pooled ranges follow all of its outputs.
                 self.pass.chunks.sort_unstable_by_key(|chunk| chunk.kind == ChunkKind::Pooled);
                 return self.enter(Phase::Placing);
             }

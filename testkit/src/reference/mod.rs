@@ -1,4 +1,4 @@
-//! `docs/arithmetic.md` as plain scalar code: slow, and sharing no kernel with the real back ends.
+//! `docs/contributing/arithmetic.md` as plain scalar code: slow, and sharing no kernel with the real back ends.
 
 mod adapter;
 mod attention;
