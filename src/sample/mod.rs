@@ -1,4 +1,5 @@
-//! How a token is chosen from a row of logits. Back ends do the choosing; `docs/contributing/arithmetic.md` gives the rule.
+//! How a token is chosen from a row of logits.
+//! Back ends do the choosing; `docs/contributing/arithmetic.md` gives the rule.
 
 mod drafts;
 mod mask;

@@ -1,4 +1,5 @@
-//! The arithmetic of `docs/contributing/arithmetic.md`, written once over [`super::simd::Simd`]. Safe code on plain slices.
+//! The arithmetic of `docs/contributing/arithmetic.md`, written once over [`super::simd::Simd`].
+//! Safe code on plain slices.
 // Register tiles index several arrays with one constant-bounded counter; iterators would hide the shape.
 #![allow(clippy::needless_range_loop)]
 
