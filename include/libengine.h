@@ -1022,8 +1022,9 @@ EngineStatus engine_create_async(const struct EngineOptions *options, EngineHand
 // every other call give its error; the engine must still be destroyed.
 EngineStatus engine_load_progress(EngineHandle engine, float *loaded, uint32_t *is_ready, const char **error);
 
-// Ends the engine's threads and frees its memory; unfinished requests are dropped. It wakes calls that other threads
-// have in the engine, and waits for them to return. Destroy every engine before you unload the library.
+// Ends the engine's threads and frees its memory; unfinished requests are dropped, but a save to a file is finished
+// first. It wakes calls that other threads have in the engine, and waits for them to return. Destroy every engine
+// before you unload the library.
 EngineStatus engine_destroy(EngineHandle engine, const char **error);
 
 // Destroys the engine or the workers that `*handle` names, and ignores any other value. It has the shape of a runtime's
