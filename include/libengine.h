@@ -308,7 +308,7 @@ typedef struct EngineOptions {
     uint32_t batch_preset;
     // From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step.
     uint32_t background_duty_percent;
-    // CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
+    // CPU threads, counting the one that steps. Unset: one per fast core, or all that the shared workers have.
     uint64_t threads;
     // The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used.
     uint64_t context_tokens;
@@ -451,7 +451,7 @@ typedef struct EngineRequest {
     uint64_t deadline_us;
     // Lower runs first, and may take the slot of a higher one. Default 0.
     int32_t priority;
-    // Flag: also delivers the reply piece by piece, through engine_poll_text.
+    // Flag: also delivers the reply piece by piece, through engine_poll_event.
     uint32_t stream;
     // Flag: goes on past end tokens.
     uint32_t ignore_eos;
@@ -468,7 +468,7 @@ typedef struct EngineRequest {
     EngineAdapterId adapter;
     // The default, 1, applies the adapter as it was trained, and 0 not at all.
     float adapter_scale;
-    // Flag: delivers a chat reply's reasoning through engine_poll_text too.
+    // Flag: delivers a chat reply's reasoning piece by piece too.
     uint32_t stream_reasoning;
     // An ENGINE_POOLING_ value. With one, the request gives the prompt's embedding and no reply.
     uint32_t pooling;

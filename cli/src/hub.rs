@@ -133,7 +133,7 @@ impl<'a> Model<'a> {
             && self.weights().is_ok_and(|files| files.iter().all(|file| is_cached(file)))
     }
 
-    /// Whether it is an encoder, and nothing tells whether it has the files that name its pooling. transformers caches
+    /// Whether it is an embedding model, and nothing tells whether it has the files that name its pooling. transformers caches
     /// a model without them.
     fn may_lack_modules(&self, cache: &Cache) -> bool {
         if self.gguf.is_some() || self.folder.join(MODULES).exists() || cache.is_absent(&self.listing.sha, MODULES) {
@@ -141,7 +141,8 @@ impl<'a> Model<'a> {
         }
         let config = fs::read(self.folder.join("config.json")).unwrap_or_default();
         let config: serde_json::Value = serde_json::from_slice(&config).unwrap_or_default();
-        config["model_type"].as_str().is_some_and(|name| name.contains("bert"))
+        let is_reranker = config["architectures"][0].as_str().is_some_and(|name| name.ends_with("Classification"));
+        !is_reranker && config["model_type"].as_str().is_some_and(|name| name.contains("bert"))
     }
 
     fn download(&self, client: &Client) -> Result<()> {

@@ -211,7 +211,7 @@ impl Engine {
     }
 
     /// Finishes any saves to files, and then ends the engine's threads and wakes every call that waits in it. Dropping
-    /// does this too.
+    /// does this too. From a callback, it cancels those saves instead.
     pub fn stop(&self) {
         if let Ok(shared) = self.shared() {
             shared.stop();

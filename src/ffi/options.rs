@@ -131,7 +131,7 @@ pub struct EngineOptions {
     pub batch_preset: u32,
     /// From 1 to 100: the engine steps on its own thread for this share of the time. 0, the default: you step.
     pub background_duty_percent: u32,
-    /// CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
+    /// CPU threads, counting the one that steps. Unset: one per fast core, or all that the shared workers have.
     pub threads: u64,
     /// The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used.
     pub context_tokens: u64,

@@ -97,7 +97,7 @@ pub struct EngineRequest {
     pub deadline_us: u64,
     /// Lower runs first, and may take the slot of a higher one. Default 0.
     pub priority: i32,
-    /// Flag: also delivers the reply piece by piece, through engine_poll_text.
+    /// Flag: also delivers the reply piece by piece, through engine_poll_event.
     pub stream: u32,
     /// Flag: goes on past end tokens.
     pub ignore_eos: u32,
@@ -114,7 +114,7 @@ pub struct EngineRequest {
     pub adapter: EngineAdapterId,
     /// The default, 1, applies the adapter as it was trained, and 0 not at all.
     pub adapter_scale: f32,
-    /// Flag: delivers a chat reply's reasoning through engine_poll_text too.
+    /// Flag: delivers a chat reply's reasoning piece by piece too.
     pub stream_reasoning: u32,
     /// An ENGINE_POOLING_ value. With one, the request gives the prompt's embedding and no reply.
     pub pooling: u32,
