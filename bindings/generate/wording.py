@@ -10,7 +10,7 @@ from .header import Field, Header, Kind, Struct
 # What a binding's types already say, or what only C needs.
 _C_ONLY = re.compile(
     r"Flags?[.:] ?|An ENGINE_\w+_ value(\.|:|,) ?|Begin with engine_\w+(;|, then) |Only `error`.* ever NULL\.|"
-    r"Each text is a C string\.|^ENGINE_DEVICE_CPU.*|,? through engine_poll_text|"
+    r"Each text is a C string\.|^ENGINE_DEVICE_CPU.*|,? through engine_poll_event|"
     r" It is freed with the first\."
 )
 # What the header tells in terms of pointers, counts and statuses, and how it is in every binding.

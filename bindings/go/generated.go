@@ -498,7 +498,7 @@ func WithBackgroundDutyPercent(value uint32) Option {
 }
 
 // WithThreads is a setting of an engine.
-// CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
+// CPU threads, counting the one that steps. Unset: one per fast core, or all that the shared workers have.
 func WithThreads(value uint64) Option {
 	return func(raw *C.EngineOptions, in *inputs) { set(&raw.threads, value) }
 }
@@ -862,7 +862,7 @@ func WithAdapterScale(value float32) RequestOption {
 }
 
 // WithStreamReasoning is a setting of a request.
-// Delivers a chat reply's reasoning too.
+// Delivers a chat reply's reasoning piece by piece too.
 func WithStreamReasoning(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.stream_reasoning, flag(value)) }
 }

@@ -646,7 +646,7 @@ namespace LibEngine
         /// </summary>
         public uint? BackgroundDutyPercent { get; set; }
         /// <summary>
-        /// CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
+        /// CPU threads, counting the one that steps. Unset: one per fast core, or all that the shared workers have.
         /// </summary>
         public ulong? Threads { get; set; }
         /// <summary>
@@ -1092,7 +1092,7 @@ namespace LibEngine
         /// </summary>
         public float? AdapterScale { get; set; }
         /// <summary>
-        /// Delivers a chat reply's reasoning too.
+        /// Delivers a chat reply's reasoning piece by piece too.
         /// </summary>
         public bool? StreamReasoning { get; set; }
         /// <summary>

@@ -48,7 +48,7 @@ export interface Options {
   batchPreset?: BatchPreset;
   /** From 1 to 100: the engine steps on its own thread for this share of the time. Unset: 100. */
   backgroundDutyPercent?: number;
-  /** CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have. */
+  /** CPU threads, counting the one that steps. Unset: one per fast core, or all that the shared workers have. */
   threads?: number | bigint;
   /** The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used. */
   contextTokens?: number | bigint;
@@ -207,7 +207,7 @@ export interface Request {
   adapter?: number | bigint;
   /** The default, 1, applies the adapter as it was trained, and 0 not at all. */
   adapterScale?: number;
-  /** Delivers a chat reply's reasoning too. */
+  /** Delivers a chat reply's reasoning piece by piece too. */
   streamReasoning?: boolean;
   /** With one, the request gives the prompt's embedding and no reply. */
   pooling?: Pooling;

@@ -57,7 +57,7 @@ class Options(TypedDict, total=False):
     batch_preset: BatchPreset | None
     # From 1 to 100: the engine steps on its own thread for this share of the time. Unset: 100. With 0, you step.
     background_duty_percent: int | None
-    # CPU threads, counting the one that steps. Unset: one per core, or all that the shared workers have.
+    # CPU threads, counting the one that steps. Unset: one per fast core, or all that the shared workers have.
     threads: int | None
     # The most tokens in a prompt and its reply. Unset: the model's own. Memory is taken only as it is used.
     context_tokens: int | None
@@ -198,7 +198,7 @@ class Request(TypedDict, total=False):
     adapter: int | None
     # The default, 1, applies the adapter as it was trained, and 0 not at all.
     adapter_scale: float | None
-    # Delivers a chat reply's reasoning too.
+    # Delivers a chat reply's reasoning piece by piece too.
     stream_reasoning: bool | None
     # With one, the request gives the prompt's embedding and no reply.
     pooling: Pooling | None
