@@ -46,7 +46,7 @@ namespace LibEngine
                 IDictionary map => WriteObject(Entries(map), depth),
                 IEnumerable items => WriteArray(items, depth),
                 // Their public properties do not hold their values.
-                _ when value.GetType().Namespace is "System.Text.Json" or "System.Numerics" =>
+                _ when value.GetType().FullName is "System.Text.Json.JsonElement" or "System.Numerics.BigInteger" =>
                     throw new ArgumentException($"a {value.GetType()} cannot be written as JSON; give it as a string"),
                 _ => WriteObject(Member.ValuesOf(value), depth),
             };
