@@ -45,7 +45,8 @@ func talk(line: String) -> void:
 
 ## A small model seldom chooses an action by itself, so this turn must have one.
 func buy() -> void:
-	await _take_turn(mara, "Sell me a lantern.", {"tool_choice": "required", "parallel_tool_calls": false})
+	var one_action: Dictionary = {"tool_choice": "required", "parallel_tool_calls": false}
+	await _take_turn(mara, "Sell me a lantern.", one_action)
 
 
 func set_night(is_night: bool) -> void:
