@@ -17,7 +17,7 @@ use crate::filter::PhraseCache;
 use crate::model::{Classifier, Targets};
 use crate::pool::Workers;
 use crate::runner::Sizes;
-use crate::system::THREAD_PREFIX;
+use crate::system::is_own_thread;
 use crate::text::Text;
 use crate::weights::is_in_reader;
 
@@ -117,8 +117,7 @@ impl Shared {
     /// A game that saves and quits must not lose its save. A preparation thread writes it, and needs no steps.
     pub fn stop(&self) {
         // In a callback, the save may be waiting for this very thread.
-        let is_own_thread = std::thread::current().name().is_some_and(|name| name.starts_with(THREAD_PREFIX));
-        let may_wait = !is_own_thread && !is_in_reader();
+        let may_wait = !is_own_thread() && !is_in_reader();
         let mut mailbox = self.wait_while(&self.changed, None, |mailbox| may_wait && !mailbox.file_saves.is_empty());
         mailbox.stopping = true;
         mailbox.preparation.interrupt_all();

@@ -1,5 +1,6 @@
 //! Starts our threads. They take none of the host's signals, and compute in the default floating-point mode.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -35,7 +36,21 @@ fn spawn_with<T: Send + 'static>(
 ) -> Result<JoinHandle<T>> {
     claim_address_space(stack_bytes, "a thread")?;
     let builder = Builder::new().name(name.into()).stack_size(stack_bytes);
-    relay(|| builder.spawn(|| with_default_float_mode(work))).map_err(no_thread)
+    let run = || {
+        IS_OWN_THREAD.set(true);
+        with_default_float_mode(work)
+    };
+    relay(|| builder.spawn(run)).map_err(no_thread)
+}
+
+thread_local! {
+    /// It has no destructor. `thread::current` would leave one on a host's thread, to run after the library is unloaded.
+    static IS_OWN_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether [`spawn`] or [`spawn_worker`] has started the calling thread.
+pub fn is_own_thread() -> bool {
+    IS_OWN_THREAD.get()
 }
 
 /// Runs work that may recurse deeply, whatever the size of the caller's stack.
