@@ -19,7 +19,7 @@ class Build(NamedTuple):
     library: Path
     command_line: Path
     # Cargo's output, which also has the Godot add-on.
-    folder: Path = Path()
+    folder: Path
 
 
 def run(folder: Path, program: str, *arguments: str | Path) -> None:
