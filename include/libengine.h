@@ -561,6 +561,10 @@ typedef struct EngineRequest {
     uint64_t unix_time;
     // Flag: delivers the names and the arguments of tool calls as they are written.
     uint64_t stream_tool_calls;
+    // Flag: the session's request is sent again, for the reply to its calls' results. Its messages, `system_message`,
+    // `reply_start`, `continue_final_message` and `regenerate` are ignored, and no call is forced. All else holds,
+    // including the template's variables. It fails unless a tool's result follows the session's last reply.
+    uint64_t after_tool_results;
 } EngineRequest;
 
 // Counts up from 1 in each engine.
@@ -985,6 +989,15 @@ EngineStatus engine_session_add_message(EngineHandle engine,
                                         const char *text,
                                         uint64_t text_len,
                                         const char **error);
+
+// Gives `text` as the result of each of the last reply's calls that has none. Call it when a tool loop ends early,
+// since many templates take no turn after a call without a result. If no call is open, it succeeds and changes nothing.
+// ENGINE_ERROR_BUSY: a turn has not ended.
+EngineStatus engine_session_answer_open_calls(EngineHandle engine,
+                                              EngineSessionId session,
+                                              const char *text,
+                                              uint64_t text_len,
+                                              const char **error);
 
 // Changes a message's text. ENGINE_ERROR_BUSY: a turn has not ended.
 EngineStatus engine_session_edit_message(EngineHandle engine,

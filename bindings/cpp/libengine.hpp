@@ -219,6 +219,7 @@ public:
     void set_state_message(std::string_view text) { change(engine_session_set_state_message, text); }
     void set_messages(std::string_view json) { change(engine_session_set_messages, json); }
     void add_message(uint32_t role, std::string_view text) { change(engine_session_add_message, text, role); }
+    void answer_open_calls(std::string_view result) { change(engine_session_answer_open_calls, result); }
     void edit_message(int64_t index, std::string_view text) { change(engine_session_edit_message, text, index); }
     void remove_messages(int64_t first, uint64_t count = 1) {
         detail::call(engine_session_remove_messages, engine_, id_, first, count);

@@ -100,6 +100,7 @@ static void dialogue_is_interrupted_edited_and_saved_together(Engine &engine) {
     mara.set_system_message("Be kind.");
     mara.set_state_message({});
     mara.add_message(ENGINE_ROLE_USER, "Boo.");
+    mara.answer_open_calls("No call is open, so this is not added.");
     mara.edit_message(-1, "What is the capital of France?");
     mara.remove_messages(0, 3);
     other.set_messages(mara.info()->messages_json);

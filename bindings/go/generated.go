@@ -1094,6 +1094,14 @@ func WithStreamToolCalls(value bool) RequestOption {
 	return func(raw *C.EngineRequest, in *inputs) { set(&raw.stream_tool_calls, flag(value)) }
 }
 
+// WithAfterToolResults is a setting of a request.
+// The session's request is sent again, for the reply to its calls' results. Its messages, WithSystemMessage,
+// WithReplyStart, WithContinueFinalMessage and WithRegenerate are ignored, and no call is forced. All else holds,
+// including the template's variables. It fails unless a tool's result follows the session's last reply.
+func WithAfterToolResults(value bool) RequestOption {
+	return func(raw *C.EngineRequest, in *inputs) { set(&raw.after_tool_results, flag(value)) }
+}
+
 // RequestStatus is a copy of a result.
 // The counts are 0 once the request has completed.
 type RequestStatus struct {

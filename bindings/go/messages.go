@@ -36,6 +36,13 @@ func (s *Session) AddMessage(role Role, message string) error {
 	})
 }
 
+// AnswerOpenCalls gives this result to each of the last reply's calls that has none, if there are any.
+func (s *Session) AnswerOpenCalls(result string) error {
+	return withText(result, func(text *C.char, length C.uint64_t, e errorOut) C.EngineStatus {
+		return C.engine_session_answer_open_calls(s.engine.handle, s.session, text, length, e)
+	})
+}
+
 // Message gives one message. Index 0 is the first, which is any system message, and -1 the last.
 func (s *Session) Message(index int64) (Message, error) {
 	var raw *C.EngineMessage

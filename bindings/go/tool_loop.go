@@ -6,7 +6,6 @@ import "C"
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 )
@@ -88,7 +87,7 @@ func (s *Session) RunTools(ctx context.Context, loop ToolLoop, options ...Reques
 			return run, err
 		}
 		if round == 0 {
-			options = append(options, asLaterRound)
+			options = append(options, WithAfterToolResults(true))
 		}
 	}
 }
@@ -161,11 +160,10 @@ func (s *Session) runRound(ctx context.Context, loop ToolLoop, round int, reply 
 	return nil
 }
 
-// settle ends a reply that still runs, and answers its open calls. The library refuses a result once none is open.
+// settle ends a reply that still runs, and answers its open calls.
 func (s *Session) settle(reply *Reply) {
 	reply.Cancel()
-	for s.AddMessage(RoleTool, noResult) == nil {
-	}
+	_ = s.AnswerOpenCalls(noResult) // The session may be closed, or busy with another's turn.
 }
 
 func (loop ToolLoop) answer(ctx context.Context, call ToolCall, schemaError string) (ToolResult, error) {
@@ -188,23 +186,4 @@ func (loop ToolLoop) bind(call ToolCall, schemaError string) (boundFunction, err
 		}
 	}
 	return nil, fmt.Errorf("no tool is named %q", call.Name)
-}
-
-// asLaterRound takes back the settings that only the first reply has.
-func asLaterRound(raw *C.EngineRequest, in *inputs) {
-	raw.user_message, raw.system_message, raw.reply_start, raw.tool_name = nil, nil, nil, nil
-	raw.continue_final_message, raw.regenerate = 0, 0
-	raw.tool_choice = C.ENGINE_TOOL_CHOICE_AUTO
-	if raw.messages_json == nil {
-		return
-	}
-	// A chat that is an object has variables for the template beside its messages, and those stay.
-	var chat map[string]json.RawMessage
-	if json.Unmarshal([]byte(copyText(raw.messages_json, raw.messages_json_len)), &chat) != nil {
-		raw.messages_json = nil
-		return
-	}
-	chat["messages"] = json.RawMessage("[]")
-	delete(chat, "continue_final_message")
-	WithMessages(chat)(raw, in)
 }

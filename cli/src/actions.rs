@@ -21,6 +21,7 @@ pub enum Action {
         role: String,
         text: String,
     },
+    AnswerOpenCalls(String),
     EditMessage {
         index: i64,
         text: String,
@@ -66,6 +67,7 @@ impl Action {
                 let role = known.with_context(|| format!("role {role:.40?} is not system, user, assistant or tool"))?;
                 engine.add_message(id, role, &text)?;
             }
+            Self::AnswerOpenCalls(text) => engine.answer_open_calls(id, &text)?,
             Self::EditMessage { index, text } => engine.edit_message(id, index, &text)?,
             Self::RemoveMessages { first, count } => engine.remove_messages(id, first, count)?,
             Self::Rewind(turns) => engine.rewind_session(id, turns)?,

@@ -45,6 +45,9 @@ pub struct Request {
     pub continue_final_message: bool,
     /// The reply takes the place of the session's last one.
     pub regenerate: bool,
+    /// The request is sent again, for the reply to its calls' results. What only its first reply takes is ignored: its
+    /// messages, `system_message`, `reply_start`, `continue_final_message`, `regenerate` and a forced choice of tool.
+    pub after_tool_results: bool,
     /// The date that the chat template sees, in seconds since 1970. `None` takes the session's, or else the clock's.
     pub unix_time: Option<u64>,
     /// `None` runs to an end token or a full context; 0 only computes the prompt.
@@ -120,6 +123,7 @@ impl Request {
             reply_start: None,
             continue_final_message: false,
             regenerate: false,
+            after_tool_results: false,
             unix_time: None,
             max_tokens: None,
             sampling: Sampling::default(),
@@ -265,7 +269,11 @@ impl Request {
     }
 
     pub(super) fn check_chat_fields(&self) -> Result<()> {
-        let flags = [("continue_final_message", self.continue_final_message), ("regenerate", self.regenerate)];
+        let flags = [
+            ("continue_final_message", self.continue_final_message),
+            ("regenerate", self.regenerate),
+            ("after_tool_results", self.after_tool_results),
+        ];
         for (name, is_set) in self.chat_texts().map(|(name, text)| (name, text.is_some())).into_iter().chain(flags) {
             ensure!(self.is_chat() || !is_set, InvalidArgument, "{name} needs a chat, not raw text or tokens");
         }
@@ -273,6 +281,11 @@ impl Request {
             check_text_size(name, text.unwrap_or_default())?;
         }
         ensure!(self.session.is_some() || !self.regenerate, InvalidArgument, "regenerate needs a session");
+        ensure!(
+            self.session.is_some() || !self.after_tool_results,
+            InvalidArgument,
+            "after_tool_results needs a session"
+        );
         ensure!(
             self.reply_start.is_none() || !self.continue_final_message,
             InvalidArgument,

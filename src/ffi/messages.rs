@@ -133,6 +133,23 @@ pub unsafe extern "C" fn engine_session_add_message(
     unsafe { with_text(engine, text, text_len, error, add) }
 }
 
+/// Gives `text` as the result of each of the last reply's calls that has none. Call it when a tool loop ends early,
+/// since many templates take no turn after a call without a result. If no call is open, it succeeds and changes nothing.
+/// ENGINE_ERROR_BUSY: a turn has not ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn engine_session_answer_open_calls(
+    engine: EngineHandle,
+    session: EngineSessionId,
+    text: *const c_char,
+    text_len: u64,
+    error: Option<&mut *const c_char>,
+) -> EngineStatus {
+    // SAFETY: the text comes with its length.
+    unsafe {
+        with_text(engine, text, text_len, error, |engine, text| engine.answer_open_calls(SessionId(session), text))
+    }
+}
+
 /// Changes a message's text. ENGINE_ERROR_BUSY: a turn has not ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn engine_session_edit_message(

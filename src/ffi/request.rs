@@ -207,6 +207,10 @@ pub struct EngineRequest {
     pub unix_time: u64,
     /// Flag: delivers the names and the arguments of tool calls as they are written.
     pub stream_tool_calls: u64,
+    /// Flag: the session's request is sent again, for the reply to its calls' results. Its messages, `system_message`,
+    /// `reply_start`, `continue_final_message` and `regenerate` are ignored, and no call is forced. All else holds,
+    /// including the template's variables. It fails unless a tool's result follows the session's last reply.
+    pub after_tool_results: u64,
 }
 
 fn defaults() -> EngineRequest {
@@ -301,6 +305,7 @@ fn defaults() -> EngineRequest {
         reply_start_len: ENGINE_NUL_TERMINATED,
         continue_final_message: 0,
         regenerate: 0,
+        after_tool_results: 0,
         unix_time: ENGINE_UNSET,
     }
 }
@@ -380,6 +385,7 @@ pub(super) unsafe fn read_for(
         reply_start,
         continue_final_message: given.continue_final_message != 0,
         regenerate: given.regenerate != 0,
+        after_tool_results: given.after_tool_results != 0,
         unix_time: if_set(given.unix_time),
         max_tokens: count_if_set(given.max_tokens),
         sampling: Sampling {

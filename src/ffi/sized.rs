@@ -27,7 +27,7 @@ macro_rules! versioned {
 
 versioned! {
     super::options::EngineOptions: "EngineOptions", 320;
-    super::request::EngineRequest: "EngineRequest", 608;
+    super::request::EngineRequest: "EngineRequest", 616;
     super::running::EngineRequestStatus: "EngineRequestStatus", 40;
     super::sessions::EngineSessionStatus: "EngineSessionStatus", 48;
     crate::Plan: "EnginePlan", 112;

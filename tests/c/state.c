@@ -116,6 +116,25 @@ static void dialogue_is_interrupted_edited_and_saved_together(void) {
     engine_free(expected);
 }
 
+static void a_request_is_sent_again_after_its_calls_results(void) {
+    EngineSessionId session;
+    OK(engine_session_create(engine, &session, &error));
+    EngineRequest request = turn(session, "Go.");
+    request.tools_json = "[{\"type\": \"function\", \"function\": {\"name\": \"go\"}}]";
+    request.tool_name = "go";
+    request.max_tokens = 200;
+    engine_free(run(engine, request));
+    for (int i = 0; i < 2; i++) OK(engine_session_answer_open_calls(engine, session, "Stopped.", 8, &error));
+    request.after_tool_results = 1;
+    request.max_tokens = 4;
+    engine_free(run(engine, request));
+    CHECK(holds(session, 2, ENGINE_ROLE_TOOL, "Stopped.") && holds(session, -2, ENGINE_ROLE_TOOL, "Stopped."));
+    OK(engine_session_close(engine, session, &error));
+    FAILS(engine_session_answer_open_calls(engine, session, "", 0, &error), NOT_FOUND, "no session");
+    request.session = 0;
+    FAILS(engine_submit(engine, &request, NULL, &error), INVALID_ARGUMENT, "after_tool_results needs a session");
+}
+
 static void a_pin_outlasts_clearing(void) {
     EngineRequest prefix = token_request(256, 0), longer = token_request(300, 1);
     prefix.pin = 1;
@@ -164,6 +183,7 @@ int main(void) {
     engine = create(tiny_options());
     forked_rewound_and_restored_sessions_go_on_alike();
     dialogue_is_interrupted_edited_and_saved_together();
+    a_request_is_sent_again_after_its_calls_results();
     a_pin_outlasts_clearing();
     budgets_and_layers_move_memory_and_not_replies();
     OK(engine_destroy(engine, &error));

@@ -248,6 +248,97 @@ fn a_session_remembers_its_tools_and_settings_and_a_save_keeps_them() {
     assert!(answer.tokens.len() == 3 && answer.logprobs.len() == 3 && answer.tool_calls.is_empty());
 }
 
+/// A question, and a reply that calls `go` this many times.
+fn with_calls(host: &Host, count: usize) -> SessionId {
+    let call =
+        |id| json!({"id": format!("call{id}"), "type": "function", "function": {"name": "go", "arguments": "{}"}});
+    let calls: Vec<_> = (0..count).map(call).collect();
+    let reply = json!({"role": "assistant", "content": "", "tool_calls": calls});
+    let session = host.create_session();
+    host.set_session_messages(session, vec![json!({"role": "user", "content": ASK.1}), reply]).unwrap();
+    session
+}
+
+#[test]
+fn answering_open_calls_is_the_same_as_adding_each_missing_result() {
+    let host = host();
+    let [together, singly] = [with_calls(&host, 3), with_calls(&host, 3)];
+    host.add_message(together, Role::Tool, "Done.").unwrap();
+    for _ in 0..2 {
+        host.answer_open_calls(together, "Stopped.").unwrap();
+    }
+    for text in ["Done.", "Stopped.", "Stopped."] {
+        host.add_message(singly, Role::Tool, text).unwrap();
+    }
+    let [got, expected] = [together, singly].map(|session| host.session_info(session).unwrap());
+    assert_eq!((&got.messages, got.turns), (&expected.messages, expected.turns));
+    assert_eq!(got.messages[4], json!({"role": "tool", "content": "Stopped.", "tool_call_id": "call2", "name": "go"}));
+}
+
+#[test]
+fn answering_when_no_call_is_open_leaves_the_reply_open_to_an_interrupt() {
+    let host = host();
+    let session = host.session();
+    session.answer_open_calls("Stopped.").unwrap();
+    host.submit(in_session(session.id(), chat(&[ASK], 5))).unwrap();
+    assert_eq!(session.answer_open_calls("Stopped.").unwrap_err().kind, ErrorKind::Busy);
+    host.finish();
+    session.answer_open_calls("Stopped.").unwrap();
+    session.interrupt("No").unwrap();
+    assert_goes_on_from(&host, session.id(), &[ASK, ("assistant", "No")]);
+}
+
+#[test]
+fn after_tool_results_a_request_keeps_only_what_holds_for_every_reply() {
+    let host = host();
+    let json = json!([{"type": "function", "function": {"name": "go"}}]).to_string();
+    let tools = |choice| Some(Tools { json: json.clone(), choice, parallel: false });
+    let lasting = Request { tools: tools(ToolChoice::Auto), state_message: Some("Dusk.".into()), ..chat(&[], 6) };
+    let reply_to = |settings: Request, request: Request| {
+        let session = with_calls(&host, 1);
+        host.configure_session(session, settings).unwrap();
+        host.answer_open_calls(session, "You are there.").unwrap();
+        let reply = host.run(&in_session(session, request));
+        (prompt_text(&host, &reply), reply.tokens, host.session_info(session).unwrap().messages)
+    };
+    let again = Request { after_tool_results: true, ..lasting.clone() };
+    let object = json!({"messages": [{"role": "assistant", "content": "I"}], "continue_final_message": true});
+    let repeats = [
+        Request { prompt: chat(&[ASK], 0).prompt, system_message: Some(PERSONA.into()), ..again.clone() },
+        Request { reply_start: Some("Well,".into()), regenerate: true, ..again.clone() },
+        Request { prompt: Prompt::ChatJson(object.to_string()), ..again.clone() },
+        Request { tools: tools(ToolChoice::Required), ..again.clone() },
+        Request { tools: tools(ToolChoice::Named("go".into())), ..again.clone() },
+    ];
+    let expected = reply_to(Request::default(), lasting.clone());
+    for request in repeats {
+        assert_eq!(reply_to(Request::default(), request), expected);
+    }
+    let forcing = Request { tools: tools(ToolChoice::Required), ..Request::default() };
+    assert_eq!(reply_to(forcing, Request { tools: None, ..again.clone() }), expected);
+
+    let hidden = |request| reply_to(Request::default(), Request { tools: tools(ToolChoice::None), ..request });
+    assert_eq!(hidden(again), hidden(lasting));
+}
+
+#[test]
+fn after_tool_results_is_refused_where_there_are_none() {
+    let host = host();
+    let again = Request { after_tool_results: true, ..chat(&[ASK], 1) };
+    let session = with_calls(&host, 1);
+    assert_fails(&host, again.clone(), "after_tool_results needs a session");
+    assert_fails(&host, in_session(session, again.clone()), "add the results first");
+    let raw = Request { prompt: Prompt::Text("Hi".into()), ..again.clone() };
+    assert_fails(&host, in_session(session, raw), "after_tool_results needs a chat");
+    let refusal = host.configure_session(session, Request { after_tool_results: true, ..chat(&[], 1) }).unwrap_err();
+    assert!(refusal.message.contains("after_tool_results belongs to one turn"), "{refusal:?}");
+
+    host.answer_open_calls(session, "You are there.").unwrap();
+    host.add_message(session, Role::User, "(The bell rings.)").unwrap();
+    assert_eq!(host.run(&in_session(session, again.clone())).finish, Finish::MaxTokens);
+    assert_fails(&host, in_session(session, again), "add the results first");
+}
+
 #[test]
 fn scoring_reads_the_completed_turns_while_the_character_speaks() {
     let host = host();

@@ -41,6 +41,7 @@ const CALLS: &[(u32, Call)] = &[
     (2, sessions::interrupt),
     (1, sessions::configure),
     (2, sessions::add_to_chat),
+    (1, sessions::answer_open_calls),
     (2, sessions::edit),
     (1, sessions::create),
     (1, sessions::fork),

@@ -1,7 +1,7 @@
 //! What a session must hold, kept in plain lists, so that a turn can be run alone as one whole request.
 
 use engine::text::{Chat, Encode};
-use engine::{Completion, Engine, Finish, Prompt, Request, RequestId, SessionId, ToolCall};
+use engine::{Completion, Engine, Finish, Prompt, Request, RequestId, SessionId, ToolCall, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::requests::Form;
@@ -17,6 +17,15 @@ impl Lines {
     pub fn add_turn(&mut self, message: Option<Value>) {
         self.messages.extend(message);
         self.turns.push(self.messages.len());
+    }
+
+    /// The last reply's calls that have no result.
+    pub fn open_calls(&self) -> Vec<Value> {
+        let Some(reply) = self.messages.iter().rposition(|message| message["role"] != "tool") else {
+            return Vec::new();
+        };
+        let results = self.messages.len() - reply - 1;
+        self.messages[reply]["tool_calls"].as_array().into_iter().flatten().skip(results).cloned().collect()
     }
 
     fn reopen_last(&mut self) -> Value {
@@ -63,6 +72,18 @@ fn messages_of(prompt: &Prompt) -> Option<Vec<Value>> {
         Prompt::ChatJson(json) => Some(serde_json::from_str(json).unwrap()),
         Prompt::Text(_) | Prompt::Tokens(_) => None,
     }
+}
+
+/// A request with `after_tool_results`, as one without it would say the same.
+pub fn spell_out(mut request: Request) -> Request {
+    if !request.after_tool_results {
+        return request;
+    }
+    if let Some(tools) = request.tools.as_mut().filter(|tools| tools.choice != ToolChoice::None) {
+        tools.choice = ToolChoice::Auto;
+    }
+    let prompt = Request::default().prompt;
+    Request { prompt, system_message: None, reply_start: None, after_tool_results: false, ..request }
 }
 
 fn assistant_message(reply: &Completion) -> Value {

@@ -208,7 +208,7 @@ pub fn describe(request: &Request) -> String {
         )+};
     }
     fields!(
-        system_message state_message reply_start continue_final_message regenerate
+        system_message state_message reply_start continue_final_message regenerate after_tool_results
         session max_tokens n embedding continuations adapter priority deadline_us pin stream stop logprobs
         prompt_logprobs constraint tools speculation banned_phrases stop_token_ids max_reasoning_tokens
         documents truncate

@@ -2,8 +2,9 @@
 
 use engine::{ErrorKind, Prompt, Request, RequestId, Role, SessionId};
 use fastrand::Rng;
+use serde_json::json;
 
-use crate::conversation::{Conversation, message};
+use crate::conversation::{Conversation, Lines, message, spell_out};
 use crate::requests::{self, Form, draw_words};
 use crate::setup::{one_in, one_of};
 use crate::world::World;
@@ -55,6 +56,9 @@ pub fn create(world: &mut World, _: &mut Rng) {
 fn draw_turn(world: &World, conversation: &Conversation, rng: &mut Rng) -> Request {
     let form = conversation.form().unwrap_or_else(|| one_of(rng, &[Form::Raw, Form::Chat]));
     let turn = requests::draw_turn(world.setup, form, rng);
+    if conversation.lines.messages.last().is_some_and(|last| last["role"] == "tool") && !one_in(rng, 4) {
+        return Request { after_tool_results: true, ..turn };
+    }
     let Some(last) = conversation.lines.messages.last().filter(|_| rng.bool()) else { return turn };
     let mut turn = Request { prompt: Request::default().prompt, ..turn };
     if last["role"] == "assistant" {
@@ -73,6 +77,12 @@ pub fn take_turn(world: &mut World, rng: &mut Rng) {
         create(world, rng);
     }
     let Some(id) = choose(world, rng) else { return };
+    if one_in(rng, 6) {
+        script_calls(world, id, rng);
+    }
+    if !world.sessions[&id].lines.open_calls().is_empty() && !one_in(rng, 4) {
+        answer_open_calls_of(world, id, rng);
+    }
     let conversation = &world.sessions[&id];
     let mut turn = draw_turn(world, conversation, rng);
     let mut with_settings = turn.clone();
@@ -83,13 +93,14 @@ pub fn take_turn(world: &mut World, rng: &mut Rng) {
             reply_start: turn.reply_start.clone(),
             continue_final_message: turn.continue_final_message,
             regenerate: turn.regenerate,
+            after_tool_results: turn.after_tool_results,
             seed: turn.seed,
             ..base
         };
         with_settings = own(settings.clone());
         turn = own(Request::default());
     }
-    let whole = conversation.whole(&with_settings, &world.engine);
+    let whole = conversation.whole(&spell_out(with_settings), &world.engine);
     let request = Request { session: Some(id), ..turn };
     if !request.continuations.is_empty() {
         world.submit(request, whole, rng);
@@ -98,7 +109,7 @@ pub fn take_turn(world: &mut World, rng: &mut Rng) {
     } else if conversation.turns() >= MOST_TURNS {
         rewind(world, rng);
     } else if let Some(submitted) = world.submit(request.clone(), whole, rng) {
-        world.sessions.get_mut(&id).unwrap().begin_turn(submitted, &request);
+        world.sessions.get_mut(&id).unwrap().begin_turn(submitted, &spell_out(request));
     }
 }
 
@@ -160,6 +171,48 @@ pub fn add_to_chat(world: &mut World, rng: &mut Rng) {
             }
         }
     }
+}
+
+/// Replaces an idle chat with one that ends in open calls, as few replies get as far as a whole call.
+fn script_calls(world: &mut World, id: SessionId, rng: &mut Rng) {
+    let conversation = world.sessions.get_mut(&id).unwrap();
+    if conversation.request.is_some() || conversation.is_raw() {
+        return;
+    }
+    let function = json!({"name": "go", "arguments": "{}"});
+    let call = |index| json!({"id": format!("call{index}"), "type": "function", "function": function});
+    let mut reply = message("assistant", "");
+    reply["tool_calls"] = (0..rng.usize(1..=3)).map(call).collect();
+    world.journal.note(format!("script the calls of {id:?}: {reply}"));
+    conversation.lines = Lines { messages: vec![message("user", "Go."), reply], turns: vec![2] };
+    conversation.lasting_persona = conversation.persona.len();
+    conversation.latest = None;
+    world.engine.set_session_messages(id, conversation.messages()).unwrap();
+}
+
+pub fn answer_open_calls(world: &mut World, rng: &mut Rng) {
+    if let Some(id) = choose(world, rng) {
+        answer_open_calls_of(world, id, rng);
+    }
+}
+
+fn answer_open_calls_of(world: &mut World, id: SessionId, rng: &mut Rng) {
+    let conversation = world.sessions.get_mut(&id).unwrap();
+    let text = draw_words(6, rng);
+    let outcome = world.engine.answer_open_calls(id, &text);
+    world.journal.note(format!("answer the open calls of {id:?} with {text:?}: {outcome:?}"));
+    if conversation.request.is_some() {
+        return assert_eq!(outcome.unwrap_err().kind, ErrorKind::Busy);
+    }
+    outcome.unwrap();
+    for call in conversation.lines.open_calls() {
+        let mut result = message("tool", &text);
+        result["tool_call_id"] = call["id"].clone();
+        result["name"] = call["function"]["name"].clone();
+        conversation.lines.add_turn(Some(result));
+        conversation.latest = None;
+    }
+    conversation.assert_is_held_by(&world.engine, id);
 }
 
 /// Changes or removes a message, or sets them all. These wait for a turn's end.

@@ -89,6 +89,7 @@ struct Fields {
     reply_start: Option<String>,
     continue_final_message: Option<bool>,
     regenerate: Option<bool>,
+    after_tool_results: Option<bool>,
     unix_time: Option<u64>,
     adapter: Option<String>,
     adapter_scale: Option<f32>,
@@ -195,6 +196,7 @@ impl Fields {
             reply_start: self.reply_start,
             continue_final_message: self.continue_final_message.unwrap_or_default(),
             regenerate: self.regenerate.unwrap_or_default(),
+            after_tool_results: self.after_tool_results.unwrap_or_default(),
             unix_time: self.unix_time,
             max_tokens: self.max_tokens,
             sampling: Sampling {

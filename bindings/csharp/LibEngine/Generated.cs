@@ -38,6 +38,9 @@ namespace LibEngine
         public static extern int engine_session_add_message(ulong @engine, ulong @session, uint @role, byte* @text, ulong @text_len, out byte* @error);
 
         [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_session_answer_open_calls(ulong @engine, ulong @session, byte* @text, ulong @text_len, out byte* @error);
+
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_edit_message(ulong @engine, ulong @session, long @index, byte* @text, ulong @text_len, out byte* @error);
 
         [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
@@ -976,6 +979,7 @@ namespace LibEngine
         public uint regenerate;
         public ulong unix_time;
         public ulong stream_tool_calls;
+        public ulong after_tool_results;
     }
 
     /// <summary>
@@ -1222,6 +1226,13 @@ namespace LibEngine
         /// Delivers the names and the arguments of tool calls as they are written.
         /// </summary>
         public bool? StreamToolCalls { get; set; }
+        /// <summary>
+        /// The session's request is sent again, for the reply to its calls' results. Its messages, <c>SystemMessage</c>,
+        /// <c>ReplyStart</c>, <c>ContinueFinalMessage</c> and <c>Regenerate</c> are ignored, and no call is forced. All
+        /// else holds, including the template's variables. It fails unless a tool's result follows the session's last
+        /// reply.
+        /// </summary>
+        public bool? AfterToolResults { get; set; }
 
         internal void Write(ref EngineRequest raw, Pins pins)
         {
@@ -1286,6 +1297,7 @@ namespace LibEngine
             if (Regenerate != null) raw.regenerate = Regenerate.Value ? 1u : 0u;
             if (UnixTime != null) raw.unix_time = UnixTime.Value;
             if (StreamToolCalls != null) raw.stream_tool_calls = StreamToolCalls.Value ? 1u : 0u;
+            if (AfterToolResults != null) raw.after_tool_results = AfterToolResults.Value ? 1u : 0u;
         }
     }
 

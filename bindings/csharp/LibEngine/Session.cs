@@ -47,6 +47,9 @@ namespace LibEngine
             engine.Check(engine_session_add_message(engine.Handle, Id, (uint)role, text, n, out var error), error);
         }
 
+        /// <summary>Gives this result to each of the last reply's calls that has none, if there are any.</summary>
+        public void AnswerOpenCalls(string result) => Change(engine_session_answer_open_calls, result);
+
         /// <summary>Index 0 is the first, which is any system message, and -1 the last.</summary>
         public Message Message(long index)
         {

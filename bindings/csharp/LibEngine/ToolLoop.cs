@@ -61,7 +61,8 @@ namespace LibEngine
                         session.AddMessage(Role.Tool, result.Text);
                         results.Add(result);
                     }
-                    reply = Submit(FollowUp(request));
+                    request.AfterToolResults = true;
+                    reply = Submit(request);
                 }
             }
             catch
@@ -69,24 +70,6 @@ namespace LibEngine
                 CloseOpenCalls();
                 throw;
             }
-        }
-
-        /// <summary>The same settings, without what only the first reply has.</summary>
-        static Request FollowUp(Request first)
-        {
-            var next = first.Clone();
-            (next.UserMessage, next.SystemMessage, next.Messages) = (null, null, null);
-            (next.ReplyStart, next.ContinueFinalMessage, next.Regenerate) = (null, null, null);
-            (next.ToolChoice, next.ToolName, next.MessagesJson) = (null, null, null);
-            // A chat in the form of an object also has the template's variables.
-            if (first.MessagesJson != null && JsonReader.Read(first.MessagesJson) is Dictionary<string, object?> chat)
-            {
-                chat["messages"] = Array.Empty<object>();
-                chat.Remove("tool_choice");
-                chat.Remove("continue_final_message");
-                next.MessagesJson = JsonWriter.Write(chat);
-            }
-            return next;
         }
 
         static ToolResult Refusal(ToolCall call, string why) =>
@@ -114,11 +97,11 @@ namespace LibEngine
         {
             try
             {
-                while (true) session.AddMessage(Role.Tool, NoResult);
+                session.AnswerOpenCalls(NoResult);
             }
             catch (EngineException)
             {
-                // Every call has its result now, or the session is gone.
+                // The session may be closed, or busy with another's turn.
             }
         }
     }

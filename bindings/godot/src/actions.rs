@@ -5,7 +5,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
-use engine::ToolCall;
 use godot::prelude::*;
 use serde_json::{Map, Value, json};
 
@@ -68,9 +67,8 @@ impl Actions {
     }
 
     /// `None` if the action has gone since the model was offered it.
-    pub fn prepare(&self, call: &ToolCall) -> Option<Invocation> {
-        let action = self.0.iter().find(|action| action.name == call.name && action.callable.is_valid())?;
-        let arguments: Value = engine::json::parse(&call.arguments).ok()?;
+    pub fn prepare(&self, name: &str, arguments: &Value) -> Option<Invocation> {
+        let action = self.0.iter().find(|action| action.name == name && action.callable.is_valid())?;
         let argument = |(name, schema): (&String, &Value)| {
             let value = arguments.get(name)?;
             // A script that asks for a float gets one, also where the model has written 2.

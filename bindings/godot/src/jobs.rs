@@ -9,12 +9,12 @@ use engine_wire::{Purpose, Wanted};
 use godot::prelude::*;
 use serde_json::{Map, Value};
 
+use crate::actions::NOT_COMPLETED;
 use crate::character::LanguageCharacter;
 use crate::conversation::OpenSession;
 use crate::loaded::{Availability, Loaded};
 use crate::promise::{Promise, failure, result_of, success};
 use crate::recall::embedding_request;
-use crate::turn::close_calls;
 
 /// The keys of a save: the library's bytes, and for each character its facts.
 const SESSIONS: &str = "sessions";
@@ -92,7 +92,7 @@ impl Restore {
         check_count(sessions.len(), self.characters.len())?;
         // The save may have been made while an action ran.
         for id in ids {
-            close_calls(&loaded.engine, id);
+            loaded.engine.answer_open_calls(id, NOT_COMPLETED)?;
         }
         for ((mut character, session), facts) in self.characters.into_iter().zip(sessions).zip(self.facts) {
             if character.is_instance_valid() {

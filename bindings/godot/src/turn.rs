@@ -18,8 +18,6 @@ use crate::recall::{Search, Vectors};
 
 /// What the model is told of an action that goes on after its turn has been ended.
 const STARTED: &str = "The action has started.";
-/// These would repeat or undo the turn's first reply.
-const FIRST_REPLY_ONLY: [&str; 5] = ["messages", "tool_choice", "reply_start", "regenerate", "continue_final_message"];
 
 /// What a turn reads of its character, as it is now.
 pub struct Surroundings<'a> {
@@ -56,8 +54,8 @@ struct Acting {
 
 enum CallState {
     New,
-    /// Scripts have been told of it, and may have ended the turn.
-    Announced,
+    /// Scripts have been told of it, with these arguments, and may have ended the turn.
+    Announced(Value),
     Started(ActionResult),
 }
 
@@ -71,7 +69,7 @@ struct Submission {
 pub struct Turn {
     /// The player's words, or nothing if the character speaks unprompted.
     line: String,
-    /// The next reply's request.
+    /// The request of each of its replies.
     fields: Map<String, Value>,
     stage: Stage,
     /// Of all its replies so far.
@@ -113,7 +111,7 @@ impl Turn {
     pub fn cancel(self) {
         let Some(Submission { loaded, session, turns_before }) = self.submission else { return };
         let Some(loaded) = loaded.upgrade() else { return };
-        // Neither edit can fail but on an engine that has stopped.
+        // These edits fail only on an engine that has stopped.
         match self.stage {
             Stage::New | Stage::Recalling(_) | Stage::AboutToReply => {}
             Stage::Replying(reply, _) => {
@@ -127,7 +125,7 @@ impl Turn {
                 if let CallState::Started(result) = acting.first_call {
                     let _ = loaded.engine.add_message(session, Role::Tool, result.take().as_deref().unwrap_or(STARTED));
                 }
-                close_calls(&loaded.engine, session);
+                let _ = loaded.engine.answer_open_calls(session, NOT_COMPLETED);
             }
         }
     }
@@ -218,20 +216,15 @@ impl Turn {
         }
         let mut request = loaded.read_request(fields, Purpose::Turn)?;
         request.session = Some(session);
+        request.after_tool_results |= self.replies > 0;
         let wanted = Wanted::by(&request);
         let turns_before = loaded.engine.session_status(session)?.turns;
         self.submission = Some(Submission { loaded: Rc::downgrade(loaded), session, turns_before });
         self.stage = Stage::Replying(loaded.engine.stream(request)?, wanted);
         self.replies += 1;
         self.reply_offset = self.text.len();
-        self.fields.retain(|name, _| !FIRST_REPLY_ONLY.contains(&name.as_str()));
         Ok(())
     }
-}
-
-/// Answers each of the last reply's calls that has no result, as some chat templates insist on.
-pub fn close_calls(engine: &Engine, session: SessionId) {
-    while engine.add_message(session, Role::Tool, NOT_COMPLETED).is_ok() {}
 }
 
 /// A reply that was cut short is not acted on.
@@ -250,11 +243,12 @@ impl Acting {
         while let Some(call) = self.calls.front() {
             let result = match &self.first_call {
                 CallState::New => {
-                    self.first_call = CallState::Announced;
-                    let arguments = to_dictionary(&engine::json::parse(&call.arguments)?);
+                    let parsed = engine::json::parse(&call.arguments)?;
+                    let arguments = to_dictionary(&parsed);
+                    self.first_call = CallState::Announced(parsed);
                     return Ok(Progress::Notice(Notice::Call { name: call.name.clone(), arguments }));
                 }
-                CallState::Announced => match actions.prepare(call) {
+                CallState::Announced(arguments) => match actions.prepare(&call.name, arguments) {
                     None => Some(NOT_COMPLETED.to_owned()),
                     Some(invocation) => {
                         self.first_call = CallState::Started(invocation.result.clone());

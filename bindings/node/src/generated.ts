@@ -186,6 +186,7 @@ export const MEMBERS = {
     regenerate: "uint32_t",
     unix_time: "uint64_t",
     stream_tool_calls: "uint64_t",
+    after_tool_results: "uint64_t",
   },
   EngineRequestStatus: {
     size: "uint64_t",
@@ -530,6 +531,7 @@ export const FIELDS: Record<keyof typeof MEMBERS, Record<string, Field>> = {
     regenerate: ["flag", "regenerate", "", "uint32_t"],
     unixTime: ["number", "unix_time", "", "uint64_t"],
     streamToolCalls: ["flag", "stream_tool_calls", "", "uint64_t"],
+    afterToolResults: ["flag", "after_tool_results", "", "uint64_t"],
   },
   EngineRequestStatus: {
     state: ["choice", "state", "", "STATE"],
@@ -732,6 +734,7 @@ export const FUNCTIONS = {
   engine_session_set_system_message: ["int32_t", ["uint64_t", "uint64_t", "void *", "uint64_t"], ["void *"]],
   engine_session_set_state_message: ["int32_t", ["uint64_t", "uint64_t", "void *", "uint64_t"], ["void *"]],
   engine_session_add_message: ["int32_t", ["uint64_t", "uint64_t", "uint32_t", "void *", "uint64_t"], ["void *"]],
+  engine_session_answer_open_calls: ["int32_t", ["uint64_t", "uint64_t", "void *", "uint64_t"], ["void *"]],
   engine_session_edit_message: ["int32_t", ["uint64_t", "uint64_t", "int64_t", "void *", "uint64_t"], ["void *"]],
   engine_session_remove_messages: ["int32_t", ["uint64_t", "uint64_t", "int64_t", "uint64_t"], ["void *"]],
   engine_session_set_messages: ["int32_t", ["uint64_t", "uint64_t", "void *", "uint64_t"], ["void *"]],

@@ -58,6 +58,11 @@ export class Session extends Requester {
     this.#callNow("engine_session_add_message", choice("role", "ROLE", role), ...text("message", message));
   }
 
+  /** Gives this result to each of the last reply's calls that has none, if there are any. */
+  answerOpenCalls(result: string): void {
+    this.#callNow("engine_session_answer_open_calls", ...text("result", result));
+  }
+
   /** Index 0 is the first, which is any system message, and -1 the last. */
   message(index: number): Message {
     return takeStruct("EngineMessage", ...this.#callNow<[Address]>("engine_session_message", index));

@@ -1,5 +1,4 @@
 // Replies and their calls in turn, on a session, which keeps the history.
-import type { Chat } from "./chat.js";
 import { EngineError } from "./native.js";
 import { ReplyError, wasCut } from "./parse.js";
 import type { Reply } from "./reply.js";
@@ -39,27 +38,6 @@ export class MaxRoundsError extends Error {
   }
 }
 
-/** A chat's template variables, without its messages. */
-function variablesOf(messages: RequestSettings["messages"]): Chat | undefined {
-  const chat = typeof messages === "string" ? JSON.parse(messages) : messages;
-  return chat && !Array.isArray(chat) ? { ...chat, messages: [], continue_final_message: undefined } : undefined;
-}
-
-/** The settings of the later replies: the first one's, without what it said and what it forced. */
-function following(first: RequestSettings): RequestSettings {
-  return {
-    ...first,
-    messages: variablesOf(first.messages),
-    userMessage: undefined,
-    systemMessage: undefined,
-    replyStart: undefined,
-    continueFinalMessage: undefined,
-    regenerate: undefined,
-    toolChoice: undefined,
-    toolName: undefined,
-  };
-}
-
 /** A function that does not heed the signal is left to end on its own. */
 function unlessAborted(work: () => unknown, signal?: AbortSignal): Promise<unknown> {
   signal?.throwIfAborted();
@@ -75,11 +53,11 @@ function unlessAborted(work: () => unknown, signal?: AbortSignal): Promise<unkno
 
 /** Answers the calls that an error has left open, since many templates take no turn after a call without a result. */
 async function abandonCalls(session: Session, reply: Reply): Promise<void> {
-  const completion = await reply.completion.catch(() => undefined);
+  await reply.completion.catch(() => {});
   try {
-    completion?.toolCalls.forEach(() => session.addMessage("tool", NO_RESULT));
+    session.answerOpenCalls(NO_RESULT);
   } catch (error) {
-    // The library refuses a result once no call lacks one.
+    // The session may be closed, or busy with another's turn.
     if (!(error instanceof EngineError)) throw error;
   }
 }
@@ -143,7 +121,7 @@ export async function runTools(session: Session, settings: ToolSettings): Promis
   const loop = new ToolLoop(session, { tools, onText, maxRounds, signal: rest.signal });
   const first = { ...rest, tools: tools.map(define) };
   for (let round = 1; ; round++) {
-    const completion = await loop.round(round === 1 ? first : following(first), round);
+    const completion = await loop.round(round === 1 ? first : { ...first, afterToolResults: true }, round);
     if (!completion.toolCalls.length) return { completion, calls: loop.calls };
   }
 }

@@ -286,6 +286,12 @@ export interface Request {
   unixTime?: number | bigint;
   /** Delivers the names and the arguments of tool calls as they are written. */
   streamToolCalls?: boolean;
+  /**
+   * The session's request is sent again, for the reply to its calls' results. Its messages, `systemMessage`,
+   * `replyStart`, `continueFinalMessage` and `regenerate` are ignored, and no call is forced. All else holds, including
+   * the template's variables. It fails unless a tool's result follows the session's last reply.
+   */
+  afterToolResults?: boolean;
 }
 
 /** The counts are 0 once the request has completed. */

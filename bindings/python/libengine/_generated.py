@@ -199,6 +199,7 @@ class EngineRequest(c.Structure):
         ('regenerate', c.c_uint32),
         ('unix_time', c.c_uint64),
         ('stream_tool_calls', c.c_uint64),
+        ('after_tool_results', c.c_uint64),
     )
 
 
@@ -564,6 +565,7 @@ FIELDS: dict[type, dict[str, tuple[str, str, str, Any]]] = {
         'regenerate': ('flag', 'regenerate', '', ''),
         'unix_time': ('number', 'unix_time', '', ''),
         'stream_tool_calls': ('flag', 'stream_tool_calls', '', ''),
+        'after_tool_results': ('flag', 'after_tool_results', '', ''),
     },
     EngineRequestStatus: {
         'state': ('choice', 'state', '', 'STATE'),
@@ -757,6 +759,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any], list[Any]]] = {
     'engine_session_set_system_message': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p, c.c_uint64], [c.c_void_p]),
     'engine_session_set_state_message': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p, c.c_uint64], [c.c_void_p]),
     'engine_session_add_message': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_uint32, c.c_void_p, c.c_uint64], [c.c_void_p]),
+    'engine_session_answer_open_calls': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p, c.c_uint64], [c.c_void_p]),
     'engine_session_edit_message': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_int64, c.c_void_p, c.c_uint64], [c.c_void_p]),
     'engine_session_remove_messages': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_int64, c.c_uint64], [c.c_void_p]),
     'engine_session_set_messages': (c.c_int32, [c.c_uint64, c.c_uint64, c.c_void_p, c.c_uint64], [c.c_void_p]),

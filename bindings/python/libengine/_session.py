@@ -52,6 +52,10 @@ class Session(Requester):
         """Adds a scripted line, something overheard or a call's result, with no reply."""
         self._call("engine_session_add_message", choice("role", "ROLE", role), *text(message))
 
+    def answer_open_calls(self, result: str) -> None:
+        """Gives this result to each of the last reply's calls that has none, if there are any."""
+        self._call("engine_session_answer_open_calls", *text(result))
+
     def message(self, index: int) -> Message:
         """Index 0 is the first, which is any system message, and -1 the last."""
         return take_struct(Message, self._call("engine_session_message", index))

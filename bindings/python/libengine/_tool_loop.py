@@ -4,10 +4,10 @@ import asyncio
 import inspect
 import json
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError, to_json
@@ -27,16 +27,6 @@ if TYPE_CHECKING:
 Functions = Iterable[Callable[..., object] | Tool]
 OnText = Callable[[str], object]
 
-_FIRST_REPLY_ONLY = {
-    "user_message",
-    "system_message",
-    "messages",
-    "reply_start",
-    "continue_final_message",
-    "regenerate",
-    "tool_choice",
-    "tool_name",
-}
 # The result of each call that is open when the loop ends early.
 _NOT_COMPLETED = "The call was not completed."
 
@@ -107,17 +97,6 @@ def _tools_by_name(functions: Functions) -> dict[str, Tool]:
     return tools
 
 
-def _later_request(first: Mapping[str, Any]) -> Request:
-    later = {name: value for name, value in first.items() if name not in _FIRST_REPLY_ONLY}
-    chat = first.get("messages")
-    if isinstance(chat, str):
-        chat = json.loads(chat)
-    if isinstance(chat, Mapping):  # Its other fields are the template's variables, which every reply needs.
-        variables = {name: value for name, value in chat.items() if name not in _FIRST_REPLY_ONLY}
-        later["messages"] = {**variables, "messages": []}
-    return cast(Request, later)
-
-
 def _as_text(name: str, result: object) -> str:
     if isinstance(result, str):
         return result
@@ -149,7 +128,8 @@ class ToolLoop:
         self.calls: list[CallResult] = []
 
     def submit(self) -> Reply:
-        reply = self._session.submit(**(_later_request(self._request) if self._rounds else self._request))
+        reply = self._session.submit(**self._request)
+        self._request["after_tool_results"] = True
         self._rounds += 1
         return reply
 
@@ -193,9 +173,9 @@ class ToolLoop:
 
     def close(self) -> None:
         """Leaves no call without a result. Only the library knows which are open: a cancel may have come too late."""
-        with suppress(EngineError):
-            while self._rounds:
-                self._session.add_message("tool", _NOT_COMPLETED)
+        if self._rounds:
+            with suppress(EngineError):  # The session may be closed, or busy with another's turn.
+                self._session.answer_open_calls(_NOT_COMPLETED)
 
 
 def run(loop: ToolLoop, timer: Timer) -> ToolRun:

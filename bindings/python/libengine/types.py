@@ -269,6 +269,10 @@ class Request(TypedDict, total=False):
     unix_time: int | None
     # Delivers the names and the arguments of tool calls as they are written.
     stream_tool_calls: bool | None
+    # The session's request is sent again, for the reply to its calls' results. Its messages, `system_message`,
+    # `reply_start`, `continue_final_message` and `regenerate` are ignored, and no call is forced. All else holds,
+    # including the template's variables. It fails unless a tool's result follows the session's last reply.
+    after_tool_results: bool | None
     # `deadline_us`, in seconds or as a timedelta.
     deadline: Duration | None
 

@@ -256,6 +256,23 @@ fn without_a_gpu_auto_says_why_it_took_the_cpu_and_cuda_is_refused() {
 }
 
 #[test]
+fn a_line_is_sent_again_once_its_open_calls_are_answered() {
+    let tools = json!([{"type": "function", "function": {"name": "go"}}]);
+    let turn = json!({"session": "mara", "messages": [user("Go.")], "tools": tools, "tool_choice": "required"});
+    let results = run(
+        &[],
+        [
+            with(turn.clone(), json!({"id": 0, "seed": 1, "parallel_tool_calls": false, "max_tokens": 90})),
+            json!({"id": 1, "session": "mara", "action": {"answer_open_calls": "Stopped."}}),
+            with(turn, json!({"id": 2, "seed": 1, "after_tool_results": true, "max_tokens": 4})),
+            json!({"id": 3, "session": "mara", "action": "info"}),
+        ],
+    );
+    let roles: Vec<_> = results[3]["messages"].as_array().unwrap().iter().map(|message| &message["role"]).collect();
+    assert_eq!(roles, ["user", "assistant", "tool", "assistant"], "{results:?}");
+}
+
+#[test]
 fn actions_edit_save_and_restore_a_session_in_order_with_its_turns() {
     let folder = tempfile::tempdir().unwrap();
     let saves = ["--saves", folder.path().to_str().unwrap()];

@@ -64,6 +64,11 @@ impl<'a> Session<'a> {
         self.engine.add_message(self.id, role, text)
     }
 
+    /// Gives this result to each of the last reply's calls that has none. If no call is open, nothing changes.
+    pub fn answer_open_calls(&self, text: &str) -> Result<()> {
+        self.engine.answer_open_calls(self.id, text)
+    }
+
     /// Keeps the latest turn with `shown` as its reply, and cancels it if it still runs.
     pub fn interrupt(&self, shown: &str) -> Result<()> {
         self.engine.interrupt_session(self.id, shown)

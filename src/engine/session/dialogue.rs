@@ -35,11 +35,15 @@ pub enum Past {
 impl Past {
     /// `chat` is what [`take_chat`] has taken from the request.
     pub fn join(history: &History, chat: Option<Chat>, request: &mut Request) -> Result<Self> {
-        let Some(chat) = chat else {
+        let Some(mut chat) = chat else {
             ensure!(!history.is_chat(), InvalidArgument, "this session is a chat; send it messages");
             return Ok(Self::Tokens(if history.is_raw { history.tokens.clone() } else { Arc::default() }));
         };
         ensure!(!history.is_raw, InvalidArgument, "this session holds raw text; send it text or tokens");
+        if request.after_tool_results {
+            check_has_results(&history.transcript)?;
+            drop_first_reply_fields(&mut chat, request);
+        }
         request.check_tool_choice()?;
         Ok(Self::Chat(Box::new(Dialogue::join(history, chat, request)?)))
     }
@@ -97,6 +101,31 @@ impl Dialogue {
         variables.entry(TIME_VARIABLE).or_insert(history.unix_time.into());
         let usual_max_tokens = history.settings.as_ref().and_then(|settings| settings.max_tokens);
         Ok(Self { persona, transcript, begun, state, variables, usual_max_tokens })
+    }
+}
+
+/// Without this check, a flag that was left set would lose the user's next message silently.
+fn check_has_results(transcript: &Transcript) -> Result<()> {
+    let latest = transcript.from(0).rev().map(Message::role).find(|&role| role == "tool" || role == "assistant");
+    ensure!(
+        latest == Some("tool"),
+        InvalidArgument,
+        "after_tool_results is set, but no tool's result follows the session's last reply; add the results first"
+    );
+    Ok(())
+}
+
+/// These would repeat or undo the first reply, or force calls for ever. The template's variables stay.
+fn drop_first_reply_fields(chat: &mut Chat, request: &mut Request) {
+    chat.messages.clear();
+    request.system_message = None;
+    request.reply_start = None;
+    request.continue_final_message = false;
+    request.regenerate = false;
+    if let Some(tools) = &mut request.tools
+        && matches!(tools.choice, ToolChoice::Required | ToolChoice::Named(_))
+    {
+        tools.choice = ToolChoice::Auto;
     }
 }
 

@@ -60,20 +60,27 @@ fn find_message(history: &History, index: i64) -> Result<usize> {
     found.ok_or_else(|| error!(InvalidArgument, "there is no message {index}; the session has {count}"))
 }
 
-/// The result of the last reply's first call that has none yet.
-fn tool_result(history: &History, text: String) -> Result<Message> {
-    let mut results = 0;
-    let reply = history.transcript.from(0).rev().find(|message| {
-        results += usize::from(message.role() == "tool");
-        message.role() != "tool"
-    });
-    let call = reply.map(|reply| &reply.value["tool_calls"][results]).filter(|call| call.is_object());
-    let call =
-        call.ok_or_else(|| error!(InvalidArgument, "the session does not end with a call that lacks a result"))?;
-    let mut message = text_message("tool", text);
-    message["tool_call_id"] = call["id"].clone();
-    message["name"] = call["function"]["name"].clone();
-    Ok(Message::of_our_own(message))
+/// The last reply's calls that have no result yet. None is open once any other message has followed.
+fn open_calls(history: &History) -> impl Iterator<Item = &Value> {
+    let results = history.transcript.from(0).rev().take_while(|message| message.role() == "tool").count();
+    let reply = history.transcript.from(0).nth_back(results);
+    let calls = reply.and_then(|reply| reply.value["tool_calls"].as_array());
+    calls.into_iter().flatten().skip(results).take_while(|call| call.is_object())
+}
+
+/// Gives the first `count` open calls this result, each as a turn of its own.
+fn add_results(history: &mut History, count: usize, text: &str) {
+    let result_of = |call: &Value| {
+        let mut message = text_message("tool", text.to_owned());
+        message["tool_call_id"] = call["id"].clone();
+        message["name"] = call["function"]["name"].clone();
+        Message::of_our_own(message)
+    };
+    let results: Vec<Message> = open_calls(history).take(count).map(result_of).collect();
+    for result in results {
+        history.transcript.push(result);
+        history.transcript.end_turn(history.tokens.len());
+    }
 }
 
 impl SessionState {
@@ -194,8 +201,9 @@ impl Engine {
         check_text_size("the message", text)?;
         if role == Role::Tool {
             return self.edit_history(id, |history| {
-                history.transcript.push(tool_result(history, text.to_owned())?);
-                history.transcript.end_turn(history.tokens.len());
+                let has_open_call = open_calls(history).next().is_some();
+                ensure!(has_open_call, InvalidArgument, "the session does not end with a call that lacks a result");
+                add_results(history, 1, text);
                 Ok(())
             });
         }
@@ -203,6 +211,23 @@ impl Engine {
         self.change_session(id, |session| {
             session.check_is_chat()?;
             session.add(message);
+            Ok(())
+        })
+    }
+
+    /// Gives this result to each of the last reply's calls that has none, since many templates take no turn after a
+    /// call without one. If no call is open, nothing changes.
+    pub fn answer_open_calls(&self, id: SessionId, text: &str) -> Result<()> {
+        check_text_size("the result", text)?;
+        let history = self.shared()?.mailbox().sessions.idle_history(id)?;
+        // Even an empty edit would end the time in which the latest turn can be interrupted.
+        if open_calls(&history).next().is_none() {
+            return Ok(());
+        }
+        self.edit_history(id, |history| {
+            let count = open_calls(history).count();
+            let _room = claim(count.saturating_mul(text.len()), "the results")?;
+            add_results(history, count, text);
             Ok(())
         })
     }
