@@ -23,7 +23,7 @@ use name::{Name, Wanted, is_plain};
 pub use report::Report;
 
 /// Fetched first, so that a folder with all the required files has these too.
-const OPTIONAL: [&str; 8] = [
+const OPTIONAL: [&str; 9] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
@@ -31,10 +31,12 @@ const OPTIONAL: [&str; 8] = [
     "chat_template.json",
     "1_Pooling/config.json",
     "sentence_bert_config.json",
-    // Last, so that a folder that has it has the two above as well.
+    PROMPTS,
+    // Last, so that a folder that has it has the three above as well.
     MODULES,
 ];
 const MODULES: &str = "modules.json";
+const PROMPTS: &str = "config_sentence_transformers.json";
 const SETTINGS: [&str; 2] = ["config.json", "tokenizer.json"];
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -51,14 +53,21 @@ fn fetch(name: &Name, report: Report) -> Result<PathBuf> {
     let listings = cache.listings(&name.revision);
     let mut cached = listings.iter().filter_map(|listing| Model::find(name, listing, &cache).ok());
     let Some(model) = cached.find(Model::is_complete) else { return download(name, &name.revision, &cache, report) };
-    if !model.may_lack_modules(&cache) {
-        return Ok(model.path());
-    }
     // From the cached commit, since a newer one may have other weights.
-    download(name, &model.listing.sha, &cache, report).with_context(|| {
-        let folder = model.path();
-        format!("its pooling is unknown without {MODULES}; to take the mean, give its folder {}", folder.display())
-    })
+    let download_the_rest = || download(name, &model.listing.sha, &cache, report);
+    if model.may_lack_modules(&cache) {
+        return download_the_rest().with_context(|| {
+            let folder = model.path();
+            format!("its pooling is unknown without {MODULES}; to take the mean, give its folder {}", folder.display())
+        });
+    }
+    // Few models have a default prompt, so the others must not need the hub for it.
+    if model.may_lack_prompts(&cache)
+        && let Err(cause) = download_the_rest()
+    {
+        report.note(format_args!("cannot look for a default prompt in {PROMPTS}, so none is used: {cause:#}"));
+    }
+    Ok(model.path())
 }
 
 fn download(name: &Name, revision: &str, cache: &Cache, report: Report) -> Result<PathBuf> {
@@ -73,6 +82,10 @@ fn download(name: &Name, revision: &str, cache: &Cache, report: Report) -> Resul
     }
     cache.record(&name.revision, &listing)?;
     Ok(model.path())
+}
+
+fn is_encoder(config: &serde_json::Value) -> bool {
+    config["model_type"].as_str().is_some_and(|name| name.contains("bert"))
 }
 
 /// A model within one commit of a repository.
@@ -139,10 +152,25 @@ impl<'a> Model<'a> {
         if self.gguf.is_some() || self.folder.join(MODULES).exists() || cache.is_absent(&self.listing.sha, MODULES) {
             return false;
         }
-        let config = fs::read(self.folder.join("config.json")).unwrap_or_default();
-        let config: serde_json::Value = serde_json::from_slice(&config).unwrap_or_default();
+        let config = self.config();
         let is_reranker = config["architectures"][0].as_str().is_some_and(|name| name.ends_with("Classification"));
-        !is_reranker && config["model_type"].as_str().is_some_and(|name| name.contains("bert"))
+        !is_reranker && is_encoder(&config)
+    }
+
+    /// Whether the hub has, or for an encoder may have, a file that a default prompt needs and the cache lacks.
+    fn may_lack_prompts(&self, cache: &Cache) -> bool {
+        let files = [PROMPTS, MODULES];
+        if self.gguf.is_some() || files.iter().any(|file| cache.is_absent(&self.listing.sha, file)) {
+            return false;
+        }
+        let mut missing = files.into_iter().filter(|file| !self.folder.join(file).exists());
+        missing.any(|file| self.listing.has(file) || (self.listing.is_partial && is_encoder(&self.config())))
+    }
+
+    /// Null if it cannot be read.
+    fn config(&self) -> serde_json::Value {
+        let config = fs::read(self.folder.join("config.json")).unwrap_or_default();
+        serde_json::from_slice(&config).unwrap_or_default()
     }
 
     fn download(&self, client: &Client) -> Result<()> {

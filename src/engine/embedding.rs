@@ -71,10 +71,10 @@ impl Embedding {
     }
 
     /// Turns the sum of the pooled states of a prompt into its embedding.
-    pub(super) fn finish(self, sum: &mut [f32], prompt_len: usize) {
+    pub(super) fn finish(self, sum: &mut [f32], pooled_tokens: usize) {
         let divisor = match self.pooling {
             _ if self.normalize => sum.iter().map(|&x| f64::from(x) * f64::from(x)).sum::<f64>().sqrt().max(1e-12),
-            Pooling::Mean => prompt_len as f64,
+            Pooling::Mean => pooled_tokens as f64,
             Pooling::First | Pooling::Last => 1.0,
         };
         for x in sum.iter_mut() {

@@ -114,7 +114,8 @@ impl SequenceData {
                 unreachable!("a planned sequence has started, and not ended")
             }
             (Produced::Embedding { settings, sum }, _) => {
-                batch.pooled_ranges.push(settings.pooled_rows(row..batch.inputs.len()));
+                let first_pooled = row + self.request.unpooled_tokens.saturating_sub(position);
+                batch.pooled_ranges.push(settings.pooled_rows(first_pooled..batch.inputs.len()));
                 batch.pooled_before.extend(sum);
                 return positions.len();
             }
@@ -178,7 +179,7 @@ impl SequenceData {
                 for x in sum.iter_mut() {
                     *x *= scale;
                 }
-                settings.finish(sum, job.prompt_len);
+                settings.finish(sum, job.prompt_len - self.request.unpooled_tokens);
                 if let Task::Rerank { classifier, .. } = &self.request.task {
                     self.produced = Produced::Relevance(classifier.score(sum));
                 }

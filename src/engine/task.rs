@@ -98,6 +98,8 @@ pub struct Prepared {
     /// The prompt, if there are sequences after the first that need their own copy.
     pub spare_prompt: Vec<u32>,
     pub prompt_len: usize,
+    /// How many of the prompt's first tokens an embedding leaves out. At least one token is left.
+    pub unpooled_tokens: usize,
     pub context_tokens: usize,
     /// Whether the model is one, and so computes each sequence whole.
     pub is_for_encoder: bool,
@@ -124,7 +126,7 @@ impl Prepared {
             }
             Task::Embed(_) if self.is_for_encoder => PromptOutputs::Whole,
             Task::Embed(Embedding { pooling: Pooling::Last, .. }) => PromptOutputs::PooledFrom(last),
-            Task::Embed(_) => PromptOutputs::PooledFrom(0),
+            Task::Embed(_) => PromptOutputs::PooledFrom(self.unpooled_tokens),
             Task::Rerank { pairs, .. } => {
                 tokens.clone_from(&pairs[index].tokens);
                 PromptOutputs::Whole

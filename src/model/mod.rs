@@ -136,10 +136,10 @@ impl Model<()> {
 }
 
 impl Description {
-    /// `read_text` is given the embedding's rows.
+    /// `read_text` is given the embedding's rows, and the model's kind.
     fn into_model(
         self,
-        read_text: impl FnOnce(usize) -> Result<Text> + Send + 'static,
+        read_text: impl FnOnce(usize, ModelKind) -> Result<Text> + Send + 'static,
     ) -> Result<(Model<()>, UnreadText)> {
         let Self { name, family, mut config, mut weights } = self;
         config.fill_absent((family.defaults)());
@@ -169,7 +169,7 @@ impl Description {
             fingerprint: [0; 32],
         };
         let read = move || {
-            let text = read_text(rows)?;
+            let text = read_text(rows, kind)?;
             let fits = kind != ModelKind::Decoder || text.is_byte_pair();
             ensure!(fits, Unsupported, "WordPiece and Unigram tokenizers are supported only in encoders");
             Ok(text)

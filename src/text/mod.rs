@@ -4,6 +4,7 @@ pub(crate) mod call_format;
 pub(crate) mod channels;
 mod character_map;
 mod chat;
+mod default_prompt;
 mod long_search;
 mod merges;
 mod message;
@@ -25,6 +26,7 @@ mod wordpiece;
 pub(crate) use character_map::CharacterMap;
 pub use chat::Chat;
 pub(crate) use chat::{CONTINUE_VARIABLE, OwnText};
+pub(crate) use default_prompt::DefaultPrompt;
 pub(crate) use merges::Merges;
 pub(crate) use message::{check_message, has_calls, is_system, message_text, text_message};
 pub(crate) use normalizer::Normalizer;
@@ -95,6 +97,8 @@ pub struct Text {
     pub(crate) sampling: SamplingAdvice,
     /// Logit biases that ban what its files say it must never write.
     pub(crate) bans: Vec<(u32, f32)>,
+    /// A decoder loads even if its files fail to give this. The error then goes to each text that it is to embed.
+    pub(crate) default_prompt: Result<DefaultPrompt>,
 }
 
 impl Text {
@@ -117,6 +121,7 @@ impl Text {
             channels,
             sampling: SamplingAdvice::default(),
             bans: Vec::new(),
+            default_prompt: Ok(DefaultPrompt::default()),
         }
     }
 

@@ -7,6 +7,7 @@ mod channels;
 mod constraints;
 mod controls;
 mod core_cases;
+mod default_prompts;
 mod dialogue;
 mod embeddings;
 mod encoders;

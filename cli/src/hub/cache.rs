@@ -24,6 +24,9 @@ use super::name::is_plain;
 pub struct Listing {
     pub sha: String,
     siblings: Vec<Sibling>,
+    /// Whether it lists only the files that another tool has cached.
+    #[serde(default)]
+    pub is_partial: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -110,7 +113,7 @@ impl Cache {
         }
         let files = files_below(&self.snapshot(commit));
         let siblings: Vec<Sibling> = files.into_iter().map(|rfilename| Sibling { rfilename }).collect();
-        (!siblings.is_empty()).then(|| Listing { sha: commit.to_owned(), siblings })
+        (!siblings.is_empty()).then(|| Listing { sha: commit.to_owned(), siblings, is_partial: true })
     }
 
     fn reference(&self, revision: &str) -> PathBuf {

@@ -174,6 +174,33 @@ fn an_encoder_that_was_cached_without_its_modules_gets_them_or_is_known_to_have_
 }
 
 #[test]
+fn a_model_that_was_cached_without_its_prompts_gets_them_and_meanwhile_needs_no_hub() {
+    const PROMPTS: &str = "config_sentence_transformers.json";
+    for is_from_another_tool in [false, true] {
+        let hub = Hub::start();
+        let (served, cached) = (hub.commit("decade"), hub.cached("decade"));
+        hub.move_branch("main", "decade");
+        let mut reranker = testkit::tiny_encoder::get("bert-reranker").clone();
+        reranker.config["architectures"] = json!(["BertForSequenceClassification"]);
+        reranker.write(&served);
+        fs::write(served.join("modules.json"), "[]").unwrap();
+        fs::write(served.join(PROMPTS), "{}").unwrap();
+        assert_eq!(hub.fetch("maker/tiny", "secret"), cached);
+        fs::remove_file(cached.join(PROMPTS)).unwrap();
+        if is_from_another_tool {
+            fs::remove_file(cached.join("modules.json")).unwrap();
+            fs::remove_dir_all(hub.cached("../.engine-cli")).unwrap();
+        }
+        let offline = hub.cli(&["fetch", "maker/tiny"], "expired");
+        assert!(offline.stderr.contains("cannot look for a default prompt"), "{}", offline.stderr);
+        assert_eq!(Path::new(offline.stdout.trim_end()), cached);
+        assert_eq!(hub.fetch("maker/tiny", "secret"), cached);
+        assert!(cached.join(PROMPTS).exists() && cached.join("modules.json").exists());
+        assert_eq!(hub.cli(&["fetch", "maker/tiny"], "expired").stderr, "");
+    }
+}
+
+#[test]
 fn another_program_gets_progress_and_the_outcome_as_json_lines() {
     let hub = Hub::start();
     let served = hub.commit("c0ffee").join("a.gguf");

@@ -126,7 +126,7 @@ impl Shared {
             );
         }
         let past = past.map_or_else(|| Past::none(&mut request), Ok)?;
-        let Encoded { tokens: mut prompt, starts_message, dropped_messages, toolset } =
+        let Encoded { tokens: mut prompt, starts_message, dropped_messages, toolset, unpooled_tokens } =
             self.encode(&mut request, past)?;
         ensure!(!prompt.is_empty(), InvalidArgument, "the prompt is empty");
         let Request { priority, pin, .. } = request;
@@ -148,6 +148,7 @@ impl Shared {
             spare_prompt: if task.sequences() > 1 { prompt.clone() } else { Vec::new() },
             task,
             prompt_len: prompt.len(),
+            unpooled_tokens: unpooled_tokens.min(prompt.len() - 1),
             context_tokens: self.sizes.context_tokens,
             is_for_encoder: self.info.model.kind != ModelKind::Decoder,
             priority,

@@ -3,13 +3,13 @@
 use serde_json::Value;
 
 use super::window::{self, Shortened};
-use crate::Result;
 use crate::engine::Shared;
 use crate::engine::request::{Prompt, Request};
 use crate::engine::session::{Dialogue, Past, claim_copy};
 use crate::fitting::{PromptEnd, encode_chat};
 use crate::text::{Chat, Encode, message_text, text_message};
 use crate::tools::Toolset;
+use crate::{Error, Result};
 
 pub struct Encoded {
     pub tokens: Vec<u32>,
@@ -17,6 +17,8 @@ pub struct Encoded {
     pub starts_message: bool,
     pub dropped_messages: usize,
     pub toolset: Option<Toolset>,
+    /// How many of the first tokens an embedding leaves out. It may be more than there are.
+    pub unpooled_tokens: usize,
 }
 
 impl Shared {
@@ -26,12 +28,18 @@ impl Shared {
             Past::Chat(dialogue) => return self.encode_dialogue(request, &dialogue),
             Past::Tokens(earlier) => earlier,
         };
+        let options = Encode { add_start: earlier.is_empty(), parse_special: request.parse_special };
+        let mut unpooled_tokens = 0;
         let new_tokens = match std::mem::replace(&mut request.prompt, Prompt::Tokens(Vec::new())) {
             Prompt::Chat(_) | Prompt::ChatJson(_) => unreachable!("a chat's past holds all of it"),
             Prompt::Tokens(tokens) => tokens,
+            Prompt::Text(text) if request.embedding.is_none() && request.documents.is_empty() => {
+                self.text.encode(&text, options)?
+            }
             Prompt::Text(text) => {
-                let options = Encode { add_start: earlier.is_empty(), parse_special: request.parse_special };
-                let mut tokens = self.text.encode(&text, options)?;
+                let default_prompt = self.text.default_prompt.as_ref().map_err(Error::clone)?;
+                unpooled_tokens = default_prompt.unpooled_tokens;
+                let mut tokens = default_prompt.encode_with(&text, options, &self.text)?;
                 if request.embedding.is_some() {
                     tokens.extend(self.text.closing_tokens());
                 }
@@ -42,7 +50,7 @@ impl Shared {
         if request.truncate && request.embedding.is_some() {
             self.truncate(&mut tokens);
         }
-        Ok(Encoded { tokens, starts_message: false, dropped_messages: 0, toolset: None })
+        Ok(Encoded { tokens, starts_message: false, dropped_messages: 0, toolset: None, unpooled_tokens })
     }
 
     fn encode_dialogue(&self, request: &mut Request, dialogue: &Dialogue) -> Result<Encoded> {
@@ -61,7 +69,7 @@ impl Shared {
         } else {
             Shortened { tokens: encode_from(0)?, dropped_messages: 0 }
         };
-        Ok(Encoded { tokens, starts_message: dialogue.begun.is_none(), dropped_messages, toolset })
+        Ok(Encoded { tokens, starts_message: dialogue.begun.is_none(), dropped_messages, toolset, unpooled_tokens: 0 })
     }
 }
 

@@ -50,7 +50,7 @@ pub fn open(folder: &Path, quantize: Option<WeightType>, access: Access) -> Resu
     tensors::read(folder, access, &mut weights)?;
     let folder = folder.to_owned();
     Description { name: model_name(&folder), family, config, weights }
-        .into_model(move |rows| text::read(&folder, &settings, family.is_encoder(), rows))
+        .into_model(move |rows, kind| text::read(&folder, &settings, kind, rows))
 }
 
 /// `mistral3` only puts images in front of a language model, which may be of several types.

@@ -4,14 +4,15 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::modules::SENTENCE_SETTINGS;
+use super::modules::{self, SENTENCE_SETTINGS};
 use super::{Settings, tokenizer_json};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::model::ModelKind;
 use crate::model::file::{self, MAX_SETTINGS_BYTES};
 use crate::text::{NamedToken, SamplingAdvice, Text};
 
-pub fn read(folder: &Path, config: &Settings, is_encoder: bool, embedding_rows: usize) -> Result<Text> {
+pub fn read(folder: &Path, config: &Settings, kind: ModelKind, embedding_rows: usize) -> Result<Text> {
     let tokenizer_path = folder.join("tokenizer.json");
     ensure!(
         file::exists(&tokenizer_path),
@@ -31,6 +32,7 @@ pub fn read(folder: &Path, config: &Settings, is_encoder: bool, embedding_rows: 
         }
         _ => None,
     };
+    let is_encoder = kind != ModelKind::Decoder;
     let sentence_settings = if is_encoder { optional_settings(folder, SENTENCE_SETTINGS)? } else { Settings::new() };
     if let Some(lowercases) = sentence_settings.get("do_lower_case") {
         settings.insert(tokenizer_json::LOWERCASES_FIRST.into(), lowercases.clone());
@@ -63,6 +65,10 @@ pub fn read(folder: &Path, config: &Settings, is_encoder: bool, embedding_rows: 
     if let Some(source) = template_source(folder, &settings)? {
         text.set_chat_template(&source)?;
     }
+    text.default_prompt = match modules::default_prompt(folder, kind, &text) {
+        Err(error) if is_encoder => return Err(error),
+        prompt => prompt,
+    };
     Ok(text)
 }
 

@@ -81,7 +81,7 @@ fn describe(
     let file_name = source.path().and_then(Path::file_stem).map_or(architecture.into(), OsStr::to_string_lossy);
     let name = header.optional("general.name", Value::string)?.unwrap_or(&file_name).to_owned();
     let source = source.to_string();
-    Description { name, family, config, weights }.into_model(move |rows| {
+    Description { name, family, config, weights }.into_model(move |rows, _| {
         let _room = claim(6 * header_bytes.len(), "the tokenizer")?;
         text::read(&Header::parse(&header_bytes)?, rows).map_err(|error| error.within(source))
     })
