@@ -3,8 +3,10 @@
 //! Whoever changes the mailbox unlocks it through [`Shared::announce`] or a call that ends in that, if the change may
 //! give a sleeping thread something to do. Wakers are called only once the lock has been released.
 
+use std::cell::Cell;
 use std::hash::RandomState;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -20,6 +22,22 @@ use crate::runner::Sizes;
 use crate::system::is_own_thread;
 use crate::text::Text;
 use crate::weights::is_in_reader;
+
+thread_local! {
+    static IS_IN_WAKER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A waker is the host's code, and may run in the middle of a step.
+fn call_waker(waker: Waker) {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_IN_WAKER.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_IN_WAKER.replace(true));
+    waker.wake();
+}
 
 pub struct Shared {
     pub options: Options,
@@ -76,19 +94,25 @@ impl Shared {
 
     /// Unlocks the mailbox, and wakes hosts and preparation threads for whom it holds something.
     pub fn announce(&self, mut mailbox: MutexGuard<'_, Mailbox>) {
-        let has_events = !mailbox.events.polled.is_empty();
-        let wakers = std::mem::take(&mut mailbox.events.due_wakers);
+        let wakes = mailbox.events.take_wakes(|| self.clock.now());
         let has_work = mailbox.preparation.needs_a_thread();
         drop(mailbox);
-        for waker in wakers {
-            waker.wake();
+        for waker in wakes.wakers {
+            call_waker(waker);
         }
-        if has_events {
+        if wakes.has_polled_events {
             self.events_arrived.notify_all();
         }
         if has_work {
             self.work_arrived.notify_one();
         }
+    }
+
+    /// While it is on, the caller must step without a rest, as only a later announcement tells of gathered text.
+    pub fn set_gathering(&self, is_on: bool) {
+        let mut mailbox = self.mailbox();
+        mailbox.events.gathering.is_on = is_on;
+        self.announce(mailbox);
     }
 
     /// Has a preparation thread free what would take too long to free in a step.
@@ -117,7 +141,7 @@ impl Shared {
     /// A game that saves and quits must not lose its save. A preparation thread writes it, and needs no steps.
     pub fn stop(&self) {
         // In a callback, the save may be waiting for this very thread.
-        let may_wait = !is_own_thread() && !is_in_reader();
+        let may_wait = !is_own_thread() && !is_in_reader() && !IS_IN_WAKER.get();
         let mut mailbox = self.wait_while(&self.changed, None, |mailbox| may_wait && !mailbox.file_saves.is_empty());
         mailbox.stopping = true;
         mailbox.preparation.interrupt_all();

@@ -48,7 +48,7 @@ thread_local! {
     static IS_OWN_THREAD: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether [`spawn`] or [`spawn_worker`] has started the calling thread.
+/// Whether this module has started the calling thread.
 pub fn is_own_thread() -> bool {
     IS_OWN_THREAD.get()
 }
@@ -61,7 +61,10 @@ pub fn on_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Resul
 /// The same, for work whose depth grows with its input.
 pub fn on_stack<T: Send>(more_bytes: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     claim_address_space(STACK_BYTES + more_bytes, "a thread")?;
-    let work = crate::interrupt::carried(|| catch_panic(|| with_default_float_mode(work)));
+    let work = crate::interrupt::carried(|| {
+        IS_OWN_THREAD.set(true);
+        catch_panic(|| with_default_float_mode(work))
+    });
     let builder = Builder::new().name(format!("{THREAD_PREFIX}call")).stack_size(STACK_BYTES + more_bytes);
     let run = || std::thread::scope(|scope| Ok(builder.spawn_scoped(scope, work)?.join()));
     relay(run).map_err(no_thread)?.expect("panics are caught on the thread")

@@ -1,5 +1,8 @@
 //! Saves across models and releases, of many sessions together, and spread over steps.
 
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use engine::{
@@ -55,6 +58,48 @@ fn a_game_that_saves_and_quits_at_once_keeps_its_saves() {
         let restored = completion(&host, host.submit_restore(Saved::File(slot)).unwrap()).sessions;
         assert_eq!(restored.len(), 3);
         assert!(restored.iter().all(|&id| matches!(restored_kv(&host, id), RestoredKv::Restored { .. })));
+    }
+}
+
+/// The save needs the stepper, which the step that calls the waker holds.
+#[test]
+fn stopping_from_a_waker_does_not_wait_for_a_save() {
+    struct SaveAndStop {
+        host: Arc<Host>,
+        sessions: Vec<SessionId>,
+        slot: PathBuf,
+        stopped: mpsc::Sender<()>,
+    }
+    impl Wake for SaveAndStop {
+        fn wake(self: Arc<Self>) {
+            self.host.submit_save(&self.sessions, true, Some(self.slot.clone())).unwrap();
+            self.host.stop();
+            self.stopped.send(()).unwrap();
+        }
+    }
+    for duty in [None, Some(100)] {
+        let host = Arc::new(Host::new("llama", |_| ()));
+        let sessions = village(&host, 1);
+        let folder = tempfile::tempdir().unwrap();
+        let (stopped, has_stopped) = mpsc::channel();
+        host.pause().unwrap();
+        host.set_background_duty(duty).unwrap();
+        let mut reply = host.start(request(tokens(5, 1), 2)).unwrap().into_future();
+        let slot = folder.path().join("slot");
+        let waker = Waker::from(Arc::new(SaveAndStop { host: host.clone(), sessions, slot, stopped }));
+        assert!(reply.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        host.resume().unwrap();
+        let stepping = std::thread::spawn({
+            let host = host.clone();
+            move || while duty.is_none() && host.step(None).is_ok_and(|unfinished| unfinished > 0) {}
+        });
+        has_stopped.recv_timeout(Duration::from_secs(60)).expect("stopping has not returned");
+        stepping.join().unwrap();
+        // Else the engine's own thread might be the one that drops the engine.
+        drop(waker);
+        while Arc::strong_count(&host) > 1 {
+            std::thread::yield_now();
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod event_queue;
 mod events;
+mod gathering;
 mod promises;
 mod ticket;
 
