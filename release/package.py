@@ -4,6 +4,7 @@ import argparse
 import platform
 import shutil
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -22,8 +23,12 @@ PACKERS = {"godot": pack_godot, "npm": pack_npm, "unity": pack_unity, "wheel": p
 def pack_archive(build: Build, prefix: Path, out: Path) -> None:
     for source in ("bindings/go", "bindings/csharp", "examples-c", "examples-love"):
         staged(source, prefix / "share/libengine" / Path(source).name)
-    kind = "zip" if build.system == "win32" else "gztar"
-    shutil.make_archive(str(out / prefix.name), kind, prefix.parent, prefix.name)
+    if build.system == "win32":
+        shutil.make_archive(str(out / prefix.name), "zip", prefix.parent, prefix.name)
+    else:
+        # Python's default level, 9, takes several times as long for much the same size.
+        with tarfile.open(out / f"{prefix.name}.tar.gz", "w:gz", compresslevel=6) as tarball:
+            tarball.add(prefix, prefix.name)
 
 
 def main() -> None:
