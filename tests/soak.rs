@@ -136,7 +136,8 @@ fn a_long_mixed_run_stays_flat_and_every_reply_is_its_solo_run() {
     let alone = host.run_alone(&requests);
     while host.poll_text().is_some() {}
     let mut soak = Soak { host, requests, alone, rng: fastrand::Rng::with_seed(1), open: HashMap::new() };
-    let (early, late) = (soak.run(count / 5), soak.run(count - count / 5));
+    let early = soak.run(count / 5);
+    let late = soak.run(count - count / 5);
     let stats = soak.host.stats();
     println!("after a fifth: {early:?}\nat the end: {late:?}\n{stats:?}");
     assert_eq!((late.threads, late.files), (early.threads, early.files));

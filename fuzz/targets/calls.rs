@@ -66,8 +66,11 @@ libfuzzer_sys::fuzz_target!(
         let model = usize::from(*model) % MODELS.len();
         let host = Host::new(MODELS[model], |options| {
             options.policy = [Policy::FirstCome, Policy::ShortestFirst, Policy::RoundRobin][usize::from(slots / 4 % 3)];
-            (options.slots, options.chunk_tokens) = (1 + usize::from(slots % 4), Some(1 + usize::from(chunk % 64)));
-            (options.max_queue, options.time_slice_us, options.context_tokens) = (8, 0, Some(200));
+            options.slots = 1 + usize::from(slots % 4);
+            options.chunk_tokens = Some(1 + usize::from(chunk % 64));
+            options.max_queue = 8;
+            options.time_slice_us = 0;
+            options.context_tokens = Some(200);
         });
         let mut open: HashMap<_, _> = calls.iter().take(MAX_CALLS).filter_map(|&bytes| call(&host, bytes)).collect();
         for completion in host.finish() {

@@ -333,7 +333,8 @@ impl Kv {
 
     /// Gets the pages for storing tokens up to `end`. On failure, the pages that it did get stay for a second try.
     pub fn reserve(&mut self, sequence: &mut Sequence, end: usize, memory: &mut dyn PageMemory) -> bool {
-        let (index, offset) = (sequence.len / PAGE_TOKENS, sequence.len % PAGE_TOKENS);
+        let index = sequence.len / PAGE_TOKENS;
+        let offset = sequence.len % PAGE_TOKENS;
         for (group, table) in sequence.tables[..self.groups.len()].iter_mut().enumerate() {
             if offset > 0 && !self.pages.claim(table.pages[index - table.first], sequence.serial, offset) {
                 let shared = &mut table.pages[index - table.first];

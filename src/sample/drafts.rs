@@ -173,7 +173,8 @@ mod tests {
     fn drafts_grow_on_a_copy_and_stop_on_noise() {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut noise = || (0..1000).map(|_| rng.u32(..30)).collect::<Vec<_>>();
-        let (prompt, other) = (noise(), noise());
+        let prompt = noise();
+        let other = noise();
         let (guessed, right) = guesses_over(&prompt, &prompt);
         assert!(right > 900 && guessed < right + 50, "{right} of {guessed}");
         let (guessed, _) = guesses_over(&prompt, &other);

@@ -90,7 +90,8 @@ impl Rearranged for SplitMxfp4 {
     fn read(&self, piece: Option<usize>, start: usize, out: &mut [u8]) -> Result<()> {
         let RowChoice { first, step } = self.choice;
         // The rows are read in one go, with those of the other matrices between them.
-        let (first_block, blocks) = (start / Self::BLOCK_BYTES * step, out.len() / Self::BLOCK_BYTES * step);
+        let first_block = start / Self::BLOCK_BYTES * step;
+        let blocks = out.len() / Self::BLOCK_BYTES * step;
         let mut stored = vec![0; blocks * Self::BLOCK_BYTES];
         let (exponents, codes) = stored.split_at_mut(blocks);
         self.exponents.read_into(piece, first_block, exponents)?;

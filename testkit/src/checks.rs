@@ -169,7 +169,8 @@ pub fn invariance(pair: &mut Pair) -> Outcome {
         for chunk in [33, 255, 257] {
             same(("chunk", chunk), &rig.run_sequence(chunk, &tokens, chunk)?, &expected)?;
         }
-        let (mut position, mut other_position) = (0, 0);
+        let mut position = 0;
+        let mut other_position = 0;
         for (turn, rows) in [1, 1, 2, 9, 237, 1, 4, 1, 1, 3, 20].into_iter().enumerate() {
             let other = Feed::new(2, other_position, &others[other_position..][..turn * 3 + 1]).with_outputs(turn % 2);
             other_position += other.inputs.len();

@@ -119,7 +119,8 @@ impl RandomModel {
         let mut builder = Builder { shape, rng: fastrand::Rng::with_seed(seed), tensors: Vec::new(), matrices: 0 };
         let table = builder.matrix(vocabulary, width);
         let mut ops = vec![Op::Embed { table, scale: if extras { (width as f32).sqrt() } else { 1.0 } }];
-        let (mut layers, mut layer_ops) = (Vec::new(), Vec::new());
+        let mut layers = Vec::new();
+        let mut layer_ops = Vec::new();
         for (index, &kind) in shape.layers.iter().enumerate() {
             let first_op = ops.len();
             if let Some(kind) = kind {

@@ -132,7 +132,8 @@ impl Gguf {
     /// One of [`tiny::TOKENIZERS`]: byte-level with this pre-tokenizer, or else SentencePiece.
     pub fn set_tokenizer(&mut self, name: &str, pre_tokenizer: Option<&str>) {
         let files = &tiny::TOKENIZERS[name]["files"];
-        let (file, settings) = (&files["tokenizer.json"], &files["tokenizer_config.json"]);
+        let file = &files["tokenizer.json"];
+        let settings = &files["tokenizer_config.json"];
         let entries = |list: &'static Value| list.as_array().into_iter().flatten();
         let mut tokens = BTreeMap::new();
         for (spelling, id) in file["model"]["vocab"].as_object().into_iter().flatten() {

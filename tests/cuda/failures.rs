@@ -106,7 +106,8 @@ fn full_memory_is_reported_and_can_be_recovered_from() {
     let model = tiny_model();
     let mut cuda = cuda::open_first().unwrap();
     let mut rig = Rig::new(&mut cuda, &model.program, &model.tensors, KvType::F16).unwrap();
-    let (short, long) = ([Feed::new(0, 0, &[1])], [Feed::new(0, 0, &[1; 20])]);
+    let short = [Feed::new(0, 0, &[1])];
+    let long = [Feed::new(0, 0, &[1; 20])];
     let expected = rig.run(&short).unwrap();
 
     let used = stand_in.counters().vram_used_bytes;

@@ -19,7 +19,8 @@ fn succeed(command: &mut Command) {
 fn the_c_options_reach_the_driver_and_not_a_toolkits_stub() {
     let folder = tempfile::tempdir().unwrap();
     let project = env!("CARGO_MANIFEST_DIR");
-    let (model, program) = (folder.path().join("gemma3"), folder.path().join("host"));
+    let model = folder.path().join("gemma3");
+    let program = folder.path().join("host");
     tiny::write("gemma3", &model);
     let mut compile = Command::new("g++");
     compile.args(["-Wall", "-Werror", "-Iinclude", "tests/cuda/host_context.cpp"]).current_dir(project);

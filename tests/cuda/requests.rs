@@ -29,7 +29,8 @@ fn a_saved_session_keeps_its_kv_on_cuda_and_is_recomputed_on_the_other_device() 
     };
     let create = |device| on_cuda("gemma3", |options| options.device = device);
     for (from, to) in [(Device::Cuda, Device::Cuda), (Device::Cuda, Device::Cpu), (Device::Cpu, Device::Cuda)] {
-        let (saver, loader) = (create(from), create(to));
+        let saver = create(from);
+        let loader = create(to);
         let session = saver.create_session();
         turn(&saver, session, 1);
         let got = turn(&loader, loader.restore_session(&saver.save_session(session, true).unwrap()).unwrap(), 2);

@@ -60,7 +60,8 @@ fn adapters_mix_in_a_batch_and_stay_apart_in_the_cache() {
     let mut other = ADAPTERS["plain"].clone();
     other.tensors.retain(|tensor| !tensor.name.contains("k_proj"));
     let host = Host::new(&other.model, |options| options.chunk_tokens = Some(50));
-    let (first, second) = (load(&host, &ADAPTERS["plain"]).unwrap(), load(&host, &other).unwrap());
+    let first = load(&host, &ADAPTERS["plain"]).unwrap();
+    let second = load(&host, &other).unwrap();
     let plain = request(tokens(100, 1), 6);
     let requests =
         [(first, 1.0), (second, 1.0), (first, 0.5), (first, 0.0)].map(|(id, scale)| with(id, scale, plain.clone()));
@@ -82,7 +83,8 @@ fn a_saved_session_keeps_its_adapters_kv_for_that_adapter_alone() {
     let adapter = &ADAPTERS["plain"];
     let turn = |session, seed| Request { session: Some(session), ..request(tokens(70, seed), 4) };
     let host = Host::new(&adapter.model, |_| {});
-    let (id, session) = (load(&host, adapter).unwrap(), host.create_session());
+    let id = load(&host, adapter).unwrap();
+    let session = host.create_session();
     host.run(&with(id, 1.0, turn(session, 1)));
     let saved = [false, true].map(|with_kv| host.save_session(session, with_kv).unwrap());
 

@@ -178,7 +178,8 @@ fn a_change_during_the_load_fails_it_unless_the_old_bytes_remain() {
 fn a_changed_draft_model_or_adapter_never_changes_a_reply() {
     let adapter = tiny_adapter::ADAPTERS.values().next().unwrap();
     for change in HARMFUL {
-        let (draft, adapter_folder) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        let draft = TempDir::new().unwrap();
+        let adapter_folder = TempDir::new().unwrap();
         tiny::write(&adapter.model, draft.path());
         adapter.write(adapter_folder.path());
         let host = Host::new(&adapter.model, |options| {

@@ -99,7 +99,8 @@ fn each_message_goes_to_the_part_that_its_header_names() {
 
 #[test]
 fn a_required_call_has_either_order_of_its_header_and_comes_back_parsed() {
-    let (host, mut headers) = (host(), BTreeSet::new());
+    let host = host();
+    let mut headers = BTreeSet::new();
     let got = host.run(&Request { logit_bias: vec![(END, 100.0), (CHANNEL, 20.0)], ..calling(ToolChoice::Required) });
     for reply in replies(&got) {
         let (reasoning, rest) = spelled_parts(&host, reply);
@@ -118,7 +119,8 @@ fn under_auto_a_reply_is_an_answer_or_a_call_and_only_its_text_is_streamed() {
     let host = host();
     let mut asked = Request { n: 128, stream: true, ..calling(ToolChoice::Auto) };
     asked.logit_bias.extend([(CHANNEL, 60.0), (MESSAGE, 60.0)]);
-    let (got, mut streamed) = (host.run(&asked), vec![String::new(); 128]);
+    let got = host.run(&asked);
+    let mut streamed = vec![String::new(); 128];
     while let Some(piece) = host.poll_text() {
         streamed[piece.index] += &piece.text;
     }

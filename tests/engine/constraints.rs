@@ -64,7 +64,8 @@ fn forced_tokens_take_no_passes_and_a_grammar_is_compiled_once() {
     let schema =
         json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false});
     let asked = held(JsonSchema(schema.to_string()), 200);
-    let (got, first) = (host.run(&asked), host.stats());
+    let got = host.run(&asked);
+    let first = host.stats();
     assert_eq!((&got.finish, got.tokens.last()), (&Finish::EndToken, Some(&tiny::END_TOKEN)));
     assert!(first.batches <= 5 && first.forced_tokens + first.batches == got.tokens.len() as u64, "{first:?}");
 
@@ -168,7 +169,8 @@ fn a_rule_that_begins_with_itself_works() {
 fn the_deepest_grammars_within_the_limit_end_without_harm() {
     let host = Host::new("llama", |_| ());
     let chain = |head: &str, link: &dyn Fn(usize) -> String, last: &dyn Fn(usize) -> String| {
-        let (mut source, mut links) = (head.to_owned(), 0);
+        let mut source = head.to_owned();
+        let mut links = 0;
         while source.len() < MAX_GRAMMAR_BYTES - 200 {
             source += &link(links);
             links += 1;
@@ -243,7 +245,8 @@ fn a_draft_that_leads_to_a_fault_and_is_not_taken_changes_nothing() {
 #[test]
 fn a_grammar_meets_its_limit_at_the_same_token_with_speculation() {
     let host = Host::new("llama", |options| {
-        (options.draft_model, options.draft_tokens) = (Some(options.model.clone()), Some(7));
+        options.draft_model = Some(options.model.clone());
+        options.draft_tokens = Some(7);
     });
     // The lexer has to remember the last characters, so nearly every mask adds states to it.
     let regex = r"(?s:[ -~]*([a-m][ -~]{24}|[aeiou -@][ -~]{23}|[b-et-z][ -~]{22})\x7f)";

@@ -96,9 +96,11 @@ fn a_session_saved_under_other_rope_factors_is_recomputed() {
 #[test]
 fn only_the_experts_that_a_pass_is_routed_to_are_fetched() {
     let (host, one_token) = (Host::new("qwen3-moe", |_| ()), [request(vec![17], 1)]);
-    let (expected, whole) = (host.run_alone(&one_token), host.stats());
+    let expected = host.run_alone(&one_token);
+    let whole = host.stats();
     // Two of 20 experts in each of two layers, each three f32 matrices of 32 by 64.
-    let (routed, expert_bytes) = (4, 3 * 32 * 64 * 4);
+    let routed = 4;
+    let expert_bytes = 3 * 32 * 64 * 4;
     // Giving up any expert costs room for all of one layer's, and for one layer without them. That leaves one bank.
     host.set_budget(ram(whole.ram_bytes - 4 * expert_bytes)).unwrap();
     host.run(&request(tokens(3, 1), 30));
@@ -148,7 +150,8 @@ fn any_value_of_a_familys_gguf_keys_is_refused_or_runs() {
     let decoders = ["ministral3", "smollm3", "granite4-moe", "qwen3.5-moe", "gemma4-moe", "gpt-oss", "lfm2-moe"];
     let mut files = decoders.map(|name| Gguf::new(name, WeightType::F16)).to_vec();
     files.push(tiny_encoder::get("bert").to_gguf());
-    let (mut refused, mut ran) = (0, 0);
+    let mut refused = 0;
+    let mut ran = 0;
     for gguf in files {
         let architecture = gguf.keys["general.architecture"].as_str().unwrap();
         for key in gguf.keys.keys().filter(|key| key.starts_with(architecture)) {

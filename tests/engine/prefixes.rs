@@ -124,7 +124,8 @@ fn a_short_prompt_hits_among_many_long_ones_whose_windows_have_moved_on() {
 #[test]
 fn pins_that_share_a_world_pay_for_it_once_and_leave_room_for_a_crowd() {
     let host = Host::new("llama", |options| options.chunk_tokens = Some(64));
-    let (world, empty) = (tokens(640, 1), host.stats());
+    let world = tokens(640, 1);
+    let empty = host.stats();
     let characters: Vec<_> = (3..23).map(|seed| Request { pin: true, ..after(&world, seed, 4) }).collect();
     let ram_bytes = Some((empty.ram_bytes + 96 * empty.page_bytes) as usize);
     host.set_budget(engine::Budget { ram_bytes, vram_bytes: None }).unwrap();

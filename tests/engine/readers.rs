@@ -209,7 +209,9 @@ fn a_callback_that_calls_its_engine_does_not_wait_for_itself() {
     let archive = Archive::llama();
     let own_host = Arc::new(OnceLock::<Weak<Host>>::new());
     let calls = Arc::new(AtomicUsize::new(0));
-    let (inner, slot, count) = (archive.clone(), own_host.clone(), calls.clone());
+    let inner = archive.clone();
+    let slot = own_host.clone();
+    let count = calls.clone();
     let source = Source::reader(archive.bytes.len() as u64, move |offset, out| {
         if let Some(host) = slot.get().and_then(Weak::upgrade) {
             assert_error(host.cached_tokens(question()).err(), ErrorKind::Busy, "read callback");

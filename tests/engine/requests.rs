@@ -35,7 +35,9 @@ fn a_reply_is_the_same_alone_in_a_crowd_and_however_it_is_cut() {
         let expected = Host::new(model, |options| options.quantize = quantize).run_alone(&requests);
         for (threads, chunk, budget_us) in [(2, 288, None), (3, 7, None), (1, 255, Some(0)), (2, 33, Some(100))] {
             let change = |options: &mut Options| {
-                (options.quantize, options.threads, options.chunk_tokens) = (quantize, Some(threads), Some(chunk));
+                options.quantize = quantize;
+                options.threads = Some(threads);
+                options.chunk_tokens = Some(chunk);
             };
             let mut host = Host::new(model, change);
             host.budget = budget_us.map(Duration::from_micros);
@@ -49,7 +51,8 @@ fn a_reply_is_the_same_alone_in_a_crowd_and_however_it_is_cut() {
 fn replies_without_a_seed_differ_and_with_one_repeat() {
     let host = Host::new("llama", |_| ());
     let replies = |seed| host.run_all(&[0; 2].map(|_| Request { seed, ..request(tokens(5, 0), 30) }));
-    let (random, seeded) = (replies(None), replies(Some(1)));
+    let random = replies(None);
+    let seeded = replies(Some(1));
     assert_ne!(random[0].tokens, random[1].tokens);
     assert_eq!(seeded[0].tokens, seeded[1].tokens);
 }

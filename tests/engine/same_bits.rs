@@ -18,7 +18,8 @@ fn every_instruction_set_gives_the_recorded_digests_and_one_id() {
     for (index, set) in InstructionSet::available().into_iter().enumerate() {
         let mut lines = String::new();
         for case in &cases {
-            let (instruction_set, threads) = (Some(set.name().to_owned()), Some(1 + index % 2));
+            let instruction_set = Some(set.name().to_owned());
+            let threads = Some(1 + index % 2);
             let options = Options { instruction_set, threads, ..case.options(folder.path()) };
             let engine = Engine::create(&options, &mut |_| true).unwrap();
             lines += &case.line(&engine);

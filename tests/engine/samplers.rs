@@ -48,7 +48,8 @@ fn sampled_frequencies_match_the_distribution_that_transformers_gives() {
             .iter()
             .skip(if top_k > 0 { top_k as usize } else { usize::MAX })
             .for_each(|&token| scores[token] = f64::NEG_INFINITY);
-        let (chances, mut before) = (softmax(&scores), 0.0);
+        let chances = softmax(&scores);
+        let mut before = 0.0;
         for &token in &order {
             if before >= f64::from(top_p) || chances[token] < f64::from(min_p) * chances[order[0]] {
                 scores[token] = f64::NEG_INFINITY;
@@ -69,7 +70,8 @@ fn sampled_frequencies_match_the_distribution_that_transformers_gives() {
             done.others.iter().chain([&done]).for_each(|reply| counts[reply.tokens[0] as usize] += 1.0);
         }
         // Pearson's test, with the rare tokens in one cell.
-        let (mut cells, mut rare) = (Vec::new(), (0.0, 0.0));
+        let mut cells = Vec::new();
+        let mut rare = (0.0, 0.0);
         for (count, expected) in
             counts.into_iter().zip(softmax(&scores).into_iter().map(|chance| chance * DRAWS as f64))
         {
@@ -116,7 +118,8 @@ fn each_penalty_follows_its_definition() {
             text.is_empty() || penalties.dry_breakers.iter().any(|breaker| text.contains(breaker))
         };
         for (len, logits) in (1..all.len()).zip(logits_after_each(&host, &all)).skip(prompt.len() - 1) {
-            let (start, window) = (len.saturating_sub(24), &all[len.saturating_sub(24)..len]);
+            let start = len.saturating_sub(24);
+            let window = &all[len.saturating_sub(24)..len];
             let score = |(token, mut logit): (u32, f64)| {
                 if window.contains(&token) {
                     logit = if logit > 0.0 { logit / f64::from(repetition) } else { logit * f64::from(repetition) };
@@ -160,7 +163,8 @@ fn a_scored_prompt_has_the_likeliest_tokens_at_each_place() {
 fn top_logprobs_are_the_models_own_whatever_is_banned() {
     let (host, prompt) = (Host::new("llama", |_| ()), tokens(8, 1));
     let logits = logits_after_each(&host, &prompt).pop().unwrap();
-    let (order, chances) = (ranked(&logits), softmax(&logits));
+    let order = ranked(&logits);
+    let chances = softmax(&logits);
     let logit_bias = vec![(order[0] as u32, f32::NEG_INFINITY)];
     let got = host.run(&Request { top_logprobs: 20, logit_bias, sampling: Sampling::GREEDY, ..request(prompt, 3) });
     assert_eq!(

@@ -216,7 +216,8 @@ impl Simulation {
         self.memory.settle();
         for reading in [false, true] {
             for chunk in &self.pass {
-                let (entry, kv) = (self.scheduler.get(chunk.id).unwrap(), &self.scheduler.kv);
+                let entry = self.scheduler.get(chunk.id).unwrap();
+                let kv = &self.scheduler.kv;
                 let expected = hashes(&(0..chunk.positions.end).map(|at| entry.job.token(at)).collect::<Vec<_>>());
                 for (page, StateFrames { before, after }) in kv.state_frames(&entry.sequence).enumerate() {
                     let state_at = |len: usize| Some([!expected[len.checked_sub(1)?] ^ page as u64; PAGE_TOKENS]);
@@ -243,7 +244,8 @@ impl Simulation {
     fn commit(&mut self) {
         for chunk in std::mem::take(&mut self.pass) {
             let Some(entry) = self.scheduler.get_mut(chunk.id) else { continue };
-            let (known, job) = (entry.job.tokens.len(), &mut entry.job);
+            let known = entry.job.tokens.len();
+            let job = &mut entry.job;
             entry.data.extend(chunk.outputs.clone().filter(|position| position + 1 < known));
             let picks = chunk.positions.end >= known;
             assert!(!picks || chunk.outputs.contains(&(known - 1)));

@@ -30,7 +30,9 @@ fn policies_and_priorities_order_the_queue() {
 fn round_robin_takes_turns_and_changes_no_reply() {
     let requests = [60, 30, 5].map(|length| request(tokens(40, length as u64), length));
     let host = Host::new("mistral", |options| {
-        (options.slots, options.policy, options.time_slice_us) = (1, Policy::RoundRobin, 0)
+        options.slots = 1;
+        options.policy = Policy::RoundRobin;
+        options.time_slice_us = 0;
     });
     let expected = host.run_alone(&requests);
     host.submit_all(&requests);
@@ -83,7 +85,9 @@ fn cancel_and_deadline_end_a_request_in_every_state() {
         |priority, prompt| host.submit(with_priority(priority, request(tokens(prompt, prompt as u64), 500))).unwrap();
     let preempted = submit(5, 4);
     host.steps(2);
-    let (decoding, prefilling, pending) = (submit(0, 5), submit(0, 1000), submit(9, 6));
+    let decoding = submit(0, 5);
+    let prefilling = submit(0, 1000);
+    let pending = submit(9, 6);
     host.steps(3);
     let ids = [preempted, decoding, prefilling, pending];
     assert_eq!(

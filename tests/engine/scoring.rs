@@ -67,7 +67,8 @@ fn n_replies_are_those_of_successive_seeds_and_share_the_prompt() {
         let mut got = host.run(&Request { n: 5, stream: true, ..one.clone() });
         assert!(host.stats().prefill_tokens < 240 && host.stats().requests_completed == 1);
         let others = std::mem::take(&mut got.others);
-        let (replies, mut streamed) = ([vec![got], others].concat(), vec![String::new(); 5]);
+        let replies = [vec![got], others].concat();
+        let mut streamed = vec![String::new(); 5];
         while let Some(piece) = host.poll_text() {
             assert_eq!(piece.id, replies[piece.index].id);
             streamed[piece.index] += &piece.text;

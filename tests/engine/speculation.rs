@@ -25,8 +25,11 @@ fn preemption_and_a_shrinking_budget_between_drafts_change_no_reply() {
         let requests = mixed_requests(60);
         let expected = Host::new(model, |_| ()).run_alone(&requests);
         let mut host = Host::new(model, |options| {
-            (options.slots, options.policy, options.time_slice_us) = (3, Policy::RoundRobin, 1);
-            (options.speculation, options.draft_tokens) = (Speculation::Draft, Some(3));
+            options.slots = 3;
+            options.policy = Policy::RoundRobin;
+            options.time_slice_us = 1;
+            options.speculation = Speculation::Draft;
+            options.draft_tokens = Some(3);
             options.draft_model = Some(draft.path().into());
         });
         host.budget = Some(Duration::from_micros(100));
@@ -46,7 +49,8 @@ fn preemption_and_a_shrinking_budget_between_drafts_change_no_reply() {
 fn right_guesses_save_passes_and_show_in_the_stats() {
     for model in ["llama", "qwen3.5"] {
         let host = Host::new(model, |options| {
-            (options.speculation, options.draft_tokens) = (Speculation::Draft, Some(7));
+            options.speculation = Speculation::Draft;
+            options.draft_tokens = Some(7);
             options.draft_model = Some(options.model.clone());
         });
         let got = host.run(&request(tokens(5, 1), 81));
@@ -73,7 +77,8 @@ fn a_session_goes_on_from_a_reply_that_ended_within_a_draft() {
     for model in ["mistral", "qwen3.5"] {
         let turns = |speculation| {
             let host = Host::new(model, |options| (options.speculation, options.draft_tokens) = (speculation, Some(9)));
-            let (session, few) = (Some(host.create_session()), vec![(67, 9.0), (68, 9.0)]);
+            let session = Some(host.create_session());
+            let few = vec![(67, 9.0), (68, 9.0)];
             let stop = vec![host.detokenize(&[67, 67, 67, 68, 68], false).unwrap()];
             let turn =
                 |seed| Request { session, logit_bias: few.clone(), stop: stop.clone(), ..request(tokens(7, seed), 90) };

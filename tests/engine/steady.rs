@@ -17,7 +17,8 @@ fn steady_passes(host: &Host, request: impl Fn(u64) -> Request, passes: usize) -
     while host.poll_text().is_some() {}
     host.clear_cache().unwrap();
     host.steps(3);
-    let (before, generated) = (heap::of_this_thread().allocations, host.stats().generated_tokens);
+    let before = heap::of_this_thread().allocations;
+    let generated = host.stats().generated_tokens;
     host.steps(passes);
     (heap::of_this_thread().allocations - before, host.stats().generated_tokens - generated)
 }
@@ -53,7 +54,9 @@ fn nor_does_one_that_filters_words() {
 fn nor_does_one_that_checks_drafts() {
     for speculation in [Speculation::Lookup, Speculation::Draft] {
         let host = Host::new("llama", |options| {
-            (options.slots, options.speculation, options.draft_tokens) = (8, speculation, Some(2));
+            options.slots = 8;
+            options.speculation = speculation;
+            options.draft_tokens = Some(2);
             options.draft_model = Some(options.model.clone());
         });
         // Only one token is allowed, so every guess is right and the replies keep in step.

@@ -235,14 +235,16 @@ fn text_may_come_before_calls_and_only_it_is_streamed() {
         let mut asked = Request { n: 24, stream: true, ..calling(&host, &[go()], ToolChoice::Auto) };
         let opening = (320..).take(if family.signs.is_empty() { 2 } else { 1 });
         asked.logit_bias = opening.map(|token| (token, 13.0)).chain([(tiny::END_TOKEN, 9.0)]).collect();
-        let (got, mut streamed) = (host.run(&asked), vec![String::new(); 24]);
+        let got = host.run(&asked);
+        let mut streamed = vec![String::new(); 24];
         while let Some(piece) = host.poll_text() {
             streamed[piece.index] += &piece.text;
         }
         let replies = || [&got].into_iter().chain(&got.others);
         assert!(replies().map(|reply| &reply.text).eq(&streamed));
         for reply in replies() {
-            let (spelled, opening) = (host.detokenize(&reply.tokens, true).unwrap(), &family.call[..10]);
+            let spelled = host.detokenize(&reply.tokens, true).unwrap();
+            let opening = &family.call[..10];
             let before = spelled.strip_suffix("<|im_end|>").unwrap().split(opening).next().unwrap();
             assert_eq!((&reply.text[..], reply.tool_calls.is_empty()), (before, !spelled.contains(opening)));
         }

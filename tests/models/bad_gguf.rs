@@ -67,7 +67,8 @@ fn huge_numbers_anywhere_in_the_header_never_panic() {
     let gguf = Gguf::new("llama", WeightType::Q4_0);
     let bytes = gguf.to_bytes();
     let header_len = bytes.len() - gguf.tensors.iter().map(|tensor| tensor.bytes.len()).sum::<usize>();
-    let (mut tried, mut refused) = (0, 0);
+    let mut tried = 0;
+    let mut refused = 0;
     // The middle of the header is tokens and merges, all alike.
     for at in (0..header_len).filter(|at| !(900..header_len - 300).contains(at) || at % 23 == 0) {
         for damage in [&[0xFF; 8][..], &[0x7F]] {

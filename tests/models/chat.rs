@@ -27,7 +27,8 @@ fn render(text: &Text, chat: &Chat) -> Result<String> {
 fn templates_render_as_in_transformers() {
     let cases: Map<String, Value> = serde_json::from_str(include_str!("../fixtures/templates.json")).unwrap();
     for case in cases.values() {
-        let (messages, variables) = (case["messages"].as_array().unwrap(), case["variables"].as_object().unwrap());
+        let messages = case["messages"].as_array().unwrap();
+        let variables = case["variables"].as_object().unwrap();
         let chat = Chat { messages: messages.clone(), variables: variables.clone() };
         assert_eq!(render(&with_template(case["template"].as_str().unwrap()), &chat).unwrap(), case["text"]);
     }

@@ -69,7 +69,8 @@ fn shards_load_like_one_file() {
 #[cfg(unix)]
 #[test]
 fn a_hub_cache_of_links_loads_under_the_models_name() {
-    let (blobs, cache) = (Folder::new("llama"), tempfile::tempdir().unwrap());
+    let blobs = Folder::new("llama");
+    let cache = tempfile::tempdir().unwrap();
     let snapshot = cache.path().join("models--owner--tiny/snapshots/0123abcd");
     fs::create_dir_all(&snapshot).unwrap();
     for entry in fs::read_dir(blobs.0.path()).unwrap().map(Result::unwrap) {
@@ -94,7 +95,8 @@ fn a_tied_head_is_one_tensor_unless_the_file_has_a_different_one() {
 
     // The embedding is the file's first tensor, and the head its last.
     let mut bytes = fs::read(folder.path("model.safetensors")).unwrap();
-    let (start, len) = (8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize, 336 * 64 * 2);
+    let start = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
+    let len = 336 * 64 * 2;
     let head_start = bytes.len() - len;
     bytes.copy_within(start..start + len, head_start);
     assert!(is_tied(&folder.put("model.safetensors", bytes)));

@@ -43,7 +43,8 @@ fn error(rows: &[Row], expected: &Tiny) -> f32 {
 
 #[track_caller]
 pub fn assert_matches(backend: &mut dyn Backend, model: &Model, name: &str) {
-    let (expected, kind) = (tiny::get(name), model.info.weight_type);
+    let expected = tiny::get(name);
+    let kind = model.info.weight_type;
     let error = error(&run(backend, model, &expected.tokens), expected);
     assert!(error < tolerance(kind), "{name} in {kind:?} is off by {error}");
 }
@@ -87,7 +88,8 @@ fn a_bf16_weight_that_granite_cannot_hold_as_f16_is_refused() {
 
 #[test]
 fn experts_in_mxfp4_safetensors_match_transformers() {
-    let (name, folder) = ("gpt-oss-mxfp4", Folder::new("gpt-oss-mxfp4"));
+    let name = "gpt-oss-mxfp4";
+    let folder = Folder::new("gpt-oss-mxfp4");
     let error_of = |model: Model| error(&run(&mut cpu(), &model, &tiny::get(name).tokens), tiny::get(name));
     let model = folder.load().unwrap();
     assert_eq!(model.info.weight_type, WeightType::Mxfp4);
@@ -111,7 +113,8 @@ fn gguf_files_match_transformers() {
 
 #[test]
 fn quantizing_on_load_equals_a_file_quantized_beforehand() {
-    let (folder, tokens) = (Folder::new("llama-biased"), &tiny::get("llama-biased").tokens[..1]);
+    let folder = Folder::new("llama-biased");
+    let tokens = &tiny::get("llama-biased").tokens[..1];
     for kind in [WeightType::Q8_0, WeightType::Q4_0] {
         let mut gguf = Gguf::new("llama-biased", kind);
         for (tensor, eight_bit) in gguf.tensors.iter_mut().zip(Gguf::new("llama-biased", WeightType::Q8_0).tensors) {
@@ -131,7 +134,8 @@ fn a_fault_in_any_one_part_exceeds_the_tolerance() {
     for name in
         ["llama-biased", "gemma3-multimodal", "gemma4", "qwen3.5", "qwen3-moe", "gemma4-moe", "gpt-oss", "lfm2-moe"]
     {
-        let (folder, expected) = (Folder::new(name), tiny::get(name));
+        let folder = Folder::new(name);
+        let expected = tiny::get(name);
         let assert_caught = |part: &str, fault: &dyn Fn(&mut Model)| {
             let mut model = folder.load().unwrap();
             fault(&mut model);

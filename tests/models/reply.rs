@@ -45,7 +45,8 @@ fn any_tokens_stream_to_what_they_decode_to() {
 
 #[test]
 fn a_match_is_never_shown_and_a_near_match_is_released() {
-    let (text, alphabet) = (Folder::new("llama").text(), "ABCDEFGHIJKLMNOPQ");
+    let text = Folder::new("llama").text();
+    let alphabet = "ABCDEFGHIJKLMNOPQ";
     let tokens = text.encode(alphabet, PLAIN).unwrap();
     assert_eq!(stream(&text, &tokens, &["KLMNO"]), ("ABCDEFGHIJ".into(), true));
     assert_eq!(stream(&text, &tokens, &["KLMX", "PQR", ""]), (alphabet.into(), false));
@@ -64,7 +65,8 @@ fn stop_strings_cut_where_a_plain_search_would() {
         (0..random.usize(1..=most)).map(|_| random.choice(["a", "a", "aa", " the", "e", "é"]).unwrap()).collect()
     };
     for _ in 0..3000 {
-        let (reply, stops) = (words(14), [words(4), words(6)]);
+        let reply = words(14);
+        let stops = [words(4), words(6)];
         let tokens = text.encode(&reply, PLAIN).unwrap();
         let cut = (1..=tokens.len()).find_map(|count| {
             let so_far = text.decode(&tokens[..count], false);

@@ -50,7 +50,8 @@ fn every_type_stays_near_its_size_in_the_file() {
     for kind in quantized_types() {
         let most_percent = if kind.codebook_cells().is_some() || kind == WeightType::Mxfp4 { 108 } else { 104 };
         for columns in (1..=20).map(|blocks| blocks * kind.file_block().0) {
-            let (packed, file) = (Layout::new(kind, columns).strip_bytes(), STRIP * kind.row_bytes(columns).unwrap());
+            let packed = Layout::new(kind, columns).strip_bytes();
+            let file = STRIP * kind.row_bytes(columns).unwrap();
             assert!(100 * packed <= most_percent * file, "{kind:?}, {columns} columns: {packed} bytes for {file}");
         }
     }

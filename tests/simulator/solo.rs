@@ -83,7 +83,9 @@ fn assert_is_same(got: &Completion, alone: &Completion, name: &str) {
 fn assert_is_start(got: &Completion, alone: &Completion, request: &Request, name: &str) {
     macro_rules! compare {
         ($($field:ident)+) => {$(
-            let (part, whole, field) = (&got.$field, &alone.$field, stringify!($field));
+            let part = &got.$field;
+            let whole = &alone.$field;
+            let field = stringify!($field);
             assert!(whole.starts_with(part), "{field} of {name}: {part:?} does not start its solo run's {whole:?}");
         )+};
     }

@@ -47,7 +47,8 @@ fn ctrl_c_stops_a_reply_and_not_the_chat() {
 #[test]
 fn inspect_shows_the_model_and_a_plan_that_follows_the_flags() {
     let inspect = |flags: &[&str]| feed(&mut tiny("inspect", &[&["--json"], flags].concat()), "").results().remove(0);
-    let (plain, small) = (inspect(&[]), inspect(&["--quant", "q4_0", "--kv-dtype", "q8"]));
+    let plain = inspect(&[]);
+    let small = inspect(&["--quant", "q4_0", "--kv-dtype", "q8"]);
     let tensors = &testkit::tiny::get("llama").tensors;
     assert_eq!(plain["model"]["parameters"], tensors.iter().map(|t| t.shape.iter().product::<usize>()).sum::<usize>());
     assert_eq!(small["model"]["weight_type"], "Q4_0");

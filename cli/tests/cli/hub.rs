@@ -49,7 +49,8 @@ fn write_repository(folder: &Path) {
 impl Hub {
     /// It serves `maker/tiny` to the token `secret`, and breaks off the first download of [`SHARD`].
     fn start() -> Self {
-        let (listener, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let home = tempfile::tempdir().unwrap();
         let files = home.path().join("served");
         let hub =
             Self { endpoint: format!("http://{}", listener.local_addr().unwrap()), home, downloads: Arc::default() };
@@ -111,7 +112,8 @@ fn respond(head: &[String], served: &Path, downloads: &mut Vec<Download>) -> Vec
         return response("200 -", listing.len(), listing.as_bytes());
     }
     let Some(path) = path.strip_prefix("/maker/tiny/resolve/") else { return response("404 -", 0, b"") };
-    let (bytes, file) = (fs::read(served.join(path)).unwrap(), path.split_once('/').unwrap().1);
+    let bytes = fs::read(served.join(path)).unwrap();
+    let file = path.split_once('/').unwrap().1;
     let Some(range) = header("range: bytes=") else {
         downloads.push(Download { file: file.into(), bytes: 0..bytes.len() });
         return response("200 -", bytes.len(), if file == SHARD { &bytes[..1000] } else { &bytes });
@@ -154,7 +156,8 @@ fn an_encoder_that_was_cached_without_its_modules_gets_them_or_is_known_to_have_
     for has_modules in [true, false] {
         let hub = Hub::start();
         let root = hub.home.path().join("hub/models--maker--tiny");
-        let (served, cached) = (hub.commit("decade"), hub.cached("decade"));
+        let served = hub.commit("decade");
+        let cached = hub.cached("decade");
         let newer = hub.commit("facade");
         hub.move_branch("main", "facade");
         for folder in [&served, &cached, &newer] {
@@ -178,7 +181,8 @@ fn a_model_that_was_cached_without_its_prompts_gets_them_and_meanwhile_needs_no_
     const PROMPTS: &str = "config_sentence_transformers.json";
     for is_from_another_tool in [false, true] {
         let hub = Hub::start();
-        let (served, cached) = (hub.commit("decade"), hub.cached("decade"));
+        let served = hub.commit("decade");
+        let cached = hub.cached("decade");
         hub.move_branch("main", "decade");
         let mut reranker = testkit::tiny_encoder::get("bert-reranker").clone();
         reranker.config["architectures"] = json!(["BertForSequenceClassification"]);
@@ -310,7 +314,8 @@ fn a_gguf_file_that_would_not_load_is_refused_from_its_headers() {
         (|gguf| gguf.tensors.last_mut().unwrap().name = "other.weight".into(), "is missing"),
     ];
     for (fault, cause) in faults {
-        let (hub, mut gguf) = (Hub::start(), large_gguf("llama"));
+        let hub = Hub::start();
+        let mut gguf = large_gguf("llama");
         fault(&mut gguf);
         gguf.write(&hub.commit("c0ffee").join("Whole-F16.gguf"));
         for (index, part) in gguf.split(2).iter().enumerate() {
@@ -332,7 +337,8 @@ fn a_folder_that_would_not_load_is_refused_from_its_settings_and_headers() {
         ("quantization_config", json!({"quant_method": "fp8"}), "quantization_config"),
         ("intermediate_size", json!(32), "but the model's settings need"),
     ] {
-        let (hub, mut model) = (Hub::start(), tiny::get("llama").clone());
+        let hub = Hub::start();
+        let mut model = tiny::get("llama").clone();
         model.config[setting] = value;
         model.write(&hub.commit("decade"));
         hub.cli(&["fetch", "maker/tiny@decade"], "secret").assert_fails_with(cause);

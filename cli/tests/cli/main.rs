@@ -48,7 +48,8 @@ fn finish(child: Child) -> Ended {
 }
 
 fn feed(command: &mut Command, input: impl AsRef<[u8]>) -> Ended {
-    let (mut child, input) = (command.spawn().unwrap(), input.as_ref());
+    let mut child = command.spawn().unwrap();
+    let input = input.as_ref();
     let mut stdin = child.stdin.take().unwrap();
     std::thread::scope(|scope| {
         scope.spawn(move || stdin.write_all(input));

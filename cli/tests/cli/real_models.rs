@@ -49,7 +49,8 @@ fn check(command: &mut Command, cases: &[Value], most_error: f64) {
     };
     let results = feed(command, lines(cases.iter().enumerate().map(request))).results();
     assert_eq!(results.len(), cases.len());
-    let (mut got, mut expected) = (Vec::new(), Vec::new());
+    let mut got = Vec::new();
+    let mut expected = Vec::new();
     for (result, case) in results.iter().zip(cases) {
         assert_eq!(result["prompt_tokens"], case["prompt_tokens"], "{result}");
         let (tokens, reference) = (numbers(&result["tokens"]), numbers(&case["tokens"]));

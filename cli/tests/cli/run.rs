@@ -210,8 +210,10 @@ fn a_long_chat_is_refused_unless_it_may_drop_turns() {
 #[cfg(target_os = "linux")]
 fn it_answers_as_lines_arrive_sleeps_between_them_and_leaves_quietly_on_a_closed_pipe() {
     let mut child = tiny("run", &["--step-budget-us", "100"]).spawn().unwrap();
-    let (mut stdin, mut stdout) = (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()));
-    let (request, mut answer) = (greedy(7, json!({"prompt": "hi"})), String::new());
+    let mut stdin = child.stdin.take().unwrap();
+    let mut stdout = BufReader::new(child.stdout.take().unwrap());
+    let request = greedy(7, json!({"prompt": "hi"}));
+    let mut answer = String::new();
     writeln!(stdin, "{request}").unwrap();
     stdout.read_line(&mut answer).unwrap();
     assert!(answer.starts_with(r#"{"id":7,"text""#), "{answer}");

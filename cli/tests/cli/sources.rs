@@ -11,7 +11,8 @@ use crate::{cli, feed, lines, mean_error, numbers};
 
 #[test]
 fn a_model_in_an_archive_embeds_with_a_named_adapter() {
-    let (folder, adapter) = (tempfile::tempdir().unwrap(), &ADAPTERS["plain"]);
+    let folder = tempfile::tempdir().unwrap();
+    let adapter = &ADAPTERS["plain"];
     adapter.write(&folder.path().join("a=b"));
     let model = Gguf::new(&adapter.model, WeightType::F16).to_bytes();
     fs::write(folder.path().join("game.pak"), [&b"PAK"[..], &model].concat()).unwrap();

@@ -49,7 +49,8 @@ impl Record {
     }
 
     fn learn(&mut self, used_cpu: bool, seconds: f32) {
-        let (own, other) = (self.seconds[usize::from(used_cpu)], self.seconds[usize::from(!used_cpu)]);
+        let own = self.seconds[usize::from(used_cpu)];
+        let other = self.seconds[usize::from(!used_cpu)];
         self.since_trial = if own > 0.0 && own <= other { self.since_trial + seconds } else { 0.0 };
         // One slow pass may only mean that the thread was put aside for a while.
         self.seconds[usize::from(used_cpu)] = if own > 0.0 { seconds.min(own * 1.25) } else { seconds };

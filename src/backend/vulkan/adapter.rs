@@ -143,7 +143,8 @@ impl Adapter {
 
     /// The error's message goes on from the device's name.
     fn examine(&mut self, instance: &Instance, version: u32) -> Result<()> {
-        let (major, minor) = (vk::api_version_major(version), vk::api_version_minor(version));
+        let major = vk::api_version_major(version);
+        let minor = vk::api_version_minor(version);
         ensure!(
             version >= vk::API_VERSION_1_3,
             Device,

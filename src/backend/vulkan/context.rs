@@ -114,7 +114,8 @@ impl Context {
     /// `count`.
     pub fn run_over(&mut self, shader: &Shader, blocks: usize, data: &mut [u8], count: usize) -> Result<()> {
         let pipeline = self.pipelines.build(shader)?;
-        let (address, start) = (self.memory.allocate(data.len())?, self.memory.allocate_in_ram(data.len())?);
+        let address = self.memory.allocate(data.len())?;
+        let start = self.memory.allocate_in_ram(data.len())?;
         // SAFETY: both buffers have the data's length. The host touches its own only before the copies and after the
         // wait, and if that is not reached they stay allocated until the lanes have been drained.
         unsafe {

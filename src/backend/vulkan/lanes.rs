@@ -175,7 +175,8 @@ impl Lanes {
                     .value(value)
                     .stage_mask(Stage::ALL_COMMANDS)]
             };
-            let (own, other) = (&lanes.timelines[lane as usize], &lanes.timelines[1 - lane as usize]);
+            let own = &lanes.timelines[lane as usize];
+            let other = &lanes.timelines[1 - lane as usize];
             let waits = at(other, own.awaited);
             let signals = at(own, own.submitted + 1);
             let submission = vk::SubmitInfo2::default()

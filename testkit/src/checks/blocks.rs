@@ -16,13 +16,15 @@ fn check(pair: &mut Pair, shape: &Shape, blocks: &[Block]) -> Outcome {
     let model = RandomModel::of_blocks(shape, blocks, blocks.len() as u64);
     let attends = blocks.iter().any(|block| matches!(block, Block::Attention { .. } | Block::AttentionWithSinks(_)));
     let is_exact = pair.same_floats || (!attends && shape.kinds.iter().all(|kind| kind.is_quantized()));
-    let (others, tokens) = (tokens(40, 2), tokens(110, 1));
+    let others = tokens(40, 2);
+    let tokens = tokens(110, 1);
     let expected = rig(pair.trusted, &model, KvType::F16)?.run_sequence(0, &tokens, 110)?;
     let mut rig = rig(pair.subject, &model, KvType::F16)?;
     let whole = rig.run_sequence(0, &tokens, 110)?;
     compare((shape, blocks), &whole, &expected, if is_exact { 0.0 } else { ROUNDING })?;
 
-    let (mut position, mut other_position) = (0, 0);
+    let mut position = 0;
+    let mut other_position = 0;
     for (turn, rows) in [1, 1, 2, 9, 70, 1, 3].into_iter().enumerate() {
         let other = Feed::new(2, other_position, &others[other_position..][..turn + 1]).with_outputs(0);
         let outputs = rows.min(5);

@@ -64,7 +64,8 @@ pub fn attend(query: &[f32], first: usize, keys: &[Rounded], values: &[Rounded],
     let (max, sum, out) = partials
         .reduce(|older, newer| {
             let max = older.0.max(newer.0);
-            let (a, b) = (exp(older.0 - max), exp(newer.0 - max));
+            let a = exp(older.0 - max);
+            let b = exp(newer.0 - max);
             let out = older.2.iter().zip(&newer.2).map(|(older, newer)| newer.mul_add(b, older * a)).collect();
             (max, newer.1.mul_add(b, older.1 * a), out)
         })

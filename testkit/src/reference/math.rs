@@ -112,7 +112,8 @@ impl PlainMatrix {
         let columns = matrix.columns.next_multiple_of(BLOCK);
         let mut values = vec![0.0; matrix.rows * columns];
         let mut scales = Vec::new();
-        let (mut groups, mut rounded) = (Vec::new(), Vec::new());
+        let mut groups = Vec::new();
+        let mut rounded = Vec::new();
         for (row, values) in values.chunks_mut(columns).enumerate() {
             let Some(format) = matrix.kind.format() else {
                 layout.decode_row(bytes, row, values);
@@ -190,7 +191,8 @@ impl PlainMatrix {
     fn part_with_integer_scales(&self, format: Format, start: usize, codes: &[i8]) -> f32 {
         let group = &self.groups[start / GROUP];
         let span_len = BLOCK / format.spans;
-        let (mut dot, mut minimums) = (0i32, 0i32);
+        let mut dot = 0i32;
+        let mut minimums = 0i32;
         for (column, (&code, &value)) in codes.iter().zip(&self.values[start..]).enumerate() {
             dot += group.multiplier(format, column / span_len, 0) * value as i32 * i32::from(code);
             if format.has_minimum {

@@ -268,7 +268,8 @@ fn qwen35_values(config: &Value, tensor: &TinyTensor) -> Vec<f32> {
         let is_norm = tensor.name.ends_with("norm.weight");
         return values.iter().map(|value| value + f32::from(u8::from(is_norm))).collect();
     };
-    let (heads, key_heads) = (count(config, "linear_num_value_heads"), count(config, "linear_num_key_heads"));
+    let heads = count(config, "linear_num_value_heads");
+    let key_heads = count(config, "linear_num_key_heads");
     let queries_and_keys = 2 * key_heads * count(config, "linear_key_head_dim");
     let (start, run) = match part {
         "norm.weight" => return values,

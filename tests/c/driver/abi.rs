@@ -13,7 +13,8 @@ const BASELINE: &str = "tests/c/abi.txt";
 fn facts() -> String {
     let (folder, header) =
         (tempfile::tempdir().unwrap(), fs::read_to_string(in_project("include/libengine.h")).unwrap());
-    let (mut prints, mut inside) = (String::new(), None);
+    let mut prints = String::new();
+    let mut inside = None;
     for line in header.lines().map(str::trim).filter(|line| !line.starts_with("//")) {
         if let Some((name, _)) = line.strip_prefix("#define ENGINE_").and_then(|rest| rest.split_once(' ')) {
             writeln!(prints, r#"printf("constant ENGINE_{name} %.20Lg\n", (long double)ENGINE_{name});"#).unwrap();

@@ -150,7 +150,8 @@ fn weigh<S: Simd>(
     }
     let largest = s.largest(largest);
 
-    let (mut sums, mut weight_sums) = (s.splat(0.0), s.splat(0.0));
+    let mut sums = s.splat(0.0);
+    let mut weight_sums = s.splat(0.0);
     for (score, value_scale) in
         vectors_mut(&mut scores[span.clone()]).iter_mut().zip(vectors(&value_scales[span.clone()]))
     {

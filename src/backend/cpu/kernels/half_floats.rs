@@ -106,7 +106,8 @@ fn measure<S: Simd, H: HalfFloat>(s: S, group: &[u8], ahead: &mut Prefetcher) ->
             squares[half] = [s.fma(even, even, squares[half][0]), s.fma(odd, odd, squares[half][1])];
         }
     }
-    let (mut inverses, mut scales) = ([s.splat(0.0); 2], [s.splat(0.0); 2]);
+    let mut inverses = [s.splat(0.0); 2];
+    let mut scales = [s.splat(0.0); 2];
     for half in 0..2 {
         let length = s.sqrt(s.add(squares[half][0], squares[half][1]));
         inverses[half] = s.zero_where_less(length, s.splat(LEAST_LENGTH), s.div(s.splat(LENGTH), length));

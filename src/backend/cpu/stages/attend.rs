@@ -53,7 +53,8 @@ impl Context<'_> {
                 .copy_from_slice(unsafe { self.scratch.queries.read(run(group(member.row) * words, queries.len())) });
         }
 
-        let (first_key, end_key) = (task.first_key as usize, task.end_key as usize);
+        let first_key = task.first_key as usize;
+        let end_key = task.end_key as usize;
         let page_of = |key: usize| task.first_page as usize + key / PAGE_TOKENS - first_key / PAGE_TOKENS;
         for start in (first_key - first_key % SEGMENT_TOKENS..end_key).step_by(SEGMENT_TOKENS) {
             let end = start + SEGMENT_TOKENS;

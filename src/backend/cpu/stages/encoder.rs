@@ -98,7 +98,8 @@ impl<'a> Context<'a> {
     fn make_qkv(&self, matrices: &[Matrix; 3], biases: &[Vector; 3], runner: &mut StageRunner) -> bool {
         let strips = matrices[0].rows.div_ceil(STRIP);
         self.each_unit(&matrices[0], matrices.len() * strips, STRIP, runner, &|own, unit, tokens| {
-            let (part, strip) = (unit / strips, unit % strips);
+            let part = unit / strips;
+            let strip = unit % strips;
             let totals = self.biased_strip(own, &matrices[part], biases[part], strip, &tokens);
             with_simd!(self.set, |_s| for (row, total) in tokens.zip(totals) {
                 let at = run((row * strips + strip) * STRIP, STRIP);
@@ -110,7 +111,8 @@ impl<'a> Context<'a> {
 
     /// A task takes a tile of queries through a few heads, whose columns fill whole blocks of the consumer's input.
     fn attend_both_ways(&self, heads: Heads, consumer: &Matrix, runner: &mut StageRunner) -> bool {
-        let (width, stride) = (consumer.columns, padded(consumer.columns));
+        let width = consumer.columns;
+        let stride = padded(consumer.columns);
         let task_columns = attention_task_columns(heads);
         let runs = width.div_ceil(task_columns);
         let form = consumer.kind.input_type();

@@ -64,7 +64,8 @@ pub fn measure(subject: &Subject, sizes: &Sizes) -> Outcome {
         let reply = await_in_background(&Engine::create(&options, &mut |_| true)?, &plain)?;
         require_same(&name, &reply, &unlimited)?;
         let share = 100.0 * reply.busy_seconds / reply.seconds;
-        let (least, most) = (percent * 8 / 10, percent * 12 / 10);
+        let least = percent * 8 / 10;
+        let most = percent * 12 / 10;
         println!("{name:24}{:9.0} tokens/s  the card is {share:.0}% busy (goal: {least} to {most}%)", rate(&reply));
     }
     Ok(())
@@ -144,7 +145,8 @@ fn llama_file(subject: &Subject) -> engine::Result<Vec<u8>> {
     fill("tokenizer.ggml.token_type", &|_| 1.into());
     fill("tokenizer.ggml.scores", &|_| 0.0.into());
 
-    let (queries, keys) = (heads.query * heads.size, heads.kv * heads.size);
+    let queries = heads.query * heads.size;
+    let keys = heads.kv * heads.size;
     let in_layer = [
         ("attn_q", queries, width),
         ("attn_k", keys, width),

@@ -243,7 +243,8 @@ fn index_pairs<S: Simd, const KIND: usize>(
 /// Joins each byte of `low` with that of `high` into 16 bits: bytes 0 and 2 of each lane, and bytes 1 and 3.
 #[inline(always)]
 fn zip_bytes<S: Simd>(s: S, low: S::I, high: S::I) -> [S::I; 2] {
-    let (even_bytes, odd_bytes) = (s.splat_int(0x00ff_00ff), s.splat_int(!0x00ff_00ff));
+    let even_bytes = s.splat_int(0x00ff_00ff);
+    let odd_bytes = s.splat_int(!0x00ff_00ff);
     [
         s.or(s.and(low, even_bytes), s.and(s.shift_left(high, 8), odd_bytes)),
         s.or(s.and(s.shift_right(low, 8), even_bytes), s.and(high, odd_bytes)),
