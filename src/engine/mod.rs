@@ -143,7 +143,11 @@ impl Engine {
     /// On a GPU the budget is the card's time. The call returns at once, and a thread of the engine's uses it.
     /// While the engine is paused, a step computes nothing, and one without a budget may sleep for 10 ms.
     pub fn step(&self, budget: Option<Duration>) -> Result<usize> {
-        let in_background = self.shared()?.mailbox().controls.duty_percent.is_some();
+        let mailbox = self.shared()?.mailbox();
+        // Its requests may never end, so a loop of steps would not either.
+        ensure!(!mailbox.stopping, InvalidArgument, "this engine has been stopped");
+        let in_background = mailbox.controls.duty_percent.is_some();
+        drop(mailbox);
         ensure!(!in_background, InvalidArgument, "this engine steps on its own thread; poll or wait instead");
         self.driver.step(budget)?;
         Ok(self.unfinished())
