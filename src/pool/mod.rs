@@ -121,6 +121,7 @@ mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
     use std::sync::atomic::Ordering::SeqCst;
     use std::sync::atomic::{AtomicBool, AtomicUsize};
+    use std::time::Duration;
 
     use super::*;
 
@@ -141,6 +142,26 @@ mod tests {
             assert_eq!(calls, count.max(1), "a call past its deadline runs exactly one task");
             assert_eq!(others.load(Relaxed), 5 * (calls - 1));
         }
+    }
+
+    #[test]
+    fn short_tasks_pass_a_deadline_by_no_more_than_one_check() {
+        let mut pool = Pool::new(1).unwrap();
+        let mut tasks = Tasks::default();
+        let mut count_runs = |time: Duration, late_task: usize| {
+            tasks.load(100, 1);
+            tasks.check_deadline_every(8);
+            let deadline = Instant::now() + time;
+            pool.run(&mut tasks, Some(deadline), &|_, task| {
+                if task == late_task {
+                    std::thread::sleep(time);
+                }
+            });
+            100 - tasks.remaining()
+        };
+        assert_eq!(count_runs(Duration::ZERO, 0), 1);
+        // Checks follow the tasks 0, 8 and 16. A machine that stalls may stop at an earlier one.
+        assert!([1, 9, 17].contains(&count_runs(Duration::from_millis(20), 10)));
     }
 
     /// Each task waits until all are under way, so it ends only if every thread has taken one.

@@ -22,16 +22,24 @@ struct Run {
 #[derive(Default)]
 pub struct Tasks {
     runs: Vec<Run>,
+    /// How many tasks follow a look at the clock without another.
+    unchecked_tasks: usize,
 }
 
 impl Tasks {
     /// Makes `0..count` the tasks to run, dropping any that remain. Only threads below `threads` will run them.
     pub fn load(&mut self, count: usize, threads: usize) {
+        self.unchecked_tasks = 0;
         self.runs.resize_with(threads, Run::default);
         for (thread, run) in self.runs.iter_mut().enumerate() {
             run.next.store((count * thread).div_ceil(threads), Relaxed);
             run.end = (count * (thread + 1)).div_ceil(threads);
         }
+    }
+
+    /// For loaded tasks that are too short to read the clock after each. A thread still reads it after its first.
+    pub fn check_deadline_every(&mut self, tasks: usize) {
+        self.unchecked_tasks = tasks.saturating_sub(1);
     }
 
     /// What they were loaded for.
@@ -45,6 +53,7 @@ impl Tasks {
 
     /// Runs at least one task, if any remains.
     pub(super) fn work(&self, thread: usize, deadline: Option<Instant>, task: &Task) {
+        let mut unchecked_left = 0;
         for run in self.runs[thread..].iter().chain(&self.runs[..thread]) {
             while run.next.load(Relaxed) < run.end {
                 let index = run.next.fetch_add(1, Relaxed);
@@ -52,8 +61,12 @@ impl Tasks {
                     break;
                 }
                 task(thread, index);
-                if is_past(deadline) {
+                if unchecked_left > 0 {
+                    unchecked_left -= 1;
+                } else if is_past(deadline) {
                     return;
+                } else {
+                    unchecked_left = self.unchecked_tasks;
                 }
             }
         }

@@ -25,7 +25,7 @@ pub(crate) use memory::TOUCH_BYTES;
 pub(super) use multiplier::Multiplier;
 use scratch::{Scratch, Workspace, padded};
 pub use simd::InstructionSet;
-use stages::{Context, Cursor};
+use stages::{Context, Cursor, StageRunner};
 
 use super::{Address, Backend, BufferId, DeviceInfo, Limit, Pass, PassShape, Pick, Progress, Transfers};
 use crate::model::{CacheLayout, Op, Program};
@@ -103,16 +103,17 @@ impl Cpu {
             picks: &self.next_picks,
             failure: &self.failure,
         };
-        context.run_stage(&mut |count, task| {
+        context.run_stage(&mut StageRunner(&mut |size, task| {
             if !self.mid_stage {
-                self.tasks.load(count, threads);
+                self.tasks.load(size.tasks, threads);
+                self.tasks.check_deadline_every(size.tasks_per_check);
             }
             let done = pool.run(&mut self.tasks, deadline, &|thread, index| {
                 task(&mut self.scratch.workspaces[thread].lock().unwrap_or_else(PoisonError::into_inner), index);
             });
             self.mid_stage = !done;
             done
-        })
+        }))
     }
 
     /// Puts the cursor at the start of an op, or at the end if no row is left. The number of rows follows from the place

@@ -42,7 +42,7 @@ impl Context<'_> {
         let columns = padded(op.adaptable().map(|matrix| matrix.columns).fold(1, usize::max));
         let per_task = (TASK_WORK / (LowRank::RANK_STEP * columns)).max(1);
         let runs = self.rows.div_ceil(per_task);
-        runner(op.adaptable().count() * steps * runs, &|_, task| {
+        runner.run(op.adaptable().count() * steps * runs, &|_, task| {
             let part = task / runs / steps;
             let first_rank = task / runs % steps * LowRank::RANK_STEP;
             let matrix = op.adaptable().nth(part).expect("tasks are counted from the matrices");

@@ -23,7 +23,7 @@ impl Context<'_> {
         // Head by head, so that tiles which read the same keys follow one another.
         let task_at = |index: usize| (&tasks[index % tasks.len()], index / tasks.len());
         let count = tasks.len() * self.pass.program.heads(layer).kv;
-        runner(count, &|own, index| {
+        runner.run(count, &|own, index| {
             let (next, next_head) = task_at((index + 1) % count);
             let next_keys = self.cached(layer, next.first_page as usize, next_head, 0);
             let (task, head) = task_at(index);
@@ -152,7 +152,7 @@ impl Context<'_> {
         };
         // Rows with a long context have a partial for every segment, and 16 of them would make too long a task.
         if plan.partials() > self.rows + FEW_PARTIALS {
-            runner(self.rows, &fold_row)
+            runner.run(self.rows, &fold_row)
         } else {
             self.each_row(runner, &fold_row)
         }

@@ -43,7 +43,7 @@ impl Context<'_> {
         if stage >= runs {
             return (stage == runs).then(|| self.finish_inputs(&self.scratch.inputs, consumer, runner));
         }
-        Some(runner(spans.len() * shape.heads, &|own, task| {
+        Some(runner.run(spans.len() * shape.heads, &|own, task| {
             let span = &spans[task / shape.heads];
             let index = task % shape.heads;
             let tokens = stage * most..span.rows.len().min((stage + 1) * most);

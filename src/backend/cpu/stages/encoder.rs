@@ -116,7 +116,7 @@ impl<'a> Context<'a> {
         let task_columns = attention_task_columns(heads);
         let runs = width.div_ceil(task_columns);
         let form = consumer.kind.input_type();
-        runner(self.scratch.query_tiles.len() * runs, &|own, task| {
+        runner.run(self.scratch.query_tiles.len() * runs, &|own, task| {
             let tile = self.scratch.query_tiles[task / runs];
             let first_column = task % runs * task_columns;
             let columns = task_columns.min(width - first_column);

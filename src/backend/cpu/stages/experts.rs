@@ -43,7 +43,7 @@ impl Context<'_> {
     pub(super) fn sort_routes(&self, experts: usize, chosen: usize, runner: &mut StageRunner) -> bool {
         let side = &self.scratch.side;
         let slots = self.rows * chosen;
-        runner(1, &|_, _| {
+        runner.run(1, &|_, _| {
             // SAFETY: the stage has this one task.
             let (routes, firsts, runs, run_count) = unsafe {
                 let firsts = side.first_slots.write(0..experts + 1);
@@ -91,7 +91,7 @@ impl Context<'_> {
     fn each_run(&self, units: usize, runner: &mut StageRunner, work: &RunTask) -> bool {
         // SAFETY: runs were written by the op before.
         let runs = unsafe { self.scratch.side.runs.read(0..self.scratch.side.run_count.read(0..1)[0]) };
-        runner(runs.len() * units, &|own, task| {
+        runner.run(runs.len() * units, &|own, task| {
             let SlotRun { expert, first, end } = runs[task / units];
             work(own, expert as usize, task % units, first as usize..end as usize);
         })

@@ -36,8 +36,24 @@ pub struct Cursor {
 
 pub type Task<'a> = dyn Fn(&mut Workspace, usize) + Sync + 'a;
 
-/// Takes a stage's number of tasks and runs them; returns whether all have run.
-pub type StageRunner<'a> = dyn FnMut(usize, &Task) -> bool + 'a;
+pub struct StageSize {
+    pub tasks: usize,
+    /// How many of them a thread runs between two looks at the clock.
+    pub tasks_per_check: usize,
+}
+
+/// Runs a stage's tasks, and returns whether all have run.
+pub struct StageRunner<'a>(pub &'a mut dyn FnMut(StageSize, &Task) -> bool);
+
+impl StageRunner<'_> {
+    fn run(&mut self, tasks: usize, task: &Task) -> bool {
+        self.run_sized(StageSize { tasks, tasks_per_check: 1 }, task)
+    }
+
+    fn run_sized(&mut self, size: StageSize, task: &Task) -> bool {
+        (self.0)(size, task)
+    }
+}
 
 /// What every task can see.
 pub struct Context<'a> {
@@ -188,7 +204,7 @@ impl Context<'_> {
     /// Runs `work` on each row. A few rows make a task, as one is less work than handing it to a thread.
     fn each_row(&self, runner: &mut StageRunner, work: &Task) -> bool {
         let per_task = self.rows.div_ceil(self.threads).clamp(2, 16);
-        runner(self.rows.div_ceil(per_task), &|own, task| {
+        runner.run(self.rows.div_ceil(per_task), &|own, task| {
             for row in task * per_task..self.rows.min((task + 1) * per_task) {
                 work(own, row);
             }

@@ -13,7 +13,7 @@ impl Context<'_> {
     pub(super) fn normalize_pooled_rows(&self, norm: Norm, runner: &mut StageRunner) -> bool {
         let norm = self.norm(norm);
         let rows = self.pass.batch.outputs.len()..self.scratch.kept_rows.len();
-        runner(rows.len().div_ceil(ROWS_PER_TASK), &|_, task| {
+        runner.run(rows.len().div_ceil(ROWS_PER_TASK), &|_, task| {
             with_simd!(self.set, |s| for row in rows.clone().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
                 // SAFETY: this task owns the row.
                 math::rms_norm(s, norm, unsafe { self.scratch.residual.write(self.row(row)) });
@@ -25,7 +25,7 @@ impl Context<'_> {
         let batch = self.pass.batch;
         let width = self.pass.program.width;
         let runs = width.div_ceil(COLUMNS_PER_TASK);
-        runner(batch.pooled_ranges.len() * runs, &|_, task| {
+        runner.run(batch.pooled_ranges.len() * runs, &|_, task| {
             let range = task / runs;
             let column = task % runs * COLUMNS_PER_TASK;
             let part = |row| run(self.row(row).start + column, COLUMNS_PER_TASK.min(width - column));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Context, StageRunner};
+use super::{Context, StageRunner, StageSize};
 use crate::backend::cpu::input_buffers::InputBuffers;
 use crate::backend::cpu::kernels::math;
 use crate::backend::cpu::kernels::product::{Lanes, strip_product};
@@ -14,6 +14,8 @@ use crate::weights::packed::{Layout, STRIP};
 
 /// Integer multiply-adds that keep a task near 40 µs on one Zen 5 core; float ones count four times.
 const TASK_WORK: usize = 16 << 20;
+/// A small model's tasks take a microsecond in decoding, and reading the clock after each would slow it by 4%.
+const CHECK_WORK: usize = TASK_WORK / 4;
 /// For an encoder. On two Zen 5 cores, MiniLM in Q8_0 ran 9% slower with 24 tokens, and 6% slower with 96.
 const ENCODER_TASK_TOKENS: usize = 48;
 const ENCODER_TASK_WORK: usize = 2 << 20;
@@ -38,7 +40,8 @@ impl Context<'_> {
         let most = (TASK_WORK / per_token).clamp(12, TASK_TOKENS) / 12 * 12;
         let runs = self.rows.div_ceil(most);
         let tokens = self.rows.div_ceil(runs).next_multiple_of(12);
-        runner(units * runs, &|own, task| {
+        let tasks_per_check = (CHECK_WORK / (per_token * tokens)).max(1);
+        runner.run_sized(StageSize { tasks: units * runs, tasks_per_check }, &|own, task| {
             let first = task % runs * tokens;
             work(own, task / runs, first..self.rows.min(first + tokens));
         })
@@ -58,7 +61,7 @@ impl Context<'_> {
         // Each thread still gets several tasks, so that none waits long at the barrier.
         let task_units = (ENCODER_TASK_WORK / (work_per_token * tokens)).min(units * runs / (8 * self.threads)).max(1);
         let tasks_per_run = units.div_ceil(task_units);
-        runner(runs * tasks_per_run, &|own, task| {
+        runner.run(runs * tasks_per_run, &|own, task| {
             let first = task / tasks_per_run * tokens;
             let first_unit = task % tasks_per_run * task_units;
             for unit in first_unit..units.min(first_unit + task_units) {

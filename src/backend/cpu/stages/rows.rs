@@ -83,7 +83,7 @@ impl Context<'_> {
     }
 
     pub(super) fn keep_output_rows(&self, runner: &mut StageRunner) -> bool {
-        runner(1, &|_, _| {
+        runner.run(1, &|_, _| {
             // SAFETY: the stage has this one task.
             let residual = unsafe { self.scratch.residual.write(0..self.row(self.rows).start) };
             for (index, &row) in self.scratch.kept_rows.iter().enumerate() {
@@ -94,7 +94,7 @@ impl Context<'_> {
 
     pub(super) fn sample(&self, runner: &mut StageRunner) -> bool {
         let vocabulary = self.pass.program.vocabulary;
-        runner(self.rows, &|own, row| {
+        runner.run(self.rows, &|own, row| {
             // SAFETY: this task owns the row.
             let logits = unsafe { self.scratch.logits.write(run(row * padded(vocabulary), padded(vocabulary))) };
             logits[vocabulary..].fill(f32::MIN);

@@ -53,7 +53,7 @@ impl Context<'_> {
     pub(super) fn layer_inputs(&self, norm: Norm, table: &TokenTable, runner: &mut StageRunner) -> bool {
         let norm = self.norm(norm);
         let len = table.data.columns;
-        runner(self.rows, &|own, row| {
+        runner.run(self.rows, &|own, row| {
             // SAFETY: this task owns the row.
             let out = unsafe { self.scratch.side.layer_inputs.write(run(row * len, len)) };
             if let Err(error) = table.row(self.token(row), out) {
@@ -109,7 +109,7 @@ impl Context<'_> {
 
     pub(super) fn cap_logits(&self, cap: f32, runner: &mut StageRunner) -> bool {
         let len = self.rows * padded(self.pass.program.vocabulary);
-        runner(len.div_ceil(CAP_TASK_LEN), &|_, task| {
+        runner.run(len.div_ceil(CAP_TASK_LEN), &|_, task| {
             // SAFETY: this task owns these logits.
             let logits = unsafe { self.scratch.logits.write(task * CAP_TASK_LEN..len.min((task + 1) * CAP_TASK_LEN)) };
             with_simd!(self.set, |s| gates::soft_cap(s, logits, cap));
