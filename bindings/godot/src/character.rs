@@ -9,7 +9,7 @@ use godot::prelude::*;
 use serde_json::{Map, Value};
 
 use crate::actions::Actions;
-use crate::conversation::{Conversation, Notice, OpenSession, Order};
+use crate::conversation::{AwaitedSnapshot, Conversation, Notice, Order, Snapshot};
 use crate::engine_node::LanguageEngine;
 use crate::json::{to_json, to_object, to_strings, to_variant};
 use crate::loaded::{Availability, Loaded};
@@ -67,8 +67,6 @@ pub struct LanguageCharacter {
     #[export]
     #[init(val = 2)]
     recalled_facts: u32,
-    /// Those after them were remembered while a restore ran, and outlast it.
-    facts_before_restore: usize,
     had_persona: bool,
     actions: Actions,
     conversation: Conversation,
@@ -249,23 +247,23 @@ impl LanguageCharacter {
         self.engine.as_ref().map(Gd::instance_id_unchecked)
     }
 
-    pub fn session_to_save(&mut self, loaded: &Rc<Loaded>) -> SessionId {
-        self.conversation.session(loaded)
+    pub fn order_snapshot(&mut self) -> AwaitedSnapshot {
+        self.conversation.order_snapshot(self.facts.clone())
+    }
+
+    /// Carries out the calls that no turn or restore holds up, even if its node is paused.
+    pub fn catch_up(&mut self, loaded: &Rc<Loaded>) {
+        self.conversation.session(loaded);
     }
 
     /// Later calls wait until the token is dropped.
     pub fn begin_restore(&mut self, token: &Rc<()>) {
         self.conversation.cancel();
-        self.conversation.add(Order::AwaitRestore(Rc::downgrade(token)));
-        self.facts_before_restore = self.facts.len();
+        self.conversation.add(Order::AwaitRestore { token: Rc::downgrade(token), replaced_facts: self.facts.len() });
     }
 
-    pub fn take_restored(&mut self, session: OpenSession, mut facts: PackedStringArray, token: &Rc<()>) {
-        let restored_facts = facts.len();
-        facts.extend(self.facts.as_slice().iter().skip(self.facts_before_restore).cloned());
-        self.facts = facts;
-        self.facts_before_restore = restored_facts;
-        self.conversation.take_restored(session, token);
+    pub fn take_restored(&mut self, loaded: &Rc<Loaded>, restored: Snapshot, token: &Rc<()>) {
+        self.conversation.take_restored(loaded, restored, token, &mut self.facts);
     }
 
     fn availability(&self) -> Availability {

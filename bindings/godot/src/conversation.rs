@@ -1,5 +1,6 @@
 //! A character's session, and the orders that wait for it. They are carried out one at a time, as they were given.
 
+use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
@@ -24,6 +25,11 @@ impl OpenSession {
     pub fn new(loaded: &Rc<Loaded>, id: SessionId) -> Self {
         Self { loaded: Rc::downgrade(loaded), id }
     }
+
+    /// `None` if it is another engine's.
+    pub fn id_in(&self, loaded: &Rc<Loaded>) -> Option<SessionId> {
+        self.loaded.ptr_eq(&Rc::downgrade(loaded)).then_some(self.id)
+    }
 }
 
 impl Drop for OpenSession {
@@ -35,13 +41,31 @@ impl Drop for OpenSession {
     }
 }
 
+/// All that a save holds of a character.
+pub struct Snapshot {
+    pub session: OpenSession,
+    pub facts: PackedStringArray,
+}
+
+/// Empty until the character has carried out the orders from before the save.
+pub type AwaitedSnapshot = Rc<OnceCell<Result<Snapshot>>>;
+
 pub type Edit = Box<dyn FnOnce(&Engine, SessionId) -> Result<()>>;
 
 pub enum Order {
     Speak(Promise, Box<Turn>),
     Edit(Edit),
-    /// Holds up the later orders for as long as the restore has this token.
-    AwaitRestore(Weak<()>),
+    /// Forks the session for a save, so that no later order changes what is saved.
+    Snapshot {
+        facts: PackedStringArray,
+        awaited: AwaitedSnapshot,
+    },
+    /// Holds up the later orders for as long as the restore has this token. The facts after the first `replaced_facts`
+    /// were remembered while it ran, and outlast it.
+    AwaitRestore {
+        token: Weak<()>,
+        replaced_facts: usize,
+    },
 }
 
 /// What scripts are to be told.
@@ -70,6 +94,14 @@ impl Conversation {
         self.orders.push_back(order);
     }
 
+    /// A save holds completed turns only, so it goes ahead of those that run or wait.
+    pub fn order_snapshot(&mut self, facts: PackedStringArray) -> AwaitedSnapshot {
+        let awaited = AwaitedSnapshot::default();
+        let place = self.place_of_first_turn().unwrap_or(self.orders.len());
+        self.orders.insert(place, Order::Snapshot { facts, awaited: awaited.clone() });
+        awaited
+    }
+
     pub fn refuse(&mut self, promise: Promise, error: &anyhow::Error) {
         self.finished.push_back((promise, failure(error)));
     }
@@ -79,18 +111,34 @@ impl Conversation {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.orders.iter().any(|order| matches!(order, Order::Speak(..)))
+        self.place_of_first_turn().is_some()
     }
 
-    /// The session, once it has all the edits that no turn holds up.
+    fn place_of_first_turn(&self) -> Option<usize> {
+        self.orders.iter().position(|order| matches!(order, Order::Speak(..)))
+    }
+
+    /// The session, after the orders that no turn or restore holds up.
     pub fn session(&mut self, loaded: &Rc<Loaded>) -> SessionId {
-        self.session.take_if(|session| !session.loaded.ptr_eq(&Rc::downgrade(loaded)));
+        self.session.take_if(|session| session.id_in(loaded).is_none());
         let id = self.session.get_or_insert_with(|| OpenSession::new(loaded, loaded.engine.create_session())).id;
-        self.orders.retain(|order| !matches!(order, Order::AwaitRestore(token) if token.strong_count() == 0));
-        while let Some(Order::Edit(edit)) = self.orders.pop_front_if(|order| matches!(order, Order::Edit(_))) {
-            self.said_before_last_reply = None;
-            if let Err(error) = edit(&loaded.engine, id) {
-                godot_warn!("libengine: {error:#}");
+        self.orders.retain(|order| !matches!(order, Order::AwaitRestore { token, .. } if token.strong_count() == 0));
+        while let Some(order) = self.orders.pop_front() {
+            match order {
+                Order::Edit(edit) => {
+                    self.said_before_last_reply = None;
+                    if let Err(error) = edit(&loaded.engine, id) {
+                        godot_warn!("libengine: {error:#}");
+                    }
+                }
+                Order::Snapshot { facts, awaited } => {
+                    let fork = loaded.engine.fork_session(id).map_err(anyhow::Error::from);
+                    let _ = awaited.set(fork.map(|fork| Snapshot { session: OpenSession::new(loaded, fork), facts }));
+                }
+                waiting @ (Order::Speak(..) | Order::AwaitRestore { .. }) => {
+                    self.orders.push_front(waiting);
+                    break;
+                }
             }
         }
         id
@@ -147,8 +195,7 @@ impl Conversation {
     /// Keeps the first turn that has not ended, or else the last one that has, with `shown` as all that was said.
     pub fn interrupt(&mut self, shown: &str, loaded: Option<&Rc<Loaded>>) {
         let session = loaded.map(|loaded| (&loaded.engine, self.session(loaded)));
-        let place = self.orders.iter().position(|order| matches!(order, Order::Speak(..)));
-        if let Some(place) = place
+        if let Some(place) = self.place_of_first_turn()
             && let Some(Order::Speak(promise, turn)) = self.orders.remove(place)
         {
             self.finished.push_back((promise, cancelled(shown)));
@@ -162,15 +209,38 @@ impl Conversation {
         }
     }
 
-    /// The session takes the place of the one before, and the orders from before its restore no longer apply.
-    pub fn take_restored(&mut self, session: OpenSession, token: &Rc<()>) {
-        let is_its_own = |order: &Order| matches!(order, Order::AwaitRestore(own) if own.ptr_eq(&Rc::downgrade(token)));
-        let Some(place) = self.orders.iter().position(is_its_own) else { return };
-        self.session = Some(session);
+    /// Puts what was restored in place of the session and of the character's `facts`, also for the saves that wait.
+    pub fn take_restored(
+        &mut self,
+        loaded: &Rc<Loaded>,
+        restored: Snapshot,
+        token: &Rc<()>,
+        facts: &mut PackedStringArray,
+    ) {
+        // A save from before the restore still needs the old session.
+        self.session(loaded);
+        let own_token = Rc::downgrade(token);
+        let own_order = self.orders.iter().enumerate().find_map(|(place, order)| match order {
+            Order::AwaitRestore { token, replaced_facts } if token.ptr_eq(&own_token) => Some((place, *replaced_facts)),
+            _ => None,
+        });
+        let Some((place, replaced)) = own_order else { return };
+        self.orders.drain(..=place);
         self.said_before_last_reply = None;
-        for order in self.orders.drain(..=place) {
-            if let Order::Speak(promise, _) = order {
-                self.finished.push_back((promise, cancelled("")));
+        let Snapshot { session, facts: restored_facts } = restored;
+        self.session = Some(session);
+
+        let after_restore = |facts: &PackedStringArray| -> PackedStringArray {
+            restored_facts.as_slice().iter().chain(facts.as_slice().iter().skip(replaced)).cloned().collect()
+        };
+        *facts = after_restore(facts);
+        for order in &mut self.orders {
+            match order {
+                Order::Snapshot { facts, .. } => *facts = after_restore(facts),
+                Order::AwaitRestore { replaced_facts, .. } => {
+                    *replaced_facts = restored_facts.len() + replaced_facts.saturating_sub(replaced);
+                }
+                Order::Speak(..) | Order::Edit(_) => {}
             }
         }
     }

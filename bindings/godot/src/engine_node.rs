@@ -167,7 +167,7 @@ impl LanguageEngine {
     /// into [method FileAccess.store_var]. With KV the save is far larger, and the next replies start sooner.
     #[func]
     fn save_characters(&mut self, characters: AnyArray, #[opt(default = false)] with_kv: bool) -> Signal {
-        let work = self.own_characters(&characters).map(|characters| Work::Save { characters, with_kv });
+        let work = self.own_characters(&characters).map(|characters| Work::save(characters, with_kv));
         self.add_job(work)
     }
 

@@ -1,6 +1,6 @@
 //! An engine node's own requests: lone replies, embeddings, saves and restores.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::actions::NOT_COMPLETED;
 use crate::character::LanguageCharacter;
-use crate::conversation::OpenSession;
+use crate::conversation::{AwaitedSnapshot, OpenSession, Snapshot};
 use crate::loaded::{Availability, Loaded};
 use crate::promise::{Promise, failure, result_of, success};
 use crate::recall::embedding_request;
@@ -23,8 +23,14 @@ const FACTS: &str = "facts";
 pub enum Work {
     Generate(Map<String, Value>),
     Embed(String),
-    Save { characters: Vec<Gd<LanguageCharacter>>, with_kv: bool },
+    Save(Save),
     Restore { bytes: Vec<u8>, restore: Restore },
+}
+
+pub struct Save {
+    characters: Vec<Gd<LanguageCharacter>>,
+    snapshots: Vec<AwaitedSnapshot>,
+    with_kv: bool,
 }
 
 pub struct Restore {
@@ -37,11 +43,16 @@ pub struct Restore {
 /// How to make a result of a completion.
 enum Expected {
     Reply(Wanted),
-    Save { facts: VarArray },
+    Save(Save),
     Restore(Restore),
 }
 
 impl Work {
+    pub fn save(mut characters: Vec<Gd<LanguageCharacter>>, with_kv: bool) -> Self {
+        let snapshots = characters.iter_mut().map(|character| character.bind_mut().order_snapshot()).collect();
+        Self::Save(Save { characters, snapshots, with_kv })
+    }
+
     pub fn restore(mut characters: Vec<Gd<LanguageCharacter>>, saved: &VarDictionary) -> Result<Self> {
         let read = || {
             let bytes = saved.get(SESSIONS)?.try_to::<PackedByteArray>().ok()?;
@@ -67,21 +78,49 @@ impl Work {
         match self {
             Self::Generate(fields) => submit(loaded.read_request(fields, Purpose::Alone)?),
             Self::Embed(text) => submit(embedding_request(engine, text)),
-            Self::Save { characters, with_kv } => {
-                let mut sessions = Vec::new();
-                let mut facts = VarArray::new();
-                for mut character in characters {
-                    ensure!(character.is_instance_valid(), "a character was freed before it could be saved");
-                    let mut character = character.bind_mut();
-                    sessions.push(character.session_to_save(loaded));
-                    facts.push(&character.facts.to_variant());
-                }
-                Ok((engine.submit_save(&sessions, with_kv, None)?, Expected::Save { facts }))
-            }
+            Self::Save(save) => Ok((save.submit(loaded)?, Expected::Save(save))),
             Self::Restore { bytes, restore } => {
                 Ok((engine.submit_restore(Saved::Bytes(bytes))?, Expected::Restore(restore)))
             }
         }
+    }
+}
+
+impl Save {
+    /// Takes the snapshots that no restore holds up. Returns whether none is left to wait for.
+    fn take_snapshots(&mut self, loaded: &Rc<Loaded>) -> bool {
+        let mut has_all = true;
+        for (character, snapshot) in self.characters.iter_mut().zip(&self.snapshots) {
+            if snapshot.get().is_none() && character.is_instance_valid() {
+                character.bind_mut().catch_up(loaded);
+                has_all &= snapshot.get().is_some();
+            }
+        }
+        has_all
+    }
+
+    fn snapshots(&self) -> Result<Vec<&Snapshot>> {
+        let mut snapshots = Vec::new();
+        for awaited in &self.snapshots {
+            let taken = awaited.get().context("a character was freed before it could be saved")?;
+            snapshots.push(taken.as_ref().map_err(|error| anyhow!("{error:#}"))?);
+        }
+        Ok(snapshots)
+    }
+
+    fn submit(&self, loaded: &Rc<Loaded>) -> Result<RequestId> {
+        let mut sessions = Vec::new();
+        for snapshot in self.snapshots()? {
+            let id = snapshot.session.id_in(loaded);
+            sessions.push(id.context("a character was given another engine before it could be saved")?);
+        }
+        Ok(loaded.engine.submit_save(&sessions, self.with_kv, None)?)
+    }
+
+    fn complete(&self, completion: Completion) -> Result<VarDictionary> {
+        let done = completion.into_result()?;
+        let facts: VarArray = self.snapshots()?.iter().map(|snapshot| snapshot.facts.to_variant()).collect();
+        Ok(saved(&done.saved, &facts))
     }
 }
 
@@ -96,7 +135,7 @@ impl Restore {
         }
         for ((mut character, session), facts) in self.characters.into_iter().zip(sessions).zip(self.facts) {
             if character.is_instance_valid() {
-                character.bind_mut().take_restored(session, facts, &self.token);
+                character.bind_mut().take_restored(loaded, Snapshot { session, facts }, &self.token);
             }
         }
         Ok(())
@@ -110,8 +149,8 @@ fn check_count(saved: usize, given: usize) -> Result<()> {
 
 #[derive(Default)]
 pub struct Jobs {
-    /// They wait for the model, or behind a save that waits for a restore.
-    unsubmitted: VecDeque<(Promise, Work)>,
+    /// They wait for the model, or for a restore.
+    unsubmitted: Vec<(Promise, Work)>,
     running: HashMap<RequestId, (Promise, Expected)>,
     refused: Vec<(Promise, VarDictionary)>,
 }
@@ -121,7 +160,7 @@ impl Jobs {
         let promise = Promise::new();
         let signal = promise.signal();
         match work {
-            Ok(work) => self.unsubmitted.push_back((promise, work)),
+            Ok(work) => self.unsubmitted.push((promise, work)),
             Err(error) => self.refused.push((promise, failure(error))),
         }
         // At once, so that a save holds the characters as they are now.
@@ -147,9 +186,7 @@ impl Jobs {
         let (promise, expected) = self.running.remove(&completion.id)?;
         let result = match expected {
             Expected::Reply(wanted) => result_of(&completion, wanted),
-            Expected::Save { facts } => {
-                completion.into_result().map_or_else(failure, |done| saved(&done.saved, &facts))
-            }
+            Expected::Save(save) => save.complete(completion).unwrap_or_else(failure),
             Expected::Restore(restore) => restore.complete(completion, loaded).map_or_else(failure, |()| success()),
         };
         Some((promise, result))
@@ -157,11 +194,16 @@ impl Jobs {
 
     fn submit_all(&mut self, availability: &Availability) {
         let Some(loaded) = availability.as_ref().map(Option::as_ref).transpose() else { return };
-        while let Some((promise, work)) = self.unsubmitted.pop_front() {
-            // It would save the characters as they were before the restore.
-            let is_restoring = || self.running.values().any(|(_, expected)| matches!(expected, Expected::Restore(_)));
-            if matches!(work, Work::Save { .. }) && is_restoring() {
-                return self.unsubmitted.push_front((promise, work));
+        for (promise, mut work) in std::mem::take(&mut self.unsubmitted) {
+            let must_wait = match &mut work {
+                Work::Generate(_) | Work::Embed(_) => false,
+                Work::Save(save) => loaded.is_ok_and(|loaded| !save.take_snapshots(loaded)),
+                // One at a time, so that they end in the order of their calls.
+                Work::Restore { .. } => self.running.values().any(|(_, other)| matches!(other, Expected::Restore(_))),
+            };
+            if must_wait {
+                self.unsubmitted.push((promise, work));
+                continue;
             }
             let submitted = loaded.map_err(|error| anyhow!("{error}")).and_then(|loaded| work.submit(loaded));
             match submitted {

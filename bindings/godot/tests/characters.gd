@@ -51,6 +51,10 @@ func roles(character):
 	return character.get_messages().map(func(message): return message.role)
 
 
+func texts(character):
+	return character.get_messages().map(func(message): return message.content)
+
+
 func test_a_question_waits_for_the_load_and_its_answer_comes_in_pieces():
 	var character = new_character(20)
 	var pieces = []
@@ -96,7 +100,7 @@ func test_an_interrupt_keeps_what_was_shown_whenever_it_comes():
 		character.interrupt("The—")
 		character.text_received.connect(func(text): check(false, "late text: " + text))
 		await frames(3)
-		same(character.get_messages().map(func(message): return message.content), [QUESTION, "The—"])
+		same(texts(character), [QUESTION, "The—"])
 		check(not character.is_busy(), "it has stopped")
 
 
@@ -209,6 +213,60 @@ func test_calls_made_during_a_restore_follow_it():
 	same(twin.engine, null)
 	twin.engine = engine
 	same((await twin.ask("Hi")).error, "")
+
+
+func test_a_save_holds_each_character_as_it_was_at_the_call():
+	var old = new_character()
+	old.hear("Old")
+	old.remember("Old")
+	var saved = (await engine.save_characters([old])).saved
+	for change in ["free", "forget"]:
+		for is_saved_too in [false, true]:
+			var restored = new_character()
+			var other = new_character()
+			other.hear("Before")
+			engine.restore_characters([restored], saved)
+			restored.remember("Before")
+			var saving = engine.save_characters([other, restored] if is_saved_too else [other])
+			restored.hear("After")
+			restored.remember("After")
+			if change == "free":
+				other.free()
+			else:
+				other.set_messages([])
+				other.remember("After")
+			var expected = [[["Before"], []], [["Old"], ["Old", "Before"]]]
+			same(await contents(await saving), expected if is_saved_too else expected.slice(0, 1))
+
+
+func test_saves_and_restores_keep_their_order_while_the_model_loads():
+	var old = new_character()
+	old.hear("Old")
+	var saved = (await engine.save_characters([old])).saved
+	var character = new_character()
+	character.engine = new_engine(engine.model)
+	var saves = {}
+	for moment in ["First", "Second", "Third"]:
+		character.hear(moment)
+		character.remember(moment)
+		character.engine.save_characters([character]).connect(func(result): saves[moment] = result)
+		character.set_messages([])
+		character.engine.restore_characters([character], saved)
+	while saves.size() < 3:
+		await frames(1)
+	same(await contents(saves.First), [[["First"], ["First"]]])
+	same(await contents(saves.Second), [[["Old", "Second"], ["Second"]]])
+	same(await contents(saves.Third), [[["Old", "Third"], ["Third"]]])
+	character.engine.queue_free()
+
+
+## For each character in the result of a save, the texts of its messages and its facts.
+func contents(result):
+	if result.error:
+		return [result.error]
+	var twins = result.saved.facts.map(func(_facts): return new_character())
+	await engine.restore_characters(twins, result.saved)
+	return twins.map(func(twin): return [texts(twin), Array(twin.facts)])
 
 
 func test_the_nearest_facts_reach_the_model():
