@@ -8,7 +8,7 @@ use godot::classes::notify::NodeNotification;
 use godot::prelude::*;
 use serde_json::{Map, Value};
 
-use crate::actions::Actions;
+use crate::actions::{Actions, NOT_COMPLETED};
 use crate::conversation::{AwaitedSnapshot, Conversation, Notice, Order, Snapshot};
 use crate::engine_node::LanguageEngine;
 use crate::json::{to_json, to_object, to_strings, to_variant};
@@ -204,7 +204,11 @@ impl LanguageCharacter {
     #[func]
     fn set_messages(&mut self, messages: AnyArray) {
         let messages: Result<Vec<Value>> = messages.iter_shared().map(|message| to_json(&message)).collect();
-        let edit = move |engine: &Engine, session| Ok(engine.set_session_messages(session, messages?)?);
+        let edit = move |engine: &Engine, session: SessionId| -> Result<()> {
+            engine.set_session_messages(session, messages?)?;
+            // The list may have been read while an action ran.
+            Ok(engine.answer_open_calls(session, NOT_COMPLETED)?)
+        };
         self.conversation.add(Order::Edit(Box::new(edit)));
     }
 

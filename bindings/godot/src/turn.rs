@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
 use anyhow::Result;
-use engine::{Completion, Engine, Event, Finish, Reply, Role, SessionId, ToolCall};
+use engine::{Completion, Engine, Event, Finish, Prompt, Reply, Request, Role, SessionId, ToolCall};
 use engine_wire::{Purpose, Wanted};
 use godot::prelude::*;
 use serde_json::{Map, Value, json};
@@ -63,7 +63,39 @@ enum CallState {
 struct Submission {
     loaded: Weak<Loaded>,
     session: SessionId,
-    turns_before: usize,
+    undo: Undo,
+}
+
+/// How to take back a reply that the engine has finished, but that scripts have not yet been given.
+enum Undo {
+    Rewind {
+        turns: usize,
+    },
+    /// The reply replaces or continues the last message, which a rewind does not bring back.
+    SetMessages(Vec<Value>),
+}
+
+impl Undo {
+    fn before(request: &Request, engine: &Engine, session: SessionId) -> Result<Self> {
+        let continues_by_variable =
+            matches!(&request.prompt, Prompt::Chat(chat) if chat.variables.contains_key("continue_final_message"));
+        if request.regenerate || request.continue_final_message || continues_by_variable {
+            return Ok(Self::SetMessages(engine.session_info(session)?.messages));
+        }
+        Ok(Self::Rewind { turns: engine.session_status(session)?.turns })
+    }
+
+    fn apply(self, engine: &Engine, session: SessionId) -> Result<()> {
+        match self {
+            Self::Rewind { turns } => {
+                if engine.session_status(session)?.turns > turns {
+                    engine.rewind_session(session, turns)?;
+                }
+            }
+            Self::SetMessages(messages) => engine.set_session_messages(session, messages)?,
+        }
+        Ok(())
+    }
 }
 
 pub struct Turn {
@@ -109,17 +141,14 @@ impl Turn {
 
     /// The session forgets the running reply, and no call is left without a result.
     pub fn cancel(self) {
-        let Some(Submission { loaded, session, turns_before }) = self.submission else { return };
+        let Some(Submission { loaded, session, undo }) = self.submission else { return };
         let Some(loaded) = loaded.upgrade() else { return };
         // These edits fail only on an engine that has stopped.
         match self.stage {
             Stage::New | Stage::Recalling(_) | Stage::AboutToReply => {}
             Stage::Replying(reply, _) => {
                 drop(reply);
-                // The engine may have finished a reply that scripts have not yet been given.
-                if loaded.engine.session_status(session).is_ok_and(|status| status.turns > turns_before) {
-                    let _ = loaded.engine.rewind_session(session, turns_before);
-                }
+                let _ = undo.apply(&loaded.engine, session);
             }
             Stage::Acting(acting) => {
                 if let CallState::Started(result) = acting.first_call {
@@ -177,6 +206,10 @@ impl Turn {
                         let mut reply = result_of(&completion, *wanted);
                         reply.set("text", self.text.as_str());
                         if !has_sound_calls(&completion) {
+                            // Its whole calls stay in the history.
+                            if !completion.tool_calls.is_empty() {
+                                loaded.engine.answer_open_calls(session, NOT_COMPLETED)?;
+                            }
                             return Ok(Progress::Finished(reply));
                         }
                         let calls = completion.tool_calls.into();
@@ -218,8 +251,8 @@ impl Turn {
         request.session = Some(session);
         request.after_tool_results |= self.replies > 0;
         let wanted = Wanted::by(&request);
-        let turns_before = loaded.engine.session_status(session)?.turns;
-        self.submission = Some(Submission { loaded: Rc::downgrade(loaded), session, turns_before });
+        let undo = Undo::before(&request, &loaded.engine, session)?;
+        self.submission = Some(Submission { loaded: Rc::downgrade(loaded), session, undo });
         self.stage = Stage::Replying(loaded.engine.stream(request)?, wanted);
         self.replies += 1;
         self.reply_offset = self.text.len();
@@ -227,7 +260,7 @@ impl Turn {
     }
 }
 
-/// A reply that was cut short is not acted on.
+/// A reply that was cut short, or that does not fit its schema, is not acted on.
 fn has_sound_calls(completion: &Completion) -> bool {
     completion.finish == Finish::EndToken && !completion.tool_calls.is_empty()
 }

@@ -1,25 +1,11 @@
-## The nodes, on the chat model and the embedding model that the command line names.
-extends "suite.gd"
+## The nodes, as a script uses them.
+extends "character_suite.gd"
 
 const QUESTION = "What is the capital of France?"
 ## What transformers answers, in tests/fixtures/smollm2.json.
 const ANSWER = "The capital of France is Paris."
 const NOT_COMPLETED = "The call was not completed."
 const MUST_ACT = {"tool_choice": "required", "parallel_tool_calls": false, "max_tokens": 40}
-
-var engine
-var encoder
-
-
-## A script's own callbacks must not take the place of the node's work.
-class Scripted:
-	extends LanguageCharacter
-
-	func _ready():
-		temperature = 0.0
-
-	func _process(_delta):
-		pass
 
 
 class Shop:
@@ -32,27 +18,6 @@ class Shop:
 	func sell():
 		sales += 1
 		await never
-
-
-func set_up():
-	engine = new_engine(LanguageModel.from_path(OS.get_cmdline_user_args()[0]))
-	encoder = new_engine(LanguageModel.from_path(OS.get_cmdline_user_args()[1]))
-
-
-func new_character(max_tokens = 4):
-	var character = Scripted.new()
-	character.engine = engine
-	character.max_tokens = max_tokens
-	add_child(character)
-	return character
-
-
-func roles(character):
-	return character.get_messages().map(func(message): return message.role)
-
-
-func texts(character):
-	return character.get_messages().map(func(message): return message.content)
 
 
 func test_a_question_waits_for_the_load_and_its_answer_comes_in_pieces():
@@ -141,14 +106,28 @@ func test_no_call_is_left_without_a_result():
 	await character.action_called
 	await frames(2)
 	var saved = (await engine.save_characters([character])).saved
+	var copy = new_character()
+	copy.set_messages(character.get_messages())
 	character.cancel()
 	var twin = new_character()
 	await engine.restore_characters([twin], saved)
-	for each in [character, twin]:
+	for each in [character, twin, copy]:
 		each.remove_action("wait")
 		same((await each.ask("Well?")).error, "")
 		same(roles(each), ["user", "assistant", "tool", "user", "assistant"])
 	character.queue_free()
+
+	# One call is shorter than 40 tokens. Only the check at the end finds that no list fits `twice`.
+	var cut = {"tool_choice": "required", "min_tokens": 40, "max_tokens": 40}
+	var twice = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+	twice.merge({"contains": true, "maxContains": 1})
+	for case in [[cut, [1]], [MUST_ACT, twice]]:
+		var idle = new_character()
+		idle.add_action("wait", "Wait.", {"ones": case[1]}, func(_ones): check(false, "it has run"))
+		await idle.ask_with("Wait.", case[0])
+		var results = idle.get_messages()[1].tool_calls.map(func(_call): return NOT_COMPLETED)
+		check(not results.is_empty(), "the reply has a whole call")
+		same(texts(idle).slice(2), results)
 
 
 func test_the_history_agrees_with_what_an_action_has_done():
@@ -194,6 +173,25 @@ func test_a_late_cancel_or_interrupt_changes_no_other_turn():
 	character.persona = ""
 	await character.ask("Three")
 	same(roles(character)[0], "user")
+
+
+func test_a_late_cancel_brings_back_a_reply_that_was_replaced_or_continued():
+	var continuing = {"continue_final_message": true}
+	for settings in [{"regenerate": true}, continuing, {"template_variables": continuing}]:
+		var character = new_character()
+		await character.ask_with("One", {"choices": ["No"]})
+		var before = character.get_messages()
+		engine.set_paused(true)
+		character.ask_with("", settings.merged({"choices": ["Yes"]}))
+		await frames(3)
+		character.process_mode = PROCESS_MODE_DISABLED
+		await frames(1)
+		engine.set_paused(false)
+		while character.is_busy() and character.get_messages() == before:
+			await frames(1)
+		check(character.is_busy(), "the script has not been told")
+		character.cancel()
+		same(character.get_messages(), before)
 
 
 func test_calls_made_during_a_restore_follow_it():
@@ -258,15 +256,6 @@ func test_saves_and_restores_keep_their_order_while_the_model_loads():
 	same(await contents(saves.Second), [[["Old", "Second"], ["Second"]]])
 	same(await contents(saves.Third), [[["Old", "Third"], ["Third"]]])
 	character.engine.queue_free()
-
-
-## For each character in the result of a save, the texts of its messages and its facts.
-func contents(result):
-	if result.error:
-		return [result.error]
-	var twins = result.saved.facts.map(func(_facts): return new_character())
-	await engine.restore_characters(twins, result.saved)
-	return twins.map(func(twin): return [texts(twin), Array(twin.facts)])
 
 
 func test_the_nearest_facts_reach_the_model():
