@@ -67,6 +67,25 @@ static class ToolTests
             Check(engine.Stats().Sessions == 0);
         });
 
+        await Test("a result whose properties do not hold its value is a number or an error", async () =>
+        {
+            async Task<string> Written(object value) =>
+                (await engine.RunToolsAsync(Asking(), Only(() => value))).Calls[0].Text;
+            const string Large = "170141183460469231731687303715884105727";
+            Same(await Written(BigInteger.Parse(Large)), Large);
+            Same(await Written(new object[] { (nint)(-1), (nuint)2 }), "[-1, 2]");
+            // .NET Standard cannot name the others, and Mono lacks them.
+            if (Type.GetType("Mono.Runtime") != null) return;
+            static object Parsed(string type, string text) =>
+                Type.GetType(type, true)!.GetMethod("Parse", [typeof(string)])!.Invoke(null, [text])!;
+            Same(await Written(Parsed("System.Int128", $"-{Large}")), $"-{Large}");
+            Same(await Written(Parsed("System.UInt128", Large)), Large);
+            object[] halves = [.. new[] { "0.1", "-Infinity", "NaN" }.Select(text => Parsed("System.Half", text))];
+            Same(await Written(halves), "[0.1, null, null]");
+            object element = Activator.CreateInstance(Type.GetType("System.Text.Json.JsonElement, System.Text.Json")!)!;
+            Check((await Throws<ArgumentException>(() => Written(element))).Message.Contains("JsonElement"));
+        });
+
         await Test("functions may be async, and run in order in the caller's context", () => MainThread.Run(async () =>
         {
             int main = Environment.CurrentManagedThreadId, count = 0;
@@ -154,6 +173,18 @@ static class ToolTests
             error = await Throws<ReplyException>(() => engine.RunToolsAsync(request, Only(() => Check(false))));
             Check(error is { Fault: ReplyFault.Cut, Calls.Count: 0 });
             await CheckGoesOn(cut, Stopped);
+        });
+
+        await Test("a first call that is cut short, and a pin, are errors", async () =>
+        {
+            var request = Asking();
+            request.MaxTokens = 3;
+            var error = await Throws<ReplyException>(() => engine.RunToolsAsync(request, Only(() => Check(false))));
+            Check(error is { Fault: ReplyFault.Cut, Completion: { Text: "", ToolCalls.Count: 0 } });
+            request = Asking();
+            request.Pin = true;
+            var refusal = await Throws<ArgumentException>(() => engine.RunToolsAsync(request, Only(() => 1)));
+            Check(refusal.Message.Contains("leave Pin out"));
         });
 
         await Test("later rounds keep the template's variables, and repeat no message", async () =>

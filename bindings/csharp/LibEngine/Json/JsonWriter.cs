@@ -45,8 +45,21 @@ namespace LibEngine
                 IConvertible number => number.ToString(CultureInfo.InvariantCulture),
                 IDictionary map => WriteObject(Entries(map), depth),
                 IEnumerable items => WriteArray(items, depth),
-                // Their public properties do not hold their values.
-                _ when value.GetType().FullName is "System.Text.Json.JsonElement" or "System.Numerics.BigInteger" =>
+                _ => WriteByTypeName(value, depth),
+            };
+        }
+
+        /// <summary>
+        /// For types whose public properties do not hold their values. .NET Standard lacks most of them.
+        /// </summary>
+        static string WriteByTypeName(object value, int depth)
+        {
+            return value.GetType().FullName switch
+            {
+                "System.Int128" or "System.UInt128" or "System.Numerics.BigInteger" => Format(value, "D"),
+                "System.IntPtr" or "System.UIntPtr" => value.ToString(),
+                "System.Half" => Write(float.Parse(Format(value, "R"), CultureInfo.InvariantCulture), depth),
+                "System.Text.Json.JsonElement" or "System.Text.Json.JsonDocument" =>
                     throw new ArgumentException($"a {value.GetType()} cannot be written as JSON; give it as a string"),
                 _ => WriteObject(Member.ValuesOf(value), depth),
             };
