@@ -171,6 +171,21 @@ func TestTheCallsOfACutReplyAreNotRun(t *testing.T) {
 	endsWithResults(t, session, noResult)
 }
 
+func TestACutReplyWithNoTextIsAnError(t *testing.T) {
+	session := newSession(t)
+	err := failure(session.RunTools(t.Context(), neverRun[capital](t), oneCall(WithMaxTokens(3))...))
+	is(t, err, ErrCut)
+	cut := as[*ReplyError](t, err).Completion
+	same(t, cut.Text == "" && len(cut.ToolNames) == 0, true)
+	endsWithResults(t, session)
+}
+
+func TestTheLoopRefusesAPin(t *testing.T) {
+	err := failure(engine.RunTools(t.Context(), neverRun[capital](t), oneCall(WithPin(true))...))
+	is(t, err, ErrInvalidArgument)
+	mentions(t, err, "leave WithPin out")
+}
+
 func TestTheRoundsAreLimited(t *testing.T) {
 	session, loop := newSession(t), tour(sunny)
 	loop.MaxRounds = 1

@@ -80,6 +80,16 @@ static class ParseTests
             Check(request.JsonSchema == null);
         });
 
+        await Test("a session's tools do not take the place of the answer", async () =>
+        {
+            using var session = engine.CreateSession(new Request { Tools = [new Tool("wave", "", () => 1)] });
+            var request = Saying("7");
+            request.LogitBias = new Dictionary<uint, float> { [Tiny.TokenOf('<')] = 100, [Tiny.EndToken] = 100 };
+            request.ParallelToolCalls = false;
+            Check(await session.ParseAsync<int>(request) == 7);
+            Check((await session.GenerateAsync(request)).ToolCalls.Count == 1);
+        });
+
         await Test("classes, structs and recursive records are read", async () =>
         {
             var route = await Read<Route>("""{"Stops": [{"X": 1.5, "höhe": -2}], "Note": null}""");

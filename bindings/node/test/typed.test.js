@@ -52,6 +52,14 @@ test("parse gives the schema's output, on an engine and in a session", async (co
   assert.equal(session.message(-1).text, "7");
 });
 
+test("a session's tools do not take the place of the answer that parse asks for", async (context) => {
+  const session = open(context);
+  session.configure({ tools: [{ type: "function", function: { name: "rest" } }] });
+  const eager = { ...brief, logitBias: { [END_TOKEN]: 1000, [tokenOf("<")]: 500 } };
+  assert.equal(await session.parse(z.literal(7), eager), 7);
+  assert.deepEqual((await session.generate({ ...eager, jsonSchema: { const: 7 } })).toolNames, ["rest"]);
+});
+
 test("an object has only its listed properties, unless its schema asks for others", async () => {
   const more = { ...brief, logitBias: { [tokenOf(",")]: 1000 }, maxTokens: 20 };
   const one = { a: z.literal(1) };
