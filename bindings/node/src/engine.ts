@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
+import { isMainThread } from "node:worker_threads";
 import koffi from "koffi";
-import { createOwned } from "./cleanup.js";
+import { createOwned, createOwnedOnPool } from "./cleanup.js";
 import { Dispatcher } from "./dispatcher.js";
 import { fetchModel, type FetchSettings } from "./hub.js";
 import { chooseLogger, registerLogger } from "./log.js";
@@ -15,6 +16,7 @@ import type { Gpu, Info, Options, Plan, Request, Stats, Tier } from "./types.js"
 import type { Workers } from "./workers.js";
 
 const LOAD_POLL_MS = 5;
+const PROGRESS_CALLBACK = koffi.pointer(koffi.proto("uint32_t", ["void *", "float"]));
 
 export interface ModelSettings extends Options, FetchSettings {
   /** In place of `model`. It implies `modelReadOnce`. */
@@ -48,7 +50,7 @@ async function withOptions<T>(settings: ModelSettings, load: (raw: marshal.Raw) 
   options.model &&= await fetchModel(options.model, { signal, onDownload, logger });
   options.draftModel &&= await fetchModel(options.draftModel, { signal, onDownload, logger });
   const raw = { ...marshal.encodeOptions(options), workers: workers?.handle ?? 0 };
-  return reading(modelReader, raw, () => load(raw));
+  return reading({ modelReader, signal }, raw, () => load(raw));
 }
 
 function checkDuty(percent: number): number {
@@ -80,10 +82,38 @@ interface Loaded {
   onLog?: Address;
 }
 
-function startLoad(options: marshal.Raw, { modelBytes, logger }: ModelSettings): Loaded {
-  const onLog = logger && registerLogger(logger);
+/** Runs a whole load as one call on Node's thread pool. */
+async function loadOnPool(options: marshal.Raw, { signal, onProgress }: LoadSettings): Promise<number> {
+  const thrown: unknown[] = [];
+  const report = (_: unknown, loaded: number) => {
+    try {
+      signal?.throwIfAborted();
+      onProgress?.(loaded);
+      return 0;
+    } catch (error) {
+      thrown.push(error);
+      return 1;
+    }
+  };
+  const callback = koffi.register(report, PROGRESS_CALLBACK);
   try {
-    const handle = createOwned("engine_create_async", { ...options, on_log: onLog ?? null });
+    return await createOwnedOnPool({ ...options, on_progress: callback });
+  } catch (error) {
+    throw thrown.length ? thrown[0] : error;
+  } finally {
+    koffi.unregister(callback);
+  }
+}
+
+async function startLoad(options: marshal.Raw, settings: LoadSettings): Promise<Loaded> {
+  const { modelBytes, modelReader, logger } = settings;
+  const onLog = logger && registerLogger(logger);
+  options = { ...options, on_log: onLog ?? null };
+  try {
+    // A worker can be called only within a call on the pool (see cleanup.ts). The main thread must not be, as
+    // `process.exit` waits for the pool without answering.
+    const needsPool = modelReader && !isMainThread;
+    const handle = needsPool ? await loadOnPool(options, settings) : createOwned("engine_create_async", options);
     return { handle, modelBytes, onLog };
   } catch (error) {
     if (onLog) koffi.unregister(onLog);
@@ -116,9 +146,10 @@ export class Engine extends Requester {
   static async create({ onProgress, ...given }: LoadSettings): Promise<Engine> {
     const backgroundDutyPercent = checkDuty(given.backgroundDutyPercent ?? 100);
     const settings = { ...given, backgroundDutyPercent, logger: chooseLogger(given.logger) };
-    const engine = await withOptions(settings, (options) =>
-      new Engine(startLoad(options, settings)).#awaitLoad({ signal: settings.signal, onProgress }),
-    );
+    const engine = await withOptions(settings, async (options) => {
+      const loaded = await startLoad(options, { ...settings, onProgress });
+      return new Engine(loaded).#awaitLoad({ signal: settings.signal, onProgress });
+    });
     if (settings.modelReadOnce) delete engine.#loaded.modelBytes;
     return engine;
   }

@@ -129,9 +129,16 @@ export async function callAsync<Outputs = []>(name: FunctionName, ...inputs: unk
   }
 }
 
-/** The same without queueing, for the one wait that each busy engine has. */
+/** The same without queueing, for the one long call that each busy engine has. */
 export async function callOnPool<Outputs = []>(name: FunctionName, ...inputs: unknown[]): Promise<Outputs> {
   const boxes = prepare(name, inputs);
   const status = await promisify(functions[name].async)(...inputs, ...boxes);
   return conclude(status as number, boxes);
+}
+
+/** `callInto` on Node's thread pool. */
+export async function callIntoOnPool(output: Address, name: FunctionName, ...inputs: unknown[]): Promise<void> {
+  const [, error] = prepare(name, inputs);
+  const status = await promisify(functions[name].async)(...inputs, output, error);
+  conclude(status as number, [error]);
 }

@@ -15,12 +15,17 @@ const CALLBACK = koffi.pointer(koffi.proto("int64_t", ["void *", "uint64_t", "vo
  * Runs a load that reads from any reader, and that must have ended when `load` settles. Each read waits for the event
  * loop, so a later one could hold up a step for as long as a script runs, or for good as the process exits.
  */
-export async function reading<T>(reader: ModelReader | undefined, raw: Raw, load: () => Promise<T>): Promise<T> {
+export async function reading<T>(
+  { modelReader: reader, signal }: { modelReader?: ModelReader; signal?: AbortSignal },
+  raw: Raw,
+  load: () => Promise<T>,
+): Promise<T> {
   if (!reader) return load();
   raw.model_byte_count = fitting("modelReader.byteCount", "uint64_t", reader.byteCount);
   raw.model_read_once = 1;
   let cause: unknown;
   const read = (_: unknown, offset: number, buffer: Address, length: number) => {
+    if (signal?.aborted) return -1;
     try {
       // The reader never sees the library's memory, which lasts only for this call.
       const [data, count] = bytes("what modelReader.read gives", reader.read(offset, length));
@@ -36,6 +41,7 @@ export async function reading<T>(reader: ModelReader | undefined, raw: Raw, load
   try {
     return await load();
   } catch (error) {
+    signal?.throwIfAborted();
     if (error instanceof EngineError && cause !== undefined) error.cause = cause;
     throw error;
   } finally {

@@ -49,3 +49,11 @@ for (const ending of ["returns", "throws", "is terminated in a reply", "is termi
     await eventually(() => threadCount() <= before, "the engine's threads have outlived their worker");
   });
 }
+
+test("a worker loads through a reader, and can be terminated within a read", async () => {
+  const before = threadCount();
+  const worker = new Worker(new URL("reader-worker.js", import.meta.url));
+  await once(worker, "message");
+  await worker.terminate();
+  await eventually(() => threadCount() <= before, "the engine's threads have outlived their worker");
+});
