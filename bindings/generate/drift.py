@@ -6,13 +6,14 @@ from pathlib import Path
 
 from .header import Header
 
+_FOR_NODE = {"release", "log_create", "log_write", "log_poll", "log_destroy"}
 # A binding's hand-written sources, and the functions that it has no use for.
 _BINDINGS = {
-    "bindings/cpp/libengine.hpp": {"abi_version", "release"},
-    "bindings/go/*.go": {"create", "poll_completed", "poll_text", "release"},
-    "bindings/node/src/*.ts": {"create", "poll_completed", "poll_text", "step"},
-    "bindings/python/libengine/*.py": {"create", "poll_completed", "poll_text", "release"},
-    "bindings/csharp/LibEngine/*.cs": {"create", "poll_completed", "poll_text", "release"},
+    "bindings/cpp/libengine.hpp": {"abi_version", *_FOR_NODE},
+    "bindings/go/*.go": {"create", "poll_completed", "poll_text", *_FOR_NODE},
+    "bindings/node/src/*.ts": {"poll_completed", "poll_text", "step"},
+    "bindings/python/libengine/*.py": {"create", "poll_completed", "poll_text", *_FOR_NODE},
+    "bindings/csharp/LibEngine/*.cs": {"create", "poll_completed", "poll_text", *_FOR_NODE},
 }
 
 

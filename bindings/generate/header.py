@@ -26,7 +26,7 @@ class Variable:
 
     @property
     def is_output(self) -> bool:
-        return self.stars == 2 or (self.stars == 1 and not self.is_const)
+        return self.stars == 2 or (self.stars == 1 and not self.is_const and self.base != "void")
 
 
 class Kind(Enum):

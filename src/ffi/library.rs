@@ -11,6 +11,8 @@ pub type EngineStatus = i32;
 pub type EngineHandle = u64;
 /// Threads that engines share. It is never 0, and never reused.
 pub type EngineWorkersHandle = u64;
+/// Messages that wait to be polled. It is never 0, and never reused.
+pub type EngineLogHandle = u64;
 /// Counts up from 1 in each engine.
 pub type EngineRequestId = u64;
 /// Counts up from 1 in each engine.
@@ -19,7 +21,7 @@ pub type EngineSessionId = u64;
 pub type EngineAdapterId = u64;
 
 /// Rises whenever this header gains something. A library runs programs built for its own version or an earlier one.
-pub const ENGINE_ABI_VERSION: u32 = 2;
+pub const ENGINE_ABI_VERSION: u32 = 3;
 /// Leaves a `uint64_t` setting to the engine.
 pub const ENGINE_UNSET: u64 = u64::MAX;
 /// Leave a `uint32_t` or a `float` setting to the engine.

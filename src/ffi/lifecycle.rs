@@ -6,6 +6,7 @@ use super::barrier::{guard, refuse_in_callback};
 use super::controls::engine_workers_destroy;
 use super::handles::{self, Instance, Stage};
 use super::library::{ENGINE_OK, EngineHandle, EngineStatus};
+use super::logs::engine_log_destroy;
 use super::options::{self, EngineOptions};
 use super::output::{put, required};
 use super::sized;
@@ -74,14 +75,15 @@ pub extern "C" fn engine_destroy(engine: EngineHandle, error: Option<&mut *const
     guard(error, || refuse_in_callback("engine_destroy").and_then(|()| handles::destroy(engine)))
 }
 
-/// Destroys the engine or the workers that `*handle` names, and ignores any other value. It has the shape of a runtime's
-/// cleanup hook, which can be registered before the handle is known.
+/// Destroys the engine, the workers or the log that `*handle` names, and ignores any other value. It has the shape of a
+/// runtime's cleanup hook, which can be registered before the handle is known.
 #[unsafe(no_mangle)]
 pub extern "C" fn engine_release(handle: Option<&u64>) {
     if let Some(&handle) = handle
         && engine_destroy(handle, None) != ENGINE_OK
+        && engine_workers_destroy(handle, None) != ENGINE_OK
     {
-        engine_workers_destroy(handle, None);
+        engine_log_destroy(handle, None);
     }
 }
 

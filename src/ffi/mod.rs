@@ -25,6 +25,8 @@ mod info;
 
 mod gpus;
 
+mod logs;
+
 mod saves;
 mod sessions;
 

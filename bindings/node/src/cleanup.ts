@@ -8,17 +8,22 @@ import koffi from "koffi";
 import { call, callInto, callIntoOnPool, library, type Address } from "./native.js";
 
 const ADD_HOOK = "int napi_add_env_cleanup_hook(void *env, void *hook, void *argument)";
+// koffi aborts the process if its thread is terminated within a look-up, so none is left for the time of a load.
+const addHook = isMainThread ? undefined : koffi.load(null).func(ADD_HOOK);
+const release = library.symbol("engine_release");
 
 /** Room for a handle, which is released as this thread ends. These 8 bytes are never freed. */
 function releasedAtEnd(): Address {
   const handle = koffi.alloc("uint64_t", 1);
   koffi.encode(handle, "uint64_t", 0);
-  koffi.load(null).func(ADD_HOOK)(koffi.node.env, library.symbol("engine_release"), handle);
+  addHook?.(koffi.node.env, release, handle);
   return handle;
 }
 
-/** Creates an engine or shared workers, which end with this thread unless they are closed before. Gives the handle. */
-export function createOwned(name: "engine_create_async" | "engine_workers_create", ...inputs: unknown[]): number {
+type Creator = "engine_create_async" | "engine_workers_create" | "engine_log_create";
+
+/** Creates something that ends with this thread unless it is closed before. Gives the handle. */
+export function createOwned(name: Creator, ...inputs: unknown[]): number {
   // The main thread's end is the end of the process.
   if (isMainThread) return call<[number]>(name, ...inputs)[0];
   // The hook comes first, as the thread may be terminated within the call.

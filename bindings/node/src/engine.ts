@@ -4,7 +4,7 @@ import koffi from "koffi";
 import { createOwned, createOwnedOnPool } from "./cleanup.js";
 import { Dispatcher } from "./dispatcher.js";
 import { fetchModel, type FetchSettings } from "./hub.js";
-import { chooseLogger, registerLogger } from "./log.js";
+import { chooseLogger, Log } from "./log.js";
 import * as marshal from "./marshal.js";
 import { call, callAsync, functions, UNSET, type Address, type FunctionName } from "./native.js";
 import { reading, type ModelReader } from "./reader.js";
@@ -75,11 +75,11 @@ export async function gpus(): Promise<Gpu[]> {
   }
 }
 
-/** An engine in the library, with the model's bytes and the log's callback for as long as it may use them. */
+/** An engine in the library, with the model's bytes and its log for as long as it may use them. */
 interface Loaded {
   handle: number;
   modelBytes?: Uint8Array;
-  onLog?: Address;
+  log?: Log;
 }
 
 /** Runs a whole load as one call on Node's thread pool. */
@@ -107,16 +107,16 @@ async function loadOnPool(options: marshal.Raw, { signal, onProgress }: LoadSett
 
 async function startLoad(options: marshal.Raw, settings: LoadSettings): Promise<Loaded> {
   const { modelBytes, modelReader, logger } = settings;
-  const onLog = logger && registerLogger(logger);
-  options = { ...options, on_log: onLog ?? null };
+  const log = logger && new Log(logger);
+  options = { ...options, ...log?.options };
   try {
     // A worker can be called only within a call on the pool (see cleanup.ts). The main thread must not be, as
     // `process.exit` waits for the pool without answering.
     const needsPool = modelReader && !isMainThread;
     const handle = needsPool ? await loadOnPool(options, settings) : createOwned("engine_create_async", options);
-    return { handle, modelBytes, onLog };
+    return { handle, modelBytes, log };
   } catch (error) {
-    if (onLog) koffi.unregister(onLog);
+    log?.close();
     throw error;
   }
 }
@@ -124,7 +124,7 @@ async function startLoad(options: marshal.Raw, settings: LoadSettings): Promise<
 async function destroy(loaded: Loaded): Promise<void> {
   await callAsync("engine_destroy", loaded.handle);
   delete loaded.modelBytes;
-  if (loaded.onLog) koffi.unregister(loaded.onLog);
+  loaded.log?.close();
 }
 
 const forgotten = new FinalizationRegistry<Loaded>((loaded) => void destroy(loaded));
@@ -150,6 +150,7 @@ export class Engine extends Requester {
       const loaded = await startLoad(options, { ...settings, onProgress });
       return new Engine(loaded).#awaitLoad({ signal: settings.signal, onProgress });
     });
+    engine.#loaded.log?.deliver();
     if (settings.modelReadOnce) delete engine.#loaded.modelBytes;
     return engine;
   }

@@ -1,7 +1,9 @@
 import { debuglog } from "node:util";
 import koffi from "koffi";
+import { createOwned } from "./cleanup.js";
 import { CHOICES } from "./generated.js";
-import type { Address } from "./native.js";
+import { takeText, type Raw } from "./marshal.js";
+import { call, library, type Address } from "./native.js";
 
 /** Takes the library's messages. `console` is one, and so are the loggers of pino and winston. */
 export interface Logger {
@@ -9,7 +11,8 @@ export interface Logger {
   warn(message: string): void;
 }
 
-const CALLBACK = koffi.pointer(koffi.proto("void", ["void *", "uint32_t", "void *", "uint64_t"]));
+const POLL_MS = 100;
+const writeToLog = library.symbol("engine_log_write");
 const debug = debuglog("libengine");
 
 /** The given logger, or else Node's debug log if `NODE_DEBUG` names libengine. */
@@ -24,12 +27,44 @@ export function chooseLogger(logger?: Logger): Logger | undefined {
   return logger;
 }
 
-/** A callback for `on_log`. Unregister it once its engine is destroyed. */
-export function registerLogger(logger: Logger): Address {
-  const log = (_: unknown, level: number, text: Address, length: number) => {
-    const message = koffi.decode.string(text, length);
-    // The library's thread waits for this callback, so the logger runs after it.
-    process.nextTick(() => (level === CHOICES.LOG.warning ? logger.warn(message) : logger.info(message)));
-  };
-  return koffi.register(log, CALLBACK);
+const openLogs = new Set<Log>();
+// Their timers do not keep the program alive.
+process.on("beforeExit", () => openLogs.forEach((log) => log.deliver()));
+
+/** An engine's messages, which the library keeps. It may log at any moment, so it cannot call us (see cleanup.ts). */
+export class Log {
+  readonly #logger: Logger;
+  readonly #handle = createOwned("engine_log_create");
+  readonly #handleAddress: Address = koffi.alloc("uint64_t", 1);
+  readonly #timer = setInterval(() => this.deliver(), POLL_MS).unref();
+
+  constructor(logger: Logger) {
+    this.#logger = logger;
+    koffi.encode(this.#handleAddress, "uint64_t", this.#handle);
+    openLogs.add(this);
+  }
+
+  /** The options that make an engine write here. */
+  get options(): Raw {
+    return { on_log: writeToLog, user_data: this.#handleAddress };
+  }
+
+  deliver(): void {
+    for (;;) {
+      const [level, text, length] = call<[number, Address | null, number]>("engine_log_poll", this.#handle);
+      if (!text) return;
+      const message = takeText([text, length]);
+      // A logger's exception must not break off our caller's work.
+      queueMicrotask(() => this.#logger[level === CHOICES.LOG.warning ? "warn" : "info"](message));
+    }
+  }
+
+  /** Call it once its engine is destroyed. */
+  close(): void {
+    this.deliver();
+    openLogs.delete(this);
+    clearInterval(this.#timer);
+    call("engine_log_destroy", this.#handle);
+    koffi.free(this.#handleAddress);
+  }
 }

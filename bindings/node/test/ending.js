@@ -14,6 +14,7 @@ const bytes = readFileSync(model);
 const modelReader = { byteCount: bytes.length, read: (offset, length) => bytes.subarray(offset, offset + length) };
 const start = {
   "a load with a reader": () => Engine.create({ modelReader }),
+  "a load with a logger": () => Engine.create({ model, logger: { info() {}, warn() {} } }),
 }[work];
 
 const threadCount = () => readdirSync("/proc/self/task").length;

@@ -10,7 +10,7 @@ import { text } from "node:stream/consumers";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 
-const WORKS = ["a load with a reader"];
+const WORKS = ["a load with a reader", "a load with a logger"];
 const ENDINGS = ["its worker is terminated", "its worker exits", "its worker's process exits", "the process exits"];
 
 /** Waits until the child has opened the pipe, whose reads then block until the result is closed. */
