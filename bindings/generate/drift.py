@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .header import Header
 
-_FOR_NODE = {"release", "log_create", "log_write", "log_poll", "log_destroy"}
+_FOR_NODE = {"release", "log_create", "log_write", "log_poll", "log_destroy", "plan_async", "plan_poll"}
 # A binding's hand-written sources, and the functions that it has no use for.
 _BINDINGS = {
     "bindings/cpp/libengine.hpp": {"abi_version", *_FOR_NODE},

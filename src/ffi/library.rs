@@ -13,6 +13,8 @@ pub type EngineHandle = u64;
 pub type EngineWorkersHandle = u64;
 /// Messages that wait to be polled. It is never 0, and never reused.
 pub type EngineLogHandle = u64;
+/// Names the work of an engine_plan_async.
+pub type EnginePlanHandle = u64;
 /// Counts up from 1 in each engine.
 pub type EngineRequestId = u64;
 /// Counts up from 1 in each engine.

@@ -11,6 +11,7 @@ mod messages;
 mod options;
 
 mod lifecycle;
+mod plans;
 
 mod request;
 

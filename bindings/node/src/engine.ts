@@ -58,10 +58,23 @@ function checkDuty(percent: number): number {
   return percent;
 }
 
+/** Plans on a thread of the library's, which `process.exit` does not wait for. */
+async function planOffPool(options: marshal.Raw, raw: marshal.Raw): Promise<void> {
+  const [planning] = call<[number]>("engine_plan_async", options);
+  for (;;) {
+    await sleep(LOAD_POLL_MS);
+    const [isReady] = call<[number]>("engine_plan_poll", planning, raw);
+    if (isReady) return;
+  }
+}
+
 /** What an engine would need, without reading the weights. A hub name is downloaded first. */
 export async function plan(settings: ModelSettings): Promise<Plan> {
   const raw = marshal.blank("EnginePlan");
-  await withOptions(settings, (options) => callAsync("engine_plan", options, raw));
+  await withOptions(settings, async (options) => {
+    if (settings.modelReader && isMainThread) await planOffPool(options, raw);
+    else await callAsync("engine_plan", options, raw);
+  });
   return marshal.decode("EnginePlan", raw);
 }
 

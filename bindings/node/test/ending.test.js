@@ -9,6 +9,7 @@ import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
+import { runModule } from "./tiny.js";
 
 const WORKS = ["a load with a reader", "a load with a logger"];
 const ENDINGS = ["its worker is terminated", "its worker exits", "its worker's process exits", "the process exits"];
@@ -50,4 +51,12 @@ async function endMidway(context, work, ending) {
 
 for (const work of WORKS) {
   for (const ending of ENDINGS) test(`${work} ends when ${ending}`, (context) => endMidway(context, work, ending));
+}
+
+for (const call of ["plan", "Engine.create"]) {
+  test(`the process can exit within a read of ${call}`, async () => {
+    const source = `import { Engine, plan } from "libengine";
+      await ${call}({ modelReader: { byteCount: 1000, read: () => process.exit() } });`;
+    assert.deepEqual(await runModule(source, { killSignal: "SIGKILL" }), { stdout: "", stderr: "" });
+  });
 }
