@@ -1,7 +1,8 @@
 import koffi from "koffi";
 import { CHOICES } from "./generated.js";
 import { decode, take } from "./marshal.js";
-import { call, callOnPool, EngineError, structs, type Address } from "./native.js";
+import { structs, type Raw } from "./memory.js";
+import { call, callOnPool, EngineError, type Address } from "./native.js";
 import type { Piece, Reply } from "./reply.js";
 import type { Completion } from "./types.js";
 
@@ -18,15 +19,21 @@ interface RawEvent {
   completion: Address | null;
 }
 
+interface RawCompletion extends Raw {
+  status: number;
+  error: Address;
+  error_len: number;
+}
+
 function readPiece(event: RawEvent): Piece {
   const text = koffi.decode.string(event.text, event.text_len);
   const piece: Piece = { text, isReasoning: event.is_reasoning !== 0, reply: event.reply };
-  if (event.call) piece.call = decode("EngineStreamedCall", koffi.decode(event.call, structs.EngineStreamedCall));
+  if (event.call) piece.call = decode("EngineStreamedCall", structs.EngineStreamedCall.readAt(event.call));
   return piece;
 }
 
 function readOutcome(address: Address): Completion | EngineError {
-  const raw = koffi.decode(address, structs.EngineCompletion);
+  const raw = structs.EngineCompletion.readAt<RawCompletion>(address);
   if (raw.status) return new EngineError(raw.status, koffi.decode.string(raw.error, raw.error_len));
   return decode<Completion>("EngineCompletion", raw);
 }
@@ -65,7 +72,7 @@ export class Dispatcher {
     for (;;) {
       const [address] = call<[Address | null]>("engine_poll_event", this.#handle);
       if (!address) return;
-      take(address, () => this.#deliver(koffi.decode(address, structs.EngineEvent)));
+      take(address, () => this.#deliver(structs.EngineEvent.readAt<RawEvent>(address)));
     }
   }
 

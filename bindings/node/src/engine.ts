@@ -6,6 +6,7 @@ import { Dispatcher } from "./dispatcher.js";
 import { fetchModel, type FetchSettings } from "./hub.js";
 import { chooseLogger, Log } from "./log.js";
 import * as marshal from "./marshal.js";
+import { callbackType } from "./memory.js";
 import { call, callAsync, functions, UNSET, type Address, type FunctionName } from "./native.js";
 import { reading, type ModelReader } from "./reader.js";
 import { Reply } from "./reply.js";
@@ -16,7 +17,7 @@ import type { Gpu, Info, Options, Plan, Request, Stats, Tier } from "./types.js"
 import type { Workers } from "./workers.js";
 
 const LOAD_POLL_MS = 5;
-const PROGRESS_CALLBACK = koffi.pointer(koffi.proto("uint32_t", ["void *", "float"]));
+const PROGRESS_CALLBACK = callbackType("uint32_t", ["void *", "float"]);
 
 export interface ModelSettings extends Options, FetchSettings {
   /** In place of `model`. It implies `modelReadOnce`. */

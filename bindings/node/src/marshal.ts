@@ -1,11 +1,12 @@
 // Converts between JavaScript's values and the C structs, by the generated tables.
 import koffi from "koffi";
 import { CHOICES, FIELDS, type Field } from "./generated.js";
-import { call, choiceName, fitting, functions, structs } from "./native.js";
+import { addressesOf, copyInto, structs, type Raw } from "./memory.js";
+import { call, choiceName, fitting, functions } from "./native.js";
 import type { Address, FunctionName, StructName } from "./native.js";
 import type { Schema } from "./schema.js";
 
-export type Raw = Record<string, unknown>;
+export type { Raw };
 
 export function text(name: string, value: unknown): [Uint8Array, number] {
   if (typeof value !== "string") throw new TypeError(`${name} must be a string`);
@@ -26,6 +27,7 @@ export function json(name: string, value: unknown): [Uint8Array, number] {
 }
 
 const ARRAYS = { uint32_t: Uint32Array, float: Float32Array };
+const RESULT_ARRAYS = { ...ARRAYS, uint64_t: BigUint64Array };
 
 export function items(name: string, type: string, values: unknown): [ArrayBufferView, number] {
   const list = values as ArrayLike<number>;
@@ -68,7 +70,7 @@ function write(raw: Raw, name: string, [kind, member, count, detail]: Field, val
     [raw.bias_values] = items(name, "float", biases);
   } else if (kind === "texts") {
     const texts = [value].flat().map((string) => text(name, string));
-    raw[member] = texts.map(([encoded]) => encoded);
+    raw[member] = addressesOf(texts.map(([encoded]) => encoded));
     raw[detail] = BigUint64Array.from(texts, ([, length]) => BigInt(length));
     raw[count] = texts.length;
   } else {
@@ -100,11 +102,15 @@ export const encodeOptions = encoder("EngineOptions", "engine_options_init");
 export const encodeRequest = encoder("EngineRequest", "engine_request_init");
 
 function readItems(address: unknown, type: string, count: number): unknown[] {
-  return count ? Array.from(koffi.decode(address, type, count)) : [];
+  return [...copyInto(new RESULT_ARRAYS[type as keyof typeof RESULT_ARRAYS](count), address)];
 }
 
 function readBytes(address: unknown, count: number): Uint8Array {
-  return count ? koffi.decode(address, "uint8_t", count) : new Uint8Array();
+  return copyInto(new Uint8Array(count), address);
+}
+
+function readTexts(address: unknown, count: number): string[] {
+  return readItems(address, "uint64_t", count).map((text) => koffi.decode.string(text));
 }
 
 function readRows(address: unknown, type: string, rows: number, width: number): unknown[][] {
@@ -114,7 +120,7 @@ function readRows(address: unknown, type: string, rows: number, width: number): 
 
 function readOthers(address: unknown): unknown[] {
   if (!address) return [];
-  const raw = koffi.decode(address, structs.EngineCompletion);
+  const raw = structs.EngineCompletion.readAt(address);
   return [decode("EngineCompletion", { ...raw, next: null }), ...readOthers(raw.next)];
 }
 
@@ -127,7 +133,7 @@ function read(raw: Raw, [kind, member, count, detail]: Field): unknown {
   if (kind === "array") return readItems(value, detail, raw[count] as number);
   if (kind === "bytes") return readBytes(value, raw[count] as number);
   if (kind === "table") return readRows(value, detail, raw.token_count as number, raw[count] as number);
-  if (kind === "texts") return readItems(value, "const char *", raw[count] as number);
+  if (kind === "texts") return readTexts(value, raw[count] as number);
   if (kind === "others") return readOthers(value);
   const string = count ? koffi.decode.string(value, raw[count] as number) : koffi.decode.string(value);
   return kind === "json" ? JSON.parse(string) : string;
@@ -152,7 +158,7 @@ export function take<T>(address: Address, copy: () => T): T {
 }
 
 export function takeStruct<T>(struct: StructName, address: Address): T {
-  return take(address, () => decode<T>(struct, koffi.decode(address, structs[struct])));
+  return take(address, () => decode<T>(struct, structs[struct].readAt(address)));
 }
 
 export function takeText([address, length]: [Address, number]): string {

@@ -1,14 +1,14 @@
 // Loads the library and calls it.
 import { constants } from "node:os";
 import { promisify } from "node:util";
-import koffi, { type TypeObject } from "koffi";
+import koffi from "koffi";
 import { findFile } from "./files.js";
-import { ABI_VERSION, CHOICES, FUNCTIONS, MEMBERS } from "./generated.js";
+import { ABI_VERSION, CHOICES, FUNCTIONS } from "./generated.js";
+import { newOutput, readOutput, structs, type Address, type Raw, type Struct, type StructName } from "./memory.js";
 import type { ErrorCode } from "./types.js";
 
-export type StructName = keyof typeof MEMBERS;
+export type { Address, StructName };
 export type FunctionName = keyof typeof FUNCTIONS;
-export type Address = bigint;
 
 export const UNSET = 2n ** 64n - 1n;
 
@@ -32,21 +32,14 @@ if (library.func("uint32_t engine_abi_version()")() < ABI_VERSION) {
   throw new Error(`${path} is older than this package, which needs ABI version ${ABI_VERSION}`);
 }
 
-/** @internal Anonymous, as koffi's names are shared by the whole process. */
-export const structs = Object.fromEntries(
-  Object.entries(MEMBERS).map(([name, members]) => [name, koffi.struct(members)]),
-) as Record<StructName, TypeObject>;
-
-function inputType(input: string) {
-  const struct = structs[input.replace("inout ", "") as StructName];
-  if (!struct) return input;
-  return input.startsWith("inout ") ? koffi.inout(koffi.pointer(struct)) : koffi.pointer(struct);
+function structOf(input: string): Struct | undefined {
+  return structs[input.replace("inout ", "") as StructName];
 }
 
 /** @internal */
 export const functions = Object.fromEntries(
   Object.entries(FUNCTIONS).map(([name, [result, inputs, outputs]]) => {
-    const parameters = [...inputs.map(inputType), ...outputs.map((output) => koffi.inout(koffi.pointer(output)))];
+    const parameters = [...inputs.map((input) => (structOf(input) ? "void *" : input)), ...outputs.map(() => "void *")];
     return [name, library.func(name, result, parameters)];
   }),
 ) as Record<FunctionName, ReturnType<typeof library.func>>;
@@ -84,31 +77,54 @@ export function fitting(name: string, type: string, value: unknown): unknown {
   return value;
 }
 
-function prepare(name: FunctionName, inputs: unknown[]): unknown[][] {
-  const [, inputTypes, outputTypes] = FUNCTIONS[name];
-  inputTypes.forEach((type, index) => type in RANGES && fitting(`an argument of ${name}`, type, inputs[index]));
-  return outputTypes.map((type) => [type === "void *" ? null : 0]);
-}
+/** One call's arguments as koffi takes them. It keeps what they point to reachable until the call is concluded. */
+class Invocation {
+  readonly args: unknown[];
+  readonly #inputs: unknown[];
+  readonly #inputTypes: readonly string[];
+  readonly #outputTypes: readonly string[];
+  readonly #outputs: Buffer[];
 
-function conclude<Outputs>(status: number, boxes: unknown[][]): Outputs {
-  const outputs = boxes.map(([value]) => value);
-  const error = outputs.pop();
-  if (status === 0) return outputs as Outputs;
-  const message = koffi.decode.string(error);
-  functions.engine_free(error);
-  throw new EngineError(status, message);
+  /** With `into`, the first output is written at that address. */
+  constructor(name: FunctionName, inputs: unknown[], into?: Address) {
+    [, this.#inputTypes, this.#outputTypes] = FUNCTIONS[name];
+    this.#inputs = inputs;
+    this.#outputs = this.#outputTypes.map(newOutput);
+    const packed = this.#inputTypes.map((type, index) => {
+      if (type in RANGES) return fitting(`an argument of ${name}`, type, inputs[index]);
+      return structOf(type)?.pack(inputs[index] as Raw) ?? inputs[index];
+    });
+    this.args = [...packed, ...this.#outputs];
+    if (into) this.args[packed.length] = into;
+  }
+
+  /** Gives the function's outputs, or throws its error. */
+  conclude<Outputs>(status: unknown): Outputs {
+    const outputs = this.#outputTypes.map((type, index) => readOutput(type, this.#outputs[index]));
+    const error = outputs.pop();
+    if (status !== 0) {
+      const message = koffi.decode.string(error);
+      functions.engine_free(error);
+      throw new EngineError(status as number, message);
+    }
+    this.#inputTypes.forEach((type, index) => {
+      if (!type.startsWith("inout ")) return;
+      Object.assign(this.#inputs[index] as Raw, structOf(type)?.unpack(this.args[index] as Buffer));
+    });
+    return outputs as Outputs;
+  }
 }
 
 /** For calls that return at once. Gives the function's outputs, or throws its error. */
 export function call<Outputs = []>(name: FunctionName, ...inputs: unknown[]): Outputs {
-  const boxes = prepare(name, inputs);
-  return conclude(functions[name](...inputs, ...boxes), boxes);
+  const invocation = new Invocation(name, inputs);
+  return invocation.conclude(functions[name](...invocation.args));
 }
 
 /** The same for a function with one output, which it writes at this address. */
 export function callInto(output: Address, name: FunctionName, ...inputs: unknown[]): void {
-  const [, error] = prepare(name, inputs);
-  conclude(functions[name](...inputs, output, error), [error]);
+  const invocation = new Invocation(name, inputs, output);
+  invocation.conclude(functions[name](...invocation.args));
 }
 
 // koffi throws once 256 calls are queued, and Node has four threads for them and for its own files.
@@ -131,14 +147,12 @@ export async function callAsync<Outputs = []>(name: FunctionName, ...inputs: unk
 
 /** The same without queueing, for the one long call that each busy engine has. */
 export async function callOnPool<Outputs = []>(name: FunctionName, ...inputs: unknown[]): Promise<Outputs> {
-  const boxes = prepare(name, inputs);
-  const status = await promisify(functions[name].async)(...inputs, ...boxes);
-  return conclude(status as number, boxes);
+  const invocation = new Invocation(name, inputs);
+  return invocation.conclude(await promisify(functions[name].async)(...invocation.args));
 }
 
 /** `callInto` on Node's thread pool. */
 export async function callIntoOnPool(output: Address, name: FunctionName, ...inputs: unknown[]): Promise<void> {
-  const [, error] = prepare(name, inputs);
-  const status = await promisify(functions[name].async)(...inputs, output, error);
-  conclude(status as number, [error]);
+  const invocation = new Invocation(name, inputs, output);
+  invocation.conclude(await promisify(functions[name].async)(...invocation.args));
 }

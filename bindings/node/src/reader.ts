@@ -1,5 +1,6 @@
 import koffi from "koffi";
 import { bytes, type Raw } from "./marshal.js";
+import { callbackType } from "./memory.js";
 import { EngineError, fitting, type Address } from "./native.js";
 
 /** A GGUF file that only you can read, such as one in an encrypted archive. */
@@ -9,7 +10,7 @@ export interface ModelReader {
   read(offset: number, length: number): Uint8Array;
 }
 
-const CALLBACK = koffi.pointer(koffi.proto("int64_t", ["void *", "uint64_t", "void *", "uint64_t"]));
+const CALLBACK = callbackType("int64_t", ["void *", "uint64_t", "void *", "uint64_t"]);
 
 /**
  * Runs a load that reads from any reader, and that must have ended when `load` settles. Each read waits for the event

@@ -57,3 +57,13 @@ test("a worker loads through a reader, and can be terminated within a read", asy
   await worker.terminate();
   await eventually(() => threadCount() <= before, "the engine's threads have outlived their worker");
 });
+
+// Each round is likely to land within koffi.
+test("a worker can be terminated amid calls", async () => {
+  for (let round = 0; round < 20; round++) {
+    const worker = new Worker(new URL("worker.js", import.meta.url), { workerData: "is terminated amid calls" });
+    await once(worker, "message");
+    await sleep(5);
+    await worker.terminate();
+  }
+});

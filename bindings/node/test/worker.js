@@ -16,6 +16,10 @@ const engine = await Engine.create({
 });
 await engine.generate({ prompt: "Hi", maxTokens: 1 });
 if (ending === "throws") throw new Error("planned");
+if (ending === "is terminated amid calls") {
+  parentPort.postMessage("ready");
+  for (;;) engine.stats();
+}
 if (ending === "is terminated in a reply") {
   engine.submit({ prompt: "Hi", ignoreEos: true, n: 64 });
   waitForTermination();
