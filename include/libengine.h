@@ -402,6 +402,9 @@ typedef struct EnginePlan {
     uint64_t layers_fit_full;
 } EnginePlan;
 
+// Names the work of an engine_plan_async.
+typedef uint64_t EnginePlanHandle;
+
 // Counts up from 1 in each engine.
 typedef uint64_t EngineAdapterId;
 
@@ -876,6 +879,9 @@ typedef struct EngineGpu {
     const char *unusable_reason;
 } EngineGpu;
 
+// Messages that wait to be polled. It is never 0, and never reused.
+typedef uint64_t EngineLogHandle;
+
 // A session's completed turns.
 typedef struct EngineSessionInfo {
     uint64_t size;
@@ -1040,12 +1046,22 @@ EngineStatus engine_load_progress(EngineHandle engine, float *loaded, uint32_t *
 // before you unload the library.
 EngineStatus engine_destroy(EngineHandle engine, const char **error);
 
-// Destroys the engine or the workers that `*handle` names, and ignores any other value. It has the shape of a runtime's
-// cleanup hook, which can be registered before the handle is known.
+// Destroys the engine, the workers or the log that `*handle` names, and ignores any other value. It has the shape of a
+// runtime's cleanup hook, which can be registered before the handle is known.
 void engine_release(const uint64_t *handle);
 
 // Tells what engine_create would need with these options, without reading the weights. Set `plan->size` first.
 EngineStatus engine_plan(const struct EngineOptions *options, struct EnginePlan *plan, const char **error);
+
+// Returns at once, and does engine_plan's work on another thread. Call engine_plan_poll until that has ended.
+EngineStatus engine_plan_async(const struct EngineOptions *options, EnginePlanHandle *planning, const char **error);
+
+// Tells whether the work has ended. If so it fills `plan` or gives the work's error, and the handle is spent. Set
+// `plan->size` first.
+EngineStatus engine_plan_poll(EnginePlanHandle planning,
+                              struct EnginePlan *plan,
+                              uint32_t *is_ready,
+                              const char **error);
 
 // Sets every default. Pass `sizeof(EngineRequest)`.
 EngineStatus engine_request_init(struct EngineRequest *request, uint64_t size, const char **error);
@@ -1177,6 +1193,24 @@ EngineStatus engine_trace_stop(EngineHandle engine, const char **json, uint64_t 
 // Describes one of the machine's GPUs, counted from 0, or gives NULL if there are no more. Free the result with
 // engine_free. It loads the drivers, which can take some tenths of a second, and a missing one is no error.
 EngineStatus engine_gpu(uint64_t position, const struct EngineGpu **gpu, const char **error);
+
+// Creates a log, which keeps its last 1024 messages until they are polled. For an engine to write to it, set `on_log`
+// to engine_log_write and `user_data` to the address of the log's handle.
+EngineStatus engine_log_create(EngineLogHandle *log, const char **error);
+
+// An EngineLogCallback that adds the message to the log whose handle `user_data` points to. If that log has been
+// destroyed, the message is dropped.
+void engine_log_write(void *user_data, uint32_t level, const char *message, uint64_t message_len);
+
+// Takes the oldest message and its ENGINE_LOG_ level, or gives NULL if there is none. Free it with engine_free.
+EngineStatus engine_log_poll(EngineLogHandle log,
+                             uint32_t *level,
+                             const char **message,
+                             uint64_t *message_len,
+                             const char **error);
+
+// Frees a log, with the messages that it still has.
+EngineStatus engine_log_destroy(EngineLogHandle log, const char **error);
 
 // Gives the completed turns as bytes for a saved game; free them with engine_free. Without `with_kv` they are few,
 // and the first turn after restoring recomputes the history. It blocks, and copies the KV between steps.

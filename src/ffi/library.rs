@@ -23,7 +23,7 @@ pub type EngineSessionId = u64;
 pub type EngineAdapterId = u64;
 
 /// Rises whenever this header gains something. A library runs programs built for its own version or an earlier one.
-pub const ENGINE_ABI_VERSION: u32 = 3;
+pub const ENGINE_ABI_VERSION: u32 = 2;
 /// Leaves a `uint64_t` setting to the engine.
 pub const ENGINE_UNSET: u64 = u64::MAX;
 /// Leave a `uint32_t` or a `float` setting to the engine.

@@ -1,6 +1,8 @@
 // Sessions, the prefix cache, budgets and layers.
 #include "check.h"
 
+#include <sched.h>
+
 static EngineHandle engine;
 
 static EngineRequest turn(EngineSessionId session, const char *words) {
@@ -179,7 +181,66 @@ static void budgets_and_layers_move_memory_and_not_replies(void) {
     engine_free(expected);
 }
 
+static EngineStatus plan_on_another_thread(EngineOptions options, EnginePlan *plan) {
+    EnginePlanHandle planning;
+    OK(engine_plan_async(&options, &planning, &error));
+    uint32_t is_ready = 0;
+    EngineStatus status = ENGINE_OK;
+    while (status == ENGINE_OK && !is_ready) {
+        sched_yield();
+        status = engine_plan_poll(planning, plan, &is_ready, NULL);
+    }
+    FAILS(engine_plan_poll(planning, plan, &is_ready, &error), INVALID_ARGUMENT, "not of a plan");
+    return status;
+}
+
+static void a_plan_is_the_same_from_another_thread(void) {
+    EngineOptions options = tiny_options();
+    options.ram_budget_bytes = 1 << 28;
+    EnginePlan expected = {.size = sizeof expected};
+    EnginePlan plan = {.size = sizeof plan};
+    OK(engine_plan(&options, &expected, &error));
+    CHECK(plan_on_another_thread(options, &plan) == ENGINE_OK && !memcmp(&plan, &expected, sizeof plan));
+    options.model = "missing";
+    EngineStatus status = engine_plan(&options, &expected, NULL);
+    CHECK(status != ENGINE_OK && plan_on_another_thread(options, &plan) == status);
+}
+
+static void a_log_keeps_its_last_messages_until_they_are_polled(void) {
+    EngineLogHandle log;
+    OK(engine_log_create(&log, &error));
+    EngineOptions options = tiny_options();
+    options.on_log = engine_log_write;
+    options.user_data = &log;
+    OK(engine_destroy(create(options), &error));
+    const char *message;
+    uint32_t level;
+    OK(engine_log_poll(log, &level, &message, NULL, &error));
+    CHECK(message && level == ENGINE_LOG_INFO && strstr(message, "CPU"));
+    engine_free(message);
+
+    for (int number = 0; number < 2000; number++) {
+        char text[16];
+        engine_log_write(&log, ENGINE_LOG_WARNING, text, (uint64_t)sprintf(text, "%d", number));
+    }
+    int expected = 2000 - 1024;
+    for (; OK(engine_log_poll(log, &level, &message, NULL, &error)), message; expected++) {
+        CHECK(atoi(message) == expected && level == ENGINE_LOG_WARNING);
+        engine_free(message);
+    }
+    CHECK(expected == 2000);
+
+    OK(engine_log_destroy(log, &error));
+    engine_log_write(&log, ENGINE_LOG_INFO, "dropped", ENGINE_NUL_TERMINATED);
+    FAILS(engine_log_poll(log, NULL, &message, NULL, &error), INVALID_ARGUMENT, "not a log");
+    OK(engine_log_create(&log, &error));
+    engine_release(&log);
+    FAILS(engine_log_destroy(log, &error), INVALID_ARGUMENT, "not a log");
+}
+
 int main(void) {
+    a_plan_is_the_same_from_another_thread();
+    a_log_keeps_its_last_messages_until_they_are_polled();
     engine = create(tiny_options());
     forked_rewound_and_restored_sessions_go_on_alike();
     dialogue_is_interrupted_edited_and_saved_together();

@@ -71,6 +71,12 @@ namespace LibEngine
         public static extern int engine_plan(EngineOptions* @options, EnginePlan* @plan, out byte* @error);
 
         [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_plan_async(EngineOptions* @options, out ulong @planning, out byte* @error);
+
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_plan_poll(ulong @planning, EnginePlan* @plan, out uint @is_ready, out byte* @error);
+
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_request_init(EngineRequest* @request, ulong @size, out byte* @error);
 
         [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
@@ -138,6 +144,18 @@ namespace LibEngine
 
         [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_gpu(ulong @position, out EngineGpu* @gpu, out byte* @error);
+
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_log_create(out ulong @log, out byte* @error);
+
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern void engine_log_write(void* @user_data, uint @level, byte* @message, ulong @message_len);
+
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_log_poll(ulong @log, out uint @level, out byte* @message, out ulong @message_len, out byte* @error);
+
+        [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
+        public static extern int engine_log_destroy(ulong @log, out byte* @error);
 
         [DllImport(Library, CallingConvention = CallingConvention.Cdecl, ExactSpelling = true)]
         public static extern int engine_session_save(ulong @engine, ulong @session, uint @with_kv, out byte* @bytes, out ulong @byte_count, out byte* @error);
