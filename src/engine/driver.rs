@@ -217,9 +217,7 @@ impl Driver {
                 mailbox.access.grant = None;
                 mailbox.access.grant_use = GrantUse::Over;
                 shared.publish_change(mailbox);
-                let kept = self.keep_duty(percent);
-                shared.set_gathering(false);
-                kept?;
+                self.keep_duty(percent)?;
             } else {
                 drop(mailbox);
                 self.use_grants()?;
@@ -284,7 +282,6 @@ impl Driver {
         let mut duty = Duty::new(percent, self.is_on_gpu());
         let mut counted_until = shared.clock.now();
         while goes_on(&shared.mailbox()) {
-            shared.set_gathering(percent == 100);
             let Stepped { outcome, spent } = self.work_for(duty.slice(), StepMode::Background)?;
             let now = shared.clock.now();
             let rest = duty.rest_after(now - counted_until, spent);
@@ -293,7 +290,6 @@ impl Driver {
             if let Outcome::Idle { changes, until_us } = outcome
                 && goes_on(&shared.mailbox())
             {
-                shared.set_gathering(false);
                 self.await_change(changes, until_us);
             }
             let rest = rest.saturating_sub(shared.clock.now() - now);

@@ -327,10 +327,6 @@ impl ReplyState {
         self.text.answer()
     }
 
-    pub fn has_streamed(&self) -> bool {
-        self.streamed_reasoning_bytes > 0 || self.streamed_answer_bytes > 0
-    }
-
     /// What has settled since the last call, as far as the request streams it.
     pub fn take_new_text(&mut self) -> NewText<'_> {
         let reasoning_end = if self.settings.stream_reasoning { self.text.reasoning().len() } else { 0 };

@@ -94,25 +94,19 @@ impl Shared {
 
     /// Unlocks the mailbox, and wakes hosts and preparation threads for whom it holds something.
     pub fn announce(&self, mut mailbox: MutexGuard<'_, Mailbox>) {
-        let wakes = mailbox.events.take_wakes(|| self.clock.now());
+        let has_events = !mailbox.events.polled.is_empty();
+        let wakers = std::mem::take(&mut mailbox.events.due_wakers);
         let has_work = mailbox.preparation.needs_a_thread();
         drop(mailbox);
-        for waker in wakes.wakers {
+        for waker in wakers {
             call_waker(waker);
         }
-        if wakes.has_polled_events {
+        if has_events {
             self.events_arrived.notify_all();
         }
         if has_work {
             self.work_arrived.notify_one();
         }
-    }
-
-    /// While it is on, the caller must step without a rest, as only a later announcement tells of gathered text.
-    pub fn set_gathering(&self, is_on: bool) {
-        let mut mailbox = self.mailbox();
-        mailbox.events.gathering.is_on = is_on;
-        self.announce(mailbox);
     }
 
     /// Has a preparation thread free what would take too long to free in a step.

@@ -3,18 +3,17 @@
 use std::pin::pin;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use engine::clock::Clock;
-use engine::{Completion, Engine, ErrorKind, Event, Finish, Hooks, Prompt, Request, Role, Session};
+use engine::{Completion, Engine, ErrorKind, Event, Finish, Prompt, Request, Role, Session};
 use testkit::host::{Host, assert_same, chat, request, tokens};
 
 fn streamed(seed: u64, max_tokens: usize) -> Request {
     Request { stream: true, ..request(tokens(9, seed), max_tokens) }
 }
 
-/// A waker, and where its wakes arrive.
-fn signal() -> (Waker, mpsc::Receiver<()>) {
+/// It polls only after a wake, so one that is missing ends the test.
+fn block_on<F: IntoFuture>(future: F) -> F::Output {
     struct Signal(mpsc::Sender<()>);
     impl Wake for Signal {
         fn wake(self: Arc<Self>) {
@@ -22,12 +21,7 @@ fn signal() -> (Waker, mpsc::Receiver<()>) {
         }
     }
     let (sender, woken) = mpsc::channel();
-    (Waker::from(Arc::new(Signal(sender))), woken)
-}
-
-/// It polls only after a wake, so one that is missing ends the test.
-fn block_on<F: IntoFuture>(future: F) -> F::Output {
-    let (waker, woken) = signal();
+    let waker = Waker::from(Arc::new(Signal(sender)));
     let mut future = pin!(future.into_future());
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
@@ -156,61 +150,4 @@ fn a_session_keeps_its_turns_and_closes_when_it_is_dropped() {
     }
     drop((copies, session));
     assert_eq!(host.stats().sessions, 0);
-}
-
-/// An engine that steps without a rest, and whose clock stands still, so that text never has gathered for long enough.
-fn host_that_gathers_for_ever() -> Host {
-    struct StoppedClock(Instant);
-    impl Clock for StoppedClock {
-        fn now(&self) -> Instant {
-            self.0
-        }
-
-        fn begin_sleep(&self, time: Duration) -> Duration {
-            time
-        }
-    }
-    let hooks = Hooks { clock: Arc::new(StoppedClock(Instant::now())), ..Hooks::default() };
-    Host::with_hooks("llama", |options| options.background_duty_percent = Some(100), hooks).unwrap()
-}
-
-#[test]
-fn a_full_duty_wakes_the_host_at_once_only_for_a_replys_first_text_and_its_end() {
-    let host = host_that_gathers_for_ever();
-    for seed in 0..3 {
-        host.pause().unwrap();
-        let (waker, woken) = signal();
-        let mut reply = host.start(streamed(seed, 150)).unwrap().into_future();
-        let mut wakes = 0;
-        while reply.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
-            host.resume().unwrap();
-            woken.recv_timeout(Duration::from_secs(60)).expect("nothing woke the task");
-            wakes += 1;
-        }
-        assert!((1..=2).contains(&wakes), "{wakes} wakes");
-    }
-}
-
-#[test]
-fn gathered_text_wakes_the_host_when_the_engine_stops_stepping() {
-    let host = host_that_gathers_for_ever();
-    let await_ten_tokens = || {
-        let goal = (host.stats().generated_tokens + 10).min(200);
-        while host.stats().generated_tokens < goal {
-            std::thread::yield_now();
-        }
-    };
-    let (waker, woken) = signal();
-    let mut reply = host.start(streamed(1, 200)).unwrap().into_future();
-    // The second round follows any wake that was owed for the first text. On a busy machine the reply may end early.
-    for _ in 0..2 {
-        await_ten_tokens();
-        if reply.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
-            return;
-        }
-        await_ten_tokens();
-        host.pause().unwrap();
-        woken.recv_timeout(Duration::from_secs(60)).expect("the gathered text woke nobody");
-        host.resume().unwrap();
-    }
 }

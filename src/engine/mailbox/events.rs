@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::task::Waker;
-use std::time::Instant;
 
 use super::event_queue::{EventQueue, QueuedEvent};
-use super::gathering::Gathering;
 use crate::engine::ended::EndedRequest;
 use crate::engine::reply::ReplyState;
 use crate::sched::{RequestId, SequenceId};
@@ -32,15 +30,7 @@ pub struct Events {
     /// The sum over the listeners' queues.
     listeners_text_bytes: usize,
     /// A waker runs the host's code, so it is called or dropped only outside the mailbox's lock.
-    due_wakers: Vec<Waker>,
-    pub gathering: Gathering,
-}
-
-/// The hosts to wake, once the mailbox has been unlocked.
-#[derive(Default)]
-pub struct Wakes {
-    pub has_polled_events: bool,
-    pub wakers: Vec<Waker>,
+    pub due_wakers: Vec<Waker>,
 }
 
 impl Events {
@@ -54,23 +44,12 @@ impl Events {
         self.polled.ended().chain(self.listeners.values().flat_map(|listener| listener.queue.ended()))
     }
 
-    pub fn take_wakes(&mut self, now: impl FnOnce() -> Instant) -> Wakes {
-        let has_polled_events = !self.polled.is_empty();
-        let has_events = has_polled_events || !self.due_wakers.is_empty();
-        if has_events && self.gathering.allows_wake(now()) {
-            Wakes { has_polled_events, wakers: std::mem::take(&mut self.due_wakers) }
-        } else {
-            Wakes::default()
-        }
-    }
-
     pub fn add_listener(&mut self, id: RequestId) {
         self.listeners.insert(id, Listener::default());
     }
 
     /// Queues what the reply has gained since the last time, as far as its request streams it.
     pub fn push_news(&mut self, sequence: SequenceId, reply: &mut ReplyState) {
-        let had_streamed = reply.has_streamed();
         match self.listeners.get_mut(&sequence.request) {
             None => self.polled.push_news(sequence, reply),
             Some(listener) if listener.has_left => {}
@@ -83,12 +62,10 @@ impl Events {
                 }
             }
         }
-        self.gathering.has_urgent_event |= reply.has_streamed() && !had_streamed;
     }
 
     /// Gives the request back if nobody is left to take it.
     pub fn push_ended(&mut self, request: Box<EndedRequest>) -> Option<Box<EndedRequest>> {
-        self.gathering.has_urgent_event = true;
         match self.listeners.get_mut(&request.id) {
             None => self.polled.push_ended(request),
             Some(listener) if listener.has_left => {
@@ -124,7 +101,6 @@ impl Events {
     }
 
     pub fn wake_all_listeners(&mut self) {
-        self.gathering.has_urgent_event = true;
         self.due_wakers.extend(self.listeners.values_mut().filter_map(|listener| listener.waker.take()));
     }
 

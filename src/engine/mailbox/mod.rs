@@ -5,7 +5,6 @@
 
 mod event_queue;
 mod events;
-mod gathering;
 mod promises;
 mod ticket;
 
