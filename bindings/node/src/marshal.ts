@@ -130,7 +130,7 @@ function read(raw: Raw, [kind, member, count, detail]: Field): unknown {
   if (kind === "milliseconds") return Number(value) / 1000;
   if (kind === "flag") return value !== 0;
   if (kind === "choice") return choiceName(detail, value as number);
-  if (kind === "array") return readItems(value, detail, raw[count] as number);
+  if (kind === "array") return readItems(value, detail, raw[count] as number).map(Number);
   if (kind === "bytes") return readBytes(value, raw[count] as number);
   if (kind === "table") return readRows(value, detail, raw.token_count as number, raw[count] as number);
   if (kind === "texts") return readTexts(value, raw[count] as number);

@@ -104,6 +104,7 @@ test("dialogue is interrupted, edited and saved together", async () => {
   await engine.saveSessions([other], { path: "村 é" });
   const restored = [...(await engine.restoreSessions(saved)), ...(await engine.restoreSessions("村 é"))];
   rmSync("村 é");
+  assert.ok(restored.every((each) => typeof each.id === "number"));
   assert.deepEqual(
     restored.map((each) => each.status().messageCount),
     [3, 2, 2],

@@ -57,7 +57,8 @@ namespace LibEngine
             return value.GetType().FullName switch
             {
                 "System.Int128" or "System.UInt128" or "System.Numerics.BigInteger" => Format(value, "D"),
-                "System.IntPtr" or "System.UIntPtr" => value.ToString(),
+                "System.IntPtr" => Format((long)(IntPtr)value, "D"),
+                "System.UIntPtr" => Format((ulong)(UIntPtr)value, "D"),
                 "System.Half" => Write(float.Parse(Format(value, "R"), CultureInfo.InvariantCulture), depth),
                 "System.Text.Json.JsonElement" or "System.Text.Json.JsonDocument" =>
                     throw new ArgumentException($"a {value.GetType()} cannot be written as JSON; give it as a string"),
