@@ -11,6 +11,7 @@ mod report;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use engine::{ErrorKind, Source};
@@ -35,6 +36,9 @@ const OPTIONAL: [&str; 9] = [
     // Last, so that a folder that has it has the three above as well.
     MODULES,
 ];
+const TIME_TO_CONNECT: Duration = Duration::from_secs(30);
+/// For files that a cached model can load without.
+const BRIEF_TIME_TO_CONNECT: Duration = Duration::from_secs(2);
 const MODULES: &str = "modules.json";
 const PROMPTS: &str = "config_sentence_transformers.json";
 const SETTINGS: [&str; 2] = ["config.json", "tokenizer.json"];
@@ -52,31 +56,32 @@ fn fetch(name: &Name, report: Report) -> Result<PathBuf> {
     let cache = Cache::of(&name.repo)?;
     let listings = cache.listings(&name.revision);
     let mut cached = listings.iter().filter_map(|listing| Model::find(name, listing, &cache).ok());
-    let Some(model) = cached.find(Model::is_complete) else { return download(name, &name.revision, &cache, report) };
+    let Some(model) = cached.find(Model::is_complete) else {
+        return download(name, &name.revision, &cache, &Client::new(report, TIME_TO_CONNECT)?);
+    };
     // From the cached commit, since a newer one may have other weights.
-    let download_the_rest = || download(name, &model.listing.sha, &cache, report);
+    let download_the_rest = |time| download(name, &model.listing.sha, &cache, &Client::new(report, time)?);
     if model.may_lack_modules(&cache) {
-        return download_the_rest().with_context(|| {
+        return download_the_rest(TIME_TO_CONNECT).with_context(|| {
             let folder = model.path();
             format!("its pooling is unknown without {MODULES}; to take the mean, give its folder {}", folder.display())
         });
     }
     // Few models have a default prompt, so the others must not need the hub for it.
     if model.may_lack_prompts(&cache)
-        && let Err(cause) = download_the_rest()
+        && let Err(cause) = download_the_rest(BRIEF_TIME_TO_CONNECT)
     {
         report.note(format_args!("cannot look for a default prompt in {PROMPTS}, so none is used: {cause:#}"));
     }
     Ok(model.path())
 }
 
-fn download(name: &Name, revision: &str, cache: &Cache, report: Report) -> Result<PathBuf> {
-    let client = Client::new(report)?;
+fn download(name: &Name, revision: &str, cache: &Cache, client: &Client) -> Result<PathBuf> {
     let listing = client.read(&format!("api/models/{}/revision/{revision}", name.repo))?;
     let listing: Listing = serde_json::from_slice(&listing).context("the hub's list of files")?;
     ensure!(is_plain(&listing.sha), "the hub's commit {:?} is not a hash", listing.sha);
     let model = Model::find(name, &listing, cache)?;
-    model.download(&client)?;
+    model.download(client)?;
     if model.may_lack_modules(cache) {
         cache.record_absence(&listing.sha, MODULES)?;
     }

@@ -27,7 +27,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(report: Report) -> Result<Self> {
+    pub fn new(report: Report, time_to_connect: Duration) -> Result<Self> {
         let offline = setting("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
         ensure!(!["1", "on", "yes", "true"].contains(&&*offline), "it is not in the cache, and HF_HUB_OFFLINE is set");
         #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
@@ -36,7 +36,7 @@ impl Client {
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
             .user_agent(concat!("engine-cli/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(Duration::from_secs(30)))
+            .timeout_connect(Some(time_to_connect))
             .timeout_per_read(PATIENCE);
         Ok(Self {
             agent: config.build().into(),
