@@ -1054,6 +1054,7 @@ void engine_release(const uint64_t *handle);
 EngineStatus engine_plan(const struct EngineOptions *options, struct EnginePlan *plan, const char **error);
 
 // Returns at once, and does engine_plan's work on another thread. Call engine_plan_poll until that has ended.
+// Until then, keep `model_bytes`, the read callback with its data, and the library itself.
 EngineStatus engine_plan_async(const struct EngineOptions *options, EnginePlanHandle *planning, const char **error);
 
 // Tells whether the work has ended. If so it fills `plan` or gives the work's error, and the handle is spent. Set

@@ -22,6 +22,7 @@ struct Planning {
 static PLANNINGS: Table<Arc<Planning>> = Table::new();
 
 /// Returns at once, and does engine_plan's work on another thread. Call engine_plan_poll until that has ended.
+/// Until then, keep `model_bytes`, the read callback with its data, and the library itself.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn engine_plan_async(
     options: *const EngineOptions,
