@@ -59,7 +59,9 @@ def test_a_streamed_chat_comes_in_pieces_and_ends_with_its_usage(server: Server)
     )
     first, *middle, last, usage = stream
     assert first.choices[0].delta.role == "assistant" and last.choices[0].finish_reason == "stop"
-    assert [chunk.choices[0].delta.content for chunk in middle] == ["The", " capital", " of", " France", " is"]
+    # Tokens that were drafted together come as one piece, and how many are drafted depends on the machine's speed.
+    pieces = [chunk.choices[0].delta.content for chunk in middle]
+    assert pieces[0] == "The" and all(pieces) and "".join(pieces) == "The capital of France is"
     assert usage.choices == [] and usage.usage.completion_tokens == 6 and usage.id == first.id
     raw = server.ask("/v1/chat/completions", ASK | {"stream": True, "max_tokens": 1})
     assert raw.headers["Content-Type"] == "text/event-stream" and raw.text.endswith("data: [DONE]\n\n")
