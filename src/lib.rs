@@ -47,6 +47,7 @@ pub mod json;
 mod lark;
 mod runner;
 mod schema;
+mod thread_flag;
 mod tools;
 
 /// The modules that the feature `internals` opens to the project's own tests. Their files lie beside the others', and

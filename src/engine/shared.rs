@@ -6,7 +6,6 @@
 use std::cell::Cell;
 use std::hash::RandomState;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -21,22 +20,12 @@ use crate::pool::Workers;
 use crate::runner::Sizes;
 use crate::system::is_own_thread;
 use crate::text::Text;
+use crate::thread_flag::while_set;
 use crate::weights::is_in_reader;
 
 thread_local! {
+    /// A waker is the host's code, and may run in the middle of a step.
     static IS_IN_WAKER: Cell<bool> = const { Cell::new(false) };
-}
-
-/// A waker is the host's code, and may run in the middle of a step.
-fn call_waker(waker: Waker) {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_IN_WAKER.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_IN_WAKER.replace(true));
-    waker.wake();
 }
 
 pub struct Shared {
@@ -99,7 +88,7 @@ impl Shared {
         let has_work = mailbox.preparation.needs_a_thread();
         drop(mailbox);
         for waker in wakers {
-            call_waker(waker);
+            while_set(&IS_IN_WAKER, || waker.wake());
         }
         if has_events {
             self.events_arrived.notify_all();

@@ -4,16 +4,16 @@ use std::cell::Cell;
 use std::ffi::c_char;
 use std::panic::{self, PanicHookInfo};
 use std::sync::OnceLock;
-use std::thread::{self, LocalKey};
+use std::thread;
 
 use super::library::{ENGINE_OK, EngineStatus, status_of};
 use super::output::lend_text;
 use crate::Result;
 use crate::error::{catch_panic, ensure};
 use crate::float_env::with_default_float_mode;
-use crate::system::{ForkSafe, THREAD_PREFIX};
+use crate::system::{ForkSafe, is_own_thread};
+use crate::thread_flag::while_set;
 
-// These need no destructor. One that did would keep the library loaded for as long as the host's thread lives.
 thread_local! {
     static IN_CALL: Cell<bool> = const { Cell::new(false) };
     static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
@@ -44,13 +44,6 @@ pub fn refuse_in_callback(function: &str) -> Result<()> {
     Ok(())
 }
 
-fn while_set<T>(flag: &'static LocalKey<Cell<bool>>, work: impl FnOnce() -> T) -> T {
-    let before = flag.replace(true);
-    let outcome = work();
-    flag.set(before);
-    outcome
-}
-
 /// A host that links statically may share the hook with us, so its own panics still reach the hook that it had.
 fn silence_our_panics() {
     type Hook = Box<dyn Fn(&PanicHookInfo) + Send + Sync>;
@@ -62,7 +55,7 @@ fn silence_our_panics() {
     let install = || {
         let earlier = panic::take_hook();
         panic::set_hook(Box::new(|info| {
-            if !IN_CALL.get() && !thread::current().name().is_some_and(|name| name.starts_with(THREAD_PREFIX)) {
+            if !IN_CALL.get() && !is_own_thread() {
                 EARLIER.wait()(info);
             }
         }));

@@ -2,7 +2,6 @@
 
 use std::ffi::c_char;
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 
 use super::barrier::guard;
 use super::handles::{Table, lock, new_handle};
@@ -10,13 +9,13 @@ use super::library::{EnginePlanHandle, EngineStatus};
 use super::options::{self, EngineOptions};
 use super::output::required;
 use super::sized;
-use crate::error::{catch_panic, ensure, error};
-use crate::system::{Process, spawn};
-use crate::{Plan, Result};
+use crate::Plan;
+use crate::error::{ensure, error};
+use crate::system::{BackgroundTask, Process};
 
 struct Planning {
     process: Process,
-    thread: Mutex<Option<JoinHandle<Result<Plan>>>>,
+    task: Mutex<Option<BackgroundTask<Plan>>>,
 }
 
 static PLANNINGS: Table<Arc<Planning>> = Table::new();
@@ -33,9 +32,9 @@ pub unsafe extern "C" fn engine_plan_async(
         let planning = required("planning", planning)?;
         // SAFETY: the host follows the header's rules.
         let (options, _) = unsafe { options::read(options) }?;
-        let thread = spawn("engine-plan", move || catch_panic(|| crate::plan(&options)))?;
+        let task = BackgroundTask::start(move || crate::plan(&options))?;
         *planning = new_handle();
-        PLANNINGS.insert(*planning, Arc::new(Planning { process: Process::current(), thread: Some(thread).into() }));
+        PLANNINGS.insert(*planning, Arc::new(Planning { process: Process::current(), task: Some(task).into() }));
         Ok(())
     })
 }
@@ -54,11 +53,11 @@ pub unsafe extern "C" fn engine_plan_poll(
         let stale = || error!(InvalidArgument, "the handle {planning:#x} is not of a plan that is being made");
         let found = PLANNINGS.get(planning).ok_or_else(stale)?;
         ensure!(found.process.is_current(), InvalidArgument, "this plan was started before a fork; start another");
-        let finished = lock(&found.thread).take_if(|thread| thread.is_finished());
+        let finished = lock(&found.task).take_if(|task| task.is_finished());
         *is_ready = finished.is_some().into();
-        let Some(thread) = finished else { return Ok(()) };
+        let Some(task) = finished else { return Ok(()) };
         PLANNINGS.remove(planning);
-        let outcome = thread.join().map_err(|_| error!(Internal, "the planning thread failed"))?;
+        let outcome = task.finish();
         // SAFETY: the host follows the header's rules.
         unsafe { sized::fill(plan, || outcome) }
     })

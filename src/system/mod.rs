@@ -23,5 +23,7 @@ pub(crate) use placement::Placement;
 pub use placement::WorkerPriority;
 pub use ram::available_ram_bytes;
 pub(crate) use signals::BlockedSignals;
-pub use threads::{BackgroundTask, THREAD_PREFIX, on_large_stack, on_stack, spawn, spawn_worker};
+#[cfg(feature = "internals")]
+pub use threads::THREAD_PREFIX;
+pub use threads::{BackgroundTask, on_large_stack, on_stack, spawn, spawn_worker};
 pub(crate) use threads::{is_own_thread, safe_sleep_time};

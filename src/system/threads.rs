@@ -99,6 +99,11 @@ impl<T: Send + 'static> BackgroundTask<T> {
         self.has_failed.load(Relaxed)
     }
 
+    /// Whether [`BackgroundTask::finish`] would return at once.
+    pub fn is_finished(&self) -> bool {
+        self.thread.as_ref().is_some_and(JoinHandle::is_finished)
+    }
+
     pub fn finish(mut self) -> Result<T> {
         self.thread.take().and_then(|thread| thread.join().ok()).expect("panics are caught on the thread")
     }

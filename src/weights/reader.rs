@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockWriteGuard};
 
 use super::origin::{History, Origin, resize};
 use crate::error::{ensure, error};
+use crate::thread_flag::while_set;
 use crate::{Error, Result};
 
 type ReadAt = Box<dyn FnMut(u64, &mut [u8]) -> io::Result<usize> + Send>;
@@ -22,23 +23,6 @@ thread_local! {
 /// Whether this thread is inside a host's read function, which a step may be waiting for.
 pub fn is_in_reader() -> bool {
     IS_READING.get()
-}
-
-/// Marks this thread as inside a read function until it is dropped.
-struct Reading {
-    was_reading: bool,
-}
-
-impl Reading {
-    fn begin() -> Self {
-        Self { was_reading: IS_READING.replace(true) }
-    }
-}
-
-impl Drop for Reading {
-    fn drop(&mut self) {
-        IS_READING.set(self.was_reading);
-    }
 }
 
 /// A host's read function, from [`crate::Source::reader`]. Its clones take turns with the one function.
@@ -74,8 +58,7 @@ impl Reader {
     fn read_some(&self, offset: u64, out: &mut [u8]) -> io::Result<usize> {
         let mut function = self.function();
         let read_at = function.as_mut().ok_or_else(|| io::Error::other("model_read_once has closed it"))?;
-        let _reading = Reading::begin();
-        read_at(offset, out)
+        while_set(&IS_READING, || read_at(offset, out))
     }
 
     fn read_exact(&self, start: usize, out: &mut [u8]) -> Result<()> {
